@@ -1,0 +1,64 @@
+"""Training on borrowed time. The names in `__all__` are the public interface; every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from acctrain.branches import ParallelBranches
+    from acctrain.core.callback import Callback
+    from acctrain.core.data import Data
+    from acctrain.core.metrics import Gather, Mean
+    from acctrain.core.recipe import Recipe
+    from acctrain.errors import RunFailed, UsageError
+    from acctrain.folder.result import Result
+    from acctrain.launching import launch, train
+    from acctrain.settings.config import HogwildConfig, TrainConfig
+    from acctrain.trainer import Trainer
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Callback",
+    "Data",
+    "Gather",
+    "HogwildConfig",
+    "Mean",
+    "ParallelBranches",
+    "Recipe",
+    "Result",
+    "RunFailed",
+    "TrainConfig",
+    "Trainer",
+    "UsageError",
+    "launch",
+    "train",
+]
+
+# Names load on first use, so that `acctrain status` and `--help` never pay for importing torch.
+_HOMES = {
+    "Callback": "core.callback",
+    "Data": "core.data",
+    "Gather": "core.metrics",
+    "HogwildConfig": "settings.config",
+    "Mean": "core.metrics",
+    "ParallelBranches": "branches",
+    "Recipe": "core.recipe",
+    "Result": "folder.result",
+    "RunFailed": "errors",
+    "TrainConfig": "settings.config",
+    "Trainer": "trainer",
+    "UsageError": "errors",
+    "launch": "launching",
+    "train": "launching",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'acctrain' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"acctrain.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,69 @@
+"""The datasets of a run, and how their examples become batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from acctrain.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Data:
+    """What `Recipe.build_data` returns: datasets, never loaders. The trainer orders, batches and shares them out."""
+
+    train: Any
+    """A map-style dataset (a list, torch's, Hugging Face's) or an iterable one. None for a recipe with `rollouts`."""
+    _: KW_ONLY
+    eval: Any = None
+    """One dataset, or a dict of them. A set `name` reports `eval/name/loss`; the set "" reports `eval/loss`."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """Makes a batch from a list of examples. The default is torch's `default_collate`."""
+    length: Callable[[Any], int] | None = None
+    """An example's size in tokens. With it, each batch is cut so that little is padded and no process waits."""
+    packed: bool = False
+    """Whether `collate` does without padding, so that a micro-batch costs the sum of its lengths."""
+    max_tokens: int | None = None
+    """A cap on the tokens of a forward pass, padding included. A longer example gets a pass to itself."""
+    fingerprint: str | None = None
+    """Any text that changes when the training data does. Without it, a resume compares a sample of the examples."""
+
+    def __post_init__(self) -> None:
+        if self.train is not None:
+            _validate(self.train, "training")
+        for name, dataset in self._eval_sets.items():
+            _validate(dataset, f"evaluation {name!r}" if name else "evaluation")
+            if isinstance(dataset, Iterator):
+                raise UsageError("The evaluation data is an iterator, which can be read only once. Pass list(...).")
+        if self.length is None and (self.packed or self.max_tokens):
+            raise UsageError("Data(packed=..., max_tokens=...) needs length=, a function from an example to its size.")
+
+    @property
+    def _eval_sets(self) -> dict[str, Any]:
+        if self.eval is None:
+            return {}
+        return {str(name): data for name, data in self.eval.items()} if isinstance(self.eval, Mapping) else {"": self.eval}
+
+
+def is_stream(dataset: Any) -> bool:
+    """Whether a dataset can only be read from its start."""
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
+
+
+def size_of(dataset: Any) -> int | None:
+    """The number of examples, or None for a stream, whose `len` is at best a hint."""
+    return None if dataset is None or is_stream(dataset) else len(dataset)
+
+
+def _validate(dataset: Any, role: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise UsageError(f"The {role} data is a DataLoader. Pass loader.dataset, and its collate_fn as collate=.")
+    if isinstance(dataset, str | bytes) or (is_stream(dataset) and not isinstance(dataset, Iterable)):
+        raise UsageError(f"The {role} data is a {type(dataset).__name__}. Pass a list of examples or a dataset.")
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise UsageError(f"The {role} data is a dict with the keys {list(dataset)[:8]}. Pass one dataset of examples.")
+    if getattr(dataset, "_distributed", None):
+        raise UsageError(f"The {role} data is already split by node. Pass the whole stream: the trainer shares it out.")
+    if size_of(dataset) == 0:
+        raise UsageError(f"The {role} dataset is empty. Check the file or the filter that build_data uses.")

@@ -1,0 +1,34 @@
+"""The errors that acctrain raises on purpose."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class UsageError(ValueError):
+    """Bad settings or input. The message says what to do, and the command line shows it without a traceback."""
+
+
+class RunFailed(RuntimeError):
+    """A run could not go on. `reason` is the `stop_reason` in its `result.json`."""
+
+    def __init__(self, message: str, reason: str = "error") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Refusal(UsageError):
+    """A job that may not touch its run folder, so not even `result.json` records it."""
+
+
+class Abandoned(BaseException):
+    """Unwinds work that there is no time to finish. Like KeyboardInterrupt, `except Exception` lets it pass."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the command that installs it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise UsageError(f'This needs {error.name}. In the acctrain checkout, run: pip install ".[{extra}]"') from None

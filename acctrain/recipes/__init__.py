@@ -1,0 +1,1 @@
+"""The built-in recipes. Only they import transformers, datasets or peft."""

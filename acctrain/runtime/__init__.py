@@ -1,0 +1,1 @@
+"""The job around a run: its launcher, processes, cores, signals and failures."""

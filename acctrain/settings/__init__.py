@@ -1,0 +1,1 @@
+"""Settings: their types, units and validation. Nothing here imports torch."""

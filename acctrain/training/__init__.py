@@ -1,0 +1,1 @@
+"""Loading, updating and evaluating: the work that the trainer schedules."""
