@@ -1,0 +1,107 @@
+"""Writes that a kill or a full disk cannot leave half done."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: clean(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [clean(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(clean(value), indent=indent, default=str)
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    partial = _sibling(path, "partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        if durable:
+            _sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    write_text(path, to_json(value, indent=2) + "\n", durable=durable)
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None when it is missing or unreadable."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def staging(path: Path) -> Path:
+    """Where the folder `path` is built."""
+    return _sibling(path, "partial")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` once it is complete and on the disk."""
+    partial, old = staging(path), _sibling(path, "old")
+    partial.mkdir(parents=True, exist_ok=True)
+    try:
+        yield partial
+        for item in [*partial.rglob("*"), partial]:
+            _sync(item)
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        partial.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        _settle(old)
+
+
+def remove_folder(path: Path) -> None:
+    """Take a folder away in one step, so that a kill leaves no half of it under its name."""
+    shutil.rmtree(path.rename(_sibling(path, "removed.partial")), ignore_errors=True)
+
+
+def recover(folder: Path) -> None:
+    """Tidy up after a job that was killed while it wrote in `folder`."""
+    for old in folder.glob(".*.old"):
+        _settle(old)
+    for partial in folder.glob(".*.partial"):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink()
+
+
+def _settle(old: Path) -> None:
+    """Delete a folder that has been replaced, or put it back if its replacement never arrived."""
+    path = old.with_name(old.stem.removeprefix("."))
+    if path.exists():
+        shutil.rmtree(old, ignore_errors=True)
+    elif old.exists():
+        old.rename(path)
+
+
+def _sibling(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,66 @@
+"""One job at a time in a folder. The kernel holds the lock, so that of a dead job blocks nobody."""
+
+import fcntl
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from acctrain.errors import Refusal
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 1.0  # `is_locked` holds the lock for an instant, and so does a job that is just dying
+_held: set[IO[str]] = set()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    with path.open("a+", encoding="utf-8") as file:
+        deadline = time.monotonic() + _PATIENCE
+        while not _try_lock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                file.seek(0)
+                raise Refusal(
+                    f"Another job is already running in {path.parent} ({file.readline().strip()}). "
+                    f"Wait for it, pause it with `acctrain stop {path.parent}`, or choose another output_dir."
+                )
+            time.sleep(0.05)
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        _held.add(file)
+        try:
+            yield
+        finally:
+            _held.discard(file)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8") as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        logger.warning("This file system has no locks (%s), so a second job in the folder would go unnoticed.", error)
+    return True
+
+
+def _let_go_in_child() -> None:
+    """A forked worker that outlived its job would otherwise keep the lock."""
+    while _held:
+        _held.pop().close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,0 +1,53 @@
+"""The manifest that makes a checkpoint whole: its format version, and each file's size and checksum."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from acctrain.errors import Refusal
+from acctrain.folder.atomic import read_json, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def describe(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"size": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def write_manifest(checkpoint: Path, files: dict[str, Any]) -> None:
+    write_json(checkpoint / MANIFEST, {"format_version": FORMAT_VERSION, "files": files, "sha256": _digest(files)})
+
+
+def check_format(checkpoint: Path) -> None:
+    """Refuse a checkpoint that a later release wrote: skipping it would throw its training away."""
+    manifest = read_json(checkpoint / MANIFEST)
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise Refusal(
+            f"{checkpoint} has the newer format version {version}; this acctrain reads up to {FORMAT_VERSION}. "
+            "Upgrade acctrain to resume the run."
+        )
+
+
+def find_damage(checkpoint: Path) -> str | None:
+    """What is wrong with a checkpoint, or None if it is whole."""
+    match read_json(checkpoint / MANIFEST):
+        case {"format_version": 1, "files": dict(files), "sha256": digest} if digest == _digest(files):
+            pass
+        case _:
+            return f"{MANIFEST} is missing or damaged"
+    for name, expected in files.items():
+        if not (checkpoint / name).is_file():
+            return f"{name} is missing"
+        if (size := (checkpoint / name).stat().st_size) != expected["size"]:
+            return f"{name} has {size} bytes, not {expected['size']}"
+        if describe(checkpoint / name) != expected:
+            return f"{name} fails its checksum"
+    return None
+
+
+def _digest(files: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()

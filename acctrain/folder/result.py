@@ -1,0 +1,67 @@
+"""How a job ended."""
+
+import dataclasses
+import html
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from acctrain.folder.atomic import read_json, write_json
+
+Status = Literal["finished", "paused", "failed"]
+
+STATUS: dict[str, Status] = {
+    **dict.fromkeys(["completed", "time_budget", "early_stopping"], "finished"),
+    **dict.fromkeys(["time_limit", "signal", "stop_file", "requested"], "paused"),
+    **dict.fromkeys(["error", "non_finite", "hang", "drift"], "failed"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The fields of `result.json`."""
+
+    status: Status
+    stop_reason: str
+    step: int
+    num_processes: int
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The latest `train/` metrics, and the `eval/` metrics of the weights in `model/`."""
+    elapsed: float = 0.0
+    """Seconds that the run has taken, over all its jobs."""
+    model_step: int | None = None
+    """The step whose weights are in `model/`, if this job exported any."""
+    dropped: list[str] = field(default_factory=list)
+    """What there was no time for: "evaluation", "export"."""
+    message: str | None = None
+    """The error of a failed run, or the reason given to `request_stop`."""
+    rank: int | None = None
+    """The process that failed."""
+
+    def _repr_html_(self) -> str:
+        values = {name: value for name, value in vars(self).items() if name != "metrics" and value not in (None, [])}
+        rows = (
+            f"<tr><th>{html.escape(name)}</th><td>{html.escape(format_value(value))}</td></tr>"
+            for name, value in (values | self.metrics).items()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+
+def format_value(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return str(value)
+
+
+def write_result(path: Path, result: Result) -> None:
+    write_json(path, dataclasses.asdict(result))
+
+
+def read_result(path: Path) -> Result | None:
+    values = read_json(path)
+    try:
+        values["metrics"] = {name: math.nan if value is None else value for name, value in values["metrics"].items()}
+        return Result(**{item.name: values[item.name] for item in dataclasses.fields(Result) if item.name in values})
+    except (KeyError, TypeError):
+        return None

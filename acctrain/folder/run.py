@@ -1,0 +1,124 @@
+"""A run folder: where everything lies, and what state the run is in."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from acctrain.errors import Refusal, UsageError
+from acctrain.folder import atomic, lock, manifest
+from acctrain.folder.result import Result, read_result
+
+logger = logging.getLogger(__name__)
+
+START_AFRESH = "To start afresh, choose another output_dir, or pass --resume false (resume=False in Python)."
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.shown = Path(path).expanduser()  # as the user gave it, for messages
+        self.path = self.shown.absolute()
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.result = self.path / "result.json"
+        self.journal = self.path / "run.json"
+        self.tables = self.path / "tables.json"
+        self.model = self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
+        self.trackers = self.path / "trackers"
+        self.stop = self.path / "STOP"
+        self.lock = self.path / ".lock"
+
+    @staticmethod
+    def existing(path: Path | str) -> "RunFolder":
+        folder = RunFolder(path)
+        if not any(file.exists() for file in (folder.lock, folder.journal, folder.result)):
+            raise UsageError(f"{path} is not a run folder. Give the output_dir of a run, such as runs/digits.")
+        return folder
+
+    def status(self) -> str:
+        """running, paused, finished, failed, or killed for a job that left no result."""
+        if lock.is_locked(self.lock):
+            return "running"
+        result = self.read_result()
+        return result.status if result else "killed"
+
+    def read_result(self) -> Result | None:
+        return read_result(self.result)
+
+    def read_config(self) -> dict[str, Any]:
+        return yaml.safe_load(self.config.read_bytes()) if self.config.exists() else {}
+
+    def read_journal(self) -> dict[str, Any]:
+        """`run.json`, as `acctrain.training.journal` writes it."""
+        return atomic.read_json(self.journal) or {}
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder this job's alone, and tidy up after a killed one."""
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(lock.locked(self.lock))
+                for folder in (self.path, self.checkpoints):
+                    if folder.exists():
+                        atomic.recover(folder)
+                        atomic.staging(folder / "probe").write_text("writable")
+                        atomic.staging(folder / "probe").unlink()
+            except OSError as error:
+                raise Refusal(
+                    f"Cannot write to the run folder {self.shown}: {error.strerror}. Choose another output_dir."
+                ) from None
+            yield
+
+    def set_aside(self) -> None:
+        """Move an earlier run out of the way of a fresh one."""
+        files = (self.result, self.checkpoints, self.model, self.config, self.metrics, self.journal, self.tables)
+        if found := [path for path in (*files, self.trackers) if path.exists()]:
+            home = next(path for number in count(1) if not (path := self.path / f"previous-{number}").exists())
+            home.mkdir()
+            for path in found:
+                path.rename(home / path.name)
+            logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / home.name)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def list_checkpoints(self) -> list[Path]:
+        """Committed checkpoints, oldest first."""
+        found = [path for path in self.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(found, key=checkpoint_step)
+
+    def newest_whole_checkpoint(self) -> Path | None:
+        """The checkpoint to resume from. None only if the run has never had one."""
+        checkpoints = self.list_checkpoints()
+        for checkpoint in checkpoints:
+            manifest.check_format(checkpoint)
+        for checkpoint in reversed(checkpoints):
+            if (damage := manifest.find_damage(checkpoint)) is None:
+                return checkpoint
+            logger.warning("The checkpoint %s is damaged: %s. Looking for the one before.", checkpoint, damage)
+        if checkpoints or self.read_journal().get("checkpoint"):
+            raise Refusal(f"No whole checkpoint is left in {self.shown}, so the run cannot resume. {START_AFRESH}")
+        return None
+
+    def discard_after(self, step: int) -> None:
+        """Move damaged checkpoints from beyond `step` aside, so that they never count among those kept."""
+        for checkpoint in self.list_checkpoints():
+            if checkpoint_step(checkpoint) > step:
+                for earlier in self.checkpoints.glob("damaged-*"):
+                    atomic.remove_folder(earlier)
+                checkpoint.rename(checkpoint.with_name(f"damaged-{checkpoint_step(checkpoint):08d}"))
+
+    def prune(self, keep: int) -> None:
+        for checkpoint in self.list_checkpoints()[:-keep]:
+            atomic.remove_folder(checkpoint)
+
+
+def checkpoint_step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
