@@ -1,0 +1,84 @@
+"""From a grid of cells, as a spreadsheet or CSV file holds them, to a header and rows of its width."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from acctrain.errors import UsageError
+from acctrain.recipes.tables.rows import Options, Part, list_columns
+
+log = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 50
+
+Cells = Iterator[tuple[int, list[str]]]
+
+
+def is_blank(cells: Sequence[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def used_width(cells: Sequence[str]) -> int:
+    """The width without the empty cells that spreadsheets pad a row with."""
+    return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
+
+
+def find_header(sample: Sequence[Sequence[str]], options: Options) -> int:
+    """The index of the header among the first rows that are not blank. Whatever is above it is a title."""
+    if not options.header:
+        return 0
+    known = [options.count_known(cells) for cells in sample]
+    filled = [sum(bool(cell.strip()) for cell in cells) for cells in sample]
+    best = known.index(max(known))
+    # One familiar word could be a label in the data, so it counts only if every row above it is narrower.
+    if known[best] > 1 or (known[best] and all(count < filled[best] for count in filled[:best])):
+        return best
+    first_wide = next((index for index, count in enumerate(filled) if count > 1), 0)
+    below = filled[first_wide:]
+    return first_wide if sum(count > 1 for count in below) > len(below) / 2 else 0
+
+
+def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options, too_wide: str) -> Part:
+    """`cells` yields the rows that are not blank. `too_wide` is the advice for one that is wider than the header."""
+    sample = list(islice(cells(), SAMPLE_ROWS))
+    if not sample:
+        raise UsageError(f"{name} is empty.")
+    index = find_header([row for _, row in sample], options)
+    header_position, header = sample[index]
+    if index:
+        log.warning("%s: the header is on %s %d; what is above it is left out.", name, unit, header_position)
+    if options.header:
+        columns = [cell.strip() for cell in header[: used_width(header)]]
+    else:
+        # The commonest width, so that a stray delimiter is refused in the first row as it is in any other.
+        widths = [len(row) for _, row in sample]
+        usual = max(sorted(set(widths)), key=widths.count)
+        used = max(used_width(row[:usual]) for _, row in sample)
+        columns = [f"column{position}" for position in range(1, used + 1)]
+    width = len(columns)
+    # Files that were joined end to end repeat their header.
+    repeated = header[:width] if options.header and width > 1 and options.count_known(header) else None
+
+    def records() -> Cells:
+        short = []
+        for position, row in islice(cells(), index + options.header, None):
+            if len(row) > width:
+                if not is_blank(row[width:]):
+                    found = row[: used_width(row)]
+                    raise UsageError(
+                        f"{name}, {unit} {position} has {len(found)} fields ({list_columns(found)}), "
+                        f"but the table has {width} ({list_columns(columns)}). {too_wide}"
+                    )
+                del row[width:]
+            elif len(row) < width:
+                if not short:
+                    short.append(position)
+                row += [""] * (width - len(row))
+            if row != repeated:
+                yield position, row
+        if short:
+            log.warning(
+                "%s, %s %d is the first with under %d fields; the rest count as empty.", name, unit, *short, width
+            )
+
+    return Part(name, unit, columns, records, has_header_row=options.header)
