@@ -66,7 +66,9 @@ def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Par
             raise UsageError(f"{name} has no split {split!r}, only {', '.join(dataset)}. {advice}")
         name, dataset = f"{name}, split {found!r}", dataset[found]
     part = _read_batches(name, dataset.features.arrow_schema, lambda: dataset.with_format("arrow").iter(BATCH_ROWS))
-    return part, [Path(entry["filename"]) for entry in dataset.cache_files]
+    files = [Path(entry["filename"]) for entry in dataset.cache_files]
+    class_names = [path for file in files[:1] if (path := file.with_name("dataset_info.json")).exists()]
+    return part, files + class_names
 
 
 def _read_batches(name: str, schema: Any, batches: Callable[[], Iterable[Any]]) -> Part:

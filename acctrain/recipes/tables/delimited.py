@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from acctrain.errors import UsageError
-from acctrain.recipes.tables.grid import SAMPLE_ROWS, Cells, find_header, is_blank, read_grid, used_width
+from acctrain.recipes.tables.grid import SAMPLE_ROWS, Cells, find_header, is_blank, read_grid, typical_row, used_width
 from acctrain.recipes.tables.rows import MAX_ROW_CHARACTERS, Options, Part
 from acctrain.recipes.tables.text import HEAD_CHARACTERS, read_head, read_lines, read_plain
 
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 DELIMITERS = "\t,;|"
 NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
+LINE_END = re.compile(r"\r\n?|\n")
 SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
@@ -29,6 +30,7 @@ class Layout:
     header: list[str]
     known: int
     regular: float  # the share of rows that are as wide as the header
+    mostly_rows: bool = False  # whether there are more rows under the header than lines above it
 
     @property
     def padded(self) -> bool:
@@ -57,7 +59,8 @@ def _read(path: Path, options: Options, *, prose: bool) -> Part:
             return read_plain(path, options)
     elif not declared:
         tables = [layout for layout in tables if layout.known or layout.regular > 0.5]
-    layout = max(tables, key=lambda layout: (layout.known, layout.regular), default=Layout(NO_DELIMITER, [], 0, 1))
+    one_column = Layout("\t" if ".tsv" in path.name.lower() else NO_DELIMITER, [], 0, 1)
+    layout = max(tables, key=lambda layout: (layout.known, layout.regular), default=one_column)
 
     dialect: dict[str, Any] = {"delimiter": layout.delimiter, "skipinitialspace": options.header and layout.padded}
     if layout.delimiter == "\t" and (line := _find_stray_quote(path, options, len(layout.header))):
@@ -82,10 +85,13 @@ def _try_layout(head: str, declared: re.Match[str] | None, delimiter: str, optio
         if len(head) == HEAD_CHARACTERS and len(sample) > 1:
             sample.pop()  # it may have been cut short
         if sample:
-            header, *rows = sample[find_header(sample, options) :]
+            index = find_header(sample, options)
+            header, *rows = sample[index:]
+            if not options.header:
+                header = typical_row(sample)
             fitting = sum(used_width(cells) <= len(header) <= len(cells) for cells in rows)
             known = options.count_known(header) if options.header else 0
-            layouts.append(Layout(delimiter, header, known, (fitting + 1) / (len(rows) + 1)))
+            layouts.append(Layout(delimiter, header, known, (fitting + 1) / (len(rows) + 1), len(rows) > index))
     return max(layouts, key=lambda layout: layout.regular)
 
 
@@ -93,7 +99,8 @@ def _rules_out_prose(layout: Layout) -> bool:
     if layout.known > 1:
         return layout.known == used_width(layout.header) or layout.regular > 0.5
     tabulated = layout.delimiter == "\t" and bool(layout.header[0])  # a leading tab is only an indent
-    return layout.regular == 1 and (tabulated or layout.known == 1)
+    signs = tabulated + layout.known + (layout.regular == 1)
+    return layout.mostly_rows and layout.regular > 0.5 and signs > 1
 
 
 def _find_stray_quote(path: Path, options: Options, width: int) -> int | None:
@@ -106,7 +113,7 @@ def _find_stray_quote(path: Path, options: Options, width: int) -> int | None:
     try:
         for cells in reader:
             # Two stray quotes can pair up by chance. The "field" between them then consists of complete rows.
-            if reader.line_num > line and all(row.count("\t") == width - 1 for row in "\t".join(cells).split("\n")):
+            if reader.line_num > line and all(row.count("\t") == width - 1 for row in LINE_END.split("\t".join(cells))):
                 return line
             line = reader.line_num + 1
     except csv.Error:

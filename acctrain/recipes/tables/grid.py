@@ -23,6 +23,12 @@ def used_width(cells: Sequence[str]) -> int:
     return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
 
 
+def typical_row(sample: Sequence[list[str]]) -> list[str]:
+    """A row of the commonest width. It stands in for a missing header, as the first row may be the faulty one."""
+    widths = [len(cells) for cells in sample]
+    return max(sample, key=lambda cells: (widths.count(len(cells)), -len(cells)))
+
+
 def find_header(sample: Sequence[Sequence[str]], options: Options) -> int:
     """The index of the header among the first rows that are not blank. Whatever is above it is a title."""
     if not options.header:
@@ -34,8 +40,7 @@ def find_header(sample: Sequence[Sequence[str]], options: Options) -> int:
     if known[best] > 1 or (known[best] and all(count < filled[best] for count in filled[:best])):
         return best
     first_wide = next((index for index, count in enumerate(filled) if count > 1), 0)
-    below = filled[first_wide:]
-    return first_wide if sum(count > 1 for count in below) > len(below) / 2 else 0
+    return first_wide if sum(count > 1 for count in filled) > len(filled) / 2 else 0
 
 
 def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options, too_wide: str) -> Part:
@@ -50,9 +55,7 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
     if options.header:
         columns = [cell.strip() for cell in header[: used_width(header)]]
     else:
-        # The commonest width, so that a stray delimiter is refused in the first row as it is in any other.
-        widths = [len(row) for _, row in sample]
-        usual = max(sorted(set(widths)), key=widths.count)
+        usual = len(typical_row([row for _, row in sample]))
         used = max(used_width(row[:usual]) for _, row in sample)
         columns = [f"column{position}" for position in range(1, used + 1)]
     width = len(columns)
@@ -60,7 +63,7 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
     repeated = header[:width] if options.header and width > 1 and options.count_known(header) else None
 
     def records() -> Cells:
-        short = []
+        short = 0
         for position, row in islice(cells(), index + options.header, None):
             if len(row) > width:
                 if not is_blank(row[width:]):
@@ -71,14 +74,13 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
                     )
                 del row[width:]
             elif len(row) < width:
-                if not short:
-                    short.append(position)
+                short = short or position
                 row += [""] * (width - len(row))
             if row != repeated:
                 yield position, row
         if short:
             log.warning(
-                "%s, %s %d is the first with under %d fields; the rest count as empty.", name, unit, *short, width
+                "%s, %s %d is the first with under %d fields; the rest count as empty.", name, unit, short, width
             )
 
     return Part(name, unit, columns, records, has_header_row=options.header)

@@ -84,9 +84,10 @@ def _decode(text: str, path: Path, first_line: int) -> list[Any]:
         if SURROGATE.search(text):
             json.dumps(values, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
         raise UsageError(
-            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON "
-            f"({error.msg.removesuffix(' at').removesuffix(' starting')}). Mend the line; the file may have been cut off."
+            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON ({problem}). "
+            "Mend the line. JSON allows no comments or trailing commas, and a broken last line means a cut-off file."
         ) from None
     except UnicodeEncodeError as error:
         where = path if "\n" in text else f"{path}, line {first_line}"
@@ -103,7 +104,9 @@ def _unwrap(document: Any, path: Path, options: Options) -> list[Any]:
     lists = [key for key, value in document.items() if _is_record_list(value)]
     if options.split in lists:
         return document[options.split]
-    familiar = [key for key in lists if options.count_known(document[key][0])] or lists
+    familiar = [key for key in lists if options.count_known(document[key][0])]
+    if not familiar and not options.count_known(document):  # or else the lists are details of one record
+        familiar = lists
     if len(familiar) > 1:
         raise UsageError(f"{path} holds several lists of records ({', '.join(familiar)}). Give each its own file.")
     if familiar:
@@ -116,9 +119,13 @@ def _unwrap(document: Any, path: Path, options: Options) -> list[Any]:
             return values
         index = {key: None for column in values for key in column}  # what pandas writes by default
         return [{name: column.get(key) for name, column in document.items()} for key in index]
-    if len(values) > 1 and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+    if len(values) > 1 and all(_is_column(value) and len(value) == len(values[0]) for value in values):
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     return [document]
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, dict) for item in value)
 
 
 def _is_record_list(value: Any) -> bool:

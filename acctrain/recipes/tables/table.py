@@ -1,6 +1,7 @@
 """The table that recipes see, whatever it was read from."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,9 +30,8 @@ class Table:
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read. Paths and times are left out, so that data can be moved."""
         options = self._options
-        digest = hashlib.sha256(repr((self.columns, self.plain_text, options.encoding, options.header)).encode())
-        # A JSON document or a workbook can hold several splits, and a dataset keeps its class names beside its rows.
-        digest.update(repr([next((values for _, values in part.records()), None) for part in self._parts]).encode())
+        reading = [self.columns, self.plain_text, options.encoding, options.header, options.split]
+        digest = hashlib.sha256(json.dumps(reading).encode())
         for path in self._files:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -96,7 +96,7 @@ class Table:
         message = f"{self.name}: {problem}. The columns are {list_columns(self.columns)}. "
         if self.plain_text:
             message += "It was read as plain text; if it is a table, name it .csv or .tsv. "
-        message += f"Choose one by name or position, as in {flag} {len(self.columns)}."
+        message += f"Choose one with {flag} NAME, or by position with {flag} NUMBER."
         return UsageError(f"{message} {self._header_advice}" if self._header_may_be_data else message)
 
 

@@ -1,6 +1,7 @@
 """Write rows in the format that a file's name asks for."""
 
 import csv
+import io
 import json
 import math
 import os
@@ -32,6 +33,8 @@ def write_table(path: Path | None, columns: Sequence[str], rows: Rows) -> None:
     A bad path is refused before the first row is asked for, as rows may be costly to make.
     """
     if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a file's content, whatever the locale says
+            sys.stdout.reconfigure(encoding="utf-8")
         _print_delimited(sys.stdout, columns, rows, ",")
         return
     writer = WRITERS.get(path.suffix.lower())
