@@ -1,0 +1,58 @@
+"""`acctrain predict`: add a trained model's labels or responses to a file."""
+
+import argparse
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from acctrain.errors import UsageError
+
+_ROLES = {
+    "text": "the text to label or to continue",
+    "pair": "the second text of a pair",
+    "prompt": "the prompt to answer",
+    "messages": "the conversation to answer",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or its model/ folder")
+    parser.add_argument("file", metavar="FILE", help="the rows to predict, in any format that training reads")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .csv, .tsv, .jsonl, .xlsx or .parquet file (default: CSV on standard output)",
+    )
+    for role, meaning in _ROLES.items():
+        parser.add_argument(f"--{role}-column", metavar="COLUMN", help=f"{meaning}, by name or by position from 1")
+    parser.add_argument("--encoding", help="the file's text encoding, such as cp1252, when it is not UTF-8")
+    parser.add_argument(
+        "--header", type=boolean, default=True, metavar="BOOL", help="whether the first row names the columns"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=256, metavar="N", help="the longest response (default: 256)"
+    )
+
+
+def boolean(text: str) -> bool:
+    """Spelt as for the training flags. argparse quotes this function's name when it refuses a value."""
+    return TypeAdapter(bool).validate_python(text)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.run.is_dir():
+        raise UsageError(f"{args.run} is not a folder. Give the run folder first, then the file to predict.")
+    if args.max_new_tokens < 1:
+        raise UsageError(f"--max-new-tokens is {args.max_new_tokens}. Give 1 or more.")
+    from acctrain.recipes.text.predict import predict
+
+    predict(
+        args.run / "model" if (args.run / "model").is_dir() else args.run,
+        args.file,
+        args.output,
+        encoding=args.encoding,
+        header=args.header,
+        max_new_tokens=args.max_new_tokens,
+        **{f"{role}_column": getattr(args, f"{role}_column") for role in _ROLES},
+    )

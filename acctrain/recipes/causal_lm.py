@@ -1,0 +1,124 @@
+"""The `causal-lm` recipe."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from acctrain import Mean, UsageError
+from acctrain.recipes.tables import Table
+from acctrain.recipes.text import lora
+from acctrain.recipes.text.base import TextRecipe
+from acctrain.recipes.text.batches import Collator
+from acctrain.recipes.text.cache import Notes, Record
+from acctrain.recipes.text.chat import PLAIN_TEMPLATE, Chat, stop_tokens
+from acctrain.recipes.text.columns import GENERATING, Columns, for_generating, known_names
+from acctrain.recipes.text.models import load_for_training, quietly
+from acctrain.recipes.text.passes import fp32_for_evaluation, packs_for_generating, summed_token_loss
+from acctrain.recipes.text.sequences import encode_chats, encode_documents, show_scored
+
+
+@dataclass(kw_only=True)
+class CausalLM(TextRecipe):
+    """Fine-tune a Hugging Face language model on chats, on prompts and responses, or on plain text."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face model's name, or a folder."""
+    messages_column: str | int | None = None
+    """The column with lists of {"role", "content"} messages, by name or by position from 1."""
+    prompt_column: str | int | None = None
+    """The column with the prompt, which is not scored."""
+    response_column: str | int | None = None
+    """The column with the response."""
+    text_column: str | int | None = None
+    """The column with plain text, all of which is scored."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank, such as 16, and freeze the model. 0 trains every weight."""
+    merge_lora: bool = True
+    """Whether the export is the model with the adapters merged in, or the adapters alone."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass: less memory for about a third more time."""
+
+    _TASK = "causal-lm"
+    _KNOWN_COLUMNS = known_names(GENERATING)
+    _USUAL_LENGTH = 1024
+    _USUAL_HELD_OUT = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lora_rank < 0:
+            raise UsageError(f"--recipe.lora_rank is {self.lora_rank}. Give a rank such as 16, or 0 for no LoRA.")
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
+        defaults = {"precision": "auto", "schedule": "linear", "warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
+        if not hasattr(self, "_train"):
+            return defaults
+        # Wider models need lower rates: 1e-4 for the default model, 1.4e-5 at a width of 4,096.
+        width = getattr(self._config.get_text_config(), "hidden_size", 4096)
+        lr = 3e-4 if self.lora_rank else 1e-4 * min(1, 576 / width)
+        return {**defaults, "epochs": 3 if len(self._train) < 2000 else 1, "lr": float(f"{lr:.2g}")}
+
+    def build_model(self) -> nn.Module:
+        model = load_for_training(AutoModelForCausalLM, self.model, packed=packs_for_generating(self._config))
+        model.generation_config.eos_token_id = stop_tokens(model, self._tokenizer, chatting="text" not in self._columns)
+        if self.activation_checkpointing:
+            # Newer releases of transformers have renamed it, and warn about the old name.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+        return lora.add_adapters(model, self.lora_rank) if self.lora_rank else model
+
+    def loss(self, model: Any, batch: dict[str, Any]) -> Mean:
+        with fp32_for_evaluation(model, batch):
+            total = summed_token_loss(model.get_base_model() if self.lora_rank else model, batch)
+        return Mean(total, len(batch["marked"]))
+
+    def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
+        return {"perplexity": math.exp(min(metrics["loss"], 700))}  # Beyond that, exp overflows.
+
+    def checkpoints_frozen_weights(self) -> bool:
+        return not self.lora_rank
+
+    def export(self, model: Any, path: Path) -> None:
+        with quietly():
+            if not self.lora_rank:
+                model.save_pretrained(path)
+            elif self.merge_lora:
+                lora.merged(model, self.model).save_pretrained(path)
+            else:
+                model.save_pretrained(path, save_embedding_layers=False)
+                (path / "README.md").unlink(missing_ok=True)  # peft's blank form, in the model card's place.
+        self._export_tokenizer(path)
+
+    def describe(self) -> Mapping[str, Any]:
+        return {**super().describe(), "example": show_scored(self._train[0], self._tokenizer)}
+
+    def _find_columns(self, table: Table) -> Columns:
+        return for_generating(table, {role: getattr(self, f"{role}_column") for role in GENERATING})
+
+    def _load_tokenizer(self) -> None:
+        super()._load_tokenizer()
+        if self._tokenizer.eos_token is None:
+            raise UsageError(f"{self.model} has no end-of-text token. Choose a causal language model.")
+        if self._tokenizer.chat_template is None and "text" not in self._columns:
+            self._tokenizer.chat_template = PLAIN_TEMPLATE
+
+    def _check_columns(self, columns: list[Columns]) -> None:
+        if ("text" in columns[0]) != ("text" in columns[-1]):
+            raise UsageError(f"Only one of {self.train} and {self.eval} is plain text. Give both the same columns.")
+
+    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
+        if "text" in columns:
+            return encode_documents(table, columns, notes, self._tokenizer, self._max_length)
+        return encode_chats(table, columns, notes, Chat(self._tokenizer), self._max_length)
+
+    def _collator(self) -> Collator:
+        return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id)
+
+    def _max_tokens(self) -> int:
+        return 4096 if torch.accelerator.is_available() else 768

@@ -1,0 +1,1 @@
+"""What the text recipes share: tokenised data, passes without padding, and prediction."""

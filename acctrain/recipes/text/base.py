@@ -1,0 +1,170 @@
+"""What the text recipes have in common: their files, the tokenizer, the split, and the facts about them."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from transformers import AutoConfig, AutoTokenizer
+
+from acctrain import Data, Recipe, UsageError, __version__
+from acctrain.recipes.tables import Table, open_table
+from acctrain.recipes.text.batches import Collator, token_count
+from acctrain.recipes.text.cache import Notes, Record, Tokens, cached_tokens, digest_of
+from acctrain.recipes.text.columns import Columns
+from acctrain.recipes.text.models import context_length, load
+from acctrain.recipes.text.splits import Split, hold_out
+
+log = logging.getLogger(__name__)
+
+TASK_FILE = "acctrain.json"
+"""Beside an exported model: the recipe and the columns that it was trained with."""
+_FEWEST_TO_SPLIT = 20
+
+
+@dataclass(kw_only=True)
+class TextRecipe(Recipe):
+    """The base of the built-in text recipes."""
+
+    train: str
+    """The training data: a file, a glob, a folder or the name of a Hugging Face dataset."""
+    eval: str | None = None
+    """The evaluation data. Without it, part of the training data is held out."""
+    eval_fraction: float | None = None
+    """The share to hold out when there is no evaluation data; 0 for none. Unset, a tenth, or less of a large file."""
+    model: str
+    """A Hugging Face model's name, or a folder."""
+    max_length: int | None = None
+    """The most tokens in an example."""
+    encoding: str | None = None
+    """The files' text encoding, such as cp1252, when it is not UTF-8."""
+    header: bool = True
+    """Whether the first row names the columns."""
+
+    _TASK: ClassVar[str]
+    _KNOWN_COLUMNS: ClassVar[tuple[str, ...]]
+    _USUAL_LENGTH: ClassVar[int]
+    _USUAL_HELD_OUT: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        if self.eval_fraction is not None and not 0 <= self.eval_fraction < 1:
+            raise UsageError(f"--recipe.eval_fraction is {self.eval_fraction}. Give a share from 0 to under 1.")
+        if self.eval_fraction and self.eval is not None:
+            raise UsageError("Give either --recipe.eval or --recipe.eval_fraction, not both.")
+        if self.max_length is not None and self.max_length < 8:
+            raise UsageError(f"--recipe.max_length is {self.max_length}. Give at least 8 tokens.")
+
+    def build_data(self) -> Data:
+        tables = [self._open(self.train, "train"), *([] if self.eval is None else [self._open(self.eval, "eval")])]
+        columns = [self._find_columns(table) for table in tables]
+        self._columns = {role: tables[0].columns[index] for role, index in columns[0].items()}
+        self._check_columns(columns)
+        self._load_tokenizer()
+        options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
+        # Taken before any call, as calls change the tokenizer's own record of its truncation.
+        code = [__version__, self._tokenizer.truncation_side, digest_of(self._tokenizer.backend_tokenizer.to_str())]
+        self._files: list[Tokens] = []
+        for table, found in zip(tables, columns, strict=True):
+            # The name is in the key because the stored warnings quote it.
+            key = [table.fingerprint, table.name, found, options, code]
+            self._files.append(cached_tokens(key, partial(self._encode, table, found)))
+            if not len(self._files[-1]):
+                raise UsageError(f"{table.name} has no usable row. Check its columns, and any warning above.")
+
+        labels = self._number_labels()
+        whole, *given = (Split(file, np.arange(len(file)), ids) for file, ids in zip(self._files, labels, strict=True))
+        self._train, self._eval = (whole, given[0]) if given else self._split(whole)
+        self._overlap = 0 if self._eval is None else int(np.isin(self._eval.digests, self._train.digests).sum())
+        if self._overlap:
+            log.warning("%d of the evaluation examples are also in the training data.", self._overlap)
+
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        sizes = [len(self._train), int(self._train.labels.max())]
+        collator = self._collator()
+        return Data(
+            self._train,
+            eval=self._eval,
+            collate=collator,
+            length=token_count,
+            packed=collator.packed,
+            max_tokens=self._max_tokens(),
+            fingerprint=f"{digest_of(tables[0].fingerprint, columns[0], options, vocabulary, sizes):016x}",
+        )
+
+    def describe(self) -> Mapping[str, Any]:
+        facts = {
+            "rows": sum(file.notes["rows"] for file in self._files),
+            "columns": self._columns,
+            "lengths": {**self._train.lengths(), "limit": self._max_length},
+            "duplicates": len(self._train) - len(np.unique(self._train.digests)),
+            "overlap": self._overlap,
+        }
+        for fate in ("truncated", "dropped"):
+            notes = [note for file in self._files for note in file.notes[fate].values()]
+            facts[fate] = sum(note["count"] for note in notes)
+            if notes:
+                facts[f"{fate}_rows"] = [place for note in notes for place in note["where"]]
+        return facts
+
+    def _export_tokenizer(self, path: Path) -> None:
+        self._tokenizer.backend_tokenizer.no_truncation()
+        self._tokenizer.save_pretrained(path)
+        task = {"task": self._TASK, "columns": self._columns, "max_length": self._max_length}
+        (path / TASK_FILE).write_text(json.dumps(task, indent=2) + "\n")
+
+    def _open(self, source: str, split: str) -> Table:
+        return open_table(source, encoding=self.encoding, header=self.header, split=split, known=self._KNOWN_COLUMNS)
+
+    def _load_tokenizer(self) -> None:
+        self._config = load(AutoConfig, self.model)
+        self._tokenizer = load(AutoTokenizer, self.model)
+        if not self._tokenizer.is_fast or len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+            raise UsageError(f"{self.model} has no tokenizer.json. Save its tokenizer there, or choose another model.")
+        if self._tokenizer.pad_token is None:
+            self._tokenizer.pad_token = self._tokenizer.eos_token
+        limit = context_length(self._config, self._tokenizer)
+        if self.max_length is not None and self.max_length > limit:
+            raise UsageError(f"--recipe.max_length is {self.max_length}, but {self.model} takes at most {limit}.")
+        self._max_length = self.max_length or min(limit, self._USUAL_LENGTH)
+
+    def _split(self, whole: Split) -> tuple[Split, Split | None]:
+        if self.eval_fraction is not None:
+            size = int(np.ceil(self.eval_fraction * len(whole) - 1e-9))
+        elif len(whole) < _FEWEST_TO_SPLIT:
+            size = 0
+        else:
+            size = min(len(whole) // 10, max(self._USUAL_HELD_OUT, len(whole) // 100))
+        held = hold_out(whole, size)
+        if held.any():
+            return whole.where(~held), whole.where(held)
+        if self.eval_fraction != 0:
+            log.warning(
+                "%s has too few examples to hold any out, so all %d are trained on and nothing is evaluated. "
+                "For scores, give --recipe.eval.",
+                self.train,
+                len(whole),
+            )
+        return whole, None
+
+    def _find_columns(self, table: Table) -> Columns:
+        raise NotImplementedError
+
+    def _check_columns(self, columns: list[Columns]) -> None:
+        """Refuse training and evaluation files that do not go together."""
+
+    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
+        raise NotImplementedError
+
+    def _number_labels(self) -> list[np.ndarray]:
+        """Each row's class, for each file."""
+        return [np.zeros(len(file), np.int64) for file in self._files]
+
+    def _collator(self) -> Collator:
+        raise NotImplementedError
+
+    def _max_tokens(self) -> int:
+        raise NotImplementedError

@@ -1,0 +1,75 @@
+"""Examples become a model's inputs: one stream without padding where that is proven exact, padded rows elsewhere."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from acctrain.recipes.text.attention import plan_attention
+
+# A CPU compiles a kernel for each new shape of matrix product, so streams are filled up to a few recurring lengths.
+_STREAM_STEP = 16
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    marks: np.ndarray
+    """For each token: its type id for a classifier, or 1 where a language model is scored on it."""
+    label: int = 0
+
+
+def token_count(example: Example) -> int:
+    return len(example.ids)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Builds `inputs` for the model, and says where in them, flattened, each example lies."""
+
+    packed: bool
+    pad_id: int
+    token_types: bool = False
+    """Whether the model takes the marks as `token_type_ids`."""
+    positions_follow_padding: bool = False
+    """RoBERTa numbers positions from the padding id upwards, and skips padding."""
+    pad_left: bool = False
+
+    def __call__(self, examples: list[Example]) -> dict[str, Any]:
+        lengths = np.array([len(example.ids) for example in examples])
+        if self.packed:
+            shape = (1, -(-lengths.sum() // _STREAM_STEP) * _STREAM_STEP)
+            starts = lengths.cumsum() - lengths
+        else:
+            shape = (len(examples), lengths.max())
+            starts = np.arange(len(examples)) * shape[1] + (shape[1] - lengths) * self.pad_left
+        places = np.concatenate([np.arange(start, start + size) for start, size in zip(starts, lengths, strict=True)])
+
+        def lay_out(pieces: list[np.ndarray], filler: int = 0) -> torch.Tensor:
+            laid = np.full(shape, filler, np.int64)
+            laid.flat[places] = np.concatenate(pieces)
+            return torch.from_numpy(laid)
+
+        marks = lay_out([example.marks for example in examples])
+        inputs: dict[str, Any] = {
+            "input_ids": lay_out([example.ids for example in examples], self.pad_id),
+            # All ones for a stream, so that transformers builds no mask of its own.
+            "attention_mask": lay_out([np.ones(len(places))], int(self.packed)),
+        }
+        if self.token_types:
+            inputs["token_type_ids"] = marks
+        if self.packed:
+            filler = int(shape[1] - lengths.sum())
+            inputs["position_ids"] = lay_out([self._positions(example.ids) for example in examples])
+            inputs["stream"] = plan_attention(lengths.tolist() + [filler] * (filler > 0))
+        return {
+            "inputs": inputs,
+            "starts": torch.from_numpy(starts),
+            "marked": marks.flatten().nonzero()[:, 0],
+            "labels": torch.tensor([example.label for example in examples]),
+        }
+
+    def _positions(self, ids: np.ndarray) -> np.ndarray:
+        if self.positions_follow_padding:
+            return (ids != self.pad_id).cumsum() * (ids != self.pad_id) + self.pad_id
+        return np.arange(len(ids))

@@ -1,0 +1,169 @@
+"""Tokenised files, written once to the user's cache folder and then memory-mapped by every process."""
+
+import hashlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+
+from acctrain import UsageError
+from acctrain.recipes import tables
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_SCHEMA = pa.schema(
+    {
+        "ids": pa.list_(pa.int32()),
+        "marks": pa.list_(pa.uint8()),
+        "digest": pa.uint64(),
+        "label": pa.string(),
+        "text": pa.string(),
+    }
+)
+_PLACES_KEPT, _PLACES_SHOWN = 100, 5
+
+
+class Record(NamedTuple):
+    """One example in the cache."""
+
+    ids: Sequence[int] | np.ndarray
+    marks: Sequence[int] | np.ndarray
+    digest: int
+    """Equal for examples with the same input."""
+    label: str = ""
+    text: str = ""
+
+
+class Notes(dict[str, Any]):
+    """How many rows were read, and which were dropped or truncated. It is stored with the tokens."""
+
+    def __init__(self) -> None:
+        super().__init__(rows=0, dropped={}, truncated={})
+
+    def add(self, fate: str, reason: str, where: str) -> None:
+        note = self[fate].setdefault(reason, {"count": 0, "where": []})
+        note["count"] += 1
+        if note["count"] <= _PLACES_KEPT:
+            note["where"].append(where)
+
+
+def digest_of(*parts: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest())
+
+
+def in_chunks(items: Iterable[T], characters: Callable[[T], int]) -> Iterator[list[T]]:
+    """Lists long enough for a tokenizer to use its threads, and short enough to keep its memory flat."""
+    chunk: list[T] = []
+    size = 0
+    for item in items:
+        chunk.append(item)
+        size += characters(item)
+        if len(chunk) == 1024 or size > 500_000:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+class Tokens:
+    """A cache file. It pickles as its path, so that workers map it and never copy it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        self._table = reader.read_all()
+        self._ids, self._marks = self._table["ids"], self._table["marks"]
+        last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
+        self.notes: dict[str, Any] = json.loads(last.custom_metadata[b"notes"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokens, (self.path,)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._ids[row].values.to_numpy(), self._marks[row].values.to_numpy()
+
+    def text(self, row: int) -> str:
+        return self._table["text"][row].as_py()
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        return self._table["digest"].to_numpy()
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.concatenate([np.diff(chunk.offsets) for chunk in self._ids.chunks])
+
+    def labels(self) -> tuple[list[str], np.ndarray]:
+        """The distinct labels as typed, and each row's index into them."""
+        coded = self._table["label"].dictionary_encode().combine_chunks()
+        return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+
+
+def cached_tokens(key: Any, encode: Callable[[Notes], Iterable[list[Record]]]) -> Tokens:
+    """The tokens that `encode` makes, from the cache if `key` was seen before. Either way, its notes are logged."""
+    hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = Path(hub_home, "acctrain").expanduser().absolute()
+    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.arrow"
+    try:
+        if (tokens := _open(path)) is not None:
+            for warning in tokens.notes["reader"]:
+                log.warning(warning)
+        else:
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if _open(path) is None:  # Another job may have written it while this one waited.
+                    _write(path, encode)
+            tokens = Tokens(path)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot cache the tokenised data in {folder}: {error}. Set HF_HOME to a writable folder with room."
+        ) from error
+    for fate in ("dropped", "truncated"):
+        for reason, note in tokens.notes[fate].items():
+            count, places = note["count"], "; ".join(note["where"][:_PLACES_SHOWN])
+            rest = f"; and {count - _PLACES_SHOWN:,} more" if count > _PLACES_SHOWN else ""
+            log.warning(f"{fate.capitalize()} {count:,} row{'s' * (count > 1)} {reason}: {places}{rest}.")
+    return tokens
+
+
+def _open(path: Path) -> Tokens | None:
+    try:
+        return Tokens(path)
+    except (FileNotFoundError, pa.ArrowInvalid):
+        return None
+
+
+def _write(path: Path, encode: Callable[[Notes], Iterable[list[Record]]]) -> None:
+    # A name of its own, since a network file system may not honour the lock between machines.
+    draft = path.with_suffix(f".{os.urandom(4).hex()}.tmp")
+    notes = Notes()
+    # The reader warns as it goes, and a later job that finds the cache reads nothing.
+    listener = BufferingHandler(capacity=sys.maxsize)
+    reader_log = logging.getLogger(tables.__name__)
+    reader_log.addHandler(listener)
+    try:
+        with draft.open("wb") as file:
+            with pa.ipc.new_file(file, _SCHEMA) as writer:
+                for records in filter(None, encode(notes)):
+                    writer.write_batch(pa.record_batch(list(map(list, zip(*records, strict=True))), _SCHEMA))
+                notes["reader"] = [record.getMessage() for record in listener.buffer]
+                writer.write_batch(pa.RecordBatch.from_pylist([], _SCHEMA), {"notes": json.dumps(notes)})
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        reader_log.removeHandler(listener)
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,71 @@
+"""Loading Hugging Face models and tokenizers, and fitting them out for fast training."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from acctrain import UsageError
+from acctrain.recipes.text.attention import IMPLEMENTATION
+from acctrain.recipes.text.dropout import use_cheap_dropout
+
+POSITIONS_FOLLOW_PADDING = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
+"""Models that number their positions from the padding id upwards."""
+
+
+def context_length(config: Any, tokenizer: Any) -> int:
+    """The most tokens that the model can take."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    if config.model_type in POSITIONS_FOLLOW_PADDING:
+        positions -= config.pad_token_id + 1
+    return positions if positions > 0 else int(tokenizer.model_max_length)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars and its report on the new head, which every process would print."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    previous = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(previous)
+
+
+def load(kind: Any, name: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, with one clear error for a name that leads nowhere or to the wrong sort of model."""
+    try:
+        with quietly():
+            return kind.from_pretrained(os.path.expanduser(name), **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"Cannot load the model {name!r}. Give the name of a Hugging Face model for this task, or a folder "
+            f"written by save_pretrained. transformers says: {reason}"
+        ) from error
+
+
+def load_for_training(kind: Any, name: str, *, packed: bool, **options: Any) -> Any:
+    """The model with fp32 weights, whatever they were saved in."""
+    return fit_out(load(kind, name, dtype=torch.float32, **options), packed=packed).train()
+
+
+def fit_out(model: Any, *, packed: bool) -> Any:
+    """Add the fast paths. The model's state dict and the result of its ordinary forward pass stay as they are."""
+    if packed:
+        model.set_attn_implementation(IMPLEMENTATION)
+        model.get_input_embeddings().register_forward_pre_hook(_add_only_used_rows)
+    use_cheap_dropout(model)
+    return model
+
+
+def _add_only_used_rows(table: nn.Embedding, args: Any) -> None:
+    """A sparse gradient adds into an existing dense one in place, which spares filling and adding a whole table."""
+    table.sparse = table.weight.grad is not None and table.weight.device.type == "cpu"

@@ -1,0 +1,55 @@
+"""Training and evaluation sets as rows of a token cache, and the choice of rows to hold out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from acctrain.recipes.text.batches import Example
+from acctrain.recipes.text.cache import Tokens
+
+
+@dataclass(frozen=True)
+class Split:
+    """A map-style dataset."""
+
+    tokens: Tokens
+    rows: np.ndarray
+    labels: np.ndarray
+    """A class for each of `rows`. All zero for a language model."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Example:
+        return Example(*self.tokens[self.rows[index]], int(self.labels[index]))
+
+    def where(self, chosen: np.ndarray) -> "Split":
+        return Split(self.tokens, self.rows[chosen], self.labels[chosen])
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self.tokens.digests[self.rows]
+
+    def lengths(self) -> dict[str, Any]:
+        lengths = self.tokens.lengths[self.rows]
+        return {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
+
+
+def hold_out(whole: Split, size: int) -> np.ndarray:
+    """A mask of at most `size` rows, from each class in proportion, that leaves every class a training example.
+
+    The choice is a hash of the data alone, so it is the same for every seed, model and number of processes.
+    """
+    _, group, copies = np.unique(whole.digests, return_inverse=True, return_counts=True)
+    shuffled = whole.digests + np.arange(len(whole), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    # Texts that occur once go first, so that the model is scored on nothing that it trained on.
+    order = np.lexsort((shuffled, copies[group] > 1, whole.labels))
+    labels = whole.labels[order]
+    class_sizes = np.bincount(labels)[labels]
+    ranks = np.arange(len(order)) - np.searchsorted(labels, labels)
+    spare = np.flatnonzero(ranks < class_sizes - 1)
+    turns = np.argsort(((ranks + 0.5) / class_sizes)[spare], kind="stable")
+    held = np.zeros(len(whole), bool)
+    held[order[spare[turns[:size]]]] = True
+    return held

@@ -1,0 +1,159 @@
+"""The fast passes against each model's ordinary pass in transformers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_models import tiny_config
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from acctrain.recipes.text import chunked_loss
+from acctrain.recipes.text.attention import Rows
+from acctrain.recipes.text.batches import Collator, Example
+from acctrain.recipes.text.dropout import dropout
+from acctrain.recipes.text.models import POSITIONS_FOLLOW_PADDING, fit_out
+from acctrain.recipes.text.passes import class_logits, packs_for_classifying, packs_for_generating, summed_token_loss
+
+ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert"]
+DECODERS = ["gpt2", "llama", "qwen2", "qwen3"]
+SHORT, LONG = [5, 31, 2, 9, 17, 3, 12], [150, 3, 71]
+
+
+def make_examples(lengths):
+    random = np.random.default_rng(0)
+    return [
+        Example(random.integers(5, 100, size), (np.arange(size) >= size // 2).astype(np.uint8), index % 3)
+        for index, size in enumerate(lengths)
+    ]
+
+
+def build(kind, classifying, **options):
+    """The stock model, our fitted-out copy with preset gradients as the trainer has them, and its collator."""
+    torch.manual_seed(0)
+    config = tiny_config(kind, num_labels=3, **options)
+    stock = (AutoModelForSequenceClassification if classifying else AutoModelForCausalLM).from_config(config).train()
+    packed = (packs_for_classifying if classifying else packs_for_generating)(config)
+    assert packed == (kind in (ENCODERS if classifying else DECODERS))
+    ours = fit_out(copy.deepcopy(stock), packed=packed)
+    for parameter in ours.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    types = classifying and hasattr(config, "type_vocab_size")
+    return stock, ours, Collator(packed, 1, types, kind in POSITIONS_FOLLOW_PADDING)
+
+
+def padded(examples, types=False):
+    def pad(arrays, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(a).long() for a in arrays], True, value)
+
+    inputs = {
+        "input_ids": pad([example.ids for example in examples], 1),
+        "attention_mask": pad([np.ones(len(example.ids)) for example in examples], 0),
+    }
+    marks = pad([example.marks for example in examples], 0)
+    return inputs | ({"token_type_ids": marks} if types else {}), marks
+
+
+def stock_token_loss(model, examples):
+    inputs, marks = padded(examples)
+    return model(**inputs, labels=inputs["input_ids"].where(marks == 1, -100)).loss
+
+
+def assert_same_update(stock, expected, ours, loss):
+    torch.testing.assert_close(loss, expected)
+    expected.backward()
+    loss.backward()
+    for (name, theirs), mine in zip(stock.named_parameters(), ours.parameters(), strict=True):
+        assert not mine.grad.is_sparse
+        torch.testing.assert_close(
+            mine.grad, theirs.grad, atol=2e-5, rtol=1e-4, msg=lambda text, n=name: f"{n}: {text}"
+        )
+
+
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+@pytest.mark.parametrize("kind", [*ENCODERS, "electra", "gpt2", "llama"])
+def test_classifier_loss_and_gradients_equal_the_padded_pass(kind, lengths):
+    stock, ours, collate = build(kind, classifying=True)
+    examples = make_examples(lengths)
+    if kind in ENCODERS:
+        examples[0].ids[2] = 1  # A literal padding token in the text shifts RoBERTa's positions.
+    batch = collate(examples)
+    expected = stock(**padded(examples, collate.token_types)[0], labels=batch["labels"]).loss
+    assert_same_update(stock, expected, ours, F.cross_entropy(class_logits(ours, batch), batch["labels"]))
+
+
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+@pytest.mark.parametrize("kind", [*DECODERS, "gemma2", "granite"])
+def test_token_loss_and_gradients_equal_the_padded_pass(kind, lengths, monkeypatch):
+    monkeypatch.setattr(chunked_loss, "_LOGITS_AT_ONCE", 2000)
+    monkeypatch.setattr(chunked_loss, "_CACHED_LOGITS", 500)
+    stock, ours, collate = build(kind, classifying=False)
+    examples = make_examples(lengths)
+    batch = collate(examples)
+    loss = summed_token_loss(ours, batch) / len(batch["marked"])
+    assert_same_update(stock, stock_token_loss(stock, examples), ours, loss)
+
+
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+def test_bf16_is_as_near_the_true_gradient_as_the_stock_model_in_bf16(lengths):
+    stock, ours, collate = build("llama", classifying=False)
+    examples = make_examples(lengths)
+    batch = collate(examples)
+
+    def gradient(model, loss):
+        model.zero_grad(set_to_none=False)
+        loss.backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    true = gradient(stock, stock_token_loss(stock, examples))
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs, mine = stock_token_loss(stock, examples), summed_token_loss(ours, batch) / len(batch["marked"])
+    assert (gradient(ours, mine) - true).norm() < 1.5 * (gradient(stock, theirs) - true).norm()
+
+
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_attention_with_dropout_is_the_same_attention(kind, lengths):
+    """A vanishing rate takes the path written for dropout, and drops nothing."""
+    stock, ours, collate = build(kind, classifying=kind == "bert", dropout=1e-12)
+    examples = make_examples(lengths)
+    expected = stock.eval().base_model(**padded(examples, collate.token_types)[0]).last_hidden_state
+    states = ours.base_model(**collate(examples)["inputs"]).last_hidden_state[0, : sum(lengths)]
+    torch.testing.assert_close(states, torch.cat([row[:size] for row, size in zip(expected, lengths, strict=True)]))
+
+
+@pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])
+@pytest.mark.parametrize("kind", ENCODERS + DECODERS)
+def test_no_example_sees_another(kind, lengths):
+    _, ours, collate = build(kind, classifying=kind in ENCODERS, dropout=0.1)
+    inputs = collate(make_examples(lengths))["inputs"]
+    assert isinstance(inputs["stream"], Rows) == (lengths is SHORT or torch.accelerator.is_available())
+    embedded = ours.get_input_embeddings()(inputs.pop("input_ids")).detach().requires_grad_()
+    states = ours.base_model(inputs_embeds=embedded, **inputs, use_cache=False).last_hidden_state[0]
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    for example in range(len(lengths)):
+        own = np.flatnonzero(owners == example)
+        (reach,) = torch.autograd.grad(states[own, 0].sum(), embedded, retain_graph=True)
+        assert reach[0].any(1).nonzero()[:, 0].tolist() == own.tolist()
+
+
+def test_a_fitted_model_still_takes_ordinary_padded_batches():
+    stock, ours, _ = build("bert", classifying=True)
+    inputs, _ = padded(make_examples(SHORT))
+    torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits)
+
+
+def test_a_sliding_window_is_never_packed():
+    assert not packs_for_generating(tiny_config("qwen2", use_sliding_window=True, sliding_window=8))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_has_the_right_rate_and_follows_torchs_seed(rate):
+    torch.manual_seed(0)
+    first, second = dropout(torch.ones(999, 1001), rate), dropout(torch.ones(999, 1001), rate)
+    assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.002)
+    assert first.mean().item() == pytest.approx(1, abs=0.004)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(rate**2, abs=0.002)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(torch.ones(999, 1001), rate), first)

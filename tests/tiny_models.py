@@ -1,0 +1,87 @@
+"""Tiny Hugging Face models and tokenizers, made on the spot so that no test downloads anything."""
+
+import csv
+import json
+import string
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '<start>' + m.role + '\\n' + m.content + '<end>\\n' }}{% endfor %}"
+    "{{ '<start>assistant\\n' if add_generation_prompt else '' }}"
+)
+_SPECIAL = ["<start>", "<pad>", "<eos>", "<unk>", "<end>"]
+_VOCABULARY = {token: number for number, token in enumerate([*_SPECIAL, *string.printable])}
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 160}
+_SPECIFIC = {
+    "distilbert": {"hidden_dim": 48},
+    "gpt2": {},
+    "llama": {"intermediate_size": 48, "num_key_value_heads": 2},
+    "qwen2": {"intermediate_size": 48, "num_key_value_heads": 2},
+    "qwen3": {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8},
+    "gemma2": {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 0.5},
+    "granite": {"intermediate_size": 48, "num_key_value_heads": 2, "logits_scaling": 4.0},
+}
+
+
+def tiny_config(kind: str, dropout: float = 0.0, **options):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        vocab_size=len(_VOCABULARY),
+        bos_token_id=0,
+        pad_token_id=1,
+        eos_token_id=2,
+        initializer_range=0.2,
+        **_SIZES | _SPECIFIC.get(kind, {"intermediate_size": 48}) | options,
+    )
+    for name, value in config.to_dict().items():
+        if ("dropout" in name or "pdrop" in name) and isinstance(value, float):
+            setattr(config, name, dropout)
+    return config
+
+
+def _tokenizer(**options):
+    """One token for each character."""
+    backend = Tokenizer(models.WordLevel(_VOCABULARY, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(_SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>", **options
+    )
+
+
+def _save(auto_class, config, tokenizer, folder: Path) -> str:
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        auto_class.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_encoder(folder: Path, kind: str = "bert", dropout: float = 0.0) -> str:
+    tokenizer = _tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<start> $A <eos>", pair="<start> $A <eos> $B:1 <eos>:1", special_tokens=[("<start>", 0), ("<eos>", 2)]
+    )
+    return _save(transformers.AutoModel, tiny_config(kind, dropout), tokenizer, folder)
+
+
+def save_decoder(folder: Path, kind: str = "llama", template: str | None = CHAT_TEMPLATE, dropout: float = 0.0) -> str:
+    return _save(
+        transformers.AutoModelForCausalLM, tiny_config(kind, dropout), _tokenizer(chat_template=template), folder
+    )
+
+
+def write_csv(path: Path, rows) -> str:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return str(path)
+
+
+def write_jsonl(path: Path, rows) -> str:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
