@@ -15,15 +15,27 @@ from torch import Tensor, nn
 
 from acctrain import ParallelBranches
 
-SIZES = ["2x32x64", "4x32x64", "8x32x64", "16x32x64", "64x32x64", "256x32x64", "64x32x256", "32x64x512"]
+SIZES = ["2x32x64", "4x32x64", "8x32x64", "16x32x64", "64x32x64", "256x32x64", "64x8x32", "64x32x256"]
+
+
+class Cell(nn.Module):
+    """A gated recurrent unit written in Python, as a custom cell is. `nn.GRUCell` does the same in one C++ call."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.from_input, self.from_state = nn.Linear(inputs, 3 * width), nn.Linear(width, 3 * width)
+
+    def forward(self, x: Tensor, state: Tensor) -> Tensor:
+        seen, kept = self.from_input(x).chunk(3, dim=1), self.from_state(state).chunk(3, dim=1)
+        reset, update = (seen[0] + kept[0]).sigmoid(), (seen[1] + kept[1]).sigmoid()
+        new = (seen[2] + reset * kept[2]).tanh()
+        return new + update * (state - new)
 
 
 class Scan(nn.Module):
-    """A GRU cell, stepped from Python."""
-
-    def __init__(self, width: int) -> None:
+    def __init__(self, cell: nn.Module) -> None:
         super().__init__()
-        self.cell = nn.GRUCell(width, width)
+        self.cell = cell
 
     def forward(self, sequence: Tensor) -> Tensor:
         state = torch.zeros_like(sequence[0])
@@ -44,11 +56,11 @@ def seconds_per_call(work: Callable[[], object], threads: int, seconds: float) -
     return (time.perf_counter() - start) / calls
 
 
-def measure(size: str, repeats: int, seconds: float) -> str:
+def measure(cell: type[nn.Module], size: str, repeats: int, seconds: float) -> str:
     steps, batch, width = map(int, size.split("x"))
     cores = len(os.sched_getaffinity(0))
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    branches = ParallelBranches(Scan(width) for _ in range(4)).to(device)
+    branches = ParallelBranches(Scan(cell(width, width)) for _ in range(4)).to(device)
     x = torch.randn(steps, batch, width, device=device, requires_grad=True)
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
 
@@ -56,8 +68,11 @@ def measure(size: str, repeats: int, seconds: float) -> str:
         torch.cat(outputs, dim=1).square().mean().backward()
 
     def threaded() -> None:
-        """The best case for threads: each takes a branch both ways, with no join in between and no shared leaf."""
-        list(pool.map(lambda branch: backward([branch(x.detach().requires_grad_())]), branches))
+        """The least that a threaded module would do: all forward passes, the loss, then all backward passes."""
+        outputs = list(pool.map(lambda branch: branch(x.detach().requires_grad_()), branches))
+        leaves = [output.detach().requires_grad_() for output in outputs]
+        backward(leaves)
+        list(pool.map(lambda output, leaf: output.backward(leaf.grad), outputs, leaves))
 
     loops = {f"loop {n}": (lambda: backward([b(x) for b in branches]), n) for n in sorted({1, cores // 2 or 1, cores})}
     contenders = loops | {"threads": (threaded, 1), "processes": (lambda: backward(branches(x)), cores)}
@@ -78,14 +93,15 @@ def measure(size: str, repeats: int, seconds: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", default=SIZES)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.3, help="the length of each timing")
+    parser.add_argument("--builtin-cell", action="store_true")
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=0.1, help="the length of each timing")
     args = parser.parse_args()
     torch.manual_seed(0)
     print("| Steps | Batch | Width | Loop's threads | Loop, ms | Thread pool, ms | ParallelBranches, ms | Speed-up |")
     print("|---" * 8 + "|")
     for size in args.sizes:
-        print(measure(size, args.repeats, args.seconds), flush=True)
+        print(measure(nn.GRUCell if args.builtin_cell else Cell, size, args.repeats, args.seconds), flush=True)
 
 
 if __name__ == "__main__":

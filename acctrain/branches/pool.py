@@ -50,8 +50,10 @@ class Pool:
             _pause_openmp(1)  # After an operation, idle OpenMP threads spin for milliseconds on the workers' cores.
         with self._lock:
             try:
-                for worker, request in requests.items():
-                    self._channels[worker].send(request)
+                # Copy everything before waking anyone: a woken worker may take this process's core.
+                staged = {worker: self._channels[worker].stage(request) for worker, request in requests.items()}
+                for worker, message in staged.items():
+                    self._channels[worker].connection.send_bytes(message)
                 return {worker: self._channels[worker].receive() for worker in requests}
             except BaseException as error:
                 self.close()  # A reply that is still on its way would be taken for the next one.

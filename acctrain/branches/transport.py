@@ -75,6 +75,10 @@ class Channel:
             return mmap.mmap(file.fileno(), 0)
 
     def send(self, message: object) -> None:
+        self.connection.send_bytes(self.stage(message))
+
+    def stage(self, message: object) -> bytes:
+        """Put the tensors in the shared memory, and return the rest, for the socket."""
         table = Table()
         pickled = table.dump(message)
         layouts: list[Any] = []
@@ -91,7 +95,7 @@ class Channel:
             ctypes.memmove(self._address() + offset, dense.data_ptr(), dense.nbytes)
             layouts.append((offset, tuple(dense.shape), dense.stride(), dense.dtype, tensor.requires_grad))
             offset += dense.nbytes
-        self.connection.send_bytes(pickle.dumps((pickled, layouts, len(self.memory))))
+        return pickle.dumps((pickled, layouts, len(self.memory)))
 
     def receive(self) -> Any:
         pickled, layouts, size = pickle.loads(self.connection.recv_bytes())
