@@ -22,12 +22,12 @@ class Axis:
     def label(self, tick: float) -> str:
         for size, suffix in ((1e12, ""), (1e9, "G"), (1e6, "M"), (1e3, "k")):
             if abs(tick) >= size and self.high >= 10 * size:
-                return f"{tick / size:g}{suffix}" if suffix else f"{tick:.3g}"
+                return f"{tick / size:.8g}{suffix}" if suffix else f"{tick:.8g}"
         small = (tick if self.log else max(self.high, -self.low)) < 0.01
         if small and tick:
-            digits, exponent = f"{tick:.4e}".split("e")
-            return f"{float(digits):g}e{int(exponent)}"
-        return f"{tick:g}"
+            digits, exponent = f"{tick:.7e}".split("e")
+            return f"{float(digits):.8g}e{int(exponent)}"
+        return f"{tick:.8g}"
 
 
 def step_axis(last: int) -> Axis:
