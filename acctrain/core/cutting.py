@@ -9,9 +9,7 @@ _WORTH_A_PASS = 256  # tokens of padding that a cut must save, for the extra for
 
 def cut_evenly(examples: int, processes: int, cap: int | None) -> list[Sequence[int]]:
     """With a cap, the cut does not depend on the number of processes, and so neither does dropout."""
-    if cap:
-        return [range(start, min(start + cap, examples)) for start in range(0, examples, cap)]
-    parts = min(processes, examples)
+    parts = math.ceil(examples / cap) if cap else min(processes, examples)
     return [range(-(-examples * part // parts), -(-examples * (part + 1) // parts)) for part in range(parts)]
 
 
@@ -24,7 +22,9 @@ def cut_by_length(
     if cap:
         processes = 1  # see `cut_evenly`
     if packed:
-        fewest = max(sum(min(length, limit) for length in lengths) / limit if max_tokens else 1, len(lengths) / (cap or math.inf))
+        fewest = max(
+            sum(min(length, limit) for length in lengths) / limit if max_tokens else 1, len(lengths) / (cap or math.inf)
+        )
         count = max(math.ceil(fewest / processes), 1) * processes
         while True:
             pieces = [piece for piece in _balance(lengths, count, cap) if piece]

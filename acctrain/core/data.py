@@ -43,7 +43,9 @@ class Data:
     def _eval_sets(self) -> dict[str, Any]:
         if self.eval is None:
             return {}
-        return {str(name): data for name, data in self.eval.items()} if isinstance(self.eval, Mapping) else {"": self.eval}
+        return (
+            {str(name): data for name, data in self.eval.items()} if isinstance(self.eval, Mapping) else {"": self.eval}
+        )
 
 
 def is_stream(dataset: Any) -> bool:

@@ -71,7 +71,9 @@ class Totals(dict[str, tuple[float, float]]):
             if isinstance(score, Mean):
                 count = _number(score.count)
                 if count < 0:
-                    raise UsageError(f"loss() returned a Mean with the count {count} for {name!r}. It must be 0 or more.")
+                    raise UsageError(
+                        f"loss() returned a Mean with the count {count} for {name!r}. It must be 0 or more."
+                    )
                 self.add({name: (_number(score.total) if count else 0.0, count)})
 
     def means(self, prefix: str = "") -> dict[str, float]:

@@ -46,8 +46,9 @@ def local(tensor: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> int:
     """A cheap, exact digest of a tensor's bits, the same on every device."""
     raw = local(tensor).contiguous().reshape(-1).view(torch.uint8)
-    words = raw.view(torch.int32) if raw.numel() % 4 == 0 and raw.storage_offset() % 4 == 0 else raw
-    return int(words.sum(dtype=torch.int32))
+    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    whole = len(raw) // 8 * 8
+    return int(raw[:whole].view(torch.int64).sum() + raw[whole:].sum())
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     try:
         partial.write_text(text, encoding="utf-8")
         if durable:
-            _sync(partial)
+            sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -59,12 +59,12 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for item in [*partial.rglob("*"), partial]:
-            _sync(item)
+            sync(item)
         if path.exists():
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         partial.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         _settle(old)
@@ -99,7 +99,7 @@ def _sibling(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -9,9 +9,10 @@ from typing import Any
 from acctrain.folder.atomic import to_json, write_text
 
 
-def read_history(path: Path) -> Iterator[dict[str, Any]]:
+def read_history(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
     """The whole lines. A line that a kill cut short is passed over."""
     with suppress(FileNotFoundError), path.open("rb") as lines:
+        lines.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
         for line in lines:
             with suppress(ValueError):
                 if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):

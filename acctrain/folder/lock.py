@@ -20,23 +20,32 @@ _held: set[IO[str]] = set()
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    with path.open("a+", encoding="utf-8") as file:
-        deadline = time.monotonic() + _PATIENCE
-        while not _try_lock(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                file.seek(0)
-                raise Refusal(
-                    f"Another job is already running in {path.parent} ({file.readline().strip()}). "
-                    f"Wait for it, pause it with `acctrain stop {path.parent}`, or choose another output_dir."
-                )
-            time.sleep(0.05)
-        file.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+    with _acquire(path) as file:
         _held.add(file)
         try:
+            file.truncate(0)
+            print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
             yield
         finally:
             _held.discard(file)
+            path.unlink(missing_ok=True)
+
+
+def _acquire(path: Path) -> IO[str]:
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        file = path.open("a+", encoding="utf-8")
+        if _try_lock(file, fcntl.LOCK_EX) and os.fstat(file.fileno()).st_nlink:  # not one that its holder just removed
+            return file
+        with file:
+            file.seek(0)
+            holder = file.readline().strip()
+        if time.monotonic() > deadline:
+            raise Refusal(
+                f"Another job is already running in {path.parent} ({holder}). "
+                f"Wait for it, pause it with `acctrain stop {path.parent}`, or choose another output_dir."
+            )
+        time.sleep(0.05)
 
 
 def is_locked(path: Path) -> bool:

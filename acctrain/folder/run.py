@@ -55,7 +55,7 @@ class RunFolder:
         return yaml.safe_load(self.config.read_bytes()) if self.config.exists() else {}
 
     def read_journal(self) -> dict[str, Any]:
-        """`run.json`, as `acctrain.training.journal` writes it."""
+        """`run.json`, as `acctrain.monitoring.journal` writes it."""
         return atomic.read_json(self.journal) or {}
 
     @contextmanager

@@ -57,7 +57,7 @@ class TrainConfig:
     steps: int | None = None
     """The number of updates."""
     time_limit: Duration | None = None
-    """This job has exited by then, counted from the launcher's start: 90s, 1h30m, 02:00:00. The same command resumes."""
+    """This job has exited by then, from the launcher's start: 90s, 1h30m, 02:00:00. The same command resumes."""
     time_budget: Duration | None = None
     """The whole run, over all its jobs, is finished in this time, with the learning rate annealed to fit."""
 

@@ -44,7 +44,9 @@ def coerce(name: str, value: Any, annotation: Any) -> Any:
         if isinstance(value, str):
             with suppress(ValidationError, yaml.YAMLError):
                 parsed = yaml.safe_load(value)
-                return _adapter(annotation).validate_python(parsed if isinstance(parsed, list | dict) else value.split(","))
+                return _adapter(annotation).validate_python(
+                    parsed if isinstance(parsed, list | dict) else value.split(",")
+                )
         reason = error.errors()[0]["msg"].replace("Input should", "it should").partition(", unable")[0]
         raise UsageError(f"{name} cannot be {value!r}: {reason}.") from None
 
@@ -65,4 +67,6 @@ def check_names(given: Iterable[str], known: Iterable[str], kind: str, prefix: s
         if name not in known:
             close = difflib.get_close_matches(str(name).lower(), known, n=1)
             choices = f"Choose from: {', '.join(prefix + name for name in known)}." if known else "It takes none."
-            raise UsageError(f"Unknown {kind} '{prefix}{name}'. " + (f"Did you mean '{prefix}{close[0]}'?" if close else choices))
+            raise UsageError(
+                f"Unknown {kind} '{prefix}{name}'. " + (f"Did you mean '{prefix}{close[0]}'?" if close else choices)
+            )

@@ -1,0 +1,3 @@
+from acctrain.cli import main
+
+raise SystemExit(main())

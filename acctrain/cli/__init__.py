@@ -1,0 +1,58 @@
+"""The `acctrain` command. A command's module imports torch only once it needs it, so the quick ones stay quick."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from acctrain import __version__
+from acctrain.cli.parser import Parser
+from acctrain.errors import RunFailed, UsageError
+from acctrain.monitoring.console import say, showing_warnings
+from acctrain.runtime.launcher import declare_job, follow_launcher, launch_time
+from acctrain.runtime.reporting import stay_quiet
+
+_COMMANDS = {
+    "train": "train a recipe, or resume its run",
+    "check": "try a recipe and its data before queueing a job",
+    "predict": "add a model's predictions to a file",
+    "status": "show where a run stands",
+    "stop": "pause a running run",
+    "export": "write the model of a run's newest checkpoint",
+    "report": "draw runs on one HTML page",
+}
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """Return 0 when finished or paused, 2 for bad usage or input, and 1 for a failure."""
+    if words is None:
+        words = sys.argv[1:]
+        declare_job(launch_time())
+        follow_launcher()
+    try:
+        with showing_warnings(int(os.environ.get("RANK", 0))):
+            _dispatch(list(words))
+    except KeyboardInterrupt:
+        return 130
+    except (UsageError, RunFailed) as error:
+        if not stay_quiet(error):
+            say(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    listing = "\n".join(f"  {name:<9} {summary}" for name, summary in _COMMANDS.items())
+    parser = Parser("acctrain", description=f"Training on borrowed time.\n\ncommands:\n{listing}")
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see acctrain COMMAND --help")
+    name = parser.parse_args(words[:1] or ["--help"]).command
+
+    command = import_module(f"acctrain.cli.{name}")
+    parser = Parser(f"acctrain {name}", description=command.__doc__)
+    command.add_arguments(parser)
+    if getattr(command, "TAKES_A_RECIPE", False):  # its flags depend on the recipe, so it reads them itself
+        command.run(argparse.Namespace(parser=parser, words=words[1:]))
+    else:
+        command.run(parser.parse_args(words[1:]))

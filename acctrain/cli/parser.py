@@ -1,0 +1,15 @@
+"""An argument parser whose errors are ours."""
+
+import argparse
+from typing import Any, NoReturn
+
+from acctrain.errors import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, **options: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag that starts the same way.
+        super().__init__(prog, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")

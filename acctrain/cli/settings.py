@@ -1,0 +1,149 @@
+"""The recipe and the `TrainConfig` of a command line: flags, over the `--config` file, over the defaults."""
+
+import argparse
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from acctrain.cli.recipes import flag, is_required, load_recipe_class, make_recipe, recipe_fields
+from acctrain.errors import UsageError
+from acctrain.settings.config import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
+from acctrain.settings.fields import check_names, field_help
+from acctrain.settings.recipes import BUILT_IN
+
+_GROUPS = ("recipe", "hogwild")
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [RECIPE] [--config FILE] [--recipe.FIELD VALUE] [--SETTING VALUE]"
+    parser.description = f"{parser.description}\n\nRECIPE is {', '.join(BUILT_IN)}, file.py[:Class] or module:Class.\n"
+    parser.description += "The default is digits. Name a recipe before --help to see its own fields and defaults."
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings; flags beat it")
+
+
+@dataclasses.dataclass
+class CommandLine:
+    options: argparse.Namespace  # the command's own
+    reference: str
+    recipe_values: dict[str, Any]
+    config: TrainConfig
+
+    def build(self) -> tuple[Any, TrainConfig]:
+        return make_recipe(load_recipe_class(self.reference), self.recipe_values), self.config
+
+
+def read_command_line(parser: argparse.ArgumentParser, words: list[str]) -> CommandLine:
+    """Everything that can be checked without importing the recipe."""
+    wants_help = any(word in ("-h", "--help") for word in words)
+    options, rest = parser.parse_known_args([word for word in words if word not in ("-h", "--help")])
+    positional, flags = _split(rest)
+    if wants_help:
+        _show_help(parser, positional[0] if positional else None)
+    if len(positional) > 1:
+        parser.error(
+            f"'{positional[1]}' stands alone. A file or a value goes after a flag, such as --recipe.train"
+        )
+    known = [*plain(TrainConfig()), *(f"hogwild.{name}" for name in vars(HogwildConfig())), *vars(options)]
+    check_names(
+        [flag(name)[2:] for name in flags if not name.startswith("recipe.")],
+        [flag(name)[2:] for name in known],
+        "flag",
+        "--",
+    )
+    return from_values(layered(_read_file(options.config) if options.config else {}, flags), options, *positional)
+
+
+def from_values(values: Mapping[str, Any], options: argparse.Namespace, reference: str | None = None) -> CommandLine:
+    values = dict(flatten(values))
+    groups = {
+        group: {key.partition(".")[2]: values.pop(key) for key in list(values) if key.startswith(f"{group}.")}
+        for group in _GROUPS
+    }
+    named = groups["recipe"].pop("class", None) or values.pop("recipe", None)
+    config = make_config({"hogwild": groups["hogwild"]} | values)
+    return CommandLine(options, str(reference or named or "digits"), groups["recipe"], config)
+
+
+def flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Keys as flags spell them: `recipe: {max-length: 8}` is `recipe.max_length`."""
+    for key, value in values.items():
+        if key in _GROUPS and isinstance(value, Mapping):
+            yield from ((f"{key}.{inner}".replace("-", "_"), item) for inner, item in value.items())
+        else:
+            yield str(key).replace("-", "_"), value
+
+
+def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Positional words, and flags with their values. A flag without a value is true."""
+    positional, flags, waiting = [], {}, None
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            name = name.replace("-", "_")
+            flags[name], waiting = (value, None) if equals else (True, name)
+        elif waiting:
+            flags[waiting], waiting = word, None
+        else:
+            positional.append(word)
+    return positional, flags
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"'{twice[0]}' is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.expanduser().read_bytes(), _Loader) or {}
+    except OSError as error:
+        raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold settings, one a line, such as `batch_size: 64`.")
+    if "distributed_type" in values:
+        raise UsageError(
+            f"{path} is a launcher's config. Give it to `accelerate launch --config_file`, before the script."
+        )
+    return dict(flatten(values))
+
+
+def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
+    def describe(title: str, rows: Mapping[str, tuple[str, Any]], about: str | None = None) -> None:
+        group = parser.add_argument_group(title, about and about.replace("%", "%%"))
+        for name, (text, default) in rows.items():
+            note = "" if default is None else " (required)" if default is ... else f" (default: {default})"
+            group.add_argument(flag(name), metavar="X", help=f"{text}{note}".replace("%", "%%"))
+
+    defaults: Any = {}
+    if reference:
+        cls = load_recipe_class(reference)
+        fields = recipe_fields(cls)
+        texts = field_help(cls) if fields else {}
+        values = {
+            field.name: ... if is_required(field) else None if field.default is dataclasses.MISSING else field.default
+            for field in fields
+        }
+        describe(
+            reference, {f"recipe.{name}": (texts[name], value) for name, value in values.items()}, inspect.getdoc(cls)
+        )
+        defaults = cls.defaults
+        if isinstance(defaults, property):
+            defaults = cls(**{name: "" for name, value in values.items() if value is ...}).defaults
+    settings = plain(resolve(TrainConfig(), defaults))
+    rows = {name: (text, settings[name]) for name, text in field_help(TrainConfig).items() if name != "hogwild"}
+    describe(
+        "settings",
+        rows
+        | {f"hogwild.{name}": (text, settings["hogwild"][name]) for name, text in field_help(HogwildConfig).items()},
+    )
+    parser.print_help()
+    parser.exit()

@@ -1,0 +1,48 @@
+"""The default recipe. It needs no files and no network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+from acctrain import Data, Mean, Recipe
+
+
+@dataclass
+class Digits(Recipe):
+    """Handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak's, as bundled with scikit-learn), a fifth held out."""
+
+    width: int = 256
+    """Units in each of the two hidden layers."""
+    dropout: float = 0.1
+    """The share of units dropped in training."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 40, "batch_size": 64, "lr": 3e-3, "warmup": 0.05}
+
+    def build_data(self) -> Data:
+        from sklearn.datasets import load_digits
+
+        pixels, digits = load_digits(return_X_y=True)
+        images, labels = torch.tensor(pixels, dtype=torch.float32) / 8 - 1, torch.tensor(digits)
+        held_out = torch.arange(len(labels)) % 5 == 0
+        return Data(
+            TensorDataset(images[~held_out], labels[~held_out]), eval=TensorDataset(images[held_out], labels[held_out])
+        )
+
+    def build_model(self) -> nn.Module:
+        def hidden(inputs: int) -> list[nn.Module]:
+            return [nn.Linear(inputs, self.width), nn.ReLU(), nn.Dropout(self.dropout)]
+
+        return nn.Sequential(*hidden(64), *hidden(self.width), nn.Linear(self.width, 10))
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Any]:
+        images, labels = batch
+        logits = model(images)
+        return {
+            "loss": F.cross_entropy(logits, labels),
+            "accuracy": Mean((logits.argmax(-1) == labels).sum(), len(labels)),
+        }

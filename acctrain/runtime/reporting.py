@@ -1,0 +1,30 @@
+"""Which process prints an error, so that it is printed once."""
+
+import os
+import sys
+import time
+from typing import Any
+
+_HEAD_START = 5.0  # the launcher ends everyone once one process exits, so the one that reports has to be first
+
+
+def assign(error: BaseException, *, reports: bool) -> None:
+    """A script can catch `error` as usual. Uncaught, it prints nothing unless this process `reports` it."""
+    error._acctrain_reports = reports  # type: ignore[attr-defined]
+    if not reports:
+        previous = sys.excepthook
+
+        def hook(kind: type[BaseException], value: BaseException, trace: Any) -> None:
+            if value is not error or not stay_quiet(value):
+                previous(kind, value, trace)
+
+        sys.excepthook = hook
+
+
+def stay_quiet(error: BaseException) -> bool:
+    """Whether another process reports `error`. It is given the time to."""
+    reports = getattr(error, "_acctrain_reports", None)
+    # An error from before the processes met is mostly the same on all: the first one's exit then ends the others' wait.
+    if reports is False or (reports is None and os.environ.get("LOCAL_RANK", "0") != "0"):
+        time.sleep(_HEAD_START)
+    return reports is False

@@ -1,0 +1,58 @@
+"""What has to stay the same for a job to carry a run on."""
+
+import logging
+from typing import Any
+
+from acctrain.core.data import size_of
+from acctrain.errors import Refusal
+from acctrain.folder.run import START_AFRESH
+from acctrain.training.learner import Learner
+
+logger = logging.getLogger(__name__)
+
+# Changing one of these is allowed, but changes the result, so it is mentioned.
+_NOTABLE = ("lr", "weight_decay", "max_grad_norm", "schedule", "warmup", "ema_decay", "best_metric", "precision")
+
+
+def identity(learner: Learner) -> dict[str, Any]:
+    tensors = learner.parameters | learner.buffers()
+    return {
+        "seed": learner.config.seed,
+        "batch_size": learner.config.batch_size,
+        "data size": size_of(learner.data.train),
+        "data fingerprint": learner.data.fingerprint,
+        "optimizer": type(learner.optimizer).__name__,
+        "optimizer groups": [len(group["params"]) for group in learner.optimizer.param_groups],
+        "frozen weights": learner.frozen_checksum,
+        "model": {name: list(tensor.shape) for name, tensor in tensors.items()},
+    }
+
+
+def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: bool) -> None:
+    """Refuse to mix two runs. To evaluate or export, only the model has to fit."""
+    for field in ("seed", "batch_size", "data size", "data fingerprint") if training else ():
+        _check(field, saved[field], current[field])
+    for name in saved["model"] | current["model"]:
+        _check(f"model shape, at {name},", saved["model"].get(name, "absent"), current["model"].get(name, "absent"))
+    for field in ("frozen weights", *(("optimizer", "optimizer groups") if training else ())):
+        _check(field, saved[field], current[field])
+
+
+def changed(field: str, detail: str = "") -> Refusal:
+    return Refusal(
+        f"Cannot resume: the {field} has changed since the checkpoint{detail}. Change it back. {START_AFRESH}"
+    )
+
+
+def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    pairs = {name: (saved.get(name), current.get(name)) for name in _NOTABLE}
+    pairs |= {f"recipe.{name}": (saved["recipe"].get(name, value), value) for name, value in current["recipe"].items()}
+    if changes := [f"{name} ({old} before, {new} now)" for name, (old, new) in pairs.items() if old != new]:
+        logger.warning("Resuming with other settings: %s.", ", ".join(changes))
+
+
+def _check(field: str, old: Any, new: Any) -> None:
+    if old != new:
+        if field in ("data fingerprint", "frozen weights"):
+            raise changed("training data" if field == "data fingerprint" else "model under the trained weights")
+        raise changed(field, f" ({old} then, {new} now)")

@@ -1,0 +1,74 @@
+"""Reading a checkpoint into a freshly built learner, on any number of processes."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acctrain.core.state import RunState
+from acctrain.runtime.team import Team
+from acctrain.saving.checkpoint import STATE
+from acctrain.saving.identity import changed, check_identity, identity
+from acctrain.saving.tensors import Shards, read_tree, restore
+from acctrain.training.feeds import Feed
+from acctrain.training.learner import Learner, optimized
+
+
+def read_settings(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / STATE).read_bytes())["settings"]
+
+
+def load_checkpoint(checkpoint: Path, learner: Learner, team: Team, feed: Feed | None) -> RunState:
+    """Restore everything or, without a `feed`, only what evaluation and export need. Every process must call it."""
+    summary = json.loads((checkpoint / STATE).read_bytes())
+    check_identity(summary["identity"], identity(learner), training=feed is not None)
+    state, tree = RunState.from_json(summary["run"]), read_tree(checkpoint)
+    if feed is not None:
+        if not team.on_main(lambda: feed.open(tree["feed"])):
+            raise changed("training data", " (if it varies on purpose, give Data a fingerprint from the start)")
+        _load_optimizer(learner, tree["optimizer"], tree["initial groups"])
+
+    weights = learner.parameters | learner.buffers()
+    for name, saved in tree["model"].items():
+        restore(weights[name], saved)
+    if tree["model extras"]:
+        learner.model.load_state_dict(copy.deepcopy(tree["model extras"]), strict=False)
+    if learner.ema:
+        for name, average in learner.ema.averages.items():
+            restore(average, (tree["ema"] or {}).get(name, tree["model"][name]))
+    if tree["best"] and summary["settings"]["best_metric"] == learner.config.best_metric:
+        learner.remember_best()
+        for name, best in (learner.best or {}).items():
+            restore(best, tree["best"][name])
+    else:
+        state.best, state.evaluations_since_best = None, 0
+    learner.recipe.load_state_dict(copy.deepcopy(tree["recipe"]))
+    return state
+
+
+def _load_optimizer(learner: Learner, saved: dict[str, Any], initial_groups: list[dict[str, str]]) -> None:
+    parameters = list(optimized(learner.optimizer))
+
+    def load(parameter: Tensor, value: Any) -> Any:
+        if isinstance(value, Shards) or (learner.sharded and getattr(value, "shape", None) == parameter.shape):
+            dtype = value[0].dtype if isinstance(value, Shards) else value.dtype
+            return restore(torch.empty_like(parameter, dtype=dtype, requires_grad=False), value)
+        return copy.deepcopy(value)
+
+    state = {
+        number: {key: load(parameters[number], value) for key, value in values.items()}
+        if isinstance(number, int)
+        else copy.deepcopy(values)
+        for number, values in saved["state"].items()
+    }
+    # Some optimizers keep state in their groups, so those come back too, but for the options that the user has changed.
+    groups = [
+        old | {key: new[key] for key in now if now[key] != then.get(key)}
+        for old, new, then, now in zip(
+            saved["param_groups"], learner.optimizer.param_groups, initial_groups, learner.initial_groups, strict=True
+        )
+    ]
+    learner.optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
