@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from acctrain import Gather, Mean, UsageError
+from acctrain import Gather, Mean, TrainConfig, UsageError
 from acctrain.recipes.tables import Table
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
@@ -53,7 +53,7 @@ class TextClassification(TextRecipe):
         # Small files get smaller batches and more epochs, since a new head needs a few hundred updates.
         batch_size = 16 if len(self._train) < 1000 else 32 if len(self._train) < 4000 else 64
         updates = math.ceil(len(self._train) / batch_size)
-        epochs = min(30, max(3, math.ceil(600 / updates)))
+        epochs = min(20, max(3, math.ceil(600 / updates)))
         # 3e-4 suits the default model's 6 layers of width 384. Larger models need less: 7.5e-5 for BERT-base.
         size = getattr(self._config, "num_hidden_layers", 12) * getattr(self._config, "hidden_size", 768)
         lr = 3e-4 * min(1, 6 * 384 / size) * math.sqrt(batch_size / 64)
@@ -71,6 +71,18 @@ class TextClassification(TextRecipe):
             pad_token_id=self._tokenizer.pad_token_id,
             ignore_mismatched_sizes=True,
         )
+
+    def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
+        """The output layer starts from noise, and at the rate that suits the rest it holds up a short run."""
+        optimizer = super().build_optimizer(model, config)
+        added = set(model.parameters()) - set(model.base_model.parameters())
+        outputs = {parameter for parameter in added if len(parameter) == self._classes.trained}
+        lr = max(config.lr, min(30 * config.lr, 1e-2))
+        for group in list(optimizer.param_groups):
+            if moved := [parameter for parameter in group["params"] if parameter in outputs]:
+                group["params"] = [parameter for parameter in group["params"] if parameter not in outputs]
+                optimizer.add_param_group({**group, "params": moved, "lr": lr})
+        return optimizer
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         with fp32_for_evaluation(model, batch):

@@ -40,7 +40,7 @@ def messages_of(row: Row, columns: Columns) -> Messages:
 
 def _checked(messages: Any, row: Row) -> Messages:
     def is_message(message: Any) -> bool:
-        return (
+        return bool(
             isinstance(message, dict)
             and message.get("role") in ("system", "developer", "user", "assistant", "tool")
             and (isinstance(message.get("content"), str) or (message.get("tool_calls") and not message.get("content")))

@@ -62,6 +62,7 @@ def fit_out(model: Any, *, packed: bool) -> Any:
     if packed:
         model.set_attn_implementation(IMPLEMENTATION)
         model.get_input_embeddings().register_forward_pre_hook(_add_only_used_rows)
+        model.get_input_embeddings().register_forward_hook(_look_dense_again)
     use_cheap_dropout(model)
     return model
 
@@ -69,3 +70,8 @@ def fit_out(model: Any, *, packed: bool) -> Any:
 def _add_only_used_rows(table: nn.Embedding, args: Any) -> None:
     """A sparse gradient adds into an existing dense one in place, which spares filling and adding a whole table."""
     table.sparse = table.weight.grad is not None and table.weight.device.type == "cpu"
+
+
+def _look_dense_again(table: nn.Embedding, args: Any, output: Any) -> None:
+    """The trainer would give a table that is marked sparse a different optimizer step."""
+    table.sparse = False

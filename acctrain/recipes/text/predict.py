@@ -108,7 +108,7 @@ def _classifier(model_dir: Path, columns: Columns, max_length: int) -> Answerer:
         _warn([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a label")
         _warn([rows[index] for index in encoded if encoded[index][2]], f"judged on the first {max_length} tokens")
         for batch in _similar_lengths({index: ids for index, (ids, _, _) in encoded.items()}, _CLASSIFIED_AT_ONCE):
-            examples = [Example(*map(np.array, encoded[index][:2])) for index in batch]
+            examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
             best = class_logits(model, send_to_device(collate(examples), model.device)).softmax(1).max(1)
             for index, confidence, label in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
                 answers[index] = [model.config.id2label[label], round(confidence, 4)]

@@ -1,0 +1,142 @@
+"""Runs trainers in turn, each in a fresh process, and prints their throughput and peak memory."""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+"""Stops glibc from returning freed memory. acctrain asks for this by itself, so the peers are also tried with it."""
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    data: Path
+    folder: Path
+    seed: int
+    warmup: int
+    steps: int
+    """Steps in all, the untimed warm-up included."""
+
+    def record_step(self) -> None:
+        """Note the time and the peak memory. The file lets a launched worker report to the process that waits."""
+        import torch
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        if os.environ.get("RANK", "0") == "0":
+            with (self.folder / "steps.jsonl").open("a") as file:
+                print(json.dumps([time.perf_counter(), peak]), file=file)
+
+    def peer_arguments(self) -> dict[str, Any]:
+        import torch
+
+        return {
+            "output_dir": self.folder / "run",
+            "max_steps": self.steps,
+            "seed": self.seed,
+            "bf16": True,
+            "use_cpu": not torch.cuda.is_available(),
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+
+    def peer_callback(self) -> Any:
+        from transformers import TrainerCallback
+
+        callback = TrainerCallback()
+        callback.on_step_end = lambda *args, **kwargs: self.record_step()
+        return callback
+
+    def fit(self, recipe: Any, batch_size: int) -> None:
+        """Train with acctrain, and leave once the last step is timed: the peers evaluate and save nothing either."""
+        import acctrain
+
+        def on_step(trainer: Any, metrics: Any) -> None:
+            self.record_step()
+            if trainer.step == self.steps:
+                os._exit(0)
+
+        callback = acctrain.Callback()
+        callback.on_step = on_step
+        config = acctrain.TrainConfig(
+            output_dir=self.folder / "run", seed=self.seed, epochs=2, batch_size=batch_size, precision="bf16"
+        )
+        acctrain.Trainer(recipe, config, callbacks=[callback]).fit()
+
+
+@dataclass(frozen=True)
+class Contender:
+    train: Callable[[Trial], None]
+    warmup: int
+    timed: int
+    environment: Mapping[str, str] = field(default_factory=dict)
+    processes: int = 1
+
+
+def main(contenders: Mapping[str, Contender], batch_size: int, flops_per_example: Callable[[Path], float]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the publisher's files")
+    parser.add_argument("--only", nargs="+", choices=contenders, default=list(contenders))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="one repeat for each")
+    parser.add_argument("--trial-folder", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.trial_folder:
+        chosen = contenders[args.only[0]]
+        chosen.train(Trial(args.data, args.trial_folder, args.seeds[0], chosen.warmup, chosen.warmup + chosen.timed))
+        return
+
+    trials: dict[str, list[tuple[float, float]]] = {name: [] for name in args.only}
+    for seed in args.seeds:
+        for name in args.only:
+            step_seconds, peak = _measure(name, contenders[name], args.data, seed)
+            trials[name].append((batch_size / step_seconds, peak / 1e9))
+            print(f"{name}, seed {seed}: {batch_size / step_seconds:.2f}/s, {peak / 1e9:.2f} GB", file=sys.stderr)
+
+    flops, rate = flops_per_example(args.data), _matrix_product_rate()
+    print(f"Ceiling: {flops / 1e9:.2f} GFLOP an example at {rate / 1e9:.0f} GFLOP/s is {rate / flops:.1f} examples/s\n")
+    print("| | Examples/s, median (range) | Peak memory | Share of the ceiling |\n|---|---|---|---|")
+    for name, rows in trials.items():
+        speeds, peaks = zip(*rows, strict=True)
+        speed = statistics.median(speeds)
+        print(
+            f"| {name} | {speed:.3g} ({min(speeds):.3g} to {max(speeds):.3g}) "
+            f"| {statistics.median(peaks):.1f} GB | {speed * flops / rate:.0%} |"
+        )
+
+
+def _measure(name: str, contender: Contender, data: Path, seed: int) -> tuple[float, float]:
+    """The mean seconds a step, and the main process's peak bytes."""
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={contender.processes}", "--master_addr=127.0.0.1"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, *(torchrun if contender.processes > 1 else []), sys.argv[0]]
+        command += ["--data", str(data), "--only", name, "--seeds", str(seed), "--trial-folder", folder]
+        done = subprocess.run(command, env={**os.environ, **contender.environment}, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
+        times, peaks = zip(*map(json.loads, Path(folder, "steps.jsonl").read_text().splitlines()), strict=True)
+    return (times[-1] - times[contender.warmup - 1]) / contender.timed, peaks[-1]
+
+
+def _matrix_product_rate() -> float:
+    """The best FLOP/s of a large bf16 matrix product on this device."""
+    import torch
+    from torch.utils.benchmark import Timer
+
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    timer = Timer("matrix @ matrix", globals={"matrix": matrix}, num_threads=torch.get_num_threads())
+    return 2 * size**3 / min(timer.blocked_autorange(min_run_time=1).times)

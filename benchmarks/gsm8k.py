@@ -1,0 +1,76 @@
+"""Training throughput on GSM8K with SmolLM2-135M-Instruct, batch 8, bf16: acctrain against TRL's SFTTrainer.
+
+python benchmarks/gsm8k.py --data FOLDER    # holds train.jsonl, from github.com/openai/grade-school-math
+"""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from contest import KEEP_MEMORY, Contender, Trial, main
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH = 8
+
+
+def conversations(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8") as file:
+        return [
+            {
+                "prompt": [{"role": "user", "content": row["question"]}],
+                "completion": [{"role": "assistant", "content": row["answer"]}],
+            }
+            for row in map(json.loads, file)
+        ]
+
+
+def peer(trial: Trial, micro_batch: int = BATCH, **settings: Any) -> None:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    # TRL tokenises its whole dataset at each start, so it gets a random sample that outlasts the trial.
+    examples = Dataset.from_list(conversations(trial.data / "train.jsonl")).shuffle(trial.seed).take(400)
+    config = SFTConfig(
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=BATCH // micro_batch,
+        gradient_checkpointing=False,
+        **settings,
+        **trial.peer_arguments(),
+    )
+    SFTTrainer(MODEL, config, train_dataset=examples, callbacks=[trial.peer_callback()]).train()
+
+
+def ours(trial: Trial, **fields: Any) -> None:
+    from acctrain.recipes.causal_lm import CausalLM
+
+    trial.fit(CausalLM(model=MODEL, train=str(trial.data / "train.jsonl"), **fields), BATCH)
+
+
+def flops_per_example(data: Path) -> float:
+    """Six for each real token and weight of the blocks, and six for each scored token and weight of the head."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    rows = conversations(data / "train.jsonl")
+    chats = tokenizer.apply_chat_template([row["prompt"] + row["completion"] for row in rows], return_dict=False)
+    answers = tokenizer([row["completion"][0]["content"] for row in rows])["input_ids"]
+    blocks, head = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 576 * 49152
+    return 6 * (blocks * sum(map(len, chats)) + head * sum(len(answer) + 1 for answer in answers)) / len(rows)
+
+
+CONTENDERS = {
+    "trl": Contender(peer, 1, 2),
+    "trl-1x8-malloc": Contender(partial(peer, micro_batch=1), 1, 3, KEEP_MEMORY),
+    "trl-2x4-malloc": Contender(partial(peer, micro_batch=2), 1, 3, KEEP_MEMORY),
+    "trl-2x4-flat-malloc": Contender(
+        partial(peer, micro_batch=2, padding_free=True, max_length=None), 1, 3, KEEP_MEMORY
+    ),
+    "trl-2x4-rebalance-malloc": Contender(
+        partial(peer, micro_batch=2, train_sampling_strategy="batch_rebalance"), 2, 4, KEEP_MEMORY
+    ),
+    "acctrain": Contender(ours, 1, 5),
+}
+
+if __name__ == "__main__":
+    main(CONTENDERS, BATCH, flops_per_example)
