@@ -80,7 +80,7 @@ class A3C(Recipe):
     defaults: ClassVar[dict[str, Any]] = {
         "steps": 3000,
         "batch_size": 100,  # Episodes that evaluation plays side by side. Training takes a rollout at a time.
-        "lr": 3e-3,
+        "lr": 1e-3,
         "max_grad_norm": 0.0,
         "precision": "fp32",
         "eval_every": "5s",
@@ -115,8 +115,10 @@ class A3C(Recipe):
         with self.make_env() as env:
             return ActorCritic(env.observation_space.shape[0], int(env.action_space.n), self.width)
 
-    def build_optimizer(self, model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
+    def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
+        """The critic gets three times the rate: it has to keep up with the actor, and its outputs are far larger."""
+        groups = [{"params": model.actor.parameters()}, {"params": model.critic.parameters(), "lr": 3 * config.lr}]
+        return torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=True)
 
     def rollouts(self, model: ActorCritic, seed: int) -> Iterator[dict[str, Tensor]]:
         """Play on, handing over `n_steps` of every environment at a time."""
@@ -148,11 +150,13 @@ class A3C(Recipe):
         with torch.no_grad():
             next_values = model.value(batch["reached"]).float()
             returns = n_step_returns(batch["rewards"], next_values, batch["terminated"], batch["truncated"], self.gamma)
-        advantages = returns - model.value(batch["observations"])
+        errors = returns - model.value(batch["observations"])
+        # Standardised, or a critic that lags behind would praise every action, and the policy would collapse onto one.
+        advantages = (errors - errors.mean()).detach() / (errors.detach().std(correction=0) + 1e-8)
         log_policy = F.log_softmax(model(batch["observations"]), dim=-1)
         log_chosen = log_policy.gather(-1, batch["actions"].unsqueeze(-1)).squeeze(-1)
         entropy = -(log_policy.exp() * log_policy).sum(-1)
-        losses = 0.5 * advantages.square() - log_chosen * advantages.detach() - self.entropy_bonus * entropy
+        losses = 0.5 * errors.square() - log_chosen * advantages - self.entropy_bonus * entropy
         return {"loss": Mean(losses.sum(), losses.numel()), "entropy": Mean(entropy.detach().sum(), entropy.numel())}
 
     def play(self, model: ActorCritic, seeds: list[int]) -> float:

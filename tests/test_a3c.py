@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from acctrain import UsageError
+from acctrain import TrainConfig, Trainer, UsageError
 
 gym = pytest.importorskip("gymnasium")
 a3c = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / "a3c.py"))
@@ -44,7 +44,7 @@ def test_loss_equals_a_direct_computation():
     ends = set(zip(batch["terminated"].flatten().tolist(), batch["truncated"].flatten().tolist(), strict=True))
     assert len(ends) == 4
 
-    expected = 0
+    errors, log_chosen, entropy = [], [], 0
     for actions in batch["actions"].T.tolist():
         positions = [0]
         for action in actions:
@@ -58,10 +58,13 @@ def test_loss_equals_a_direct_computation():
                 if positions[k] == 2 or k == 12:
                     target += 0.9 ** (k - t + 1) * model.value([positions[k] + 1]).item()
                     break
-            advantage = target - model.value([positions[t]])
             policy = torch.distributions.Categorical(logits=model([positions[t]]))
-            actor = -policy.log_prob(torch.tensor(action)) * advantage.item() - 0.3 * policy.entropy()
-            expected = expected + actor + advantage**2 / 2
+            errors.append(target - model.value([positions[t]]))
+            log_chosen.append(policy.log_prob(torch.tensor(action)))
+            entropy = entropy + policy.entropy()
+    raw = np.array([error.item() for error in errors])
+    actor = -sum(log * advantage for log, advantage in zip(log_chosen, (raw - raw.mean()) / raw.std(), strict=True))
+    expected = actor + sum(error**2 / 2 for error in errors) - 0.3 * entropy
 
     loss = recipe.loss(model, batch)["loss"]
     assert loss.count == 4 * 13
@@ -115,3 +118,19 @@ def test_training_selection_and_test_seeds_are_apart():
 def test_refusals(fields, message):
     with pytest.raises(UsageError, match=message):
         A3C(**fields).build_model()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_it_learns_under_the_trainer(tmp_path, workers):
+    recipe = A3C("Corridor-v0", n_steps=8, max_episode_steps=4)
+    config = TrainConfig(output_dir=tmp_path, steps=60, hogwild={"workers": workers})
+    build = recipe.build_model
+
+    def starts_out_wrong():
+        model = build()
+        model.actor[-1].bias.data = torch.tensor([0.0, 1.0])
+        assert recipe.play(model, [0]) == 1
+        return model
+
+    recipe.build_model = starts_out_wrong
+    assert Trainer(recipe, config).fit().metrics["eval/return"] == 1 + 2 + 3 + 4
