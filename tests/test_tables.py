@@ -182,6 +182,10 @@ def test_finding_columns(table):
             opened.find("text", ["text", "body"], given, "--t", required=False)
 
 
+def test_an_accent_in_a_name_matches_however_it_is_composed(table):
+    assert table("a.csv", "text,cate\u0301gorie\na,b\n").find("label", [], "cat\xe9gorie", "--l") == 1
+
+
 def test_json_keys_may_come_late_and_values_may_nest(table):
     opened = table("a.jsonl", JSONL + "\n" + json.dumps({"messages": CHAT}))
     last = list(opened.rows())[-1]

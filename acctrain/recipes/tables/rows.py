@@ -1,6 +1,7 @@
 """What every format is read into: parts, which yield rows."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -73,7 +74,7 @@ def as_text(value: Any) -> str:
 
 def fold(name: str) -> str:
     """The form in which column names are compared: `Label Text` is `label_text`."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def list_columns(columns: Sequence[str]) -> str:
