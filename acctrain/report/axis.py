@@ -23,7 +23,7 @@ class Axis:
         for size, suffix in ((1e12, ""), (1e9, "G"), (1e6, "M"), (1e3, "k")):
             if abs(tick) >= size and self.high >= 10 * size:
                 return f"{tick / size:.8g}{suffix}" if suffix else f"{tick:.8g}"
-        small = (tick if self.log else max(self.high, -self.low)) < 0.01
+        small = (tick if self.log else max(self.high, -self.low)) < 0.001
         if small and tick:
             digits, exponent = f"{tick:.7e}".split("e")
             return f"{float(digits):.8g}e{int(exponent)}"
@@ -42,7 +42,7 @@ def value_axis(low: float, high: float, *, may_be_log: bool = False) -> Axis:
         low, high = low / 1.3, high * 1.3
         return Axis(low, high, [power for power in powers if low <= power <= high], log=True)
     if math.isclose(low, high, rel_tol=1e-5):
-        low, high = min(0, 2 * low), max(0, 2 * high) if high else 1
+        low, high = min(0, low), max(0, high) if high else 1
     spacing = _round_spacing((high - low) / 5)
     ticks = [index * spacing for index in range(math.floor(low / spacing), math.ceil(high / spacing) + 1)]
     return Axis(ticks[0], ticks[-1], ticks)

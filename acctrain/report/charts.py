@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -44,9 +44,17 @@ class Chart:
     curves: list[Curve]
     steps: Axis
     values: Axis
+    wide: bool = False
 
-    width, height = 380, 220
-    left, right, top, bottom = 46, 366, 10, 196
+    height, left, top, bottom = 220, 46, 10, 196
+
+    @property
+    def width(self) -> int:
+        return 774 if self.wide else 380
+
+    @property
+    def right(self) -> int:
+        return self.width - 14
 
     def x(self, step: float) -> float:
         return round(self.left + self.steps.share(step) * (self.right - self.left), 1)
@@ -80,7 +88,10 @@ def make_charts(runs: Sequence[Run]) -> list[Chart]:
     def rank(name: str) -> tuple[bool, bool, bool]:
         return name != "loss", not any(curve.is_eval for curve in groups[name]), name not in TITLES
 
-    return [_make_chart(name, groups[name], steps) for name in sorted(groups, key=rank)]
+    charts = [_make_chart(name, groups[name], steps) for name in sorted(groups, key=rank)]
+    if len(charts) % 3 == 2:  # the first chart takes the place that rows of three would leave empty
+        charts[0] = replace(charts[0], wide=True)
+    return charts
 
 
 def _make_chart(name: str, curves: list[Curve], steps: Axis) -> Chart:

@@ -83,7 +83,7 @@ def _read_run(folder: RunFolder, name: str, color: int) -> Run:
         scores={key: value for key, value in metrics.items() if key == "train/loss" or key.startswith("eval/")},
         series=series,
         seconds={ACTIVITIES.get(key, key): max(spent, 0) for key, spent in journal.get("seconds", {}).items()},
-        settings=_flatten(folder.read_config() or {}),
+        settings=_flatten(folder.read_config() or {}) | {"output_dir": None},  # the name says as much
         environment=journal.get("versions", {}) | hardware,
         tables={title: rows for title, rows in (read_json(folder.tables) or {}).items() if rows},
     )
