@@ -44,9 +44,7 @@ def read_command_line(parser: argparse.ArgumentParser, words: list[str]) -> Comm
     if wants_help:
         _show_help(parser, positional[0] if positional else None)
     if len(positional) > 1:
-        parser.error(
-            f"'{positional[1]}' stands alone. A file or a value goes after a flag, such as --recipe.train"
-        )
+        parser.error(f"'{positional[1]}' stands alone. A file or a value goes after a flag, such as --recipe.train")
     known = [*plain(TrainConfig()), *(f"hogwild.{name}" for name in vars(HogwildConfig())), *vars(options)]
     check_names(
         [flag(name)[2:] for name in flags if not name.startswith("recipe.")],

@@ -125,7 +125,9 @@ class SummedGradients(Gradients):
         if found := [part for part in parts if part is not None]:
             rows = torch.cat([torch.from_numpy(rows) for rows, _ in found], dim=1)
             values = torch.cat([torch.from_numpy(values) for _, values in found])
-            weight.grad = torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=False).to(weight)
+            weight.grad = (
+                torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=False).to(weight).coalesce()
+            )
 
 
 def squared_norm(parameters: Sequence[Tensor]) -> float:

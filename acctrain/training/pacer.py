@@ -117,10 +117,12 @@ class Pacer:
         return finish_reason(self.plan, self._state, self.costs, self.clock.now()) is not None
 
     def stepped(self, rounds: float) -> None:
-        """Time the training since the last decision. A slow step counts at once and fades; a slow first one is let go."""
+        """Time the training since the last decision. A slow step counts at once, and then fades."""
         seconds = (self.clock.now() - self._decided_at) / rounds
         self._timings += 1
-        self.costs.step = max(seconds, 0.9 * self.costs.step + 0.1 * seconds) if self._timings > 2 else seconds
+        self.costs.step = (
+            max(seconds, 0.9 * self.costs.step + 0.1 * seconds) if self._timings > 2 else seconds
+        )  # but not a first one
 
     def took(self, name: str, seconds: float) -> None:
         """Time a "save", an "export" or an "evaluation"."""

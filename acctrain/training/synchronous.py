@@ -62,10 +62,9 @@ class SynchronousEngine:
             scale /= team.size  # FSDP averages
         self._gradients.drop(frozenset.intersection(*(report.unused for report in reports)))
         assert self._share is not None
-        update = self._updater.apply(state.step, pace, totals, self._share.examples, squared_norm, scale)
-        if team.size > 1:
+        if team.size > 1:  # before the moving average takes them in
             team.broadcast(learner.buffers().values())
-        return [update]
+        return [self._updater.apply(state.step, pace, totals, self._share.examples, squared_norm, scale)]
 
     def close(self) -> None:
         self._gradients.close()

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_machine():
+    """The tests run on the CPU and outside any Slurm job, wherever they are started. test_gpu.py asks for the GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side, and OpenMP's threads spin while they wait
+        torch.set_num_threads(1)
+        for name in [name for name in os.environ if name.startswith("SLURM_")]:
+            patch.delenv(name)
+        yield
