@@ -69,7 +69,7 @@ CONTENDERS = {
     "trl-2x4-rebalance-malloc": Contender(
         partial(peer, micro_batch=2, train_sampling_strategy="batch_rebalance"), 2, 4, KEEP_MEMORY
     ),
-    "acctrain": Contender(ours, 1, 5),
+    "acctrain": Contender(ours, 2, 4),
 }
 
 if __name__ == "__main__":

@@ -138,6 +138,16 @@ def test_no_example_sees_another(kind, lengths):
         assert reach[0].any(1).nonzero()[:, 0].tolist() == own.tolist()
 
 
+def test_a_tied_table_gets_both_gradients_but_none_for_a_padding_token_in_the_input():
+    stock, ours, collate = build("llama", classifying=False, tie_word_embeddings=True)
+    ours.zero_grad()
+    examples = make_examples(SHORT)
+    examples[1].ids[20] = 1
+    batch = collate(examples)
+    loss = summed_token_loss(ours, batch) / len(batch["marked"])
+    assert_same_update(stock, stock_token_loss(stock, examples), ours, loss)
+
+
 def test_a_fitted_model_still_takes_ordinary_padded_batches():
     stock, ours, _ = build("bert", classifying=True)
     inputs, _ = padded(make_examples(SHORT))

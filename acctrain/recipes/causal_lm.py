@@ -121,4 +121,4 @@ class CausalLM(TextRecipe):
         return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id)
 
     def _max_tokens(self) -> int:
-        return 4096 if torch.accelerator.is_available() else 768
+        return 4096 if torch.accelerator.is_available() else 512

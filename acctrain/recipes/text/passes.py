@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acctrain.recipes.text.chunked_loss import chunked_cross_entropy
+from acctrain.recipes.text.chunked_loss import TiedTable, chunked_cross_entropy
 
 # Each encoder that takes a stream, with the module of its last block from which on tokens no longer mix.
 _BERT_TAIL = ("encoder.layer", "attention.output")
@@ -52,8 +52,11 @@ def summed_token_loss(model: Any, batch: dict[str, Any]) -> Tensor:
         return states.flatten(0, 1).index_select(0, before)
 
     if "stream" in batch["inputs"]:
-        states = model.base_model(**batch["inputs"], use_cache=False).last_hidden_state
-        return chunked_cross_entropy(scored(states), head.weight, targets)
+        inputs, weight, table = dict(batch["inputs"]), head.weight, model.get_input_embeddings()
+        if weight is table.weight and weight.requires_grad and weight.is_cpu:
+            inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
+        states = model.base_model(**inputs, use_cache=False).last_hidden_state
+        return chunked_cross_entropy(scored(states), weight, targets)
     # Any other model runs its own forward to the end, and so applies its own scaling or capping of the logits.
     with head.register_forward_pre_hook(lambda module, args: scored(args[0])[None]):
         logits = model(**batch["inputs"], use_cache=False).logits
