@@ -31,8 +31,8 @@ class PlainBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         parts = self.qkv(self.before_attention(x)).chunk(3, dim=-1)
-        heads = [part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts]
-        x = x + self.attention_out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
+        x = x + self.attention_out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.mlp_out(F.gelu(self.mlp_in(self.before_mlp(x))))
 
 

@@ -43,7 +43,7 @@ class ActorCritic(nn.Module):
         return self.critic(self._tensor(observations)).squeeze(-1)
 
     def _tensor(self, observations: Any) -> Tensor:
-        return torch.as_tensor(observations, dtype=torch.float32, device=self.actor[0].weight.device)
+        return torch.as_tensor(observations, dtype=torch.float32, device=next(self.parameters()).device)
 
 
 def n_step_returns(rewards: Tensor, next_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float) -> Tensor:

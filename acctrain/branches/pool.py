@@ -52,8 +52,8 @@ class Pool:
             try:
                 # Copy everything before waking anyone: a woken worker may take this process's core.
                 staged = {worker: self._channels[worker].stage(request) for worker, request in requests.items()}
-                for worker, message in staged.items():
-                    self._channels[worker].connection.send_bytes(message)
+                for worker, pickled in staged.items():
+                    self._channels[worker].connection.send_bytes(pickled)
                 return {worker: self._channels[worker].receive() for worker in requests}
             except BaseException as error:
                 self.close()  # A reply that is still on its way would be taken for the next one.
