@@ -224,7 +224,7 @@ def execute(notebook, folder, monkeypatch, **env):
     for name, value in {"CUDA_VISIBLE_DEVICES": "", **env}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PATH", str(BIN), prepend=os.pathsep)
-    return NotebookClient(notebook, timeout=200, resources={"metadata": {"path": folder}}).execute()
+    return NotebookClient(notebook, timeout=120, resources={"metadata": {"path": folder}}).execute()
 
 
 def test_a_recipe_from_a_cell_in_a_real_kernel(tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ CASES = {
     "fewer examples than processes": (Tokens(), {"batch_size": 1}),
     "sorted": (Tokens("sorted"), {"batch_size": 8}),
     "packed": (Tokens("packed"), {"batch_size": 8}),
-    "summed in shared memory": (Tokens(width=600), {"batch_size": 4}),
+    "a wide model": (Tokens(width=600), {"batch_size": 4}),
     "sparse": (Tokens(sparse=True), {"batch_size": 4, "max_grad_norm": 0}),
 }
 

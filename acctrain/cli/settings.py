@@ -77,7 +77,8 @@ def flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     """Positional words, and flags with their values. A flag without a value is true."""
-    positional, flags, waiting = [], {}, None
+    flags: dict[str, Any] = {}
+    positional, waiting = [], None
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")

@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
     folder = RunFolder.existing(args.run)
     status, journal = folder.status(), folder.read_journal()
     result = folder.read_result() if status != "running" else None
-    latest = {}
+    latest: dict[str, float] = {}
     for row in read_history(folder.metrics, last_bytes=1 << 20):
         latest |= row
     step = result.step if result else max(journal.get("step", 0), latest.get("step", 0))

@@ -42,12 +42,12 @@ class Recipe:
     def build_optimizer(self, model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
         """AdamW, with weight decay on matrices but not on biases and norms."""
         parameters = list(model.parameters())
-        groups = [
-            {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
-        ]
+        groups: dict[float, list[nn.Parameter]] = {}
+        for parameter in parameters:
+            groups.setdefault(config.weight_decay if parameter.ndim >= 2 else 0.0, []).append(parameter)
         fused = all(p.is_floating_point() for p in parameters)
-        return torch.optim.AdamW([group for group in groups if group["params"]], lr=config.lr, fused=fused)
+        options = [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+        return torch.optim.AdamW(options, lr=config.lr, fused=fused)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         """Finish the evaluation of one set, given a float for each `Mean` and a tensor for each `Gather`.

@@ -1,7 +1,7 @@
 """The manifest that makes a checkpoint whole: its format version, and each file's size and checksum."""
 
-import hashlib
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,16 @@ MANIFEST = "manifest.json"
 
 
 def describe(path: Path) -> dict[str, Any]:
+    """A CRC finds accidents as well as a hash does, and is quick enough for the seconds after a SIGTERM."""
+    crc = 0
     with path.open("rb") as file:
-        return {"size": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return {"size": path.stat().st_size, "crc32": crc}
 
 
 def write_manifest(checkpoint: Path, files: dict[str, Any]) -> None:
-    write_json(checkpoint / MANIFEST, {"format_version": FORMAT_VERSION, "files": files, "sha256": _digest(files)})
+    write_json(checkpoint / MANIFEST, {"format_version": FORMAT_VERSION, "files": files, "crc32": _digest(files)})
 
 
 def check_format(checkpoint: Path) -> None:
@@ -35,7 +39,7 @@ def check_format(checkpoint: Path) -> None:
 def find_damage(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it is whole."""
     match read_json(checkpoint / MANIFEST):
-        case {"format_version": 1, "files": dict(files), "sha256": digest} if digest == _digest(files):
+        case {"format_version": 1, "files": dict(files), "crc32": digest} if digest == _digest(files):
             pass
         case _:
             return f"{MANIFEST} is missing or damaged"
@@ -49,5 +53,5 @@ def find_damage(checkpoint: Path) -> str | None:
     return None
 
 
-def _digest(files: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
+def _digest(files: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(files, sort_keys=True).encode())

@@ -64,7 +64,8 @@ def _evaluation(run: Run, seconds: float, *, scheduled: bool) -> Evaluation | No
     if run.latest and run.latest.step == run.state.step:
         return run.latest
     fits = run.pacer.timed.get("evaluation", 0.0) < seconds and not run.team.interrupts.signalled
-    return run.evaluate(seconds, scheduled=scheduled) if run.learner.data._eval_sets and run.team.share(fits) else None
+    wanted = run.team.share(fits and bool(run.learner.data._eval_sets))
+    return run.evaluate(seconds, scheduled=scheduled) if wanted else None
 
 
 def _record(run: Run, stop_reason: str, model_step: int | None, evaluation: Evaluation | None) -> Result:

@@ -75,6 +75,8 @@ class Run:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
                 self.notify("on_step", metrics | {"train/grad_norm": update.grad_norm})
         self.pacer.stepped(max(len(updates) / max(self.learner.config.hogwild.workers, 1), 1))
+        if state.step == self.pacer.plan.first_step + len(updates) and self.pacer.will_save():
+            self.checkpointer.warm_up()
         return bool(updates)
 
     def save(self, *, background: bool) -> None:

@@ -57,7 +57,8 @@ def _trial_steps(learner: Learner, feed: Feed, team: Team) -> dict[str, Any]:
     config, state = learner.config, RunState()
     plan = Pacer(learner, feed.steps_per_epoch, state, JobClock(None, config, is_main=False), {}).plan
     engine = SynchronousEngine(learner, feed, plan, team)
-    seconds, updates = [], []
+    seconds: list[float] = []
+    updates = []
     while not state.exhausted and state.step < _TRIAL_STEPS and (state.step < 2 or sum(seconds) < _TRIAL_SECONDS):
         start = monotonic()
         updates += engine.advance(state, Decision("train"), Pace())

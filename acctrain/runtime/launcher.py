@@ -1,5 +1,6 @@
 """The launcher that started this process: when it started, what it was told, and whether it still lives."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -38,7 +39,10 @@ def find_launcher() -> psutil.Process | None:
 
 def is_fork() -> bool:
     """Whether this is a forked worker, as those of `notebook_launcher` are."""
-    return os.environ.get("FORK_LAUNCHED") == "1"
+    parent = multiprocessing.parent_process()
+    with suppress(psutil.Error):
+        return parent is not None and psutil.Process(parent.pid).cmdline() == psutil.Process().cmdline()
+    return False
 
 
 def is_dedicated() -> bool:

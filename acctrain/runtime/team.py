@@ -34,6 +34,8 @@ class Team:
         # Accelerate's "cpu:0" compares unequal to "cpu", and some libraries refuse it.
         self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
         self.interrupts = Interrupts()
+        self.control: Any
+        self.tensors: Any
         self.control, self.tensors = _groups(dist.group.WORLD, self.device.type) if self.size > 1 else (None, None)
 
         # What the watchdog reads.

@@ -1,5 +1,6 @@
 """Writing checkpoints: a snapshot in the training thread, then everything slow in the background."""
 
+import copy
 import json
 import threading
 import time
@@ -57,6 +58,14 @@ class Checkpointer:
         if not background:
             self.wait()
 
+    def warm_up(self) -> None:
+        """Fault the snapshot's memory in while training goes on, so that the first save is as quick as later ones."""
+        if self._team.rank < self._writers and self._thread is None:
+            self._thread = threading.Thread(
+                target=self._snapshots.take, args=[self._tensors()], kwargs={"copied": True}
+            )
+            self._thread.start()
+
     def wait(self) -> None:
         with self._team.patient():
             if self._thread:
@@ -78,14 +87,18 @@ class Checkpointer:
         if self._error:
             raise self._error
 
-    def _collect(self) -> dict[str, Any]:
+    def _tensors(self) -> dict[str, Any]:
         learner = self._learner
-        tree = {
+        optimizer = learner.optimizer.state_dict()
+        return {
             "model": learner.weights(),
-            "optimizer": learner.optimizer.state_dict(),
+            "optimizer": optimizer | {"state": {key: copy.copy(values) for key, values in optimizer["state"].items()}},
             "ema": learner.ema.averages if learner.ema else None,
             "best": learner.best,
         }
+
+    def _collect(self) -> dict[str, Any]:
+        learner, tree = self._learner, self._tensors()
         if self._team.is_main:
             extras = {key: value for key, value in learner.model.state_dict().items() if key.endswith("_extra_state")}
             tree |= {"model extras": extras, "initial groups": learner.initial_groups}

@@ -22,7 +22,6 @@ def identity(learner: Learner) -> dict[str, Any]:
         "data size": size_of(learner.data.train),
         "data fingerprint": learner.data.fingerprint,
         "optimizer": type(learner.optimizer).__name__,
-        "optimizer groups": [len(group["params"]) for group in learner.optimizer.param_groups],
         "frozen weights": learner.frozen_checksum,
         "model": {name: list(tensor.shape) for name, tensor in tensors.items()},
     }
@@ -34,7 +33,7 @@ def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: 
         _check(field, saved[field], current[field])
     for name in saved["model"] | current["model"]:
         _check(f"model shape, at {name},", saved["model"].get(name, "absent"), current["model"].get(name, "absent"))
-    for field in ("frozen weights", *(("optimizer", "optimizer groups") if training else ())):
+    for field in ("frozen weights", *(("optimizer",) if training else ())):
         _check(field, saved[field], current[field])
 
 

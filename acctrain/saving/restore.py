@@ -14,7 +14,7 @@ from acctrain.saving.checkpoint import STATE
 from acctrain.saving.identity import changed, check_identity, identity
 from acctrain.saving.tensors import Shards, read_tree, restore
 from acctrain.training.feeds import Feed
-from acctrain.training.learner import Learner, optimized
+from acctrain.training.learner import Learner
 
 
 def read_settings(checkpoint: Path) -> dict[str, Any]:
@@ -49,8 +49,8 @@ def load_checkpoint(checkpoint: Path, learner: Learner, team: Team, feed: Feed |
     return state
 
 
-def _load_optimizer(learner: Learner, saved: dict[str, Any], initial_groups: list[dict[str, str]]) -> None:
-    parameters = list(optimized(learner.optimizer))
+def _load_optimizer(learner: Learner, saved: dict[str, Any], initial_groups: list[dict[str, Any]]) -> None:
+    """State follows each parameter's name, since a changed setting may have put it in another group."""
 
     def load(parameter: Tensor, value: Any) -> Any:
         if isinstance(value, Shards) or (learner.sharded and getattr(value, "shape", None) == parameter.shape):
@@ -58,17 +58,17 @@ def _load_optimizer(learner: Learner, saved: dict[str, Any], initial_groups: lis
             return restore(torch.empty_like(parameter, dtype=dtype, requires_grad=False), value)
         return copy.deepcopy(value)
 
-    state = {
-        number: {key: load(parameters[number], value) for key, value in values.items()}
-        if isinstance(number, int)
-        else copy.deepcopy(values)
-        for number, values in saved["state"].items()
-    }
-    # Some optimizers keep state in their groups, so those come back too, but for the options that the user has changed.
-    groups = [
-        old | {key: new[key] for key in now if now[key] != then.get(key)}
-        for old, new, then, now in zip(
-            saved["param_groups"], learner.optimizer.param_groups, initial_groups, learner.initial_groups, strict=True
-        )
-    ]
+    numbers = {name: number for number, name in enumerate(name for group in initial_groups for name in group["params"])}
+    state = {key: copy.deepcopy(values) for key, values in saved["state"].items() if not isinstance(key, int)}
+    for number, name in enumerate(name for group in learner.initial_groups for name in group["params"]):
+        if values := saved["state"].get(numbers.get(name)):
+            state[number] = {key: load(learner.parameters[name], value) for key, value in values.items()}
+
+    # Some optimizers keep state in their groups, so that comes back too, but not over an option that has been changed.
+    groups = learner.optimizer.state_dict()["param_groups"]
+    for group, now, old, then in zip(
+        groups, learner.initial_groups, saved["param_groups"], initial_groups, strict=False
+    ):
+        if now["params"] == then["params"]:
+            group |= {key: value for key, value in old.items() if key != "params" and now.get(key) == then.get(key)}
     learner.optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +29,20 @@ class Snapshots:
     """Copies on the CPU that training cannot change. Their memory is reused: fresh pages cost more than a copy."""
 
     def __init__(self) -> None:
-        self._buffers: list[Tensor] = []
+        self._buffers: dict[int, Tensor] = {}
 
     def take(self, tree: Any, *, copied: bool) -> Any:
-        spare, self._buffers = iter(self._buffers), []
+        numbers = count()
 
         def snapshot(tensor: Tensor) -> Any:
             part = local(tensor)
             if part.is_sparse:
                 part = part.to("cpu", copy=True)
             elif copied or not part.is_cpu or part.untyped_storage().nbytes() > part.nbytes:
-                buffer = next(spare, None)
+                buffer = self._buffers.get(number := next(numbers))
                 if buffer is None or (buffer.shape, buffer.dtype) != (part.shape, part.dtype):
-                    buffer = torch.empty(part.shape, dtype=part.dtype)
-                self._buffers.append(part := buffer.copy_(part))
+                    buffer = self._buffers[number] = torch.empty(part.shape, dtype=part.dtype)
+                part = buffer.copy_(part)
             return {_SHARD: part} if hasattr(tensor, "to_local") else part
 
         return map_tensors(snapshot, tree)

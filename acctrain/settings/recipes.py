@@ -35,7 +35,7 @@ def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, An
     values = {name: _plain(getattr(recipe, name), folder) for name in fields}
     settings = plain(config) | {"recipe": {"class": _reference(type(recipe), folder), **values}}
     del settings["resume"]  # it is about one job, and repeating `false` would set the run aside again
-    if os.path.isabs(settings["output_dir"] or ""):
+    if os.path.isabs(config.output_dir or ""):
         del settings["output_dir"]
     return settings
 

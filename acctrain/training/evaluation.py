@@ -137,7 +137,7 @@ class Evaluator:
                     part.rows[name].append((torch.tensor(places, dtype=torch.int64) + offset, rows))
 
     def _summarize(self, name: str, parts: list[_Part], evaluation: Evaluation) -> None:
-        totals, pieces = Totals(), defaultdict(list)
+        totals, pieces = Totals(), defaultdict[str, list[tuple[Tensor, Tensor]]](list)
         for part in parts:
             totals.add(part.totals)
             for key, rows in part.rows.items():

@@ -51,8 +51,10 @@ class Learner:
         self.parameters = {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
         self._buffers = {name: _slot(self.model, name) for name in named_buffers(self.model)}
         self.optimizer = self._build_optimizer()
-        self.initial_groups = [
+        names = {parameter: name for name, parameter in self.parameters.items()}
+        self.initial_groups: list[dict[str, Any]] = [
             {key: repr(value) for key, value in group.items() if key != "params"}
+            | {"params": [names[p] for p in group["params"]]}
             for group in self.optimizer.param_groups
         ]
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]

@@ -129,6 +129,11 @@ class Pacer:
         self.timed[name] = seconds
         setattr(self.costs, name, _SLACK * seconds + 0.1)
 
+    def will_save(self) -> bool:
+        """Whether this job is likely to last until a regular checkpoint."""
+        every = self.plan.save_every
+        return every.unit != "never" and (every.unit != "seconds" or self.seconds_left() > every.amount)
+
     def seconds_left(self) -> float:
         """Of training in this job, at the pace so far."""
         now, gained = self.clock.now(), self.progress - self._first_progress

@@ -8,7 +8,6 @@ import torch
 
 from acctrain.runtime.team import Team
 
-_WORTH_IT = 1 << 20  # bytes; below this the two barriers cost more than the sockets
 _CHUNK = 1 << 16  # elements; a chunk stays in the cache between its sum and its copies
 
 
@@ -25,12 +24,7 @@ class SharedSum:
     def create(team: Team, size: int, dtype: torch.dtype) -> "SharedSum | None":
         """None unless every process can map every other's memory. Every process must call it."""
         length = size * dtype.itemsize
-        if (
-            team.device.type != "cpu"
-            or team.local_size != team.size
-            or length < _WORTH_IT
-            or not hasattr(os, "memfd_create")
-        ):
+        if team.device.type != "cpu" or team.local_size != team.size or not length or not hasattr(os, "memfd_create"):
             return None
         # Memory without a name is not bound by the size of /dev/shm, and cannot outlive the job.
         name = team.share(f"acctrain-{os.urandom(8).hex()}")
