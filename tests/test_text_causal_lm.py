@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from tiny_models import CHAT_TEMPLATE, save_decoder, write_csv, write_jsonl
+from tiny_models import CHAT_TEMPLATE, save_decoder, save_encoder, write_csv, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import acctrain
@@ -179,3 +179,8 @@ def test_predict_answers_what_it_can_and_keeps_every_row(read, tmp_path, caplog)
 def test_bad_input_is_refused(read, rows, fields, message):
     with pytest.raises(UsageError, match=message):
         read(rows, **fields)
+
+
+def test_an_encoder_is_refused(read, tmp_path):
+    with pytest.raises(UsageError, match="not a causal language model"):
+        read(SUMS, model=save_encoder(tmp_path / "encoder", "roberta"))

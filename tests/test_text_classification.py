@@ -238,3 +238,12 @@ def test_bad_input_is_refused(read, rows, fields, message):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(UsageError, match="Cannot load the model"):
         TextClassification(model=str(tmp_path), train=write_csv(tmp_path / "a.csv", [HEADER, "ab"])).build_data()
+
+
+def test_only_the_output_layer_gets_the_higher_rate(read):
+    recipe, _ = read(letter_rows(6, seed=0))
+    model = recipe.build_model()
+    groups = recipe.build_optimizer(model, acctrain.TrainConfig(lr=1e-4)).param_groups
+    rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    for name, parameter in model.named_parameters():
+        assert rates[parameter] == pytest.approx(3e-3 if name.startswith("classifier.") else 1e-4)

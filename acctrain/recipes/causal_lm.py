@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
 from acctrain import Mean, UsageError
 from acctrain.recipes.tables import Table
@@ -103,8 +103,10 @@ class CausalLM(TextRecipe):
 
     def _load_tokenizer(self) -> None:
         super()._load_tokenizer()
-        if self._tokenizer.eos_token is None:
-            raise UsageError(f"{self.model} has no end-of-text token. Choose a causal language model.")
+        # transformers would load an encoder here too, and it would see each token that it is to predict.
+        encoder = type(self._config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self._config, "is_decoder", False)
+        if encoder or self._tokenizer.eos_token is None:
+            raise UsageError(f"{self.model} is not a causal language model. Choose one such as {CausalLM.model}.")
         if self._tokenizer.chat_template is None and "text" not in self._columns:
             self._tokenizer.chat_template = PLAIN_TEMPLATE
 

@@ -125,7 +125,7 @@ class TextRecipe(Recipe):
         if not self._tokenizer.is_fast or len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
             raise UsageError(f"{self.model} has no tokenizer.json. Save its tokenizer there, or choose another model.")
         if self._tokenizer.pad_token is None:
-            self._tokenizer.pad_token = self._tokenizer.eos_token
+            self._tokenizer.pad_token = self._tokenizer.eos_token or self._tokenizer.convert_ids_to_tokens(0)
         limit = context_length(self._config, self._tokenizer)
         if self.max_length is not None and self.max_length > limit:
             raise UsageError(f"--recipe.max_length is {self.max_length}, but {self.model} takes at most {limit}.")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,9 +42,10 @@ def quietly() -> Iterator[None]:
 
 def load(kind: Any, name: str, **options: Any) -> Any:
     """`kind.from_pretrained`, with one clear error for a name that leads nowhere or to the wrong sort of model."""
+    folder = Path(os.path.expanduser(name))
     try:
-        with quietly():
-            return kind.from_pretrained(os.path.expanduser(name), **options)
+        with quietly():  # An exported adapter records this name, and must find its base from any working folder.
+            return kind.from_pretrained(str(folder.absolute()) if folder.is_dir() else name, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
