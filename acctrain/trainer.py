@@ -16,7 +16,7 @@ from acctrain.errors import UsageError
 from acctrain.folder.result import Result
 from acctrain.folder.run import RunFolder
 from acctrain.lifecycle.closing import close_run, record_failure
-from acctrain.lifecycle.opening import NothingToDo, find_checkpoint, open_run
+from acctrain.lifecycle.opening import Built, NothingToDo, find_checkpoint, open_run
 from acctrain.lifecycle.run import Run
 from acctrain.monitoring.console import showing_warnings
 from acctrain.runtime.connect import connect
@@ -62,7 +62,7 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        """The unwrapped model, with the weights that are being trained. Before `fit`, asking for it builds it."""
+        """The unwrapped model, with its latest weights. Before `fit`, asking builds it, so all must ask."""
         return self._built().model
 
     @property
@@ -101,7 +101,7 @@ class Trainer:
         """Score the weights that `save_model` would write or, from a callback, the current (averaged) ones."""
         self.accelerator.wait_for_everyone()  # a process that calls this alone stops here, and is named as stuck
         learner = self._built()
-        if not learner.data._eval_sets:
+        if not learner.eval_sets:
             raise UsageError("There is no evaluation data. Return Data(train, eval=...) from build_data.")
         evaluation = Evaluator(learner, self._team).run(self.step, best=self._run is None, grace=math.inf)
         assert evaluation is not None
@@ -135,9 +135,9 @@ class Trainer:
             self._run, self._start, self._team.interrupts = None, None, Interrupts()
 
     def _open(self, resources: ExitStack) -> Run | NothingToDo:
-        reusable = self._learner if self._config.resume or not self.step else None
+        built = Built(self._learner, trained=self.step > 0) if self._learner else None
         with self._team.patient():
-            run = open_run(self._recipe, self._given, self._team, self._folder, self._start, reusable, resources)
+            run = open_run(self._recipe, self._given, self._team, self._folder, self._start, built, resources)
         self._learner, self._state = run.learner, run.state
         if isinstance(run, Run):
             self._run, run.notify = run, self._notify if self._callbacks else None
@@ -152,7 +152,7 @@ class Trainer:
                 # A script's own model is not to be overwritten from a folder that the script never named.
                 named = self._given.output_dir or not isinstance(self._recipe, Script)
                 if named and self._config.resume and (checkpoint := find_checkpoint(self._folder, self._team)):
-                    self._state = load_checkpoint(checkpoint, learner, self._team, None)
+                    self._state, _ = load_checkpoint(checkpoint, learner, training=False)
             self._learner = learner
         return self._learner
 

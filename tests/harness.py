@@ -119,12 +119,12 @@ def run(*command, ok=True, **options):
         return subprocess.CompletedProcess(command, job.code, job.output)
 
 
-def on_ranks(processes, function, *arguments, how="torchrun", **options):
+def on_ranks(processes, function, *arguments, how="torchrun", ok=True, **options):
     """What `function` returns on each of a launcher's processes."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(cloudpickle.dumps((function, arguments)))
-        run(*launcher(how, processes), __file__, folder, **options)
-        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(processes)]
+        run(*launcher(how, processes), __file__, folder, ok=ok, **options)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(processes) if ok]
 
 
 def flags(**settings):

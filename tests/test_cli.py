@@ -175,3 +175,9 @@ def test_a_missing_extra_names_the_command_that_installs_it():
 
     with pytest.raises(UsageError, match=re.escape('pip install ".[lora]"')):
         require("no_such_package", "lora")
+
+
+def test_hogwild_settings_layer_one_by_one():
+    defaults = {"hogwild": {"workers": 2}}
+    assert resolve(TrainConfig(hogwild={"workers": 0}), defaults).hogwild.workers == 0
+    assert vars(resolve(TrainConfig(hogwild={"lock": True}), defaults).hogwild) == {"workers": 2, "lock": True}

@@ -11,7 +11,7 @@ import torch
 from harness import assert_close, assert_identical, exported, on_ranks, result_of, rows_of
 from toys import Recorder, StopAt, Toy, fit, points, weights_of
 
-from acctrain import Data, UsageError
+from acctrain import Data, Recipe, TrainConfig, Trainer, UsageError
 
 SETTINGS = {"epochs": 3, "batch_size": 12, "lr": 0.02, "warmup": 0.2, "ema_decay": 0.8, "log_every": 3}
 BEST = {"eval_every": 2, "best_metric": "min:eval/loss"}
@@ -224,3 +224,31 @@ def test_what_a_kill_leaves_half_written_blocks_nothing(tmp_path):
     assert len(recorder.steps) == 4
     assert [row["step"] for row in rows_of(tmp_path)] == list(range(1, 9))
     assert not [*tmp_path.rglob(".*"), *tmp_path.rglob("junk")]
+
+
+@pytest.mark.parametrize("name", ["model/net.py", "config.yaml"])
+def test_a_folder_with_the_user_s_own_files_is_not_taken_over(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(UsageError, match="not a run folder"):
+        fit(Toy(), tmp_path, steps=1)
+    assert contents(tmp_path) == before
+
+
+def test_fit_after_an_error_starts_from_clean_weights(tmp_path):
+    trainer = Trainer(Toy(fault="raise"), TrainConfig(output_dir=tmp_path / "twice", steps=8))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+    trainer.fit()
+    assert_identical(weights_of(trainer.model), weights_of(fit(Toy(), tmp_path / "once", steps=8).model))
+
+
+def test_a_script_s_model_is_not_replaced_by_a_finished_run_that_it_never_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (
+        Recipe.from_parts(model=Toy().build_model(), data=Toy().build_data(), loss=Toy().loss) for _ in "12"
+    )
+    Trainer(first).fit()
+    with pytest.raises(UsageError, match="already finished"):
+        Trainer(second).fit()

@@ -175,3 +175,24 @@ def test_the_deadline_comes_from_slurm(tmp_path, monkeypatch, source):
 def test_intervals(tmp_path, every, steps):
     fit(Toy(), tmp_path, recorder := Recorder(), epochs=2.5, batch_size=13, eval_every=every)
     assert [step for step, _ in recorder.evaluations] == steps
+
+
+def test_a_slow_first_evaluation_batch_does_not_eat_the_budget(tmp_path):
+    class WarmsUp(Toy):
+        warm = False
+
+        def loss(self, model, batch):
+            if not model.training and not self.warm:
+                time.sleep(1.1)
+                self.warm = True
+            return super().loss(model, batch)
+
+    result = fit(WarmsUp(eval_size=400), tmp_path, time_budget=6, batch_size=4).result
+    assert result.step > 100
+    assert result.metrics["eval/count"] == 400
+
+
+def test_hogwild_workers_anneal_together(tmp_path):
+    fit(Toy(step_seconds=0.1), tmp_path, recorder := Recorder(), time_budget=4, lr=1.0, hogwild={"workers": 3})
+    rates = [metrics["lr"] for metrics in recorder.steps]
+    assert 0.4 < sum(rates) / len(rates) < 0.65

@@ -82,6 +82,10 @@ def test_patience_ends_the_run_and_the_best_weights_are_exported(tmp_path):
 
 def test_the_last_weights_can_be_the_best(tmp_path):
     assert fit(Scripted(), tmp_path, steps=6, eval_every=4, best_metric="max:eval/score").result.model_step == 6
+    Trainer(Scripted(), TrainConfig(output_dir=tmp_path, best_metric="max:eval/score")).save_model(
+        tmp_path / "again/model"
+    )
+    assert_identical(exported(tmp_path / "again"), exported(tmp_path))
 
 
 def test_a_misspelt_best_metric_lists_the_real_ones_and_keeps_the_training(tmp_path):
@@ -103,3 +107,8 @@ def test_save_model_keeps_the_other_files_of_its_folder(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert (tmp_path / "model.safetensors").exists()
     assert_identical(exported(tmp_path), exported(tmp_path / "run"))
+
+
+def test_a_last_batch_of_one_under_batch_norm_says_what_to_do(tmp_path):
+    with pytest.raises(UsageError, match="remainder of 1"):
+        fit(Toy(size=33, batch_norm=True), tmp_path)

@@ -49,12 +49,10 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
     assert checkpoint is not None
     settings = read_settings(checkpoint)
     command = from_values(folder.read_config() or settings, args)
-    if command.reference.startswith(("acctrain.core.", "__main__:")):
-        raise UsageError("This run's recipe lives in a script or a notebook. Call Trainer(...).save_model(path) there.")
     team = Team(connect(None))
     learner = build(*command.build(), team)
     assert learner is not None
-    state = load_checkpoint(checkpoint, learner, team, None)
+    state, _ = load_checkpoint(checkpoint, learner, training=False)
     export_model(learner, team, output or folder.model, merged_into if output else atomic.new_folder)
     step, metrics = (state.best.step, state.best.metrics) if state.best else (state.step, {})
     exported = Result(status="paused", stop_reason="", step=step, num_processes=1, metrics=metrics, model_step=step)

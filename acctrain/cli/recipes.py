@@ -17,6 +17,11 @@ from acctrain.settings.recipes import BUILT_IN
 
 def load_recipe_class(reference: str) -> Any:
     """The class behind a built-in name, `file.py[:Class]` or `module:Class`."""
+    if reference.startswith(("__main__:", "acctrain.core.")):
+        raise UsageError(
+            "This run's recipe lives in a notebook, or in a script that importing would run. "
+            "Use a Trainer there: it has fit() and save_model(path)."
+        )
     source, _, name = BUILT_IN.get(reference.replace("_", "-"), reference).partition(":")
     if not (name or source.endswith(".py")):
         raise UsageError(

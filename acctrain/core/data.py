@@ -32,20 +32,19 @@ class Data:
     def __post_init__(self) -> None:
         if self.train is not None:
             _validate(self.train, "training")
-        for name, dataset in self._eval_sets.items():
+        for name, dataset in eval_sets(self).items():
             _validate(dataset, f"evaluation {name!r}" if name else "evaluation")
             if isinstance(dataset, Iterator):
                 raise UsageError("The evaluation data is an iterator, which can be read only once. Pass list(...).")
         if self.length is None and (self.packed or self.max_tokens):
             raise UsageError("Data(packed=..., max_tokens=...) needs length=, a function from an example to its size.")
 
-    @property
-    def _eval_sets(self) -> dict[str, Any]:
-        if self.eval is None:
-            return {}
-        return (
-            {str(name): data for name, data in self.eval.items()} if isinstance(self.eval, Mapping) else {"": self.eval}
-        )
+
+def eval_sets(data: Data) -> dict[str, Any]:
+    """The evaluation sets by name. A lone one has the name ""."""
+    if isinstance(data.eval, Mapping):
+        return {str(name): dataset for name, dataset in data.eval.items()}
+    return {} if data.eval is None else {"": data.eval}
 
 
 def is_stream(dataset: Any) -> bool:
@@ -65,6 +64,10 @@ def _validate(dataset: Any, role: str) -> None:
         raise UsageError(f"The {role} data is a {type(dataset).__name__}. Pass a list of examples or a dataset.")
     if isinstance(dataset, Mapping) and 0 not in dataset:
         raise UsageError(f"The {role} data is a dict with the keys {list(dataset)[:8]}. Pass one dataset of examples.")
+    if hasattr(dataset, "iloc"):
+        raise UsageError(
+            f'The {role} data is a pandas table, which is indexed by column. Pass table.to_dict("records").'
+        )
     if getattr(dataset, "_distributed", None):
         raise UsageError(f"The {role} data is already split by node. Pass the whole stream: the trainer shares it out.")
     if size_of(dataset) == 0:

@@ -57,7 +57,9 @@ class Decision(NamedTuple):
     action: Literal["train", "save", "evaluate", "drop evaluation", "time evaluation", "stop"]
     stop_reason: str = ""
     seconds: float = math.inf  # how long the action may take
-    until_step: float = math.inf  # for an engine that makes several updates at a time
+    # For an engine that makes several updates at a time: the step to stop at, and how long it may go on starting them.
+    until_step: float = math.inf
+    spare_seconds: float = math.inf
 
 
 def decide(plan: Plan, state: RunState, costs: Costs, now: float, request: str | None) -> Decision:
@@ -83,7 +85,12 @@ def decide(plan: Plan, state: RunState, costs: Costs, now: float, request: str |
     if seconds <= 0:
         return Decision("stop", "time_limit")
     events = (_next_due(plan, plan.eval_every, state.step), _next_due(plan, plan.save_every, state.step))
-    return Decision("train", seconds=seconds, until_step=min(plan.steps, *events))
+    return Decision(
+        "train",
+        seconds=seconds,
+        until_step=min(plan.steps, *events),
+        spare_seconds=min(pause_at, anneal_by) - now - costs.step,
+    )
 
 
 def finish_reason(plan: Plan, state: RunState, costs: Costs, now: float) -> str | None:

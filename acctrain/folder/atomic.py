@@ -75,11 +75,11 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(_sibling(path, "removed.partial")), ignore_errors=True)
 
 
-def recover(folder: Path) -> None:
-    """Tidy up after a job that was killed while it wrote in `folder`."""
-    for old in folder.glob(".*.old"):
+def recover(path: Path) -> None:
+    """Tidy up after a job that was killed while it wrote `path`, whose name may be a pattern."""
+    for old in path.parent.glob(_sibling(path, "old").name):
         _settle(old)
-    for partial in folder.glob(".*.partial"):
+    for partial in path.parent.glob(staging(path).name):
         if partial.is_dir():
             shutil.rmtree(partial)
         else:

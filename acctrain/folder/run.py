@@ -65,9 +65,11 @@ class RunFolder:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock.locked(self.lock))
+                self._refuse_strangers()
+                for path in (*self._contents(), self.checkpoints / "*"):
+                    atomic.recover(path)
                 for folder in (self.path, self.checkpoints):
                     if folder.exists():
-                        atomic.recover(folder)
                         atomic.staging(folder / "probe").write_text("writable")
                         atomic.staging(folder / "probe").unlink()
             except OSError as error:
@@ -78,8 +80,7 @@ class RunFolder:
 
     def set_aside(self) -> None:
         """Move an earlier run out of the way of a fresh one."""
-        files = (self.result, self.checkpoints, self.model, self.config, self.metrics, self.journal, self.tables)
-        if found := [path for path in (*files, self.trackers) if path.exists()]:
+        if found := [path for path in self._contents() if path.exists()]:
             home = next(path for number in count(1) if not (path := self.path / f"previous-{number}").exists())
             home.mkdir()
             for path in found:
@@ -118,6 +119,28 @@ class RunFolder:
     def prune(self, keep: int) -> None:
         for checkpoint in self.list_checkpoints()[:-keep]:
             atomic.remove_folder(checkpoint)
+
+    def _contents(self) -> list[Path]:
+        return [
+            self.result,
+            self.checkpoints,
+            self.model,
+            self.config,
+            self.metrics,
+            self.tables,
+            self.trackers,
+            self.journal,
+        ]
+
+    def _refuse_strangers(self) -> None:
+        """A folder that holds no run may still hold files of the user's that have our names."""
+        if "jobs" not in self.read_journal() and not self.read_result() and not self.list_checkpoints():
+            for path in self._contents():
+                if path.is_file() or any(path.glob("*")):
+                    raise Refusal(
+                        f"{self.shown} is not a run folder, and training would replace its {path.name}. "
+                        "Choose another output_dir."
+                    )
 
 
 def checkpoint_step(checkpoint: Path) -> int:

@@ -14,37 +14,29 @@ from acctrain.saving.export import export_model
 
 def close_run(run: Run, stop_reason: str) -> Result:
     """Every process must call it."""
-    team, state, pacer = run.team, run.state, run.pacer
-    finished, progressed = STATUS[stop_reason] == "finished", state.step > pacer.plan.first_step
-    if (stop_reason == "time_limit" and not progressed) or (stop_reason == "time_budget" and not state.step):
-        raise pacer.clock.too_short("time_budget" if finished else None)
+    team, state, clock, finished = run.team, run.state, run.pacer.clock, STATUS[stop_reason] == "finished"
+    if (stop_reason == "time_limit" and not run.progressed) or (stop_reason == "time_budget" and not state.step):
+        raise clock.too_short("time_budget" if finished else None)
     if stop_reason == "time_budget":
         state.budget_used = 1.0
 
     run.monitor.log_training()
-    with team.patient():
-        run.save(background=False)
+    run.save(background=False)
     if stop_reason == "signal":  # the launcher may kill us at any moment now
-        _record(run, stop_reason, None, None)
+        _record(run, stop_reason, None, ["evaluation", "export"] if run.learner.eval_sets else ["export"])
 
-    # The last weights are candidates for the best too, and only then is it known what to export.
-    settled = not (finished and pacer.plan.picks_best and state.evaluated.steps != state.step)
-    settled = settled or bool(_evaluation(run, pacer.clock.left() - pacer.costs.export, scheduled=True))
-    with run.monitor.saving:
-        exported = export_model(run.learner, team, run.folder.model, atomic.new_folder, pacer.clock.left())
-    pacer.took("export", run.monitor.saving.last)
-    evaluation = (state.best or _evaluation(run, pacer.clock.left(), scheduled=False)) if exported else None
+    chosen = not finished or _offer_last_weights(run)
+    exported = _export(run)
+    evaluation = (state.best or _evaluation(run, clock.left(), scheduled=False)) if exported else None
+    lacking = {"evaluation": run.learner.eval_sets and not (chosen and evaluation), "export": not exported}
+    dropped = [name for name, lacks in lacking.items() if lacks]
+    if finished and dropped:
+        stop_reason = _reason_to_come_back(run, dropped) or stop_reason
 
-    if finished and not (exported and settled and (evaluation or not run.learner.data._eval_sets)):
-        cause = run.interruption()
-        if not exported and not progressed:
-            raise pacer.clock.too_short(work="the export")
-        if cause == "signal" or not exported:  # the next job has something to add
-            stop_reason = cause
-    result = _record(run, stop_reason, (state.best or state).step if exported else None, evaluation)
+    result = _record(run, stop_reason, evaluation, dropped)
     if team.is_main:
         run.folder.stop.unlink(missing_ok=True)
-        say_outcome(result, run.folder)
+        say_outcome(result, run.folder, resumes=run.learner.config.resume)
     return team.share(result)
 
 
@@ -59,19 +51,47 @@ def record_failure(failure: Failure, run: Run | None, folder: RunFolder, process
     )
 
 
+def _offer_last_weights(run: Run) -> bool:
+    """Let the last weights compete for the best. False means that there was no time to."""
+    state, costs = run.state, run.pacer.costs
+    if not run.pacer.plan.picks_best or state.evaluated.steps == state.step:
+        return True
+    evaluation = _evaluation(run, run.pacer.clock.left() - costs.save - costs.export, scheduled=True)
+    if evaluation and state.best is evaluation:
+        run.save(background=False)
+    return evaluation is not None
+
+
+def _export(run: Run) -> bool:
+    with run.monitor.saving:
+        exported = export_model(run.learner, run.team, run.folder.model, atomic.new_folder, run.pacer.clock.left())
+    run.pacer.took("export", run.monitor.saving.last)
+    return exported
+
+
+def _reason_to_come_back(run: Run, dropped: list[str]) -> str | None:
+    """A run is not finished while another job could add what this one dropped."""
+    plan, costs, cause = run.pacer.plan, run.pacer.costs, run.interruption()
+    if cause == "time_limit" and "export" in dropped and not run.progressed:
+        raise run.pacer.clock.too_short(work="the export")
+    fits_a_job = run.team.share(plan.ready + (costs.evaluation or 0.0) + costs.closing < plan.limit)
+    changes_the_model = "export" in dropped or (plan.picks_best and run.progressed and fits_a_job)
+    return cause if cause == "signal" or changes_the_model else None
+
+
 def _evaluation(run: Run, seconds: float, *, scheduled: bool) -> Evaluation | None:
-    """That of the current step, unless there is no time to make it."""
+    """That of the current step, unless there is no time for it. An estimate can be wrong, so a long shot is tried."""
     if run.latest and run.latest.step == run.state.step:
         return run.latest
-    fits = run.pacer.timed.get("evaluation", 0.0) < seconds and not run.team.interrupts.signalled
-    wanted = run.team.share(fits and bool(run.learner.data._eval_sets))
+    fits = run.pacer.timed.get("evaluation", 0.0) < 3 * seconds and not run.team.interrupts.signalled
+    wanted = run.team.share(fits and bool(run.learner.eval_sets))
     return run.evaluate(seconds, scheduled=scheduled) if wanted else None
 
 
-def _record(run: Run, stop_reason: str, model_step: int | None, evaluation: Evaluation | None) -> Result:
+def _record(run: Run, stop_reason: str, evaluation: Evaluation | None, dropped: list[str]) -> Result:
     state, folder, request = run.state, run.folder, run.team.interrupts.request
     run.pacer.tick()
-    lacking = {"evaluation": run.learner.data._eval_sets and not evaluation, "export": model_step is None}
+    model_step = None if "export" in dropped else (state.best or state).step
     result = Result(
         status=STATUS[stop_reason],
         stop_reason=stop_reason,
@@ -80,7 +100,7 @@ def _record(run: Run, stop_reason: str, model_step: int | None, evaluation: Eval
         metrics=state.train_metrics | (evaluation.metrics if evaluation else {}),
         elapsed=round(state.elapsed, 3),
         model_step=model_step,
-        dropped=[name for name, lacks in lacking.items() if lacks],
+        dropped=dropped,
         message=request.message if request and request.stop_reason == stop_reason else None,
     )
     if run.team.is_main:

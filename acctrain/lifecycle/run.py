@@ -46,6 +46,10 @@ class Run:
     notify: Callable[[str, Any], None] | None = None  # calls the callbacks' method of that name
     latest: Evaluation | None = None
 
+    @property
+    def progressed(self) -> bool:
+        return self.state.step > self.pacer.plan.first_step
+
     def decide(self) -> tuple[Decision, Pace]:
         """Only the main process reads the clock and the STOP file, so no two processes can disagree."""
         orders: Any = None
@@ -81,10 +85,10 @@ class Run:
 
     def save(self, *, background: bool) -> None:
         self.state.saved = self.state.mark
-        with self.monitor.saving:
+        with self.monitor.saving, self.team.patient():
             self.checkpointer.save(self.state, background=background)
-        if not background:
-            self._announce(self.team.share(self.checkpointer.take_committed()))
+            committed = [] if background else self.team.share(self.checkpointer.take_committed())
+        self._announce(committed)
 
     def evaluate(self, seconds: float, *, scheduled: bool) -> Evaluation | None:
         """Only a `scheduled` evaluation can choose the best weights, so that a pause leaves no trace."""

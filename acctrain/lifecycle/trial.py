@@ -15,15 +15,19 @@ from acctrain.core.data import is_stream, size_of
 from acctrain.core.recipe import Recipe
 from acctrain.core.state import RunState
 from acctrain.core.stopping import Decision
+from acctrain.errors import UsageError
+from acctrain.monitoring.trackers import check_trackers
 from acctrain.runtime.connect import connect
 from acctrain.runtime.cpu import reusing_memory
 from acctrain.runtime.team import Team
-from acctrain.settings.config import TrainConfig
+from acctrain.settings.config import TrainConfig, best_metric
 from acctrain.settings.units import parse_duration
 from acctrain.training.batches import MicroBatch, Share
 from acctrain.training.building import build
+from acctrain.training.evaluation import Evaluator
 from acctrain.training.feeds import Feed, make_feed
 from acctrain.training.gradients import Gradients
+from acctrain.training.hogwild import check_hogwild
 from acctrain.training.learner import Learner
 from acctrain.training.pacer import JobClock, Pacer
 from acctrain.training.synchronous import SynchronousEngine
@@ -40,17 +44,32 @@ def try_out(recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
     with _collecting_warnings() as warnings, reusing_memory():
         learner = build(recipe, config, team)
         assert learner is not None
-        sizes = [size_of(dataset) for dataset in learner.data._eval_sets.values()]
+        sizes = [size_of(dataset) for dataset in learner.eval_sets.values()]
         facts = {
             "train_examples": size_of(learner.data.train),
             "eval_examples": None if None in sizes else sum(filter(None, sizes)),
             **recipe.describe(),
             "trained_parameters": sum(p.numel() for p in learner.parameters.values() if p.requires_grad),
         }
+        check_trackers(learner.config.log_with or ())
+        if learner.config.hogwild.workers:
+            check_hogwild(learner, team)
+        facts["evaluation_seconds"] = _trial_evaluation(learner, team) if sizes else None
         with closing(make_feed(learner, team)) as feed:
             feed.open(None)
             facts |= _trial_steps(learner, feed, team)
     return facts | {"warnings": warnings}
+
+
+def _trial_evaluation(learner: Learner, team: Team) -> float:
+    """A sample of the evaluation, for its errors and its time."""
+    evaluator, criterion = Evaluator(learner, team), best_metric(learner.config)
+    evaluation = evaluator.run(0, sample=True)
+    if evaluation and criterion and criterion[0] not in evaluation.metrics:
+        raise UsageError(
+            f"best_metric names {criterion[0]}, but the evaluation gives: {', '.join(evaluation.metrics)}."
+        )
+    return evaluator.estimate
 
 
 def _trial_steps(learner: Learner, feed: Feed, team: Team) -> dict[str, Any]:
@@ -88,7 +107,7 @@ def _check_splitting(learner: Learner, share: Share, updater: Updater) -> None:
     indices = [index for micro in share.micro_batches for index in micro.indices]
     indices = indices[:: max(len(indices) // _SPLIT_EXAMPLES, 1)][:_SPLIT_EXAMPLES]
     dataset = share.dataset if is_stream(learner.data.train) else {index: share.dataset[index] for index in indices}
-    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in learner.model.modules()):
+    if learner.has_batch_norm:
         logger.info(
             "The model has BatchNorm, so its updates depend on the number of processes and the micro-batch size."
         )
@@ -108,7 +127,12 @@ def _check_splitting(learner: Learner, share: Share, updater: Updater) -> None:
             module.dropout = 0.0
         else:
             module.training = False
-    whole, split = gradient([indices]), gradient([[index] for index in indices])
+    try:
+        whole = gradient([indices])
+    except UsageError:  # a loss that has no gradient in evaluation mode
+        learner.model.training = True
+        whole = gradient([indices])
+    split = gradient([[index] for index in indices])
     tolerance = _SPLIT_TOLERANCE if all(p.itemsize >= 4 for p in learner.parameters.values()) else 0.1
     if (error := float((whole - split).norm() / whole.norm().clamp_min(1e-30))) > tolerance:
         logger.warning(

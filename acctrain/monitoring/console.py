@@ -99,7 +99,7 @@ def say_table(title: str, rows: Mapping[str, str]) -> None:
     say("\n".join([title, *(f"  {name:<10} {text}" for name, text in rows.items() if text)]))
 
 
-def say_outcome(result: Result, folder: RunFolder) -> None:
+def say_outcome(result: Result, folder: RunFolder, *, resumes: bool) -> None:
     """The last line: why the job stopped, where the model is, and how to go on."""
     why = _WHY[result.stop_reason] + (f" ({result.message})" if result.message else "")
     parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]
@@ -111,5 +111,6 @@ def say_outcome(result: Result, folder: RunFolder) -> None:
         of_step = f" of step {result.model_step}" if result.model_step != result.step else ""
         parts.append(f"The model{of_step} is in {folder.shown / 'model'}.")
     go_on = {"early_stopping": "patience", "time_budget": "time_budget"}.get(result.stop_reason, "epochs or steps")
-    parts.append("Run the same command to resume." if result.status == "paused" else f"To train on, raise {go_on}.")
+    again = "Run the same command to resume." if resumes else "To resume, run the same command without --resume false."
+    parts.append(again if result.status == "paused" else f"To train on, raise {go_on}.")
     say(" ".join(parts))

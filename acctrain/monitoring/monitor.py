@@ -64,19 +64,19 @@ class Monitor(Silent):
     ) -> None:
         super().__init__()
         self._learner, self._state, self._pacer, self._team = learner, state, pacer, team
-        self._history = History(folder.metrics, state.step)
         job = {"start_step": state.step, "start_elapsed": state.elapsed - pacer.clock.now(), "num_processes": team.size}
         self._journal = Journal(folder, earlier, job | {"device": team.device.type, "precision": learner.precision})
         name, run_id = recipe_name(learner.recipe), self._journal.values["id"]
+        self._rate: float | None = None
+        self._training = self._loading = self._waiting = 0.0
+        self._displayed = self._journaled = monotonic()
+        self._write_journal()  # before any other file, since it marks the folder as a run's
+        self._history = History(folder.metrics, state.step)
         self._own_trackers = [
             start_tracker(tracker, name, folder.trackers, run_id, state.step, settings)
             for tracker in learner.config.log_with or ()
         ]
         self._trackers = [*self._own_trackers, *team.accelerator.trackers]
-        self._rate: float | None = None
-        self._training = self._loading = self._waiting = 0.0
-        self._displayed = self._journaled = monotonic()
-        self._write_journal()
         say_table(f"Training {name} in {folder.shown}", self._summary())
         self._display = ProgressDisplay(pacer.plan.steps)
 
@@ -162,7 +162,7 @@ class Monitor(Silent):
             processes = f"{_count(workers, 'Hogwild worker')}, {'with' if config.hogwild.lock else 'without'} the lock"
         trained = sum(parameter.numel() for parameter in learner.parameters.values() if parameter.requires_grad)
         sets = {"training": learner.data.train} | {
-            name or "evaluation": data for name, data in learner.data._eval_sets.items()
+            name or "evaluation": data for name, data in learner.eval_sets.items()
         }
         sizes = [
             f"{size:,} {name}" if (size := size_of(data)) else f"streamed {name}"

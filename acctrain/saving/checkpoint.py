@@ -166,7 +166,8 @@ def _check_finite(name: str, tensor: Tensor, is_learned: bool) -> None:
     """A buffer may hold infinities on purpose, as a mask does."""
     if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
         extremes = torch.stack(tensor.aminmax())
-        if not extremes.isfinite().all() if is_learned else extremes.isnan().any():
+        flawed = ~extremes.isfinite() if is_learned else extremes.isnan()
+        if flawed.any():
             raise RunFailed(
                 f"There are non-finite values in {name}, so no checkpoint was written. Try a lower lr.", "non_finite"
             )

@@ -47,7 +47,7 @@ def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
     pairs = {name: (saved.get(name), current.get(name)) for name in _NOTABLE}
     pairs |= {f"recipe.{name}": (saved["recipe"].get(name, value), value) for name, value in current["recipe"].items()}
     if changes := [f"{name} ({old} before, {new} now)" for name, (old, new) in pairs.items() if old != new]:
-        logger.warning("Resuming with other settings: %s.", ", ".join(changes))
+        logger.warning("The settings differ from those that the run has had so far: %s.", ", ".join(changes))
 
 
 def _check(field: str, old: Any, new: Any) -> None:

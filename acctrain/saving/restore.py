@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from acctrain.core.state import RunState
-from acctrain.runtime.team import Team
 from acctrain.saving.checkpoint import STATE
-from acctrain.saving.identity import changed, check_identity, identity
+from acctrain.saving.identity import check_identity, identity
 from acctrain.saving.tensors import Shards, read_tree, restore
-from acctrain.training.feeds import Feed
 from acctrain.training.learner import Learner
 
 
@@ -21,14 +19,12 @@ def read_settings(checkpoint: Path) -> dict[str, Any]:
     return json.loads((checkpoint / STATE).read_bytes())["settings"]
 
 
-def load_checkpoint(checkpoint: Path, learner: Learner, team: Team, feed: Feed | None) -> RunState:
-    """Restore everything or, without a `feed`, only what evaluation and export need. Every process must call it."""
+def load_checkpoint(checkpoint: Path, learner: Learner, *, training: bool) -> tuple[RunState, dict[str, Any]]:
+    """Restore the learner; unless `training`, only what evaluation needs. Returns the run's state and its feed's."""
     summary = json.loads((checkpoint / STATE).read_bytes())
-    check_identity(summary["identity"], identity(learner), training=feed is not None)
+    check_identity(summary["identity"], identity(learner), training=training)
     state, tree = RunState.from_json(summary["run"]), read_tree(checkpoint)
-    if feed is not None:
-        if not team.on_main(lambda: feed.open(tree["feed"])):
-            raise changed("training data", " (if it varies on purpose, give Data a fingerprint from the start)")
+    if training:
         _load_optimizer(learner, tree["optimizer"], tree["initial groups"])
 
     weights = learner.parameters | learner.buffers()
@@ -46,7 +42,7 @@ def load_checkpoint(checkpoint: Path, learner: Learner, team: Team, feed: Feed |
     else:
         state.best, state.evaluations_since_best = None, 0
     learner.recipe.load_state_dict(copy.deepcopy(tree["recipe"]))
-    return state
+    return state, copy.deepcopy(tree["feed"])
 
 
 def _load_optimizer(learner: Learner, saved: dict[str, Any], initial_groups: list[dict[str, Any]]) -> None:

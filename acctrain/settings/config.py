@@ -31,14 +31,15 @@ class _Str(_Unset, str): ...
 class HogwildConfig:
     """Asynchronous training of one model in shared memory."""
 
-    workers: int = 0
+    workers: int = _Int(0)
     """Processes that update the shared model, each on its own clock. 0 trains synchronously."""
-    lock: bool = False
-    """Guard each update and each read of the weights with a lock."""
+    lock: bool | None = None
+    """Guard each update and each read of the weights with a lock. The default is no lock."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "workers", coerce("hogwild.workers", self.workers, int))
-        object.__setattr__(self, "lock", coerce("hogwild.lock", self.lock, bool))
+        if not isinstance(self.workers, _Unset):
+            object.__setattr__(self, "workers", coerce("hogwild.workers", self.workers, int))
+        object.__setattr__(self, "lock", coerce("hogwild.lock", self.lock, bool | None))
         if self.workers < 0:
             raise UsageError(f"hogwild.workers cannot be {self.workers}: it must be 0 or more.")
 
@@ -120,14 +121,10 @@ def make_config(values: Mapping[str, Any]) -> TrainConfig:
     return TrainConfig(**values)
 
 
-def given(config: TrainConfig) -> dict[str, Any]:
+def given(config: TrainConfig | HogwildConfig) -> dict[str, Any]:
     """The settings that somebody chose."""
-    values = {setting.name: getattr(config, setting.name) for setting in dataclasses.fields(config)}
-    return {
-        name: value
-        for name, value in values.items()
-        if value is not None and not isinstance(value, _Unset) and value != HogwildConfig()
-    }
+    values = {name: given(value) if name == "hogwild" else value for name, value in vars(config).items()}
+    return {name: value for name, value in values.items() if value is not None and not isinstance(value, _Unset)}
 
 
 def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,7 +137,9 @@ def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 def resolve(config: TrainConfig, recipe_defaults: Mapping[str, Any]) -> TrainConfig:
     """The settings that a run uses: the given ones, over the recipe's, over the trainer's."""
     trainers = {name: value for name, value in plain(TrainConfig()).items() if value is not None} | {"epochs": 1}
-    values = layered(layered(trainers, given(make_config(recipe_defaults))), given(config))
+    recipes, own = given(make_config(recipe_defaults)), given(config)
+    values = layered(layered(trainers, recipes), own)
+    values["hogwild"] = {"workers": 0, "lock": False} | recipes["hogwild"] | own["hogwild"]
     if values.get("best_metric", "none") != "none":
         values.setdefault("eval_every", "1epoch")
     elif config.patience:

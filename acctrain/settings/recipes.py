@@ -42,16 +42,19 @@ def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, An
 
 def _reference(cls: type, folder: Path) -> str:
     reference = f"{cls.__module__}:{cls.__qualname__}"
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if file and "." not in cls.__module__:
-        return f"{_plain(Path(file), folder)}:{cls.__qualname__}"
+    module = sys.modules.get(cls.__module__)
+    file = getattr(module, "__file__", None)
+    # Loading a recipe by path runs its file, which for a script is safe only behind a main guard.
+    own_file = file and "." not in cls.__module__ and getattr(module, cls.__name__, None) is cls
+    if own_file and (cls.__module__ != "__main__" or "__main__" in Path(str(file)).read_text(errors="replace")):
+        return f"{_plain(Path(str(file)), folder)}:{cls.__qualname__}"
     return {value: name for name, value in BUILT_IN.items()}.get(reference, reference)
 
 
 def _plain(value: Any, folder: Path) -> Any:
     if isinstance(value, enum.Enum):
         value = value.value
-    if isinstance(value, Path) or (type(value) is str and re.search(r"[/.]", value) and len(value) < 4096):
+    if isinstance(value, Path) or (type(value) is str and re.search(r"\w[/.]|[/.]\w", value) and len(value) < 4096):
         path = Path(os.path.abspath(value))
         if not (os.path.exists(path) or next(glob.iglob(str(path)), None)):
             return str(value)

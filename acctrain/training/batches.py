@@ -47,11 +47,13 @@ class Batcher:
     rank: int = 0
     processes: int = 1
     in_lockstep: bool = False  # whether all processes must make the same number of passes
+    in_pairs: bool = False  # whether a lone example is to be avoided, as for BatchNorm
 
     def share(self, dataset: Any, indices: Sequence[int], seed: int) -> Share:
         data, examples, lengths = self.data, None, None
         if data.length is None:
-            pieces = cut_evenly(len(indices), self.processes, self.micro_batch_size)
+            busy = min(self.processes, max(len(indices) // 2, 1)) if self.in_pairs else self.processes
+            pieces = cut_evenly(len(indices), busy, self.micro_batch_size)
         else:
             seed_generators(seed)
             examples = read(dataset, indices)

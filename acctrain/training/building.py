@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from acctrain.core.data import Data, size_of
+from acctrain.core.data import Data, eval_sets, size_of
 from acctrain.core.order import seed_generators
 from acctrain.core.recipe import Recipe
 from acctrain.errors import UsageError
@@ -42,9 +42,9 @@ def build(recipe: Recipe, given: TrainConfig, team: Team, deadline: float = math
 
 
 def _check(config: TrainConfig, data: Data, team: Team) -> None:
-    if best_metric(config) and not data._eval_sets:
+    if best_metric(config) and not eval_sets(data):
         raise UsageError("best_metric needs evaluation data. Return Data(train, eval=...), or set best_metric to none.")
-    sizes = team.gather([size_of(dataset) for dataset in (data.train, *data._eval_sets.values())])
+    sizes = team.gather([size_of(dataset) for dataset in (data.train, *eval_sets(data).values())])
     if any(other != sizes[0] for other in sizes):
         raise UsageError(
             f"build_data returned datasets of different sizes on different processes: {sizes}. "

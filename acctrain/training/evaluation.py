@@ -18,14 +18,14 @@ from acctrain.core.metrics import Gather, Totals
 from acctrain.core.order import derive, seed_generators
 from acctrain.core.state import Evaluation
 from acctrain.core.weights import evaluating
-from acctrain.errors import UsageError
+from acctrain.errors import Abandoned, UsageError
 from acctrain.runtime.team import Team
 from acctrain.training.batches import MicroBatch, Share
 from acctrain.training.learner import Learner
 from acctrain.training.prefetch import shares
 from acctrain.training.update import MemoryGuard
 
-_SAMPLE_SECONDS = 1.0
+_SAMPLE_SECONDS, _SAMPLE_BATCHES = 1.0, 3
 
 
 @dataclass
@@ -34,7 +34,6 @@ class _Part:
 
     totals: Totals = field(default_factory=Totals)
     rows: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=lambda: defaultdict(list))  # with their places
-    covered: float = 1.0  # the share of the set, which is less than all of it in a sample
 
 
 class Evaluator:
@@ -44,7 +43,7 @@ class Evaluator:
         self._batch_size = max(
             learner.config.batch_size, team.size * min(learner.config.micro_batch_size or 1, learner.config.batch_size)
         )
-        self._covered = 0.0
+        self._seconds_skipped = 0.0  # what the batches not yet scored would take
         self.estimate = 0.0  # of a whole evaluation's seconds, from the last one, however far it got
 
     def run(
@@ -54,47 +53,53 @@ class Evaluator:
 
         A `sample` only serves to set `estimate`, and ends early when the whole would take long.
         """
-        learner, team, sets = self._learner, self._team, self._learner.data._eval_sets
+        learner, team = self._learner, self._team
         team.broadcast(learner.buffers().values())
-        start, self._covered = monotonic(), 0.0
+        start, self._seconds_skipped = monotonic(), 0.0
 
-        def work() -> list[_Part] | None:
-            parts = [
-                self._score(name, dataset, _SAMPLE_SECONDS if sample else math.inf) for name, dataset in sets.items()
-            ]
-            return None if any(part is None for part in parts) else parts  # type: ignore[return-value]
+        def score_all() -> list[_Part]:
+            return [self._score(name, dataset, sample) for name, dataset in learner.eval_sets.items()]
+
+        def summarize() -> Evaluation:
+            evaluation = Evaluation(step, {}, {})
+            for name, *parts in zip(learner.eval_sets, *everyone, strict=True):
+                self._summarize(name, parts, evaluation)
+            return evaluation
 
         with learner.holding(best=best), evaluating(learner.model):
-            own = team.interrupts.attempt(work, seconds=seconds, grace=grace, interruptible=not learner.sharded)
-        everyone = team.gather((own, self._covered))
-        covered = min(covered for _, covered in everyone) / max(len(sets), 1)
+            own = team.interrupts.attempt(score_all, seconds=seconds, grace=grace, interruptible=not learner.sharded)
+        everyone, skipped = zip(*team.gather((own, self._seconds_skipped)), strict=True)
         evaluation = None
-        if all(parts is not None and all(part.covered == 1 for part in parts) for parts, _ in everyone):
-            evaluation = Evaluation(step, {}, {})
-            for name, *parts in zip(sets, *(parts or () for parts, _ in everyone), strict=True):
-                self._summarize(name, parts, evaluation)
-            evaluation = team.share(evaluation)
-        self.estimate = (monotonic() - start) / (covered or 0.5)
-        return evaluation
+        if None not in everyone and not any(skipped):
+            evaluation = team.interrupts.attempt(summarize, seconds=seconds - (monotonic() - start), grace=grace)
+            evaluation = evaluation if all(team.gather(evaluation is not None)) else None
+        spent = monotonic() - start
+        # Of work that was cut short with nothing to go by, all that is known is that it takes longer.
+        self.estimate = spent + (0.0 if evaluation else max(skipped) or spent)
+        return team.share(evaluation)
 
-    def _score(self, name: str, dataset: Any, seconds: float) -> _Part | None:
-        part, start, size, before = _Part(), monotonic(), size_of(dataset), self._covered
-        with closing(self._shares(name, dataset)) as batches:
-            for number, share in enumerate(batches):
+    def _score(self, name: str, dataset: Any, sample: bool) -> _Part:
+        part, start, size, before = _Part(), monotonic(), size_of(dataset), self._seconds_skipped
+        batches = math.ceil((size or 0) / self._batch_size)
+        with closing(self._shares(name, dataset)) as stream:
+            for number, share in enumerate(stream):
                 # A stream's batch is a dataset of its own, whose places count from 0.
                 self._add(part, share, 0 if size else number * self._batch_size)
                 self._team.pulse += 1
-                covered = min((number + 1) * self._batch_size / size, 1.0) if size else 0.0
-                self._covered = before + covered
-                overdue, enough = self._team.interrupts.overdue, 0 < covered < 1 and monotonic() - start > seconds
-                if self._learner.sharded:
-                    overdue, enough = map(any, zip(*self._team.gather((overdue, enough)), strict=True))
-                if overdue and covered < 1:
-                    return None
+                left = max(batches - number - 1, 0)
+                if number == 0:
+                    warm = monotonic()  # the first batch may have paid for compiling, or for starting workers
+                else:
+                    self._seconds_skipped = before + left * (monotonic() - warm) / number
+                enough = sample and left and number >= _SAMPLE_BATCHES - 1 and monotonic() - start > _SAMPLE_SECONDS
+                if self._learner.sharded:  # it cannot be interrupted, so all agree between batches
+                    overdue, enough = map(
+                        any, zip(*self._team.gather((self._team.interrupts.overdue, enough)), strict=True)
+                    )
+                    if overdue and (left or not size):
+                        raise Abandoned
                 if enough:
-                    part.covered = covered
-                    return part
-        self._covered = before + 1
+                    break
         return part
 
     def _shares(self, name: str, dataset: Any) -> Generator[Share, None, None]:

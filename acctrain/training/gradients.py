@@ -146,7 +146,9 @@ def _sum_of_squares(tensors: Sequence[Tensor]) -> float:
     if not tensors:
         return 0.0
     if not tensors[0].is_cpu:
-        return float(torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32)).double().square().sum())
+        return float(
+            torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32)).cpu().double().square().sum()
+        )
     total = 0.0
     for tensor in tensors:  # on a CPU, `dot` is several times faster than `norm`
         flat = tensor.reshape(-1) if tensor.itemsize >= 4 else tensor.reshape(-1).float()

@@ -84,7 +84,10 @@ class HogwildEngine:
         counters[_NEXT] = counters[_APPLIED] = applied = state.step
         counters[_UNTIL] = int(min(decision.until_step, state.step + most))
         for connection in self._workers:
-            self._talk(connection, lambda connection: connection.send((state.step, pace)))
+            self._talk(
+                connection,
+                lambda connection: connection.send((state.step, pace._replace(per_step=pace.per_step / workers))),
+            )
 
         updates: dict[int, Update] = {}
         running, start = set(self._workers), time.monotonic()
@@ -95,7 +98,9 @@ class HogwildEngine:
                 running.remove(ready)  # type: ignore[arg-type]
             now = time.monotonic()
             long_enough = now - start > _STRETCH_SECONDS and counters[_NEXT] - state.step >= least
-            if counters[_NEXT] > state.step and (long_enough or now - start > decision.seconds or self._wants_pause()):
+            if counters[_NEXT] > state.step and (
+                long_enough or now - start > decision.spare_seconds or self._wants_pause()
+            ):
                 counters[_UNTIL] = 0
             if counters[_APPLIED] != applied:
                 applied, heard = counters[_APPLIED], now

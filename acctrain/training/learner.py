@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from acctrain.core.data import Data
+from acctrain.core.data import Data, eval_sets
 from acctrain.core.ema import Ema
 from acctrain.core.metrics import Gather, Mean, read_scores
 from acctrain.core.order import seed_generators
@@ -28,10 +28,11 @@ class Learner:
     def __init__(self, recipe: Recipe, config: TrainConfig, data: Data, model: nn.Module, team: Team) -> None:
         """Every process must call it, with its own copy of the model. All then hold the main process's weights."""
         self.recipe, self.config, self.data, self.device = recipe, config, data, team.device
-        self.model = unwrap(model)
+        self.model, self.eval_sets = unwrap(model), eval_sets(data)
         self.precision = choose_precision(config.precision, team.accelerator.mixed_precision, self.device)
         self.sharded = wants_sharding(team.accelerator)
-        self.batcher = Batcher(data, config.micro_batch_size, team.rank, team.size, self.sharded)
+        self.has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+        self.batcher = Batcher(data, config.micro_batch_size, team.rank, team.size, self.sharded, self.has_batch_norm)
 
         shapes = team.gather([tuple(tensor.shape) for tensor in self.model.parameters()])
         if any(other != shapes[0] for other in shapes):

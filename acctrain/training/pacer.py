@@ -82,7 +82,7 @@ class Pacer:
         if earlier.get("jobs") and earlier["jobs"][-1]["num_processes"] == learner.batcher.processes:
             for name, seconds in earlier.get("costs", {}).items():
                 self.took(name, seconds)
-        if not learner.data._eval_sets:
+        if not learner.eval_sets:
             self.costs.evaluation = 0.0
         self._decided_at = clock.now()
         self._timings = 0
@@ -120,9 +120,8 @@ class Pacer:
         """Time the training since the last decision. A slow step counts at once, and then fades."""
         seconds = (self.clock.now() - self._decided_at) / rounds
         self._timings += 1
-        self.costs.step = (
-            max(seconds, 0.9 * self.costs.step + 0.1 * seconds) if self._timings > 2 else seconds
-        )  # but not a first one
+        remembered = 0.9 * self.costs.step + 0.1 * seconds if self._timings > 2 else 0.0  # a first step only warms up
+        self.costs.step = max(seconds, remembered)
 
     def took(self, name: str, seconds: float) -> None:
         """Time a "save", an "export" or an "evaluation"."""
@@ -150,7 +149,11 @@ def _plan(learner: Learner, steps_per_epoch: float, step: int, clock: JobClock, 
         if not (config.steps or config.time_budget):
             raise UsageError("A recipe without training data has no epochs. Give it steps or a time_budget.")
         epochs = math.inf
-    elif not is_stream(train) and config.epochs:
+    elif config.epochs and (not is_stream(train) or config.epochs % 1):
+        if steps_per_epoch == math.inf:
+            raise UsageError(
+                f"epochs cannot be {config.epochs} for a stream of unknown length. Give whole epochs, or steps."
+            )
         steps, epochs = min(steps, math.ceil(epochs * steps_per_epoch - 1e-9)), math.inf
     if min(steps, epochs * steps_per_epoch, budget_end) == math.inf and (
         config.schedule != "constant" or config.warmup
@@ -166,7 +169,7 @@ def _plan(learner: Learner, steps_per_epoch: float, step: int, clock: JobClock, 
         budget_end=budget_end,
         patience=config.patience or math.inf,
         log_every=Interval.parse(config.log_every),
-        eval_every=Interval.parse(config.eval_every if learner.data._eval_sets else None),
+        eval_every=Interval.parse(config.eval_every if learner.eval_sets else None),
         save_every=Interval.parse(config.save_every),
         picks_best=best_metric(config) is not None,
         first_step=step,

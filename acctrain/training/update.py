@@ -93,7 +93,15 @@ class Updater:
                 if micro.counts:
                     scores.append(score)
 
-        self._guard.run(passes, share.micro_batches, self._start_over)
+        try:
+            self._guard.run(passes, share.micro_batches, self._start_over)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise UsageError(
+                "BatchNorm cannot train on a lone example, and this batch leaves one. Choose a batch_size and a "
+                "micro_batch_size that leave no remainder of 1, or drop an example."
+            ) from error
         totals = Totals()
         for score in scores:
             totals.add_scores(score)
@@ -135,7 +143,7 @@ class Updater:
         if not self._learner.sharded and getattr(count, "is_cpu", True) and count == 0:
             return
         if not isinstance(total, torch.Tensor) or not total.requires_grad:
-            if count == 0:
+            if count == 0 and not self._learner.sharded:  # the others' backward passes would wait for this one
                 return
             raise UsageError(
                 "The loss does not depend on the model's parameters. Look for .item(), .detach() or no_grad."
