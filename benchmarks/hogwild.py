@@ -23,6 +23,7 @@ class Bags(acctrain.Recipe):
     """Synthetic text: 50 words out of 200,000, by a power law, labelled by a hidden linear rule."""
 
     def build_data(self) -> acctrain.Data:
+        torch.manual_seed(0)  # the same task whatever the run's seed
         words = (200_000 ** torch.rand(200_000, 50)).long() - 1
         rule = torch.randn(200_000, 10)
         return acctrain.Data(TensorDataset(words, F.embedding_bag(words, rule).argmax(1)))
@@ -41,8 +42,8 @@ class Bags(acctrain.Recipe):
 
 # A recipe, its settings, and the training loss to reach, as a mean over 100 updates.
 MODELS: dict[str, tuple[acctrain.Recipe, dict[str, Any], float]] = {
-    "sparse": (Bags(), {"steps": 2000, "lr": 1.0, "batch_size": 64}, 1.55),
-    "dense": (Digits(), {"steps": 1500, "lr": 2e-4, "batch_size": 64}, 0.06),
+    "sparse": (Bags(), {"steps": 4000, "lr": 1.0, "batch_size": 64}, 1.55),
+    "dense": (Digits(), {"steps": 2000, "lr": 2e-4, "batch_size": 64}, 0.06),
 }
 WAYS: dict[str, dict[str, Any]] = {
     "1 worker": {"workers": 1},

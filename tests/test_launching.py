@@ -105,7 +105,11 @@ def two_machines(how, folders, **settings):
         ]
 
     words = [TRAIN, TOY, *flags(output_dir="run", **PLAIN, **settings)]
-    with Job(*command(0), *words, cwd=folders[0]) as first, Job(*command(1), *words, cwd=folders[1]) as second:
+    (long := folders[0] / ("far" * 40)).mkdir()  # no Unix socket fits here, so the processes have only the network
+    with (
+        Job(*command(0), *words, cwd=folders[0], env={"TMPDIR": str(long)}) as first,
+        Job(*command(1), *words, cwd=folders[1]) as second,
+    ):
         return [(job.wait().code, job.output) for job in (first, second)]
 
 

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from acctrain.errors import RunFailed, UsageError
 from acctrain.runtime.connect import FOREVER
+from acctrain.runtime.exchange import Exchange, make_exchange
 from acctrain.runtime.interrupts import Interrupts
 
 T = TypeVar("T")
-
-_SLOT = 1024  # bytes; a step's report fits, so that gathering it is one collective
 
 
 class Team:
@@ -34,9 +33,8 @@ class Team:
         # Accelerate's "cpu:0" compares unequal to "cpu", and some libraries refuse it.
         self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
         self.interrupts = Interrupts()
-        self.control: Any
-        self.tensors: Any
-        self.control, self.tensors = _groups(dist.group.WORLD, self.device.type) if self.size > 1 else (None, None)
+        if self.size > 1:
+            self.control, self.tensors, self._exchange = _channels(dist.group.WORLD, self.device.type)
 
         # What the watchdog reads.
         self.pulse = 0
@@ -71,16 +69,8 @@ class Team:
         self.pulse += 1
         if self.size == 1:
             return [value]
-        message = pickle.dumps((value, self.interrupts.request))
-        slot = torch.frombuffer(
-            bytearray(message if len(message) <= _SLOT else b"").ljust(_SLOT, b"\0"), dtype=torch.uint8
-        )
-        slots = torch.empty(self.size, _SLOT, dtype=torch.uint8)
         with self.waiting():
-            dist.all_gather(list(slots), slot, group=self.control)
-            messages: list[Any] = [row.tobytes() for row in slots.numpy()]
-            if not all(message[0] for message in messages):  # no pickle starts with a zero: somebody's did not fit
-                dist.all_gather_object(messages, message, group=self.control)
+            messages = self._exchange(pickle.dumps((value, self.interrupts.request)))
         values, requests = zip(*map(pickle.loads, messages), strict=True)
         for request in filter(None, requests):
             self.interrupts.ask(request)
@@ -104,8 +94,8 @@ class Team:
         outermost, self.is_waiting, start = not self.is_waiting, True, monotonic()
         try:
             yield
-        except RuntimeError as error:
-            if "gloo" not in str(error) and not isinstance(error, dist.DistError):
+        except (RuntimeError, EOFError, ConnectionError) as error:
+            if isinstance(error, RuntimeError) and "gloo" not in str(error) and not isinstance(error, dist.DistError):
                 raise
             raise RunFailed(
                 "Another process of this job is gone: it may have been killed, as for lack of memory. "
@@ -135,10 +125,10 @@ class Team:
 
 
 @cache
-def _groups(_world: object, device_type: str) -> tuple[Any, Any]:
+def _channels(_world: object, device_type: str) -> tuple[Any, Any, Exchange]:
     """A group for objects and one for tensors. Objects go over gloo, which never makes the host wait for a GPU."""
     control = dist.new_group(backend="gloo", timeout=FOREVER)
-    return control, control if device_type == "cpu" else dist.new_group(timeout=FOREVER)
+    return control, control if device_type == "cpu" else dist.new_group(timeout=FOREVER), make_exchange(control)
 
 
 def _buckets(tensors: Iterable[Tensor], most_bytes: int = 64 << 20) -> Iterator[list[Tensor]]:

@@ -13,6 +13,7 @@ from acctrain.training.learner import Learner
 from acctrain.training.shared_sum import SharedSum
 
 _ALIGNMENT = 16
+_FEW = 1 << 14  # values; below this, the number of calls matters more than their speed
 
 
 class Gradients:
@@ -142,13 +143,12 @@ def squared_norm(parameters: Sequence[Tensor]) -> float:
     return _sum_of_squares(values)
 
 
-def _sum_of_squares(tensors: Sequence[Tensor]) -> float:
+def _sum_of_squares(tensors: list[Tensor]) -> float:
     if not tensors:
         return 0.0
-    if not tensors[0].is_cpu:
-        return float(
-            torch.stack(torch._foreach_norm(list(tensors), 2, dtype=torch.float32)).cpu().double().square().sum()
-        )
+    if not tensors[0].is_cpu or sum(map(Tensor.numel, tensors)) < _FEW:
+        norms = torch._foreach_norm([tensor if tensor.itemsize >= 4 else tensor.float() for tensor in tensors])
+        return sum(norm * norm for norm in torch.stack(norms).tolist())
     total = 0.0
     for tensor in tensors:  # on a CPU, `dot` is several times faster than `norm`
         flat = tensor.reshape(-1) if tensor.itemsize >= 4 else tensor.reshape(-1).float()

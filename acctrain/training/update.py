@@ -79,6 +79,10 @@ class Updater:
         self._learner, self._plan, self.gradients = learner, plan, gradients
         self._guard = MemoryGuard(learner)
         self._buffers: dict[str, torch.Tensor] = {}
+        # A fused optimizer divides as it goes, which saves a pass over the gradients.
+        fused = all(group.get("fused") for group in learner.optimizer.param_groups)
+        divides = fused and getattr(learner.optimizer, "_step_supports_amp_scaling", False) and not learner.sharded
+        self._divisor = torch.ones((), dtype=torch.float32, device=learner.device) if divides else None
 
     def accumulate(self, share: Share, loss_scale: float = 1.0) -> Totals:
         """Leave the gradient of this process's summed loss in the parameters."""
@@ -161,13 +165,8 @@ class Updater:
             for gradient in gradients:
                 (gradient.values() if gradient.is_sparse else gradient).div_(divisor)
             step_with_sparse(optimizer)
-        elif (
-            getattr(optimizer, "_step_supports_amp_scaling", False)
-            and all(g.get("fused") for g in optimizer.param_groups)
-            and not self._learner.sharded
-        ):
-            # A fused optimizer divides as it goes, which saves a pass over the gradients.
-            optimizer.grad_scale = torch.tensor(divisor, dtype=torch.float32, device=self._learner.device)  # type: ignore[attr-defined]
+        elif self._divisor is not None:
+            optimizer.grad_scale = self._divisor.fill_(divisor)  # type: ignore[attr-defined]
             try:
                 optimizer.step()
             finally:

@@ -23,7 +23,7 @@ class Table:
         self.columns = parts[0].columns
         self.plain_text = all(part.plain_text for part in parts)
         self._parts = [_align(part, parts[0]) for part in parts]
-        self._files = files
+        self.files = files
         self._options = options
 
     @cached_property
@@ -32,7 +32,7 @@ class Table:
         options = self._options
         reading = [self.columns, self.plain_text, options.encoding, options.header, options.split]
         digest = hashlib.sha256(json.dumps(reading).encode())
-        for path in self._files:
+        for path in self.files:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]
@@ -46,7 +46,7 @@ class Table:
         """The whole text of each file of a plain-text table, blank lines included."""
         if not self.plain_text:
             raise UsageError(f"{self.name} is a table ({list_columns(self.columns)}), but plain text is needed here.")
-        for path in self._files:
+        for path in self.files:
             with open_text(path, self._options) as file:
                 text = file.read()
             yield text

@@ -52,7 +52,7 @@ def predict(
     classifying = task["task"] == "text-classification"
     known = (*known_names(CLASSIFYING if classifying else GENERATING), *task["columns"].values())
     table = open_table(source, encoding=encoding, header=header, split="test", known=known, flag_prefix="--")
-    if output is not None and output.exists() and any(map(output.samefile, table._files)):
+    if output is not None and output.exists() and any(map(output.samefile, table.files)):
         raise UsageError(f"{output} is the input. Give --output another name.")
     given = {name.removesuffix("_column"): value for name, value in named_columns.items() if value is not None}
     columns = _find_columns(table, task["columns"], given, classifying)
