@@ -31,4 +31,6 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
-        raise UsageError(f'This needs {error.name}. In the acctrain checkout, run: pip install ".[{extra}]"') from None
+        raise UsageError(
+            f'This needs {error.name}. Run: pip install {error.name} (or, in a clone, pip install ".[{extra}]")'
+        ) from None

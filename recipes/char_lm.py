@@ -3,6 +3,7 @@
 acctrain train recipes/char_lm.py --recipe.path input.txt
 """
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,7 +108,7 @@ class CharLM(Recipe):
         ids = torch.from_numpy(known.searchsorted(codes))
         # A window holds one character more than the context: the target of its last position.
         train, valid = (part.unfold(0, self.context + 1, self.context) for part in (ids[:cut], ids[cut:]))
-        return Data(train, eval=valid)
+        return Data(train, eval=valid, fingerprint=hashlib.sha256(codes.tobytes()).hexdigest())
 
     def build_model(self) -> nn.Module:
         return GPT(len(self.vocabulary), self.context, self.width, self.layers, self.heads)

@@ -79,7 +79,7 @@ def test_a_run_finishes_over_three_jobs_and_a_failed_one_is_not_requeued(tmp_pat
             tmp_path / name,
             TOY,
             extra,
-            *flags(steps=260, recipe__dropout=0.2),
+            *flags(steps=230, recipe__dropout=0.2),
         )
     while slurm("squeue", "-h"):
         time.sleep(2)
@@ -89,5 +89,5 @@ def test_a_run_finishes_over_three_jobs_and_a_failed_one_is_not_requeued(tmp_pat
 
     assert jobs("run") == ["time_limit", "time_limit", "completed"]
     assert (len(jobs("failing")), result_of(tmp_path / "failing")["status"]) == (1, "failed")
-    fit(Toy(dropout=0.2), tmp_path / "unbroken", steps=260)
+    fit(Toy(dropout=0.2), tmp_path / "unbroken", steps=230)
     assert_identical(exported(tmp_path / "run"), exported(tmp_path / "unbroken"))

@@ -306,3 +306,13 @@ def test_only_a_dataset_name_goes_to_the_hub(table, tmp_path, monkeypatch):
 def test_reading_imports_nothing_heavy():
     code = "import sys, acctrain.recipes.tables; assert not {'torch', 'datasets', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_a_row_of_familiar_words_is_data_when_a_header_stands_above_it(table):
+    found = table("words.csv", "text,type,source\nfirst,a,b\nsecond,label,messages\n")
+    assert [row[0] for row in texts(found)] == ["first", "second"]
+
+
+def test_an_unquoted_comma_is_found_when_the_last_column_is_empty(table):
+    with pytest.raises(UsageError, match="line 3 has 4 fields"):
+        texts(table("notes.csv", "text,label,notes\nRefund,refund,\nHello, my card broke,card,\nLost,card,urgent\n"))

@@ -184,3 +184,10 @@ def test_bad_input_is_refused(read, rows, fields, message):
 def test_an_encoder_is_refused(read, tmp_path):
     with pytest.raises(UsageError, match="not a causal language model"):
         read(SUMS, model=save_encoder(tmp_path / "encoder", "roberta"))
+
+
+def test_contradictory_generation_settings_do_not_block_the_export(tmp_path):
+    folder = save_decoder(tmp_path / "base")
+    (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.5, "do_sample": false}')
+    recipe = CausalLM(model=folder, train=write_jsonl(tmp_path / "train.jsonl", [{"prompt": "a", "response": "b"}]))
+    assert acctrain.train(recipe, acctrain.TrainConfig(output_dir=tmp_path / "run", steps=1)).model_step == 1

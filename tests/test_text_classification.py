@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from sklearn.metrics import accuracy_score, f1_score
 from tiny_models import save_encoder, write_csv
 from transformers import pipeline
@@ -247,3 +248,24 @@ def test_only_the_output_layer_gets_the_higher_rate(read):
     rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
     for name, parameter in model.named_parameters():
         assert rates[parameter] == pytest.approx(3e-3 if name.startswith("classifier.") else 1e-4)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("prefixed", "lacks .* of the weights"), ("truncated", "Cannot load")])
+def test_weights_that_do_not_load_are_refused(tmp_path, fault, message):
+    folder = save_encoder(tmp_path / "model")
+    weights = tmp_path / "model/model.safetensors"
+    if fault == "prefixed":
+        save_file({f"module.{name}": value.clone() for name, value in load_file(weights).items()}, weights)
+    else:
+        weights.write_bytes(weights.read_bytes()[:-100])
+    recipe = TextClassification(model=folder, train=write_csv(tmp_path / "train.csv", [HEADER, ("a", "x"), ("b", "y")]))
+    recipe.build_data()
+    with pytest.raises(UsageError, match=message):
+        recipe.build_model()
+
+
+def test_an_export_never_takes_its_label_names_from_changed_data(read, tmp_path):
+    config = acctrain.TrainConfig(output_dir=tmp_path / "run", steps=1)
+    acctrain.train(read([("a", "card"), ("b", "refund")])[0], config)
+    with pytest.raises(UsageError, match="training data has changed"):
+        acctrain.Trainer(read([("a", "visa card"), ("b", "refund")])[0], config).save_model(tmp_path / "again")

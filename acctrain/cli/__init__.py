@@ -35,6 +35,9 @@ def main(words: Sequence[str] | None = None) -> int:
             _dispatch(list(words))
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (UsageError, RunFailed) as error:
         if not stay_quiet(error):
             say(f"error: {error}")

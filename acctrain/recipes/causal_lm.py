@@ -1,5 +1,6 @@
 """The `causal-lm` recipe."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from acctrain import Mean, UsageError
 from acctrain.recipes.tables import Table
@@ -21,6 +22,8 @@ from acctrain.recipes.text.columns import GENERATING, Columns, for_generating, k
 from acctrain.recipes.text.models import load_for_training, quietly
 from acctrain.recipes.text.passes import fp32_for_evaluation, packs_for_generating, summed_token_loss
 from acctrain.recipes.text.sequences import encode_chats, encode_documents, show_scored
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -66,7 +69,15 @@ class CausalLM(TextRecipe):
 
     def build_model(self) -> nn.Module:
         model = load_for_training(AutoModelForCausalLM, self.model, packed=packs_for_generating(self._config))
-        model.generation_config.eos_token_id = stop_tokens(model, self._tokenizer, chatting="text" not in self._columns)
+        ends = stop_tokens(model, self._tokenizer, chatting="text" not in self._columns)
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError:  # transformers loads such settings, but would refuse to save them after the training
+            log.warning(
+                "The generation settings of %s contradict each other, so the export gets plain ones.", self.model
+            )
+            model.generation_config = GenerationConfig.from_model_config(model.config)
+        model.generation_config.eos_token_id = ends
         if self.activation_checkpointing:
             # Newer releases of transformers have renamed it, and warn about the old name.
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

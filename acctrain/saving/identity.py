@@ -28,8 +28,8 @@ def identity(learner: Learner) -> dict[str, Any]:
 
 
 def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: bool) -> None:
-    """Refuse to mix two runs. To evaluate or export, only the model has to fit."""
-    for field in ("seed", "batch_size", "data size", "data fingerprint") if training else ():
+    """Refuse to mix two runs. To evaluate or export, the model has to fit, and any data that labels may come from."""
+    for field in (*(("seed", "batch_size", "data size") if training else ()), "data fingerprint"):
         _check(field, saved[field], current[field])
     for name in saved["model"] | current["model"]:
         _check(f"model shape, at {name},", saved["model"].get(name, "absent"), current["model"].get(name, "absent"))
@@ -38,9 +38,7 @@ def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: 
 
 
 def changed(field: str, detail: str = "") -> Refusal:
-    return Refusal(
-        f"Cannot resume: the {field} has changed since the checkpoint{detail}. Change it back. {START_AFRESH}"
-    )
+    return Refusal(f"The {field} has changed since the checkpoint{detail}. Change it back. {START_AFRESH}")
 
 
 def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:

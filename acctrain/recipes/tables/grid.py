@@ -35,9 +35,11 @@ def find_header(sample: Sequence[Sequence[str]], options: Options) -> int:
         return 0
     known = [options.count_known(cells) for cells in sample]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in sample]
-    best = known.index(max(known))
+    most = known.index(max(known))
+    # Familiar words occur in the data too, so an earlier row that has one and is as full comes first.
+    best = next((index for index in range(most) if known[index] and filled[index] >= filled[most]), most)
     # One familiar word could be a label in the data, so it counts only if every row above it is narrower.
-    if known[best] > 1 or (known[best] and all(count < filled[best] for count in filled[:best])):
+    if known[most] > 1 or (known[best] and all(count < filled[best] for count in filled[:best])):
         return best
     first_wide = next((index for index, count in enumerate(filled) if count > 1), 0)
     return first_wide if sum(count > 1 for count in filled) > len(filled) / 2 else 0
@@ -62,12 +64,16 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
     # Files that were joined end to end repeat their header.
     repeated = header[:width] if options.header and width > 1 and options.count_known(header) else None
 
+    # Where the last column can be empty, a stray delimiter pushes only an empty field off the end of its line.
+    widest = max(len(header), len(typical_row([row for _, row in sample[index:]])))
+    may_shift = unit == "line" and any(len(row) == widest and used_width(row) < width for _, row in sample[index + 1 :])
+
     def records() -> Cells:
         short = 0
         for position, row in islice(cells(), index + options.header, None):
             if len(row) > width:
-                if not is_blank(row[width:]):
-                    found = row[: used_width(row)]
+                if not is_blank(row[width:]) or (may_shift and len(row) > widest and used_width(row) == width):
+                    found = row[: max(used_width(row), width + 1)]
                     raise UsageError(
                         f"{name}, {unit} {position} has {len(found)} fields ({list_columns(found)}), "
                         f"but the table has {width} ({list_columns(columns)}). {too_wide}"

@@ -117,7 +117,9 @@ class TextRecipe(Recipe):
         (path / TASK_FILE).write_text(json.dumps(task, indent=2) + "\n")
 
     def _open(self, source: str, split: str) -> Table:
-        return open_table(source, encoding=self.encoding, header=self.header, split=split, known=self._KNOWN_COLUMNS)
+        named = [str(value) for field, value in vars(self).items() if field.endswith("_column") and value is not None]
+        known = [*self._KNOWN_COLUMNS, *(name for name in named if not name.isdigit())]
+        return open_table(source, encoding=self.encoding, header=self.header, split=split, known=known)
 
     def _load_tokenizer(self) -> None:
         self._config = load(AutoConfig, self.model)

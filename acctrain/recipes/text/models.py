@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 
 from acctrain import UsageError
@@ -46,7 +47,7 @@ def load(kind: Any, name: str, **options: Any) -> Any:
     try:
         with quietly():  # An exported adapter records this name, and must find its base from any working folder.
             return kind.from_pretrained(str(folder.absolute()) if folder.is_dir() else name, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot load the model {name!r}. Give the name of a Hugging Face model for this task, or a folder "
@@ -56,7 +57,17 @@ def load(kind: Any, name: str, **options: Any) -> Any:
 
 def load_for_training(kind: Any, name: str, *, packed: bool, **options: Any) -> Any:
     """The model with fp32 weights, whatever they were saved in."""
-    return fit_out(load(kind, name, dtype=torch.float32, **options), packed=packed).train()
+    model, report = load(kind, name, dtype=torch.float32, output_loading_info=True, **options)
+    # transformers fills in what it cannot load with random numbers. Only a classifier's own layers may start so.
+    unloaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if "id2label" in options:
+        unloaded = {key for key in unloaded if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key}
+    if unloaded:
+        raise UsageError(
+            f"The model {name!r} lacks {len(unloaded)} of the weights that this task needs, such as {min(unloaded)}. "
+            "Choose a model made for the task. If you saved this one, unwrap it from DDP and torch.compile first."
+        )
+    return fit_out(model, packed=packed).train()
 
 
 def fit_out(model: Any, *, packed: bool) -> Any:

@@ -51,6 +51,7 @@ def predict(
     task = json.loads((model_dir / TASK_FILE).read_text())
     classifying = task["task"] == "text-classification"
     known = (*known_names(CLASSIFYING if classifying else GENERATING), *task["columns"].values())
+    known += tuple(name for name in named_columns.values() if name and not name.isdigit())
     table = open_table(source, encoding=encoding, header=header, split="test", known=known, flag_prefix="--")
     if output is not None and output.exists() and any(map(output.samefile, table.files)):
         raise UsageError(f"{output} is the input. Give --output another name.")
@@ -134,7 +135,8 @@ def _generator(model_dir: Path, columns: Columns, max_new_tokens: int) -> Answer
         text = render(tokenizer, messages, row.where, prompt=True)
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def generate(prompts: list[list[int]], room: int) -> Iterator[str]:
+    def generate(prompts: list[list[int]], room: int) -> Iterator[tuple[str, bool]]:
+        """Each response, and whether it ended by itself."""
         inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
         with quietly():
             outputs = model.generate(
@@ -142,19 +144,24 @@ def _generator(model_dir: Path, columns: Columns, max_new_tokens: int) -> Answer
             )
         for output in outputs[:, inputs["input_ids"].shape[1] :].tolist():
             text = tokenizer.decode(list(takewhile(lambda token: token not in ends, output)), skip_special_tokens=True)
-            yield text if "text" in columns else text.strip()
+            yield text if "text" in columns else text.strip(), any(token in ends for token in output)
 
     def answer(rows: list[Row]) -> list[list[Any]]:
         answers: list[list[Any]] = [[None] for _ in rows]
         prompts = {index: ids for index, row in enumerate(rows) if 0 < len(ids := prompt_of(row)) < limit}
         unanswered = [row for index, row in enumerate(rows) if index not in prompts]
         _warn(unanswered, f"blank or beyond the model's {limit} tokens, so left without a response")
+        cut_off: list[Row] = []
         for batch in _similar_lengths(prompts, _GENERATED_AT_ONCE):
             # A prompt near the model's limit has less room to answer in, and must not shorten its neighbours.
             for room, group in groupby(batch, lambda index: min(max_new_tokens, limit - len(prompts[index]))):
                 indices = list(group)
-                for index, text in zip(indices, generate([prompts[index] for index in indices], room), strict=True):
+                for index, (text, ended) in zip(
+                    indices, generate([prompts[index] for index in indices], room), strict=True
+                ):
                     answers[index] = [text]
+                    cut_off += [] if ended else [rows[index]]
+        _warn(cut_off, "the response was cut off by --max-new-tokens or the model's limit")
         return answers
 
     return answer
