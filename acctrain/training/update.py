@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from acctrain.core.metrics import Gather, Mean, Totals
+from acctrain.core.metrics import Mean, Totals
 from acctrain.core.schedule import rate_factor
 from acctrain.core.stopping import Plan
 from acctrain.core.weights import local
@@ -87,15 +87,15 @@ class Updater:
     def accumulate(self, share: Share, loss_scale: float = 1.0) -> Totals:
         """Leave the gradient of this process's summed loss in the parameters."""
         learner = self._learner
-        scores: list[dict[str, Mean | Gather]] = []
+        scores: list[dict[str, Mean]] = []
 
         def passes(micro_batches: Iterable[MicroBatch]) -> None:
             scores.clear()
             for micro in micro_batches:
                 score = learner.score(share.dataset, micro)
                 self._backward(score["loss"], loss_scale if micro.counts else 0.0)  # type: ignore[arg-type]
-                if micro.counts:
-                    scores.append(score)
+                if micro.counts:  # a Gather may hold logits, which would pile up over the passes
+                    scores.append({name: value for name, value in score.items() if isinstance(value, Mean)})
 
         try:
             self._guard.run(passes, share.micro_batches, self._start_over)
