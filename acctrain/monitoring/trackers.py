@@ -15,9 +15,7 @@ def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         if name not in map(str, get_available_trackers()):
             command = (
-                'pip install ".[tensorboard]" in the acctrain clone'
-                if name == "tensorboard"
-                else f"pip install {name}"
+                'pip install ".[tensorboard]" in the acctrain clone' if name == "tensorboard" else f"pip install {name}"
             )
             raise UsageError(f"log_with names {name}, which is not installed. Run: {command}")
 
