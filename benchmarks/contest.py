@@ -73,7 +73,12 @@ class Trial:
         callback = acctrain.Callback()
         callback.on_step = on_step
         config = acctrain.TrainConfig(
-            output_dir=self.folder / "run", seed=self.seed, epochs=2, batch_size=batch_size, precision="bf16"
+            output_dir=self.folder / "run",
+            seed=self.seed,
+            epochs=2,
+            batch_size=batch_size,
+            precision="bf16",
+            save_every="never",
         )
         acctrain.Trainer(recipe, config, callbacks=[callback]).fit()
 

@@ -64,7 +64,7 @@ CONTENDERS = {
     "trl-1x8-malloc": Contender(partial(peer, micro_batch=1), 1, 3, KEEP_MEMORY),
     "trl-2x4-malloc": Contender(partial(peer, micro_batch=2), 1, 3, KEEP_MEMORY),
     "trl-2x4-flat-malloc": Contender(
-        partial(peer, micro_batch=2, padding_free=True, max_length=None), 1, 3, KEEP_MEMORY
+        partial(peer, micro_batch=2, padding_free=True, max_length=None), 2, 4, KEEP_MEMORY
     ),
     "trl-2x4-rebalance-malloc": Contender(
         partial(peer, micro_batch=2, train_sampling_strategy="batch_rebalance"), 2, 4, KEEP_MEMORY
