@@ -8,7 +8,7 @@ from pathlib import Path
 from acctrain.cli.settings import from_values
 from acctrain.errors import UsageError
 from acctrain.folder import atomic
-from acctrain.folder.result import Result, write_result
+from acctrain.folder.result import write_result
 from acctrain.folder.run import RunFolder
 
 
@@ -55,6 +55,5 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
     state, _ = load_checkpoint(checkpoint, learner, training=False)
     export_model(learner, team, output or folder.model, merged_into if output else atomic.new_folder)
     step, metrics = (state.best.step, state.best.metrics) if state.best else (state.step, {})
-    exported = Result(status="paused", stop_reason="", step=step, num_processes=1, metrics=metrics, model_step=step)
-    write_card(output or folder.model, settings, size_of(learner.data.train), exported)
+    write_card(output or folder.model, settings, size_of(learner.data.train), step, metrics)
     return step

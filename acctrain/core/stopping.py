@@ -34,8 +34,13 @@ class Plan:
     def has_deadline(self) -> bool:
         return min(self.limit, self.budget_end) < math.inf
 
+    @property
+    def length(self) -> float:
+        """The steps that the schedule spans."""
+        return min(self.steps, self.epochs * self.steps_per_epoch)
+
     def progress(self, step: int, budget_used: float) -> float:
-        return max(step / min(self.steps, self.epochs * self.steps_per_epoch), budget_used)
+        return max(step / self.length, budget_used)
 
 
 @dataclass

@@ -43,6 +43,18 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def laid_out_like(memory: Tensor, tensor: Tensor) -> Tensor:
+    """A view of flat `memory` with the shape and order of `tensor`. Fused optimizers need their tensors to match."""
+    return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+
+def sparse_tables(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    """The embeddings whose gradients are sparse."""
+    return [
+        module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    ]
+
+
 def checksum(tensor: Tensor) -> int:
     """A cheap, exact digest of a tensor's bits, the same on every device."""
     raw = local(tensor).contiguous().reshape(-1).view(torch.uint8)

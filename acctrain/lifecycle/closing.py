@@ -108,7 +108,7 @@ def _record(run: Run, stop_reason: str, evaluation: Evaluation | None, dropped: 
         if evaluation and evaluation.tables:
             atomic.write_json(folder.tables, evaluation.tables)
         if model_step is not None:
-            write_card(folder.model, run.settings, size_of(run.learner.data.train), result)
+            write_card(folder.model, run.settings, size_of(run.learner.data.train), model_step, result.metrics)
         run.monitor.stopped(stop_reason)
         write_result(folder.result, result)
     return result

@@ -10,13 +10,13 @@ from typing import Any
 
 from acctrain.core.state import Evaluation, RunState
 from acctrain.core.stopping import Decision
-from acctrain.errors import RunFailed, UsageError
+from acctrain.errors import RunFailed
 from acctrain.folder.run import RunFolder
 from acctrain.monitoring.monitor import Silent
 from acctrain.runtime.interrupts import Request
 from acctrain.runtime.team import Team
 from acctrain.saving.checkpoint import Checkpointer
-from acctrain.settings.config import best_metric
+from acctrain.settings.config import best_metric, unknown_best_metric
 from acctrain.training.evaluation import Evaluator
 from acctrain.training.feeds import Feed
 from acctrain.training.hogwild import HogwildEngine
@@ -147,7 +147,7 @@ class Run:
         (name, sign), state = criterion, self.state
         if name not in evaluation.metrics:
             self.save(background=False)  # a typing error must not cost the training so far
-            raise UsageError(f"best_metric names {name}, but the evaluation gives: {', '.join(evaluation.metrics)}.")
+            raise unknown_best_metric(name, evaluation.metrics)
         state.evaluations_since_best += 1
         if sign * evaluation.metrics[name] > (sign * state.best.metrics[name] if state.best else -math.inf):
             state.best, state.evaluations_since_best = evaluation, 0

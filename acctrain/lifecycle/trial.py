@@ -20,7 +20,7 @@ from acctrain.monitoring.trackers import check_trackers
 from acctrain.runtime.connect import connect
 from acctrain.runtime.cpu import reusing_memory
 from acctrain.runtime.team import Team
-from acctrain.settings.config import TrainConfig, best_metric
+from acctrain.settings.config import TrainConfig, best_metric, unknown_best_metric
 from acctrain.settings.units import parse_duration
 from acctrain.training.batches import MicroBatch, Share
 from acctrain.training.building import build
@@ -66,9 +66,7 @@ def _trial_evaluation(learner: Learner, team: Team) -> float:
     evaluator, criterion = Evaluator(learner, team), best_metric(learner.config)
     evaluation = evaluator.run(0, sample=True)
     if evaluation and criterion and criterion[0] not in evaluation.metrics:
-        raise UsageError(
-            f"best_metric names {criterion[0]}, but the evaluation gives: {', '.join(evaluation.metrics)}."
-        )
+        raise unknown_best_metric(criterion[0], evaluation.metrics)
     return evaluator.estimate
 
 
@@ -92,7 +90,7 @@ def _trial_steps(learner: Learner, feed: Feed, team: Team) -> dict[str, Any]:
 
     timed = seconds[1:] or seconds  # the first step warms up
     step = sum(timed) / len(timed)
-    steps = min(plan.steps, plan.epochs * plan.steps_per_epoch)
+    steps = plan.length
     total = min(steps * step, parse_duration(config.time_budget) if config.time_budget else math.inf)
     return {
         "first_loss": updates[0].totals.means().get("loss"),

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from acctrain.folder.atomic import write_text
-from acctrain.folder.result import Result, format_value
+from acctrain.folder.result import format_value
 
 _SETTINGS = (
     "epochs",
@@ -23,7 +23,9 @@ _SETTINGS = (
 )
 
 
-def write_card(model: Path, settings: dict[str, Any], examples: int | None, result: Result) -> None:
+def write_card(
+    model: Path, settings: dict[str, Any], examples: int | None, step: int, metrics: dict[str, float]
+) -> None:
     if not any((model / name).exists() for name in ("config.json", "adapter_config.json")):
         return
     # A card gets published, so it names files without the folders that they lay in.
@@ -40,14 +42,14 @@ def write_card(model: Path, settings: dict[str, Any], examples: int | None, resu
     sections = {
         "Recipe and data": recipe | {"training examples": examples},
         "Settings": {name: settings[name] for name in _SETTINGS},
-        "Metrics": {name: value for name, value in result.metrics.items() if name.startswith("eval/")},
+        "Metrics": {name: value for name, value in metrics.items() if name.startswith("eval/")},
     }
     lines = [
         "---",
         yaml.safe_dump(header).strip(),
         "---",
         "",
-        f"Trained with acctrain. These are the weights of step {result.model_step}.",
+        f"Trained with acctrain. These are the weights of step {step}.",
     ]
     for title, values in sections.items():
         if rows := [f"| {_text(name)} | {_text(value)} |" for name, value in values.items() if value is not None]:

@@ -166,6 +166,10 @@ def best_metric(config: TrainConfig) -> tuple[str, int] | None:
     return name, 1 if direction == "max" else -1
 
 
+def unknown_best_metric(name: str, metrics: Mapping[str, float]) -> UsageError:
+    return UsageError(f"best_metric names {name}, but the evaluation gives: {', '.join(metrics)}.")
+
+
 def _hogwild(value: Any) -> HogwildConfig:
     if isinstance(value, Mapping):
         check_names(value, ["workers", "lock"], "setting", "hogwild.")

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from acctrain.core.weights import local
+from acctrain.core.weights import laid_out_like, local, sparse_tables
 from acctrain.runtime.team import Team
 from acctrain.training.learner import Learner
 from acctrain.training.shared_sum import SharedSum
@@ -53,10 +53,7 @@ class SummedGradients(Gradients):
     def __init__(self, learner: Learner, team: Team) -> None:
         super().__init__(learner)
         self._team = team
-        embeddings = [
-            module for module in learner.model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        ]
-        self._sparse = [module.weight for module in embeddings if module.sparse]
+        self._sparse = [table.weight for table in sparse_tables(learner.model)]
         self._trainable: list[bool] = []
         self._views: dict[int, Tensor] = {}
         self._buffers: list[tuple[Tensor, SharedSum | None]] = []
@@ -111,10 +108,7 @@ class SummedGradients(Gradients):
             buffer = shared.own if shared else torch.empty(sum(sizes), dtype=dtype, device=self._team.device)
             self._buffers.append((buffer, shared))
             for (number, parameter), room in zip(members.items(), buffer.split(sizes), strict=True):
-                # Fused optimizers need a gradient that is laid out like its parameter.
-                self._views[number] = room.as_strided(
-                    parameter.shape, torch.empty_like(parameter, device="meta").stride()
-                )
+                self._views[number] = laid_out_like(room, parameter)
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._mark_used, number)))
 
     def _mark_used(self, number: int, _parameter: Tensor) -> None:

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from acctrain.core.weights import laid_out_like, sparse_tables
 from acctrain.training.learner import Learner, optimized
 
 
@@ -22,9 +23,7 @@ def share_learner(learner: Learner) -> list[Tensor]:
         if tensor.numel():
             # An anonymous mapping has no name, so nothing is left behind however the processes end.
             memory = torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype)
-            tensor.data = memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride()).copy_(
-                tensor.detach()
-            )
+            tensor.data = laid_out_like(memory, tensor).copy_(tensor.detach())
     return tensors
 
 
@@ -42,7 +41,7 @@ class GuardedWeights:
 
     def __init__(self, learner: Learner, lock: Any) -> None:
         self._lock = lock
-        tables = [m for m in learner.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
+        tables = sparse_tables(learner.model)
         for table in tables:  # too large to copy for each update, so the lock guards each look-up instead
             table.forward = self._guarded(table.forward)  # type: ignore[method-assign]
         in_place = {table.weight for table in tables}
