@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from acctrain.branches import ParallelBranches
-    from acctrain.core.callback import Callback
-    from acctrain.core.data import Data
-    from acctrain.core.metrics import Gather, Mean
-    from acctrain.core.recipe import Recipe
+    from acctrain.callback import Callback
+    from acctrain.config.settings import HogwildConfig, TrainConfig
+    from acctrain.data.datasets import Data
     from acctrain.errors import RunFailed, UsageError
     from acctrain.folder.result import Result
-    from acctrain.launching import launch, train
-    from acctrain.settings.config import HogwildConfig, TrainConfig
-    from acctrain.trainer import Trainer
+    from acctrain.metrics import Gather, Mean
+    from acctrain.recipe import Recipe
+    from acctrain.trainer import Trainer, launch, train
 
 __version__ = "1.0.0"
 
@@ -36,20 +35,20 @@ __all__ = [
 
 # Names load on first use, so that `acctrain status` and `--help` never pay for importing torch.
 _HOMES = {
-    "Callback": "core.callback",
-    "Data": "core.data",
-    "Gather": "core.metrics",
-    "HogwildConfig": "settings.config",
-    "Mean": "core.metrics",
+    "Callback": "callback",
+    "Data": "data.datasets",
+    "Gather": "metrics",
+    "HogwildConfig": "config.settings",
+    "Mean": "metrics",
     "ParallelBranches": "branches",
-    "Recipe": "core.recipe",
+    "Recipe": "recipe",
     "Result": "folder.result",
     "RunFailed": "errors",
-    "TrainConfig": "settings.config",
+    "TrainConfig": "config.settings",
     "Trainer": "trainer",
     "UsageError": "errors",
-    "launch": "launching",
-    "train": "launching",
+    "launch": "trainer",
+    "train": "trainer",
 }
 
 

@@ -23,26 +23,26 @@ class Saves(acctrain.Callback):
         self.seconds: dict[str, list[float]] = defaultdict(list)
 
     def on_step(self, trainer: Any, metrics: dict[str, float]) -> None:
-        run = trainer._run
+        job = trainer._job
         if trainer.step == 1:
             return
-        run.checkpointer.wait()  # for the warm-up, which a real run finishes long before its first save
+        job.writer.wait()  # for the warm-up, which a real run finishes long before its first save
 
         def plain() -> None:
             with (self.folder / f"plain-{trainer.step}.pt").open("wb") as file:
-                torch.save([trainer.model.state_dict(), run.learner.optimizer.state_dict()], file)
+                torch.save([trainer.model.state_dict(), job.state.optimizer.inner.state_dict()], file)
                 os.fsync(file.fileno())
 
         saves = {
-            "acctrain, in the background": lambda: run.save(background=True),
-            "acctrain, blocking": lambda: run.save(background=False),
+            "acctrain, in the background": lambda: job.save(background=True),
+            "acctrain, blocking": lambda: job.save(background=False),
             "torch.save and fsync": plain,
         }
         for name, save in saves.items():
             start = time.perf_counter()
             save()
             self.seconds[name].append(time.perf_counter() - start)
-            run.checkpointer.wait()
+            job.writer.wait()
 
 
 def main() -> None:

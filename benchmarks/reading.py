@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from acctrain.recipes.tables import open_table, write_table
+from acctrain.files import open_table, write_table
 
 COLUMNS = ["id", "text", "label"]
 

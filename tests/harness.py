@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "recipes" / "train.py"
 TOY = f"{ROOT / 'tests' / 'toys.py'}:Toy"
+TEST_FOLDERS = sorted({path.parent for path in (ROOT / "tests").rglob("test_*.py")})
 BIN = Path(sys.executable).parent
 TIMEOUT = 150
 
@@ -49,7 +50,7 @@ class Job:
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         self._seen = set()
         inherited = {key: value for key, value in os.environ.items() if key != "ACCELERATE_USE_CPU"}
-        ours = {"PYTHONPATH": str(ROOT / "tests")} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        ours = {"PYTHONPATH": os.pathsep.join(map(str, TEST_FOLDERS))} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
         self.started = time.monotonic()
         self.process = psutil.Popen(
             [str(word) for word in command],

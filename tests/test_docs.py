@@ -40,7 +40,7 @@ def test_the_commands_and_settings_are_valid(monkeypatch, name):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_and_named_tests_exist(name):
-    text, tests = PAGES[name].read_text(), "".join(path.read_text() for path in (ROOT / "tests").glob("*.py"))
+    text, tests = PAGES[name].read_text(), "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
         assert (path := PAGES[name].parent / target).exists(), target
         assert not anchor or anchor in [

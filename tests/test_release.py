@@ -21,7 +21,7 @@ import acctrain
 from acctrain.cli import main
 from acctrain.cli.parser import Parser
 from acctrain.cli.recipes import load_recipe_class
-from acctrain.core.order import derive, shuffled
+from acctrain.data.order import derive, shuffled
 
 STORED = Path(__file__).parent / "stored"
 RELEASED = STORED / "166c5db"

@@ -166,7 +166,7 @@ def plain_training(recipe, batches, *, lr, loss=None, max_grad_norm=1.0, seed=0)
 
 
 def batches_of(size, batch_size, steps, seed=0):
-    from acctrain.core.order import shuffled
+    from acctrain.data.order import shuffled
 
     epochs = [shuffled(seed, epoch, size, 0, size) for epoch in range(steps)]
     return [order[start : start + batch_size] for order in epochs for start in range(0, size, batch_size)][:steps]

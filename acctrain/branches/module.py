@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from acctrain.branches.crew import Crew
+from acctrain.branches.caller import WorkerGroup
 from acctrain.branches.state import Unsuited, attributes, is_ordinary, peek_seeds, run_seeded, same_objects, spend_seeds
 from acctrain.errors import UsageError
+from acctrain.launching.cpu import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +21,9 @@ logger = logging.getLogger(__name__)
 class _Runtime:
     """The part of a `ParallelBranches` that a copy or a pickle starts afresh."""
 
-    crew: Crew | None = None
+    group: WorkerGroup | None = None
     unsuited: bool = False
+    cores: int = field(default_factory=usable_cores)
     home: int = field(default_factory=os.getpid)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,25 +55,25 @@ class ParallelBranches(nn.ModuleList):
 
     def close(self) -> None:
         """End the workers now. It is never required, and the next call starts new ones."""
-        if self._runtime.crew:
-            self._runtime.crew.pool.close()
-        self._runtime.crew, self._runtime.unsuited = None, False
+        if self._runtime.group:
+            self._runtime.group.pool.close()
+        self._runtime.group, self._runtime.unsuited = None, False
 
     def _run(self, seeds: list[int], args: Any, kwargs: Any) -> tuple[list[Any], bool]:
         reason = None
-        if crew := self._crew():
+        if group := self._group():
             try:
-                return crew.forward(seeds, args, kwargs)
+                return group.forward(seeds, args, kwargs)
             except Unsuited as error:
                 reason = str(error)
         # A branch that raised in a worker raises again here, with a traceback that a debugger can enter.
         result = run_seeded(self, seeds, args, kwargs)
         if reason:
             logger.warning("ParallelBranches runs its branches one after another, because %s.", reason)
-            self._runtime.crew, self._runtime.unsuited = None, True
+            self._runtime.group, self._runtime.unsuited = None, True
         return result
 
-    def _crew(self) -> Crew | None:
+    def _group(self) -> WorkerGroup | None:
         """Workers that match the branches as they are now, or None for the plain loop."""
         runtime, size = self._runtime, min(len(self), self.workers or self._cores())
         if size < 2 or runtime.unsuited or not hasattr(os, "memfd_create"):
@@ -81,16 +83,16 @@ class ParallelBranches(nn.ModuleList):
             if _must_run_here(module):
                 return None
             inherited += [module, *module._parameters.values(), *attributes(module)[1]]
-        crew = runtime.crew
-        if not (crew and crew.pool.alive and len(crew.workers) == size and same_objects(crew.inherited, inherited)):
-            # The old crew is not closed: it lives on for any graph that still needs its backward pass.
-            runtime.crew = Crew(list(self), size, inherited)
-        return runtime.crew
+        group = runtime.group
+        if not (group and group.pool.alive and len(group.workers) == size and same_objects(group.inherited, inherited)):
+            # The old group is not closed: it lives on for any graph that still needs its backward pass.
+            runtime.group = WorkerGroup(list(self), size, inherited)
+        return runtime.group
 
     def _cores(self) -> int:
-        if self._runtime.home != os.getpid() or not hasattr(os, "sched_getaffinity"):
+        if self._runtime.home != os.getpid():
             return 1  # A forked copy, such as a Hogwild worker's, has siblings on the other cores.
-        return len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return self._runtime.cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _is_tracing() -> bool:

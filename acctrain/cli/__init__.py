@@ -9,9 +9,9 @@ from importlib import import_module
 from acctrain import __version__
 from acctrain.cli.parser import Parser
 from acctrain.errors import RunFailed, UsageError
-from acctrain.monitoring.console import say, showing_warnings
-from acctrain.runtime.launcher import declare_job, follow_launcher, launch_time
-from acctrain.runtime.reporting import stay_quiet
+from acctrain.launching.launcher import declare_job, follow_launcher, launch_time
+from acctrain.launching.reporting import stay_quiet
+from acctrain.monitor.console import say, showing_warnings
 
 _COMMANDS = {
     "train": "train a recipe, or resume its run",

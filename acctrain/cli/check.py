@@ -9,9 +9,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from acctrain.cli.settings import add_recipe_arguments, read_command_line
+from acctrain.config.units import format_duration
 from acctrain.folder.atomic import to_json
 from acctrain.folder.result import format_value
-from acctrain.settings.units import format_duration
 
 TAKES_A_RECIPE = True
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     command = read_command_line(args.parser, args.words)
-    from acctrain.lifecycle.trial import try_out
+    from acctrain.job.trial import try_out
 
     with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON
         facts = try_out(*command.build())

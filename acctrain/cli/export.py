@@ -5,11 +5,12 @@ import dataclasses
 from contextlib import nullcontext
 from pathlib import Path
 
+from acctrain.checkpoint.catalog import Catalog
 from acctrain.cli.settings import from_values
 from acctrain.errors import UsageError
 from acctrain.folder import atomic
+from acctrain.folder.layout import RunFolder
 from acctrain.folder.result import write_result
-from acctrain.folder.run import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(
             f"{folder.shown} is running, and its model/ is that job's. Give --output FOLDER, or stop the run."
         )
-    if not folder.list_checkpoints():
+    if not Catalog(folder).names():
         raise UsageError(f"{folder.shown} has no checkpoint yet, so there is nothing to export.")
     result = folder.read_result()
     if args.output is None and result and result.model_step is not None and folder.model.exists():
@@ -32,28 +33,26 @@ def run(args: argparse.Namespace) -> None:
     with nullcontext() if args.output else folder.claimed():
         step = _export(folder, args.output, args)
         if result and not args.output:
-            write_result(folder.result, dataclasses.replace(result, model_step=step))
+            dropped = [name for name in result.dropped if name != "export"]
+            write_result(folder.result, dataclasses.replace(result, model_step=step, dropped=dropped))
     print(f"Exported the weights of step {step} to {args.output or folder.shown / 'model'}.")
 
 
 def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) -> int:
-    from acctrain.core.data import size_of
-    from acctrain.runtime.connect import connect
-    from acctrain.runtime.team import Team
-    from acctrain.saving.card import write_card
-    from acctrain.saving.export import export_model, merged_into
-    from acctrain.saving.restore import load_checkpoint, read_settings
-    from acctrain.training.building import build
+    from acctrain.data.datasets import size_of
+    from acctrain.export.card import write_card
+    from acctrain.export.model import export_model, merged_into
+    from acctrain.job.building import build
+    from acctrain.job.state import read_newest, restore
+    from acctrain.parallel.connect import connect
+    from acctrain.parallel.group import ProcessGroup
 
-    checkpoint = folder.newest_whole_checkpoint()
-    assert checkpoint is not None
-    settings = read_settings(checkpoint)
-    command = from_values(folder.read_config() or settings, args)
-    team = Team(connect(None))
-    learner = build(*command.build(), team)
-    assert learner is not None
-    state, _ = load_checkpoint(checkpoint, learner, training=False)
-    export_model(learner, team, output or folder.model, merged_into if output else atomic.new_folder)
-    step, metrics = (state.best.step, state.best.metrics) if state.best else (state.step, {})
-    write_card(output or folder.model, settings, size_of(learner.data.train), step, metrics)
+    saved = read_newest(Catalog(folder), group := ProcessGroup(connect(None)))
+    assert saved is not None
+    state = build(*from_values(folder.read_config() or saved["settings"], args).build(), group)
+    assert state is not None
+    progress, best = restore(saved, state, training=False), state.best.evaluation
+    export_model(state, output or folder.model, merged_into if output else atomic.new_folder)
+    step, metrics = (best.step, best.metrics) if best else (progress.step, {})
+    write_card(output or folder.model, saved["settings"], size_of(state.data.train), step, metrics)
     return step

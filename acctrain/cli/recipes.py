@@ -10,14 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, get_type_hints
 
+from acctrain.config.fields import check_names, coerce
+from acctrain.config.recipes import BUILT_IN, SCRIPT
 from acctrain.errors import UsageError
-from acctrain.settings.fields import check_names, coerce
-from acctrain.settings.recipes import BUILT_IN
 
 
 def load_recipe_class(reference: str) -> Any:
     """The class behind a built-in name, `file.py[:Class]` or `module:Class`."""
-    if reference.startswith(("__main__:", "acctrain.core.")):
+    if reference.startswith(("__main__:", SCRIPT)):
         raise UsageError(
             "This run's recipe lives in a notebook, or in a script that importing would run. "
             "Use a Trainer there: it has fit() and save_model(path)."
@@ -29,7 +29,7 @@ def load_recipe_class(reference: str) -> Any:
         )
     module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
 
-    from acctrain.core.recipe import Recipe
+    from acctrain.recipe import Recipe
 
     found = {
         key: cls

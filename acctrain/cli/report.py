@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from acctrain.report import write_report
+from acctrain.monitor.report import write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

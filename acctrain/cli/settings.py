@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from acctrain.cli.recipes import flag, is_required, load_recipe_class, make_recipe, recipe_fields
+from acctrain.config.fields import check_names, field_help
+from acctrain.config.recipes import BUILT_IN
+from acctrain.config.settings import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
 from acctrain.errors import UsageError
-from acctrain.settings.config import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
-from acctrain.settings.fields import check_names, field_help
-from acctrain.settings.recipes import BUILT_IN
 
 _GROUPS = ("recipe", "hogwild")
 

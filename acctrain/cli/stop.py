@@ -3,7 +3,7 @@
 import argparse
 
 from acctrain.errors import UsageError
-from acctrain.folder.run import RunFolder
+from acctrain.folder.layout import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import time
 
 from acctrain.cli.settings import CommandLine, add_recipe_arguments, read_command_line
-from acctrain.runtime.launcher import job_start
+from acctrain.launching.launcher import job_start
 
 TAKES_A_RECIPE = True
 
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     if command.options.processes in (None, 1):
         _train(command)
     else:
-        from acctrain.runtime.elastic import run_on_processes
+        from acctrain.launching.elastic import run_on_processes
 
         run_on_processes(_train, (command,), command.options.processes, job_start() or time.monotonic())
 

@@ -1,4 +1,7 @@
-"""One job at a time in a folder. The kernel holds the lock, so that of a dead job blocks nobody."""
+"""One job at a time in a folder. The kernel holds the lock, so that of a dead job blocks nobody.
+
+filelock is not used, because it cannot ask whether a lock is held without write access, as `acctrain status` must.
+"""
 
 import fcntl
 import logging

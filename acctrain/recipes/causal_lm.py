@@ -12,7 +12,7 @@ from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from acctrain import Mean, UsageError
-from acctrain.recipes.tables import Table
+from acctrain.files import Table
 from acctrain.recipes.text import lora
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 from acctrain import Gather, Mean, TrainConfig, UsageError
-from acctrain.recipes.tables import Table
+from acctrain.files import Table
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.cache import Notes, Record

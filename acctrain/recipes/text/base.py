@@ -12,7 +12,7 @@ import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
 from acctrain import Data, Recipe, UsageError, __version__
-from acctrain.recipes.tables import Table, open_table
+from acctrain.files import Table, open_table
 from acctrain.recipes.text.batches import Collator, token_count
 from acctrain.recipes.text.cache import Notes, Record, Tokens, cached_tokens, digest_of
 from acctrain.recipes.text.columns import Columns

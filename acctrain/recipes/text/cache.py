@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from acctrain import UsageError
-from acctrain.recipes import tables
+from acctrain import UsageError, files
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -152,7 +151,7 @@ def _write(path: Path, encode: Callable[[Notes], Iterable[list[Record]]]) -> Non
     notes = Notes()
     # The reader warns as it goes, and a later job that finds the cache reads nothing.
     listener = BufferingHandler(capacity=sys.maxsize)
-    reader_log = logging.getLogger(tables.__name__)
+    reader_log = logging.getLogger(files.__name__)
     reader_log.addHandler(listener)
     try:
         with draft.open("wb") as file:

@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.recipes.tables import Row
+from acctrain.files import Row
 from acctrain.recipes.text.columns import Columns
 
 Messages = list[dict[str, Any]]

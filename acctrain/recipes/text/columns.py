@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 
 from acctrain import UsageError
-from acctrain.recipes.tables import Table
+from acctrain.files import Table
 
 log = logging.getLogger(__name__)
 

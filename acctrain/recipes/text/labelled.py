@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from acctrain.recipes.tables import Row, Table
+from acctrain.files import Row, Table
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.cache import Notes, Record, digest_of, in_chunks
 from acctrain.recipes.text.columns import Columns

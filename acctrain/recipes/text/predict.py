@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from acctrain import UsageError
 from acctrain.errors import require
-from acctrain.recipes.tables import Row, Table, open_table, write_table
+from acctrain.files import Row, Table, open_table, write_table
 from acctrain.recipes.text.base import TASK_FILE
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.cache import in_chunks
@@ -63,7 +63,7 @@ def predict(
             answer = _classifier(model_dir, columns, task["max_length"])
         else:
             answer = _generator(model_dir, columns, max_new_tokens)
-        for chunk in in_chunks(table.rows(), lambda row: sum(len(str(value)) for value in row.values)):
+        for chunk in in_chunks(table.rows(blank=True), lambda row: sum(len(str(value)) for value in row.values)):
             yield from (row.values + added for row, added in zip(chunk, answer(chunk), strict=True))
 
     names = list(table.columns)

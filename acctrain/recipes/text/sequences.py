@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from acctrain.recipes.tables import Table
+from acctrain.files import Table
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.cache import Notes, Record, digest_of, in_chunks
 from acctrain.recipes.text.chat import Chat, Messages, messages_of, says_something

@@ -1,0 +1,52 @@
+"""The checkpoints of a run: which there are, which to resume from, and which to keep. It does not import torch."""
+
+import logging
+
+from acctrain.checkpoint import manifest
+from acctrain.checkpoint.store import open_store
+from acctrain.errors import Refusal
+from acctrain.folder.layout import CHECKPOINT, START_AFRESH, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+class Catalog:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.store = folder, open_store(folder)
+
+    def names(self) -> dict[int, str]:
+        """By step, oldest first."""
+        return dict(
+            sorted((int(found[1]), found[0]) for found in map(CHECKPOINT.fullmatch, self.store.list()) if found)
+        )
+
+    def newest_whole(self) -> str | None:
+        """The checkpoint to resume from. None only if the run has never had one."""
+        names = self.names().values()
+        for name in names:
+            manifest.check_format(self.store.get(name))
+        for name in reversed(names):
+            if (damage := manifest.find_damage(path := self.store.get(name))) is None:
+                return name
+            logger.warning("The checkpoint %s is damaged: %s. Looking for the one before.", path, damage)
+        if names or self.folder.read_journal().get("checkpoint"):
+            raise Refusal(
+                f"No whole checkpoint is left in {self.folder.shown}, so the run cannot resume. {START_AFRESH}"
+            )
+        return None
+
+    def discard_after(self, step: int) -> None:
+        """Move damaged checkpoints from beyond `step` aside, so that they never count among those kept."""
+        for later, name in self.names().items():
+            if later > step:
+                for earlier in [name for name in self.store.list() if name.startswith("damaged-")]:
+                    self.store.delete(earlier)
+                self.store.rename(name, f"damaged-{later:08d}")
+
+    def prune(self, keep: int) -> None:
+        for name in list(self.names().values())[:-keep]:
+            self.store.delete(name)

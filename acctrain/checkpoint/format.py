@@ -1,0 +1,48 @@
+"""Format 1: which file holds which entry of the named state.
+
+Entries named `run/...`, `identity` and `settings` are JSON, in `state.json`. The others are in a file for each rank.
+`torch.distributed.checkpoint` is not used, because its index is a pickle of torch's own classes.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from acctrain.checkpoint import manifest
+from acctrain.checkpoint.tensors import join_ranks
+from acctrain.folder.atomic import sync
+
+_SUMMARY, _RUN = "state.json", "run/"
+
+
+def split(entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The text of `state.json`, and the entries for this rank's file."""
+    tree = dict(entries)
+    summary = {"run": {name.removeprefix(_RUN): tree.pop(name) for name in entries if name.startswith(_RUN)}}
+    summary |= {name: tree.pop(name, None) for name in ("identity", "settings")}
+    return json.dumps(summary, default=str), tree
+
+
+def write_rank(folder: Path, rank: int, tree: dict[str, Any]) -> dict[str, Any]:
+    """Returns the file's line in the manifest."""
+    with (path := folder / f"rank-{rank:05d}.pt").open("wb") as file:
+        torch.save(tree, file)
+    sync(path)
+    return {path.name: manifest.describe(path)}
+
+
+def write_summary(folder: Path, summary: str, files: dict[str, Any]) -> None:
+    """Last of all, once the ranks' `files` are written."""
+    (folder / _SUMMARY).write_text(summary, encoding="utf-8")
+    manifest.write_manifest(folder, files | {_SUMMARY: manifest.describe(folder / _SUMMARY)})
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Every entry. Tensors are memory-mapped, so an owner copies what it keeps."""
+    summary = json.loads((folder / _SUMMARY).read_bytes())
+    run = {_RUN + name: value for name, value in summary.pop("run").items()}
+    files = sorted(folder.glob("rank-*.pt"))
+    return summary | run | join_ranks([torch.load(file, "cpu", mmap=True, weights_only=False) for file in files])

@@ -1,0 +1,40 @@
+"""What has to stay the same for a job to carry a run on."""
+
+import logging
+from typing import Any
+
+from acctrain.errors import Refusal
+from acctrain.folder.layout import START_AFRESH
+
+logger = logging.getLogger(__name__)
+
+# Changing one of these is allowed, but changes the result, so it is mentioned.
+_NOTABLE = ("lr", "weight_decay", "max_grad_norm", "schedule", "warmup", "ema_decay", "best_metric", "precision")
+
+
+def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: bool) -> None:
+    """Refuse to mix two runs. To evaluate or export, the model has to fit, and any data that labels may come from."""
+    for field in (*(("seed", "batch_size", "data size") if training else ()), "data fingerprint"):
+        _check(field, saved[field], current[field])
+    for name in saved["model"] | current["model"]:
+        _check(f"model shape, at {name},", saved["model"].get(name, "absent"), current["model"].get(name, "absent"))
+    for field in ("frozen weights", *(("optimizer",) if training else ())):
+        _check(field, saved[field], current[field])
+
+
+def changed(field: str, detail: str = "") -> Refusal:
+    return Refusal(f"The {field} has changed since the checkpoint{detail}. Change it back. {START_AFRESH}")
+
+
+def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    pairs = {name: (saved.get(name), current.get(name)) for name in _NOTABLE}
+    pairs |= {f"recipe.{name}": (saved["recipe"].get(name, value), value) for name, value in current["recipe"].items()}
+    if changes := [f"{name} ({old} before, {new} now)" for name, (old, new) in pairs.items() if old != new]:
+        logger.warning("The settings differ from those that the run has had so far: %s.", ", ".join(changes))
+
+
+def _check(field: str, old: Any, new: Any) -> None:
+    if old != new:
+        if field in ("data fingerprint", "frozen weights"):
+            raise changed("training data" if field == "data fingerprint" else "model under the trained weights")
+        raise changed(field, f" ({old} then, {new} now)")

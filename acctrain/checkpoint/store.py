@@ -1,0 +1,55 @@
+"""Where checkpoints are kept. To add a store, implement `Store`, and name it in `open_store`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from acctrain.folder import atomic
+from acctrain.folder.layout import RunFolder
+
+
+class Store(Protocol):
+    """Sets of files, by name. A set is there whole or not at all."""
+
+    def list(self) -> list[str]: ...
+
+    def put(self, name: str, *, commit: bool) -> AbstractContextManager[Path]:
+        """A local folder to fill. Several ranks may put into one set; one of them, the last to leave, commits it."""
+
+    def get(self, name: str) -> Path:
+        """A local folder that holds the files."""
+
+    def delete(self, name: str) -> None: ...
+
+    def rename(self, name: str, new_name: str) -> None: ...
+
+
+class LocalStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def list(self) -> list[str]:
+        return [path.name for path in self._root.glob("[!.]*")]
+
+    @contextmanager
+    def put(self, name: str, *, commit: bool) -> Iterator[Path]:
+        if commit:
+            with atomic.new_folder(self._root / name) as folder:
+                yield folder
+        else:
+            (folder := atomic.staging(self._root / name)).mkdir(parents=True, exist_ok=True)
+            yield folder
+
+    def get(self, name: str) -> Path:
+        return self._root / name
+
+    def delete(self, name: str) -> None:
+        atomic.remove_folder(self._root / name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self._root / name).rename(self._root / new_name)
+
+
+def open_store(folder: RunFolder) -> Store:
+    return LocalStore(folder.checkpoints)

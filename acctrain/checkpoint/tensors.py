@@ -1,0 +1,57 @@
+"""Nested tensors on their way to a checkpoint's files and back."""
+
+import copy
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acctrain.weights import Blocks, is_distributed, local
+
+_SHARD = "__shard__"  # the key under which a rank's rows of a distributed tensor stand
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A deep copy, with each tensor in a dict, list or tuple replaced."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_tensors(function, value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map_tensors(function, value) for value in tree)
+    return copy.deepcopy(tree)
+
+
+class Snapshots:
+    """Copies on the CPU that training cannot change. Their memory is reused: fresh pages cost more than a copy."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}
+
+    def take(self, tree: Any, copied: bool) -> Any:
+        numbers = count()
+
+        def snapshot(tensor: Tensor) -> Any:
+            part = local(tensor)
+            if part.is_sparse:
+                part = part.to("cpu", copy=True)
+            elif copied or not part.is_cpu or part.untyped_storage().nbytes() > part.nbytes:
+                buffer = self._buffers.get(number := next(numbers))
+                if buffer is None or (buffer.shape, buffer.dtype) != (part.shape, part.dtype):
+                    buffer = self._buffers[number] = torch.empty(part.shape, dtype=part.dtype)
+                part = buffer.copy_(part)
+            return {_SHARD: part} if is_distributed(tensor) else part
+
+        return map_tensors(snapshot, tree)
+
+
+def join_ranks(trees: list[Any]) -> Any:
+    """One tree from those of all ranks, with `Blocks` wherever each held some rows."""
+    first = trees[0]
+    if type(first) is not dict:
+        return first
+    if _SHARD in first:
+        return Blocks(tree[_SHARD] for tree in trees)
+    return {key: join_ranks([tree[key] for tree in trees if key in tree]) for key in first}

@@ -1,0 +1,1 @@
+"""From datasets to micro-batches: the order of examples, cutting, streams and prefetching."""

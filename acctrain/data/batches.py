@@ -1,0 +1,88 @@
+"""From a batch's indices to this rank's micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset, default_collate
+
+from acctrain.data.cutting import assign, cost, cut_by_length, cut_evenly
+from acctrain.data.datasets import Data
+from acctrain.data.order import derive, seed_generators
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    indices: Sequence[int]
+    seed: int
+    examples: list[Any] | None = None  # when they have been read already
+    collated: Any = None
+    counts: bool = True  # False for a filler, which only keeps the ranks' collectives in step
+
+    def halves(self) -> list["MicroBatch"]:
+        middle = (len(self.indices) + 1) // 2
+        return [
+            MicroBatch(self.indices[part], derive(self.seed, number), self.examples and self.examples[part])
+            for number, part in enumerate((slice(middle), slice(middle, None)))
+        ]
+
+
+@dataclass(slots=True)
+class Batch:
+    """One rank's part of a batch."""
+
+    micro_batches: list[MicroBatch]
+    examples: int  # in the whole batch
+    dataset: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Every rank cuts a batch the same way, then keeps its own pieces."""
+
+    data: Data
+    micro_batch_size: int | None
+    rank: int = 0
+    processes: int = 1
+    in_lockstep: bool = False  # whether all ranks must make the same number of passes
+    in_pairs: bool = False  # whether a lone example is to be avoided, as for BatchNorm
+
+    def cut(self, dataset: Any, indices: Sequence[int], seed: int) -> Batch:
+        data, examples, lengths = self.data, None, None
+        if data.length is None:
+            busy = min(self.processes, max(len(indices) // 2, 1)) if self.in_pairs else self.processes
+            pieces = cut_evenly(len(indices), busy, self.micro_batch_size)
+        else:
+            seed_generators(seed)
+            examples = read(dataset, indices)
+            lengths = [max(int(data.length(example)), 1) for example in examples]
+            pieces = cut_by_length(lengths, self.processes, self.micro_batch_size, data.max_tokens, data.packed)
+
+        def micro_batch(piece: Sequence[int], counts: bool = True) -> MicroBatch:
+            own = examples and [examples[place] for place in piece]
+            return MicroBatch([indices[place] for place in piece], derive(seed, piece[0]), own, counts=counts)
+
+        if self.processes == 1:
+            return Batch([micro_batch(piece) for piece in pieces], len(indices), dataset)
+        assigned = assign([cost(piece, lengths, data.packed) for piece in pieces], self.processes)
+        own = [micro_batch(pieces[number]) for number in assigned[self.rank]]
+        if self.in_lockstep:
+            own += [micro_batch(pieces[-1], counts=False) for _ in range(max(map(len, assigned)) - len(own))]
+        return Batch(own, len(indices), dataset)
+
+    def collate(self, dataset: Any, micro: MicroBatch) -> Any:
+        if micro.collated is not None:
+            return micro.collated
+        if type(dataset) is TensorDataset and self.data.collate is None:  # one indexing, not one for each example
+            rows = torch.from_numpy(np.array(micro.indices))
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+        seed_generators(micro.seed + 1)  # so that augmentation is the same in a loader worker and after a resume
+        return (self.data.collate or default_collate)(micro.examples or read(dataset, micro.indices))
+
+
+def read(dataset: Any, indices: Sequence[int]) -> list[Any]:
+    if getitems := getattr(dataset, "__getitems__", None):
+        return getitems(list(indices))
+    return [dataset[index] for index in indices]

@@ -1,0 +1,174 @@
+"""Where each update's batch comes from: a dataset with an index, a stream, or a recipe's rollouts."""
+
+import copy
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping, Sized
+from itertools import count
+from time import monotonic
+from typing import Any
+
+from acctrain.config.settings import TrainConfig
+from acctrain.data.batches import Batch, Batcher, MicroBatch, read
+from acctrain.data.datasets import is_stream
+from acctrain.data.digest import digest
+from acctrain.data.order import derive, seed_generators, shuffled
+from acctrain.data.prefetch import prefetched
+from acctrain.data.stream import Stream
+from acctrain.errors import UsageError
+from acctrain.parallel.group import ProcessGroup
+
+_SAMPLE_SECONDS = 0.3
+
+
+class Loader:
+    steps_per_epoch: float = math.inf
+
+    def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
+        self._batcher, self._config, self._group, self._dataset = batcher, config, group, batcher.data.train
+        self._last: tuple[int, Batch] | None = None
+
+    def open(self, saved: Mapping[str, Any] | None) -> bool:
+        """On rank 0: start, or carry on from a checkpoint. False means that the data has changed."""
+        return self._open(saved and copy.deepcopy(saved["feed"]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"feed": self._position()}
+
+    def prepare(self) -> None:
+        """Get ready for `batch`. Every rank must call it."""
+
+    def batch(self, step: int) -> Batch:
+        """This rank's part. A step that is tried again gets the same."""
+        if self._last is None or self._last[0] != step:
+            self._last = None  # so that two batches are never held
+            self._last = step, self._load(step)
+        return self._last[1]
+
+    def advance(self, step: int) -> tuple[float, bool]:
+        """Move past the batch of `step`. Returns the epochs that lie behind, and whether the data has run out."""
+        return (step + 1) / self.steps_per_epoch, False
+
+    def close(self) -> None:
+        pass
+
+    def _open(self, saved: Any) -> bool:
+        return True
+
+    def _position(self) -> dict[str, Any]:
+        return {}
+
+    def _load(self, step: int) -> Batch:
+        raise NotImplementedError
+
+
+class IndexedLoader(Loader):
+    """A step's batch is a function of its number, so there is no position to save."""
+
+    def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
+        super().__init__(batcher, config, group)
+        self._size = len(self._dataset)
+        self.steps_per_epoch = self._steps = math.ceil(self._size / config.batch_size)
+        self._sample: dict[str, Any] = {}
+        self._ahead: Generator[Batch, None, None] | None = None
+
+    def close(self) -> None:
+        if self._ahead is not None:
+            self._ahead.close()
+
+    def _open(self, saved: Any) -> bool:
+        """Without a fingerprint, the data is known by a digest of as many examples as can be read in a moment."""
+        if self._batcher.data.fingerprint is not None:
+            return True
+        if saved is not None:
+            self._sample = saved
+            return not saved or self._digest(saved["examples"]) == saved["digest"]
+        examples, start = 8, monotonic()
+        sample = self._digest(examples)
+        if sample != self._digest(examples):  # the dataset draws random numbers of its own
+            return True
+        while examples < self._size and monotonic() - start < _SAMPLE_SECONDS / 4:
+            examples *= 4
+            sample = self._digest(examples)
+        self._sample = {"examples": examples, "digest": sample}
+        return True
+
+    def _position(self) -> dict[str, Any]:
+        return self._sample
+
+    def _load(self, step: int) -> Batch:
+        if not (workers := self._config.loader_workers):
+            return self._make(step)
+        if self._ahead is None:
+            self._ahead = prefetched(self._batcher, self._dataset, self._make, count(step), workers)
+        return next(self._ahead)
+
+    def _make(self, step: int) -> Batch:
+        seed, batch_size = self._config.seed, self._config.batch_size
+        epoch, number = divmod(step, self._steps)
+        indices = shuffled(seed, epoch, self._size, number * batch_size, min((number + 1) * batch_size, self._size))
+        return self._batcher.cut(self._dataset, indices, derive(seed, "step", step))
+
+    def _digest(self, examples: int) -> str:
+        seed_generators(0)
+        indices = shuffled(0, 0, self._size, 0, min(examples, self._size))
+        return digest(
+            [digest(read(self._dataset, indices[start : start + 32])) for start in range(0, len(indices), 32)]
+        )
+
+
+class StreamLoader(Loader):
+    """Rank 0 reads the stream and broadcasts each batch, so no rank can run dry before another."""
+
+    def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
+        super().__init__(batcher, config, group)
+        self._stream = Stream(self._dataset, config.batch_size, config.seed)
+        self._examples: list[Any] = []
+        if isinstance(self._dataset, Sized) and len(self._dataset):
+            self.steps_per_epoch = math.ceil(len(self._dataset) / config.batch_size)
+
+    def prepare(self) -> None:
+        self._examples = self._group.broadcast(self._stream.batch)
+
+    def advance(self, step: int) -> tuple[float, bool]:
+        if not self._group.is_main:
+            return 0.0, False
+        self._stream.advance()
+        return self._stream.epoch, not self._stream.batch
+
+    def _open(self, saved: Any) -> bool:
+        if not saved:
+            self._stream.start()
+            return saved is None
+        return self._stream.seek(saved) or self._batcher.data.fingerprint is not None
+
+    def _position(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def _load(self, step: int) -> Batch:
+        return self._batcher.cut(self._examples, range(len(self._examples)), derive(self._config.seed, "step", step))
+
+
+class RolloutLoader(Loader):
+    """Each rank makes its own batches with the current weights."""
+
+    def __init__(
+        self, batcher: Batcher, config: TrainConfig, group: ProcessGroup, rollouts: Callable[[int], Any]
+    ) -> None:
+        super().__init__(batcher, config, group)
+        self._start = rollouts
+        self._rollouts: Iterator[Any] | None = None
+
+    def _load(self, step: int) -> Batch:
+        seed = derive(self._config.seed, "rollouts", self._group.rank, step)  # workers of one rank never share a step
+        seed_generators(seed, self._group.device)
+        if self._rollouts is None:
+            self._rollouts = iter(self._start(seed))
+        if (collated := next(self._rollouts, None)) is None:
+            raise UsageError("rollouts() ended before the run did. Make it yield for as long as it is asked.")
+        return Batch([MicroBatch([0], seed + 1, collated=collated)], examples=self._group.size)
+
+
+def make_loader(batcher: Batcher, config: TrainConfig, group: ProcessGroup, rollouts: Callable[[int], Any]) -> Loader:
+    if batcher.data.train is None:
+        return RolloutLoader(batcher, config, group, rollouts)
+    return (StreamLoader if is_stream(batcher.data.train) else IndexedLoader)(batcher, config, group)

@@ -1,0 +1,50 @@
+"""Making batches ahead of time, in loader workers."""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from acctrain.data.batches import Batch, Batcher
+from acctrain.deadline.interrupts import deaf_children
+from acctrain.launching.cpu import die_with_parent
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(self, batcher: Batcher, make: Callable[[int], Batch]) -> None:
+        self._batcher, self._make = batcher, make
+
+    def __getitem__(self, key: int) -> Batch:
+        batch = self._make(key)
+        for micro in batch.micro_batches:
+            micro.collated, micro.examples = self._batcher.collate(batch.dataset, micro), None
+        batch.dataset = None
+        return batch
+
+
+def prefetched(
+    batcher: Batcher, dataset: Any, make: Callable[[int], Batch], keys: Iterable[int], workers: int
+) -> Generator[Batch, None, None]:
+    """`make(key)` for each key. Close the generator to end its workers."""
+    if not workers:
+        yield from map(make, keys)
+        return
+    loader = DataLoader(
+        _Batches(batcher, make),
+        batch_size=None,
+        sampler=keys,
+        collate_fn=lambda batch: batch,
+        num_workers=workers,
+        multiprocessing_context="fork",
+        worker_init_fn=lambda _: die_with_parent(),
+    )
+    with deaf_children():
+        loading: Any = iter(loader)
+    try:
+        for batch in loading:
+            batch.dataset = dataset
+            yield batch
+    finally:
+        loading._shutdown_workers()
+        for worker in loading._workers:  # one that is still busy cannot hear the loader's SIGTERM
+            worker.kill()

@@ -1,0 +1,1 @@
+"""Being gone in time: the clock, costs, signals, and what to do next. Nothing here knows of models."""

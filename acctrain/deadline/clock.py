@@ -1,0 +1,33 @@
+"""A job's time: since its launcher started, and until it has to be gone."""
+
+import math
+from time import monotonic
+
+from acctrain.config.units import Duration, format_duration, parse_duration
+from acctrain.deadline.costs import exit_margin
+from acctrain.deadline.slurm import slurm_seconds_left
+from acctrain.errors import UsageError
+
+
+class Clock:
+    def __init__(self, start: float | None, time_limit: Duration | None, *, asks_slurm: bool, exits: bool) -> None:
+        """`start` is a `time.monotonic()`. `exits` says that the process ends with the job, unlike a notebook."""
+        self._start = monotonic() if start is None else start
+        own = parse_duration(time_limit) if time_limit else math.inf
+        slurm = self.now() + slurm_seconds_left() if asks_slurm else math.inf
+        self.limit, self.source = (own, "time_limit") if own <= slurm else (slurm, "the Slurm job")
+        self.exit = exit_margin(self.now(), self.limit, exits=exits)
+
+    def now(self) -> float:
+        return monotonic() - self._start
+
+    def left(self) -> float:
+        """Seconds until the trainer has to return."""
+        return self.limit - self.exit - self.now()
+
+    def too_short(self, setting: str | None = None, work: str = "a single step") -> UsageError:
+        limit = setting or f"time limit ({self.source}, {format_duration(self.limit)})"
+        return UsageError(
+            f"The {limit} is too short for {work}: {format_duration(self.now())} of it had gone by the time that was "
+            "clear, start-up included, and saving and exiting need time too. Give it more; nothing was lost."
+        )

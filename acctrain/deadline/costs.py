@@ -1,0 +1,47 @@
+"""The seconds to set aside for each piece of work. Every margin of the deadline is here."""
+
+import math
+from dataclasses import dataclass, field
+
+_UNTIMED_DISK = 150e6  # bytes a second, until a write has been timed
+_SLACK = 1.3  # on what has been timed
+SIGNAL_GRACE = 1.5  # seconds that a step may run on after a signal; a launcher may kill us 5 s after it
+
+
+def exit_margin(startup: float, limit: float, *, exits: bool) -> float:
+    """Leaving Python and the launcher is slow where starting them was, as on a network file system."""
+    leaving = min(1.5 + 0.2 * startup, 10.0) if exits else 0.2
+    return leaving + (min(0.01 * limit, 30.0) if limit < math.inf else 0.0)
+
+
+def untimed_write(size: int) -> float:
+    return 0.2 + size / _UNTIMED_DISK
+
+
+@dataclass
+class Costs:
+    step: float = 0.0
+    save: float = 0.0
+    export: float = 0.0
+    exit: float = 0.0
+    evaluation: float | None = None  # None until it has been timed
+    timed: dict[str, float] = field(default_factory=dict)  # without margins, for the next job
+    steps_timed: int = 0
+
+    @property
+    def closing(self) -> float:
+        return self.save + self.export + self.exit
+
+    def stepped(self, seconds: float) -> None:
+        """A slow step counts at once, and then fades. The first only warms up."""
+        self.steps_timed += 1
+        self.step = max(seconds, 0.9 * self.step + 0.1 * seconds if self.steps_timed > 2 else 0.0)
+
+    def took(self, name: str, seconds: float) -> None:
+        """Time a "save", an "export" or an "evaluation"."""
+        self.timed[name] = seconds
+        setattr(self, name, _SLACK * seconds + 0.1)
+
+    def evaluation_may_fit(self, seconds: float) -> bool:
+        """An estimate can be wrong, so at the end of a job a long shot is tried."""
+        return self.timed.get("evaluation", 0.0) < 3 * seconds

@@ -1,0 +1,130 @@
+"""What to do next: a pure function of the plan, the progress, the costs and the time.
+
+Times are seconds since this job's launcher started.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from acctrain.config.units import Interval
+from acctrain.deadline.costs import Costs
+from acctrain.deadline.progress import EPSILON, Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The settings, in the units that decisions need. What does not apply is infinite."""
+
+    steps: float = math.inf
+    epochs: float = math.inf  # for streams; other data's epochs are counted in `steps`
+    steps_per_epoch: float = math.inf
+    limit: float = math.inf
+    budget_end: float = math.inf
+    log_every: Interval
+    eval_every: Interval
+    save_every: Interval
+    picks_best: bool = False
+    first_step: int = 0  # where this job took over
+    ready: float = 0.0  # when its start-up was over
+
+    @property
+    def has_deadline(self) -> bool:
+        return min(self.limit, self.budget_end) < math.inf
+
+    @property
+    def length(self) -> float:
+        """The steps that the schedule spans."""
+        return min(self.steps, self.epochs * self.steps_per_epoch)
+
+    def fraction_done(self, step: int, budget_used: float) -> float:
+        return max(step / self.length, budget_used)
+
+
+class Decision(NamedTuple):
+    action: Literal["train", "save", "evaluate", "drop evaluation", "time evaluation", "stop"]
+    stop_reason: str = ""
+    seconds: float = math.inf  # how long the action may take
+    # For a strategy that makes several updates at a time: the step to stop at, and how long it may go on starting them.
+    until_step: float = math.inf
+    spare_seconds: float = math.inf
+    # The time budget's schedule: how much of it lies behind, and how much more each update takes.
+    budget_used: float = 0.0
+    budget_per_step: float = 0.0
+
+
+def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: str | None, converged: bool) -> Decision:
+    """The next action. `request` is the reason of a pause that somebody has asked for."""
+    if reason := finish_reason(plan, progress, costs, now, converged):
+        return Decision("stop", reason)
+    if request:
+        return Decision("stop", request)
+
+    progressed = progress.step > plan.first_step
+    pause_at, anneal_by = pause_time(plan, costs), training_end(plan, costs)
+    if progressed and now + costs.step > pause_at:
+        return Decision("stop", "time_limit")
+    if progress.is_due(plan.save_every, progress.saved):
+        return Decision("save")
+    if progress.is_due(plan.eval_every, progress.evaluated):
+        return _evaluation(plan, costs, now, progressed)
+    if progressed and costs.evaluation is None and plan.has_deadline:
+        return Decision("time evaluation", seconds=(min(pause_at, anneal_by) - now) / 3)
+
+    # A job's first step may use the time meant for the export and the evaluation: each job must make progress.
+    seconds = plan.limit - now - (costs.closing if progressed else costs.save + costs.exit)
+    if seconds <= 0:
+        return Decision("stop", "time_limit")
+    events = (_next_due(plan, plan.eval_every, progress.step), _next_due(plan, plan.save_every, progress.step))
+    return Decision(
+        "train",
+        seconds=seconds,
+        until_step=min(plan.steps, *events),
+        spare_seconds=min(pause_at, anneal_by) - now - costs.step,
+    )
+
+
+def finish_reason(plan: Plan, progress: Progress, costs: Costs, now: float, converged: bool) -> str | None:
+    if converged:
+        return "early_stopping"
+    if progress.step >= plan.steps or progress.epochs >= plan.epochs or progress.exhausted:
+        return "completed"
+    if progress.budget_used >= 1 or now + costs.step > training_end(plan, costs):
+        return "time_budget"
+    return None
+
+
+def pause_time(plan: Plan, costs: Costs) -> float:
+    """When training has to end for the job to be gone in time. No evaluation may take half a job from training."""
+    evaluation = costs.evaluation or 0.0
+    return plan.limit - costs.closing - (evaluation if evaluation <= (plan.limit - plan.ready) / 2 else 0.0)
+
+
+def training_end(plan: Plan, costs: Costs) -> float:
+    """When training has to end for the run to be finished within its time budget."""
+    end = plan.budget_end
+    if end == math.inf:
+        return end
+    closing = costs.closing + min(costs.evaluation or 0.0, 0.8 * max(end - plan.ready, 0.0))
+    if end - plan.limit < 1.5 * (plan.ready + closing + costs.step):  # what would be left is too little for another job
+        end = min(end, plan.limit)
+    return end - closing
+
+
+def _evaluation(plan: Plan, costs: Costs, now: float, progressed: bool) -> Decision:
+    seconds = plan.limit - costs.closing - now - (0.0 if progressed else costs.step)
+    if costs.evaluation is None:
+        return Decision("evaluate", seconds=seconds if progressed else seconds / 2)
+    if now + costs.evaluation > training_end(plan, costs):  # the final one is about to follow
+        return Decision("drop evaluation")
+    if costs.evaluation <= seconds:
+        return Decision("evaluate", seconds=seconds)
+    # The choice of the best weights must not depend on pauses, so leave this evaluation to the next job if it fits one.
+    if plan.picks_best and progressed and costs.evaluation + costs.step < plan.limit - costs.closing - plan.ready:
+        return Decision("stop", "time_limit")
+    return Decision("drop evaluation")
+
+
+def _next_due(plan: Plan, interval: Interval, step: int) -> float:
+    every = interval.amount * {"steps": 1, "epochs": plan.steps_per_epoch}.get(interval.unit, math.inf)
+    return every if every == math.inf else math.ceil(((step + EPSILON) // every + 1) * every - EPSILON)

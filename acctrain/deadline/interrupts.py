@@ -1,0 +1,106 @@
+"""Requests to pause, and giving up work that a signal or the deadline leaves no time for."""
+
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import NamedTuple, TypeVar
+
+from acctrain.errors import Abandoned
+
+T = TypeVar("T")
+
+PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_NUDGE = signal.SIGURG  # ignored by default, so a late one does no harm
+
+
+class Request(NamedTuple):
+    stop_reason: str
+    message: str | None = None
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.request: Request | None = None
+        self._signalled_at = math.inf
+        self.attempts = 0  # every rank makes the same attempts in the same order, so this number names one
+        self.cutoff = math.inf
+        self.too_late = -1  # the attempt that rank 0's clock has ended
+        self._grace = math.inf
+        self._interruptible = False
+        self._error: Exception | None = None
+
+    def ask(self, request: Request) -> None:
+        """The first request stands, except that a signal is more urgent than any other."""
+        if request.stop_reason == "signal":
+            self.request, self._signalled_at = request, min(self._signalled_at, monotonic())
+        self.request = self.request or request
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """Turn signals into requests. A second signal means nothing more: launchers send two for one Ctrl-C."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [number for number in (*PAUSE_SIGNALS, _NUDGE) if not (under_nohup and number == signal.SIGHUP)]
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def attempt(self, work: Callable[[], T], *, seconds: float, grace: float, interruptible: bool = True) -> T | None:
+        """Run `work`, or return None if it outlasts `seconds`, or a signal by `grace`. Every rank must call it.
+
+        Only rank 0's `seconds` counts. Work that holds collectives cannot be interruptible, but may ask
+        `overdue` between them.
+        """
+        self.cutoff, self._grace = math.inf, grace
+        self.attempts += 1
+        self.cutoff = monotonic() + seconds
+        try:
+            try:
+                self._interruptible = interruptible
+                return None if interruptible and self.overdue else work()
+            finally:
+                self._interruptible = False
+        except Abandoned:
+            return None
+
+    @property
+    def signalled(self) -> bool:
+        return self._signalled_at < math.inf
+
+    @property
+    def overdue(self) -> bool:
+        return self.too_late == self.attempts or monotonic() >= self._signalled_at + self._grace
+
+    def nudge(self, error: Exception | None = None) -> None:
+        """From the watchdog's thread: make the main thread drop overdue work, or raise `error`."""
+        self._error = error
+        if error or (self._interruptible and self.overdue):
+            signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if number != _NUDGE:
+            self.ask(Request("signal", signal.Signals(number).name))
+        elif error := self._error:
+            self._error = None
+            raise error
+        elif self._interruptible and self.overdue:
+            self._interruptible = False
+            raise Abandoned
+
+
+@contextmanager
+def deaf_children() -> Iterator[None]:
+    """Processes forked in here never get a pause signal. Launchers send it to all, but we still need them."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)

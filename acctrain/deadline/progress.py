@@ -1,0 +1,78 @@
+"""How far a run has come, in steps, epochs and seconds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from acctrain.config.units import Interval
+
+EPSILON = 1e-9
+
+
+class Mark(NamedTuple):
+    """A moment of the run, in each unit that an interval can have."""
+
+    steps: int = 0
+    epochs: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass
+class Progress:
+    """Anyone may read it. Only its methods change it."""
+
+    step: int = 0
+    epochs: float = 0.0
+    exhausted: bool = False  # a stream that can be read only once has ended
+    elapsed: float = 0.0
+    budget: float | None = None
+    budget_used: float = 0.0  # the fraction of the time budget's schedule that lies behind
+    evaluated: Mark = field(default_factory=Mark)
+    saved: Mark = field(default_factory=Mark)
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.step, self.epochs, self.elapsed)
+
+    def is_due(self, interval: Interval, last: Mark) -> bool:
+        if interval.unit == "never" or self.step == last.steps:
+            return False
+        if interval.unit == "seconds":
+            return self.elapsed - last.seconds >= interval.amount
+        now, then = (self.step, last.steps) if interval.unit == "steps" else (self.epochs, last.epochs)
+        return (now + EPSILON) // interval.amount > (then + EPSILON) // interval.amount
+
+    def count_step(self, epochs: float, exhausted: bool = False) -> None:
+        self.step, self.epochs, self.exhausted = self.step + 1, epochs, exhausted
+
+    def count_time(self, elapsed: float) -> None:
+        self.elapsed = elapsed
+
+    def mark_evaluated(self) -> None:
+        self.evaluated = self.mark
+
+    def mark_saved(self) -> None:
+        self.saved = self.mark
+
+    def set_budget(self, budget: float | None) -> None:
+        """A larger budget than the last job's stretches the schedule."""
+        if budget != self.budget:
+            self.budget, self.budget_used = budget, min(self.budget_used, self.elapsed / (budget or math.inf))
+
+    def budget_used_after(self, seconds: float, seconds_left: float) -> float:
+        """What is left of the schedule is spread over the time that is left, so it never runs backwards."""
+        return self.budget_used + (1 - self.budget_used) * seconds / (seconds + max(seconds_left, EPSILON))
+
+    def spend_budget(self, seconds: float, seconds_left: float) -> None:
+        self.budget_used = self.budget_used_after(seconds, seconds_left) if self.step else 0.0
+
+    def end_budget(self) -> None:
+        self.budget_used = 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {f"run/{name}": value for name, value in vars(self).items()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        vars(self).update({name: saved[f"run/{name}"] for name in vars(self)})
+        self.evaluated, self.saved = Mark(*self.evaluated), Mark(*self.saved)

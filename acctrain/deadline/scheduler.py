@@ -1,0 +1,68 @@
+"""The scheduler of a job: it reads the clock, keeps the estimates, and asks `decide` what comes next."""
+
+import dataclasses
+import math
+
+from acctrain.deadline.clock import Clock
+from acctrain.deadline.costs import Costs
+from acctrain.deadline.decision import Decision, Plan, decide, finish_reason, pause_time, training_end
+from acctrain.deadline.progress import Progress
+
+
+class Scheduler:
+    """Only rank 0's is asked, so no two ranks can disagree."""
+
+    def __init__(self, plan: Plan, progress: Progress, costs: Costs, clock: Clock) -> None:
+        self.plan, self.progress, self.costs, self.clock = plan, progress, costs, clock
+        self._earlier_jobs = progress.elapsed
+        self._decided_at = self.tick()
+        self._first_fraction = self.fraction_done
+
+    @property
+    def fraction_done(self) -> float:
+        return min(self.plan.fraction_done(self.progress.step, self.progress.budget_used), 1.0)
+
+    @property
+    def progressed(self) -> bool:
+        """Whether this job has made an update."""
+        return self.progress.step > self.plan.first_step
+
+    def tick(self) -> float:
+        now = self.clock.now()
+        self.progress.count_time(self._earlier_jobs + now)
+        return now
+
+    def next(self, request: str | None, *, saving: bool, converged: bool) -> Decision:
+        progress, now = self.progress, self.tick()
+        seconds, self._decided_at = now - self._decided_at, now
+        # A checkpoint that is still being written has to land before the last one can start.
+        costs = dataclasses.replace(self.costs, save=2 * self.costs.save) if saving else self.costs
+        if not progress.budget:
+            return decide(self.plan, progress, costs, now, request, converged)
+        left = training_end(self.plan, costs) - now
+        progress.spend_budget(seconds, left)
+        per_step = progress.budget_used_after(max(costs.step, 1e-3), left) - progress.budget_used
+        decision = decide(self.plan, progress, costs, now, request, converged)
+        return decision._replace(budget_used=progress.budget_used, budget_per_step=per_step)
+
+    def stepped(self, steps_in_turn: float) -> None:
+        """Time the training since the last decision."""
+        self.costs.stepped((self.clock.now() - self._decided_at) / steps_in_turn)
+
+    def is_finished(self, *, converged: bool) -> bool:
+        return finish_reason(self.plan, self.progress, self.costs, self.clock.now(), converged) is not None
+
+    def will_save(self) -> bool:
+        """Whether this job is likely to last until a regular checkpoint."""
+        every = self.plan.save_every
+        return every.unit != "never" and (every.unit != "seconds" or self.seconds_left() > every.amount)
+
+    def evaluation_fits_a_job(self) -> bool:
+        return self.plan.ready + (self.costs.evaluation or 0.0) + self.costs.closing < self.plan.limit
+
+    def seconds_left(self) -> float:
+        """Of training in this job, at the speed so far."""
+        now, gained = self.clock.now(), self.fraction_done - self._first_fraction
+        by_length = (now - self.plan.ready) * (1 - self.fraction_done) / gained if gained > 0 else math.inf
+        by_time = min(pause_time(self.plan, self.costs), training_end(self.plan, self.costs)) - now
+        return max(min(by_length, by_time), 0.0)

@@ -1,0 +1,1 @@
+"""The model that a run is for, and its card."""

@@ -1,0 +1,92 @@
+"""Parquet files and Hugging Face datasets, read a batch at a time."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from acctrain.errors import UsageError
+from acctrain.files.rows import Options, Part
+
+BATCH_ROWS = 1024
+HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+
+
+def read_parquet(path: Path, options: Options) -> Part:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def refusal(error: Exception) -> UsageError:
+        return UsageError(f"{path} is not a readable Parquet file ({error}). Copy or write it again.")
+
+    def batches() -> Iterator[Any]:
+        try:
+            with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+                yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+        except (pa.ArrowException, OSError) as error:
+            raise refusal(error) from None
+
+    try:
+        return _read_batches(str(path), pq.read_schema(path), batches)
+    except (pa.ArrowException, OSError) as error:
+        raise refusal(error) from None
+
+
+def read_saved_dataset(folder: Path, split: str) -> tuple[Part, list[Path]]:
+    """Read what `save_to_disk` wrote. Returns the files that hold the data too."""
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"{folder} is not a complete saved dataset ({error}). Save it again.") from None
+    return _read_dataset(str(folder), loaded, split, f"Name one as {folder}/SPLIT.")
+
+
+def read_hub_dataset(name: str, config: str | None, split: str) -> tuple[Part, list[Path]]:
+    """Download a dataset, or take it from the cache. Returns the files that hold the data too."""
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, config)
+    except Exception as error:  # the network, the hub and the builders share no base class
+        raise UsageError(
+            f"There is no file or folder {name}, and it could not be loaded as a Hugging Face dataset "
+            f"(OWNER/NAME[:CONFIG][@SPLIT]): {error}"
+        ) from None
+    return _read_dataset(name, loaded, split, f"Name one as {name}{f':{config}' if config else ''}@SPLIT.")
+
+
+def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Part, list[Path]]:
+    if isinstance(dataset, dict):
+        # Held-out data goes by many names, but it never stands in for training data, nor the other way round.
+        wanted = (split, *HELD_OUT) if split in HELD_OUT else (split,)
+        found = next((key for key in wanted if key in dataset), None)
+        if found is None:
+            raise UsageError(f"{name} has no split {split!r}, only {', '.join(dataset)}. {advice}")
+        name, dataset = f"{name}, split {found!r}", dataset[found]
+    part = _read_batches(name, dataset.features.arrow_schema, lambda: dataset.with_format("arrow").iter(BATCH_ROWS))
+    files = [Path(entry["filename"]) for entry in dataset.cache_files]
+    class_names = [path for file in files[:1] if (path := file.with_name("dataset_info.json")).exists()]
+    return part, files + class_names
+
+
+def _read_batches(name: str, schema: Any, batches: Callable[[], Iterable[Any]]) -> Part:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    class_names = {
+        schema.names.index(column): dict(enumerate(feature["names"]))
+        for column, feature in features.items()
+        if column in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+
+    def records() -> Iterator[tuple[int, list[Any]]]:
+        position = 0
+        for batch in batches():
+            columns = [column.to_pylist() for column in batch.columns]
+            for index, names in class_names.items():
+                columns[index] = [names.get(label) for label in columns[index]]  # -1 means unlabelled
+            for values in zip(*columns, strict=True):
+                position += 1
+                yield position, list(values)
+
+    return Part(name, "row", [column.strip() for column in schema.names], records)

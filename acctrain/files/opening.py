@@ -1,0 +1,124 @@
+"""From what the user typed to the files behind it, and from each file to its reader."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from acctrain.errors import UsageError
+from acctrain.files.arrow import HELD_OUT, read_hub_dataset, read_parquet, read_saved_dataset
+from acctrain.files.delimited import read_delimited, read_text_or_delimited
+from acctrain.files.json_records import read_json
+from acctrain.files.rows import Options, Part, fold
+from acctrain.files.table import Table
+from acctrain.files.text import read_plain
+from acctrain.files.workbook import read_workbook
+
+TEXT_READERS: dict[str, Callable[[Path, Options], Part]] = {
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".tab": read_delimited,
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".txt": read_text_or_delimited,
+    ".md": read_plain,
+}
+READERS = {
+    **TEXT_READERS,
+    **{f"{suffix}.gz": reader for suffix, reader in TEXT_READERS.items()},
+    ".parquet": read_parquet,
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
+}
+HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+))?(?:@(?P<split>\w+))?")
+
+
+def open_table(
+    source: str | Path,
+    *,
+    encoding: str | None = None,
+    header: bool = True,
+    split: str = "train",
+    known: Collection[str] = (),
+    flag_prefix: str = "--recipe.",
+) -> Table:
+    """Open a file, a glob, a folder, a `save_to_disk` folder or a Hugging Face dataset.
+
+    `known` lists the column names that the caller will look for, which helps to find a header under a title.
+    `flag_prefix` is how messages spell the flags `encoding` and `header`.
+    """
+    options = Options(encoding, header, split, frozenset(map(fold, known)), flag_prefix)
+    name = str(source)
+    path = Path(os.path.expanduser(name))
+    try:
+        if not name.strip():
+            raise UsageError("The name of the data file is empty.")
+        if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+            part, files = read_saved_dataset(path, split)
+        elif (hub := HUB_NAME.fullmatch(name)) and not _looks_local(path):
+            part, files = read_hub_dataset(hub["name"], hub["config"], hub["split"] or split)
+        else:
+            files = _find_files(path)
+            return Table(name, [_read_file(file, options) for file in files], files, options)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
+    return Table(name, [part], files, options)
+
+
+def _suffix(path: Path) -> str:
+    return "".join(path.suffixes[-2:] if path.suffix.lower() == ".gz" else path.suffixes[-1:]).lower()
+
+
+def _looks_local(path: Path) -> bool:
+    """A mistyped `data/train.csv` has the shape of a dataset's name, but must not wait for the network."""
+    return path.parent.exists() or _suffix(path) in READERS
+
+
+def _read_file(path: Path, options: Options) -> Part:
+    suffix = _suffix(path)
+    if suffix in ("", ".gz"):
+        return read_text_or_delimited(path, options)
+    if suffix not in READERS:
+        kinds = ", ".join(kind for kind in READERS if not kind.endswith(".gz"))
+        raise UsageError(f"{path}: {suffix} files cannot be read. Save it as one of {kinds}; text may be gzipped.")
+    return READERS[suffix](path, options)
+
+
+def _find_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return _list_folder(path)
+    if path.exists():
+        raise UsageError(f"{path} is a pipe or a device, and the data is read more than once. Save it to a file.")
+    if files := sorted(file for file in map(Path, glob.glob(str(path), recursive=True)) if file.is_file()):
+        return files
+    close = difflib.get_close_matches(path.name, os.listdir(path.parent), 1) if path.parent.is_dir() else []
+    hint = f"Did you mean {path.parent / close[0]}?" if close else f"Relative paths start from {Path.cwd()}."
+    raise UsageError(f"No such file or folder: {path}. {hint}")
+
+
+def _list_folder(folder: Path) -> list[Path]:
+    """The data files in and under a folder, without hidden files, Excel's lock files and notes about the data."""
+    names = sorted(map(Path, glob.glob("**/*", root_dir=folder, recursive=True)))
+    names = [
+        name
+        for name in names
+        if _suffix(name) in READERS
+        and not name.name.lower().startswith(("~$", "readme", "license"))
+        and (folder / name).is_file()
+    ]
+    if not names:
+        raise UsageError(f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx or text file.")
+    words = {name: set(re.findall("[a-z]+", str(name).lower())) for name in names}
+    training = [name for name in names if "train" in words[name]]
+    held_out = [name for name in names if words[name].intersection(HELD_OUT) and name not in training]
+    if training and held_out:
+        raise UsageError(
+            f"{folder} holds both training and held-out data ({training[0]}, {held_out[0]}). "
+            f"Name one file, or several with a pattern such as '{folder / training[0].parent}/train*'."
+        )
+    return [folder / name for name in names]

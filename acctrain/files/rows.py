@@ -1,0 +1,92 @@
+"""What every format is read into: parts, which yield rows."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from acctrain.errors import UsageError
+
+MAX_ROW_CHARACTERS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """How the caller wants a source read. `known` holds folded names."""
+
+    encoding: str | None
+    header: bool
+    split: str
+    known: frozenset[str]
+    flag_prefix: str
+
+    def count_known(self, names: Iterable[str]) -> int:
+        return len(self.known.intersection(map(fold, names)))
+
+
+class Blank(list[Any]):
+    """The values of a wholly empty row. A bare line has none at all."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file, sheet or dataset split. Each call of `records` starts a pass that yields (position, values)."""
+
+    name: str
+    unit: str
+    columns: list[str]
+    records: Callable[[], Iterator[tuple[int, list[Any]]]]
+    plain_text: bool = False
+    has_header_row: bool = False
+
+
+@dataclass(slots=True)
+class Row:
+    """One value for each of the table's columns, and the place they came from."""
+
+    values: list[Any]
+    _part: Part
+    _position: int
+
+    @property
+    def where(self) -> str:
+        return f"{self._part.name}, {self._part.unit} {self._position}"
+
+    def text(self, column: int) -> str:
+        """The value as it was typed, or "" where it is missing."""
+        value = self.values[column]
+        if isinstance(value, str):
+            if len(value) > MAX_ROW_CHARACTERS:
+                refuse_long_row(self.where)
+            return value
+        if isinstance(value, list | dict | bytes):
+            kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "binary data"
+            raise UsageError(
+                f"{self.where}, column {self._part.columns[column]!r}: expected one text or number, found {kind}. "
+                "Choose another column, or put a single value in this one."
+            )
+        return as_text(value)
+
+
+def as_text(value: Any) -> str:
+    """Spell a single value. NaN is how pandas stores a missing one."""
+    if value is None or value != value:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def fold(name: str) -> str:
+    """The form in which column names are compared: `Label Text` is `label_text`."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def list_columns(columns: Sequence[str]) -> str:
+    """Number the columns for a message. In a file without a header they are whole sentences, so they are cut."""
+    shown = [repr(name if len(name) <= 40 else f"{name[:37]}...") for name in columns[:30]]
+    rest = f" and {len(columns) - len(shown)} more" if len(columns) > len(shown) else ""
+    return ", ".join(f"{position} {name}" for position, name in enumerate(shown, 1)) + rest
+
+
+def refuse_long_row(where: str) -> NoReturn:
+    raise UsageError(f"{where}: a row may hold at most {MAX_ROW_CHARACTERS:,} characters. Split it or remove it.")

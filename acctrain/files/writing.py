@@ -1,0 +1,144 @@
+"""Write rows in the format that a file's name asks for."""
+
+import csv
+import io
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from acctrain.errors import UsageError, require
+from acctrain.files.json_records import Number
+from acctrain.files.rows import as_text
+
+Rows = Iterable[Sequence[Any]]
+
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+PLAIN_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+# What XML cannot hold or would alter, and an underscore that would be taken for the start of such an escape.
+XLSX_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+XLSX_MAX_ROWS, XLSX_MAX_CHARACTERS = 1_048_576, 32_767
+
+
+def write_table(path: Path | None, columns: Sequence[str], rows: Rows) -> None:
+    """Write a file whole or not at all; without a path, CSV on standard output.
+
+    A bad path is refused before the first row is asked for, as rows may be costly to make.
+    """
+    if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # it is a file's content, whatever the locale says
+            sys.stdout.reconfigure(encoding="utf-8")
+        _print_delimited(sys.stdout, columns, rows, ",")
+        return
+    writer = WRITERS.get(path.suffix.lower())
+    if writer is None or path.is_dir():
+        raise UsageError(f"Cannot write {path}: name a file that ends in one of {', '.join(WRITERS)}.")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    try:
+        writer(draft, columns, rows)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _flatten(value: Any) -> str:
+    return _to_json(value) if isinstance(value, list | dict) else as_text(value)
+
+
+def _to_json(value: Any) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "null"
+    return str(value) if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _defuse(text: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running a cell."""
+    return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
+
+
+def _unique(columns: Sequence[str]) -> list[str]:
+    """A spreadsheet may repeat a column name. As a key, the repeat would overwrite the first."""
+    names: list[str] = []
+    for name in columns:
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
+
+
+def _print_delimited(file: TextIO, columns: Sequence[str], rows: Rows, delimiter: str) -> None:
+    writer = csv.writer(file, delimiter=delimiter)
+    writer.writerows([_defuse(_flatten(value)) for value in row] for row in chain([columns], rows))
+
+
+def _write_delimited(path: Path, columns: Sequence[str], rows: Rows, delimiter: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        _print_delimited(file, columns, rows, delimiter)
+
+
+def _write_json_lines(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    keys = [_to_json(name) for name in _unique(columns)]
+    with path.open("w", encoding="utf-8") as file:
+        for row in rows:
+            pairs = (f"{key}: {_to_json(value)}" for key, value in zip(keys, row, strict=True))
+            file.write(f"{{{', '.join(pairs)}}}\n")
+
+
+def _write_workbook(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    openpyxl = require("openpyxl", "xlsx")
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def make_cell(value: Any, number: int) -> Any:
+        if type(value) in (int, float) and abs(value) < 1e15:  # Excel keeps 15 digits, which would spoil a long id
+            return value
+        text = XLSX_ESCAPED.sub(lambda match: f"_x{ord(match[0]):04X}_", _flatten(value))
+        if len(text) > XLSX_MAX_CHARACTERS or number > XLSX_MAX_ROWS:
+            raise UsageError(
+                f"Row {number} does not fit a workbook, which holds {XLSX_MAX_ROWS:,} rows and "
+                f"{XLSX_MAX_CHARACTERS:,} characters a cell. Write a .csv or .jsonl file."
+            )
+        cell = openpyxl.cell.WriteOnlyCell(sheet, text)
+        cell.data_type = "s"  # openpyxl takes whatever starts with "=" for a formula
+        return cell if text else None
+
+    with closing(sheet):
+        for number, row in enumerate(chain([columns], rows), 1):
+            sheet.append([make_cell(value, number) for value in row])
+    book.save(path)
+
+
+def _write_parquet(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def make_array(values: Sequence[Any]) -> Any:
+        try:
+            return pa.array(values)
+        except (pa.ArrowException, OverflowError):  # JSON may mix types in a column, and Parquet may not
+            return pa.array([None if value is None else _flatten(value) for value in values])
+
+    # A column's type is known only once all of it has been seen, so this format is not streamed.
+    by_column = list(zip(*rows, strict=True)) or [()] * len(columns)
+    pq.write_table(pa.table([make_array(values) for values in by_column], names=_unique(columns)), path)
+
+
+WRITERS: dict[str, Callable[[Path, Sequence[str], Rows], None]] = {
+    ".csv": partial(_write_delimited, delimiter=","),
+    ".tsv": partial(_write_delimited, delimiter="\t"),
+    ".jsonl": _write_json_lines,
+    ".xlsx": _write_workbook,
+    ".parquet": _write_parquet,
+}

@@ -1,0 +1,52 @@
+"""Calling a recipe's builders, in a way that a signal or the deadline can cut short."""
+
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from torch import nn
+
+from acctrain.config.settings import TrainConfig, resolve
+from acctrain.data.datasets import Data, eval_sets, size_of
+from acctrain.data.order import seed_generators
+from acctrain.errors import UsageError
+from acctrain.parallel.group import ProcessGroup
+from acctrain.recipe import Recipe
+from acctrain.update.state import TrainState
+
+
+def build(recipe: Recipe, given: TrainConfig, group: ProcessGroup, deadline: float = math.inf) -> TrainState | None:
+    """The built recipe, or None if that was cut short. Every rank must call it."""
+    seed = resolve(given, recipe.defaults).seed
+
+    def attempt(builder: Callable[[], Any], kind: type) -> Any:
+        seed_generators(seed, group.device)
+        outcome = group.interrupts.attempt(lambda: [builder()], seconds=deadline - monotonic(), grace=0.0)
+        if outcome and not isinstance(outcome[0], kind):
+            raise UsageError(
+                f"{builder.__name__} returned a {type(outcome[0]).__name__}. It must return a {kind.__name__}."
+            )
+        return outcome and outcome[0]
+
+    with group.accelerator.main_process_first():
+        data = attempt(recipe.build_data, Data)
+    if not all(group.all_gather(data is not None)):
+        return None
+    config = resolve(given, recipe.defaults)  # a recipe's defaults may depend on its data
+    _check(config, data, group)
+    model = attempt(recipe.build_model, nn.Module)
+    if not all(group.all_gather(model is not None)):
+        return None
+    return TrainState(recipe, config, data, model, group)
+
+
+def _check(config: TrainConfig, data: Data, group: ProcessGroup) -> None:
+    if config.best_metric not in (None, "none") and not eval_sets(data):
+        raise UsageError("best_metric needs evaluation data. Return Data(train, eval=...), or set best_metric to none.")
+    sizes = group.all_gather([size_of(dataset) for dataset in (data.train, *eval_sets(data).values())])
+    if any(other != sizes[0] for other in sizes):
+        raise UsageError(
+            f"build_data returned datasets of different sizes on different processes: {sizes}. "
+            "Return the whole data on each; the trainer shares it out."
+        )

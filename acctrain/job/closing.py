@@ -1,0 +1,119 @@
+"""The end of a job: the checkpoint, then the export, then the evaluation, for as long as there is time."""
+
+from acctrain.checkpoint.catalog import Catalog
+from acctrain.data.datasets import size_of
+from acctrain.export.card import write_card
+from acctrain.export.model import export_model
+from acctrain.folder import atomic
+from acctrain.folder.layout import RunFolder
+from acctrain.folder.result import STATUS, Result, write_result
+from acctrain.job.job import Job
+from acctrain.launching.failure import Failure
+from acctrain.metrics import Evaluation
+from acctrain.monitor.console import say_outcome
+
+
+def close_job(job: Job, stop_reason: str) -> Result:
+    """Every rank must call it."""
+    state, clock, finished = job.state, job.scheduler.clock, STATUS[stop_reason] == "finished"
+    if (stop_reason == "time_limit" and not job.scheduler.progressed) or (
+        stop_reason == "time_budget" and not job.progress.step
+    ):
+        raise clock.too_short("time_budget" if finished else None)
+    if stop_reason == "time_budget":
+        job.progress.end_budget()
+
+    job.monitor.log_training()
+    job.save(background=False)
+    if stop_reason == "signal":  # the launcher may kill us at any moment now
+        _record(job, stop_reason, None, ["evaluation", "export"] if state.eval_sets else ["export"])
+
+    chosen = not finished or _offer_last_weights(job)
+    exported = _export(job)
+    evaluation = (state.best.evaluation or _evaluation(job, clock.left(), scheduled=False)) if exported else None
+    lacking = {"evaluation": state.eval_sets and not (chosen and evaluation), "export": not exported}
+    dropped = [name for name, lacks in lacking.items() if lacks]
+    if finished and dropped:
+        stop_reason = _reason_to_come_back(job, dropped) or stop_reason
+
+    result = _record(job, stop_reason, evaluation, dropped)
+    if job.group.is_main:
+        job.folder.stop.unlink(missing_ok=True)
+        say_outcome(result, job.folder, resumes=state.config.resume)
+    return job.group.broadcast(result)
+
+
+def record_failure(failure: Failure, job: Job | None, folder: RunFolder, processes: int) -> None:
+    """On the rank that reports the failure. A job that never got to train leaves a finished run as it is."""
+    if job is None and (earlier := folder.read_result()) and earlier.status == "finished":
+        return
+    step = job.progress.step if job else max(Catalog(folder).names(), default=0)
+    elapsed = folder.read_journal().get("elapsed", 0.0)
+    write_result(
+        folder.result, Result(status="failed", step=step, num_processes=processes, elapsed=elapsed, **failure._asdict())
+    )
+
+
+def _offer_last_weights(job: Job) -> bool:
+    """Let the last weights compete for the best. False means that there was no time to."""
+    scheduler = job.scheduler
+    if not scheduler.plan.picks_best or job.progress.evaluated.steps == job.progress.step:
+        return True
+    evaluation = _evaluation(
+        job, scheduler.clock.left() - scheduler.costs.save - scheduler.costs.export, scheduled=True
+    )
+    if evaluation and job.state.best.evaluation is evaluation:
+        job.save(background=False)
+    return evaluation is not None
+
+
+def _export(job: Job) -> bool:
+    with job.monitor.saving:
+        exported = export_model(job.state, job.folder.model, atomic.new_folder, job.scheduler.clock.left())
+    job.scheduler.costs.took("export", job.monitor.saving.last)
+    return exported
+
+
+def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:
+    """A run is not finished while another job could add what this one dropped."""
+    scheduler, cause = job.scheduler, job.interruption()
+    if cause == "time_limit" and "export" in dropped and not scheduler.progressed:
+        raise scheduler.clock.too_short(work="the export")
+    fits_a_job = job.group.broadcast(scheduler.evaluation_fits_a_job())
+    changes_the_model = "export" in dropped or (scheduler.plan.picks_best and scheduler.progressed and fits_a_job)
+    return cause if cause == "signal" or changes_the_model else None
+
+
+def _evaluation(job: Job, seconds: float, *, scheduled: bool) -> Evaluation | None:
+    """That of the current step, unless there is no time for it."""
+    if job.latest and job.latest.step == job.progress.step:
+        return job.latest
+    fits = job.scheduler.costs.evaluation_may_fit(seconds) and not job.group.interrupts.signalled
+    wanted = job.group.broadcast(fits and bool(job.state.eval_sets))
+    return job.evaluate(seconds, scheduled=scheduled) if wanted else None
+
+
+def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: list[str]) -> Result:
+    progress, folder, request = job.progress, job.folder, job.group.interrupts.request
+    job.scheduler.tick()
+    model_step = None if "export" in dropped else (job.state.best.evaluation or progress).step
+    result = Result(
+        status=STATUS[stop_reason],
+        stop_reason=stop_reason,
+        step=progress.step,
+        num_processes=job.group.size,
+        metrics=job.monitor.train_metrics | (evaluation.metrics if evaluation else {}),
+        elapsed=round(progress.elapsed, 3),
+        model_step=model_step,
+        dropped=dropped,
+        message=request.message if request and request.stop_reason == stop_reason else None,
+    )
+    if job.group.is_main:
+        folder.tables.unlink(missing_ok=True)
+        if evaluation and evaluation.tables:
+            atomic.write_json(folder.tables, evaluation.tables)
+        if model_step is not None:
+            write_card(folder.model, job.settings, size_of(job.state.data.train), model_step, result.metrics)
+        job.monitor.stopped(stop_reason)
+        write_result(folder.result, result)
+    return result

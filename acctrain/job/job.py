@@ -1,0 +1,144 @@
+"""A job that is ready to train, and the actions that a decision can call for. Every rank must call each one."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from acctrain.checkpoint.writer import CheckpointWriter
+from acctrain.data.loaders import Loader
+from acctrain.deadline.decision import Decision
+from acctrain.deadline.interrupts import Request
+from acctrain.deadline.progress import Progress
+from acctrain.deadline.scheduler import Scheduler
+from acctrain.errors import UsageError
+from acctrain.folder.layout import RunFolder
+from acctrain.job.state import collect, identity, tensor_owners
+from acctrain.metrics import Evaluation
+from acctrain.monitor.monitor import Silent
+from acctrain.parallel.group import ProcessGroup
+from acctrain.update.evaluation import Evaluator
+from acctrain.update.non_finite import LossScaler, Skips
+from acctrain.update.state import TrainState
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    group: ProcessGroup
+    folder: RunFolder
+    settings: dict[str, Any]
+    state: TrainState
+    progress: Progress
+    loader: Loader
+    scheduler: Scheduler
+    scaler: LossScaler
+    skips: Skips
+    evaluator: Evaluator
+    writer: CheckpointWriter
+    monitor: Silent
+    notify: Callable[[str, Any], None] | None = None  # calls the callbacks' method of that name
+    latest: Evaluation | None = None
+
+    def decide(self) -> Decision:
+        """Only rank 0 reads the clock and the STOP file, so no two ranks can disagree."""
+        orders: Any = None
+        if self.group.is_main:
+            interrupts = self.group.interrupts
+            if os.access(self.folder.stop, os.F_OK):
+                interrupts.ask(Request("stop_file"))
+            request = interrupts.request.stop_reason if interrupts.request else None
+            decision = self.scheduler.next(request, saving=self.writer.busy, converged=self.state.best.out_of_patience)
+            orders = decision, self.writer.take_committed()
+        decision, committed = self.group.broadcast(orders)
+        self._announce(committed)
+        return decision
+
+    def train(self, decision: Decision) -> bool:
+        """False means that a signal or the deadline cut the update short."""
+        progress, strategy, loading, heartbeat = (
+            self.progress,
+            self.state.strategy,
+            self.state.loading,
+            self.group.heartbeat,
+        )
+        start, loaded, waited, first = monotonic(), loading.total, heartbeat.seconds_waited, progress.step
+        updates = strategy.train(first, decision)
+        seconds = monotonic() - start
+        self.monitor.trained(seconds, loading.total - loaded, heartbeat.seconds_waited - waited)
+        for update in updates:
+            progress.count_step(*self.loader.advance(progress.step))
+            self.skips.count(progress.step, update.grad_norm)
+            self.monitor.updated(update, seconds / len(updates))
+            if self.notify:
+                metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
+                self.notify("on_step", metrics | {"train/grad_norm": update.grad_norm})
+        self.scheduler.stepped(max(len(updates) / strategy.concurrent_updates, 1))
+        if first == self.scheduler.plan.first_step and self.scheduler.will_save():
+            self.writer.warm_up(collect(tensor_owners(self.state)))
+        return bool(updates)
+
+    def save(self, *, background: bool) -> None:
+        self.progress.mark_saved()
+        with self.monitor.saving, self.group.heartbeat.untimed():
+            self.writer.save(self.progress.step, self._state_dict, background=background)
+            committed = [] if background else self.group.broadcast(self.writer.take_committed())
+        self._announce(committed)
+
+    def evaluate(self, seconds: float, *, scheduled: bool) -> Evaluation | None:
+        """Only a `scheduled` evaluation can choose the best weights, so that a pause leaves no trace."""
+        with self.monitor.evaluating:
+            evaluation = self.latest = self.evaluator.run(self.progress.step, seconds=seconds)
+            if evaluation:
+                self.monitor.evaluated(evaluation.metrics)
+                if scheduled:
+                    self._keep_if_best(evaluation)
+                    self.progress.mark_evaluated()
+                if self.notify:
+                    self.notify("on_eval", evaluation.metrics)
+        if evaluation or not self.group.interrupts.signalled:
+            self.scheduler.costs.took("evaluation", max(self.evaluator.estimate, self.monitor.evaluating.last))
+        return evaluation
+
+    def drop_evaluation(self) -> None:
+        logger.warning("Dropped the evaluation of step %d, for lack of time.", self.progress.step)
+        self.progress.mark_evaluated()
+
+    def time_evaluation(self, seconds: float) -> None:
+        """Run a sample of the evaluation, to know how much time to set aside for it."""
+        with self.monitor.evaluating:
+            self.evaluator.run(self.progress.step, seconds=seconds, sample=True)
+        if not self.group.interrupts.signalled:
+            self.scheduler.costs.took("evaluation", self.evaluator.estimate)
+
+    def interruption(self) -> str:
+        """Why work was cut short."""
+        return self.group.broadcast("signal" if self.group.interrupts.signalled else "time_limit")
+
+    def _state_dict(self) -> dict[str, Any]:
+        self.state.strategy.check_replicas()
+        entries = collect(tensor_owners(self.state))
+        if self.group.is_main:
+            entries |= collect(
+                [self.state.user_state, self.loader, self.progress, self.monitor, self.scaler, self.skips]
+            )
+            entries |= {"identity": identity(self.state), "settings": self.settings}
+        return entries
+
+    def _announce(self, committed: list[str]) -> None:
+        for name in committed:
+            self.scheduler.costs.took("save", self.writer.seconds)
+            self.monitor.saved(name)
+            if self.notify:
+                self.notify("on_save", self.folder.checkpoints / name)
+
+    def _keep_if_best(self, evaluation: Evaluation) -> None:
+        try:
+            self.state.best.check(evaluation)
+        except UsageError:
+            self.save(background=False)  # a typing error must not cost the training so far
+            raise
+        self.state.best.offer(evaluation)

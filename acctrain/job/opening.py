@@ -1,0 +1,194 @@
+"""The start of a job: take the folder, build the recipe, find where the run stands, and set everything up."""
+
+import os
+import time
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from acctrain.checkpoint.catalog import Catalog
+from acctrain.checkpoint.identity import changed, mention_changes
+from acctrain.checkpoint.writer import CheckpointWriter
+from acctrain.config.recipes import run_settings
+from acctrain.config.settings import TrainConfig, cancelled, resolve
+from acctrain.data.loaders import Loader, make_loader
+from acctrain.deadline.clock import Clock
+from acctrain.deadline.progress import Progress
+from acctrain.errors import Refusal, UsageError
+from acctrain.folder.atomic import write_text
+from acctrain.folder.layout import START_AFRESH, RunFolder
+from acctrain.folder.result import Result, write_result
+from acctrain.job.building import build
+from acctrain.job.job import Job
+from acctrain.job.plan import make_clock, make_scheduler
+from acctrain.job.state import read_newest, restore, validate
+from acctrain.monitor.console import say
+from acctrain.monitor.monitor import Monitor, Silent
+from acctrain.monitor.trackers import check_trackers
+from acctrain.parallel.group import ProcessGroup
+from acctrain.recipe import Recipe, Script
+from acctrain.update.evaluation import Evaluator
+from acctrain.update.non_finite import Skips
+from acctrain.update.state import TrainState
+from acctrain.update.step import TrainStep
+
+
+class Built(NamedTuple):
+    """A state that the trainer already has. One that has trained serves only if a checkpoint is loaded into it."""
+
+    state: TrainState
+    trained: bool
+
+
+class NothingToDo(NamedTuple):
+    """A job that ends without training: its run has finished, or a signal came during start-up."""
+
+    result: Result
+    state: TrainState | None
+    progress: Progress
+
+
+def open_job(
+    recipe: Recipe,
+    given: TrainConfig,
+    group: ProcessGroup,
+    folder: RunFolder,
+    start: float | None,
+    built: Built | None,
+    resources: ExitStack,
+) -> Job | NothingToDo:
+    """Every rank must call it."""
+    config, catalog = resolve(given, recipe.defaults), Catalog(folder)
+    clock = make_clock(start, config, asks_slurm=group.is_main)
+    _take_folder(folder, config, group, resources)
+    last = group.on_main(folder.read_result)
+    finished = last if last and last.status == "finished" else None
+    if finished and isinstance(recipe, Script) and not given.output_dir:  # it may well be another script's
+        raise Refusal(
+            f"{folder.shown} holds a run that has already finished. To use it, name it as output_dir. {START_AFRESH}"
+        )
+    if finished and not group.on_main(catalog.names):
+        return NothingToDo(_already_finished(finished, folder, group), None, Progress(finished.step))
+    saved = read_newest(catalog, group)
+    check_trackers(config.log_with or ())
+
+    # Build the recipe, and bring it to where the run stands.
+    state = built.state if built and (saved or not built.trained) else None
+    state = state or build(recipe, given, group, deadline=time.monotonic() + clock.left())
+    if state is None:
+        return _cut_short(last, saved, clock, folder, group)
+    config, strategy = state.config, state.strategy
+    strategy.check(state.workload())
+    settings = run_settings(recipe, config, folder.path)
+    progress, earlier = Progress(), {}
+    if saved:
+        progress, earlier = restore(saved, state, training=True), folder.read_journal()
+        mention_changes(saved["settings"], settings)
+    loader = resources.enter_context(closing(make_loader(state.batcher, config, group, state.rollouts)))
+    if not _open_loader(loader, saved, clock, group):
+        return _cut_short(last, saved, clock, folder, group)
+    scheduler = make_scheduler(state, loader.steps_per_epoch, progress, clock, earlier)
+    if (
+        finished
+        and finished.step == progress.step
+        and group.on_main(lambda: scheduler.is_finished(converged=state.best.out_of_patience) and folder.model.exists())
+    ):
+        return NothingToDo(_already_finished(finished, folder, group), state, progress)
+
+    # From here on, the job writes to its folder.
+    step, skips, monitor = TrainStep(state, loader, scheduler.plan), Skips(scheduler.plan.steps), Silent()
+    if group.is_main:
+        monitor = resources.enter_context(closing(Monitor(state, scheduler, skips, folder, earlier, settings)))
+        folder.result.unlink(missing_ok=True)  # should this job be killed, it would tell of the one before
+        catalog.discard_after(progress.step)
+        write_text(
+            folder.config, yaml.safe_dump(settings | cancelled(given, config), sort_keys=False, allow_unicode=True)
+        )
+    if saved:
+        for owner in (step.scaler, skips, monitor):
+            owner.load_state_dict(saved)
+    resources.callback(strategy.close)
+    strategy.start(state.workload(), step, lambda: group.interrupts.request or folder.stop.exists())
+    writer = CheckpointWriter(
+        catalog, group, strategy.checkpoint_writers, config.keep_checkpoints, partial(validate, state)
+    )
+    resources.callback(writer.close)
+    return Job(
+        group,
+        folder,
+        settings,
+        state,
+        progress,
+        loader,
+        scheduler,
+        step.scaler,
+        skips,
+        Evaluator(state),
+        writer,
+        monitor,
+    )
+
+
+def _take_folder(folder: RunFolder, config: TrainConfig, group: ProcessGroup, resources: ExitStack) -> None:
+    def claim() -> str:
+        resources.enter_context(folder.claimed())
+        return folder.lock.read_text()
+
+    holder = group.on_main(claim)
+    group.accelerator.wait_for_everyone()
+    if strangers := [rank for rank, sees in enumerate(group.all_gather(_can_read(folder.lock, holder))) if not sees]:
+        raise UsageError(
+            f"The run folder {folder.shown} is not shared: the ranks {strangers} cannot see what rank 0 wrote "
+            "there. Put output_dir on a file system that all the machines share."
+        )
+    # A job that its launcher or Slurm has restarted is meant to carry on.
+    restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("TORCHELASTIC", "SLURM"))
+    if group.broadcast(not config.resume and not restarted):
+        group.on_main(folder.set_aside)
+
+
+def _can_read(path: Path, text: str) -> bool:
+    for _ in range(30):  # a network file system may take a moment
+        with suppress(OSError):
+            if path.name in os.listdir(path.parent) and path.read_text() == text:
+                return True
+        time.sleep(0.1)
+    return False
+
+
+def _open_loader(loader: Loader, saved: dict[str, Any] | None, clock: Clock, group: ProcessGroup) -> bool:
+    """False if it was cut short. Finding its place in a stream can take as long as reading up to there did."""
+    outcomes = group.all_gather(
+        group.interrupts.attempt(lambda: not group.is_main or loader.open(saved), seconds=clock.left(), grace=0.0)
+    )
+    if outcomes[0] is False:
+        raise changed("training data")
+    return all(outcomes)
+
+
+def _already_finished(result: Result, folder: RunFolder, group: ProcessGroup) -> Result:
+    if group.is_main:
+        say(
+            f"This run has already finished, at step {result.step}, and nothing was changed. The model is in "
+            f"{folder.shown / 'model'}. To train on, make the run longer. {START_AFRESH}"
+        )
+    return result
+
+
+def _cut_short(
+    last: Result | None, saved: dict[str, Any] | None, clock: Clock, folder: RunFolder, group: ProcessGroup
+) -> NothingToDo:
+    """Start-up met a signal or the deadline. Nothing has changed, so there is nothing to save."""
+    request = group.broadcast(group.interrupts.request)
+    if not request or request.stop_reason != "signal":
+        raise clock.too_short()
+    step = saved["run/step"] if saved else 0
+    result = Result(status="paused", stop_reason="signal", step=step, num_processes=group.size, message=request.message)
+    if group.is_main:
+        if not last or last.status == "failed":
+            write_result(folder.result, result)
+        say(f"Paused at step {step} on a signal ({request.message}), during start-up. Run the same command to resume.")
+    return NothingToDo(result, None, Progress(step))

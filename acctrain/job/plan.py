@@ -1,0 +1,77 @@
+"""From a run's settings and sizes to the scheduler's plan and first estimates."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+from acctrain.config.settings import TrainConfig
+from acctrain.config.units import Interval, parse_duration
+from acctrain.data.datasets import is_stream
+from acctrain.deadline.clock import Clock
+from acctrain.deadline.costs import Costs, untimed_write
+from acctrain.deadline.decision import Plan
+from acctrain.deadline.progress import Progress
+from acctrain.deadline.scheduler import Scheduler
+from acctrain.errors import UsageError
+from acctrain.launching.launcher import is_dedicated
+from acctrain.update.state import TrainState
+from acctrain.weights import local
+
+logger = logging.getLogger(__name__)
+
+
+def make_clock(start: float | None, config: TrainConfig, *, asks_slurm: bool) -> Clock:
+    return Clock(start, config.time_limit, asks_slurm=asks_slurm, exits=is_dedicated())
+
+
+def make_scheduler(
+    state: TrainState, steps_per_epoch: float, progress: Progress, clock: Clock, earlier: dict[str, Any]
+) -> Scheduler:
+    """`earlier` is the journal of the jobs before this one."""
+    progress.count_time(max(progress.elapsed, earlier.get("elapsed", 0.0)))
+    progress.set_budget(parse_duration(state.config.time_budget) if state.config.time_budget else None)
+    plan = _plan(state, steps_per_epoch, progress.step, clock, (progress.budget or math.inf) - progress.elapsed)
+
+    size = sum(local(tensor).nbytes for tensor in state.weights.saved().values())
+    copies = 3 + bool(state.ema.averages) + plan.picks_best  # with Adam's two moments
+    whole = sum(parameter.nbytes for parameter in state.weights.parameters.values())
+    costs = Costs(save=untimed_write(copies * size), export=untimed_write(whole), exit=clock.exit)
+    if earlier.get("jobs") and earlier["jobs"][-1]["num_processes"] == state.group.size:
+        for name, seconds in earlier.get("costs", {}).items():
+            costs.took(name, seconds)
+    return Scheduler(plan, progress, costs if state.eval_sets else replace(costs, evaluation=0.0), clock)
+
+
+def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, budget_end: float) -> Plan:
+    config, train = state.config, state.data.train
+    steps, epochs = config.steps or math.inf, config.epochs or math.inf
+    if train is None:
+        if not (config.steps or config.time_budget):
+            raise UsageError("A recipe without training data has no epochs. Give it steps or a time_budget.")
+        epochs = math.inf
+    elif config.epochs and (not is_stream(train) or config.epochs % 1):
+        if steps_per_epoch == math.inf:
+            raise UsageError(
+                f"epochs cannot be {config.epochs} for a stream of unknown length. Give whole epochs, or steps."
+            )
+        steps, epochs = min(steps, math.ceil(epochs * steps_per_epoch - 1e-9)), math.inf
+    if min(steps, epochs * steps_per_epoch, budget_end) == math.inf and (
+        config.schedule != "constant" or config.warmup
+    ):
+        logger.warning(
+            "The stream's length is unknown, so the learning rate stays constant. Give steps or a time_budget."
+        )
+    return Plan(
+        steps=steps,
+        epochs=epochs,
+        steps_per_epoch=steps_per_epoch,
+        limit=clock.limit,
+        budget_end=budget_end,
+        log_every=Interval.parse(config.log_every),
+        eval_every=Interval.parse(config.eval_every if state.eval_sets else None),
+        save_every=Interval.parse(config.save_every),
+        picks_best=bool(state.best.metric),
+        first_step=step,
+        ready=clock.now(),
+    )

@@ -1,0 +1,1 @@
+"""Starting processes and watching over them: launchers, cores, hangs and failures."""

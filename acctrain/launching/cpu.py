@@ -1,0 +1,62 @@
+"""Getting the most out of the CPU for the length of a run: threads, the allocator, and forked workers."""
+
+import ctypes
+import os
+import platform
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import joblib
+import psutil
+import torch
+
+from acctrain.launching.launcher import is_fork, threads_were_chosen
+
+_GLIBC = platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_PR_SET_PDEATHSIG = 1
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    return min(psutil.cpu_count(logical=False) or 1, joblib.cpu_count())
+
+
+@contextmanager
+def fair_threads(local_processes: int) -> Iterator[None]:
+    """Give this process its share of the cores, unless the user has chosen a thread count."""
+    before = torch.get_num_threads()
+    share = max(usable_cores() // local_processes, 1)
+    if is_fork():  # OpenMP hangs in a fork of a process that has used it
+        torch.set_num_threads(1)
+    elif not threads_were_chosen():
+        torch.set_num_threads(share if "OMP_NUM_THREADS" in os.environ else min(before, share))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Keep freed tensors' pages. By default glibc returns each large one, and the next step faults it in again."""
+    if not _GLIBC:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:  # to where glibc's own tuning ends up in a program that frees large blocks
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this worker when its parent is gone, however that came about."""
+    if platform.system() == "Linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

@@ -1,0 +1,110 @@
+"""What a loss returns, and how those values add up exactly across batches and processes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from acctrain.errors import UsageError
+
+
+@dataclass(slots=True)
+class Mean:
+    """A mean that states its denominator, such as `Mean(summed_loss, tokens)`. A count of 0 is legal."""
+
+    total: Tensor | float
+    count: Tensor | float
+
+
+@dataclass(slots=True)
+class Gather:
+    """One row for each example. Evaluation collects the rows in dataset order for `Recipe.summarize`."""
+
+    tensor: Tensor
+
+
+Scores = dict[str, Mean | Gather]
+
+
+def read_scores(output: Any, examples: int) -> Scores:
+    """Check what `Recipe.loss` returned, and spell every bare scalar out as a `Mean` over `examples`."""
+    if isinstance(output, Tensor) and output.ndim == 0:
+        return {"loss": Mean(output.float() * examples if output.itemsize < 4 else output * examples, examples)}
+    named = output if isinstance(output, Mapping) else {"loss": output}
+    if "loss" not in named or isinstance(named["loss"], Gather):
+        raise UsageError(f'loss() returned the keys {list(named)}. One must be "loss", holding a scalar or a Mean.')
+    scores: Scores = {}
+    for name, value in named.items():
+        if isinstance(value, Gather):
+            scores[name] = Gather(torch.atleast_1d(torch.as_tensor(value.tensor)))
+        elif isinstance(value, Mean):
+            scores[name] = Mean(_scalar(name, value.total), _scalar(name, value.count))
+        else:
+            scores[name] = Mean(_scalar(name, value) * examples, examples)
+    return scores
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.reshape(()) if value.ndim else value
+        return value.float() if value.itemsize < 4 else value
+    if isinstance(value, Real):
+        return float(value)
+    found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise UsageError(
+        f"loss() returned {found} for {name!r}, where a scalar is needed. Return a mean over the examples, "
+        "Mean(values.sum(), count), or, for per-example values beside the loss, Gather(values)."
+    )
+
+
+class Totals(dict[str, tuple[float, float]]):
+    """A total and a count for each name, in double precision."""
+
+    @staticmethod
+    def of(parts: Iterable[Mapping[str, Any]]) -> "Totals":
+        totals = Totals()
+        for part in parts:
+            totals.add(part)
+        return totals
+
+    def add(self, others: Mapping[str, Any]) -> None:
+        for name, (total, count) in others.items():
+            so_far = self.get(name)
+            self[name] = (so_far[0] + total, so_far[1] + count) if so_far else (total, count)
+
+    def add_scores(self, scores: Mapping[str, Mean | Gather]) -> None:
+        """Add one batch's means. Reading them waits for the device."""
+        for name, score in scores.items():
+            if isinstance(score, Mean):
+                count = _number(score.count)
+                if count < 0:
+                    raise UsageError(
+                        f"loss() returned a Mean with the count {count} for {name!r}. It must be 0 or more."
+                    )
+                self.add({name: (_number(score.total) if count else 0.0, count)})
+
+    def means(self, prefix: str = "") -> dict[str, float]:
+        """Each mean. One over nothing has no value and is left out."""
+        return {prefix + name: total / count for name, (total, count) in self.items() if count}
+
+
+class Update(NamedTuple):
+    """What one update measured."""
+
+    totals: Totals
+    examples: int
+    lr: float
+    grad_norm: float  # before clipping; NaN for an update that was skipped
+
+
+class Evaluation(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+    tables: dict[str, list[dict[str, Any]]]
+
+
+def _number(value: Tensor | float) -> float:
+    return value.item() if isinstance(value, Tensor) else value

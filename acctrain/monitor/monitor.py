@@ -1,0 +1,160 @@
+"""Passing a run's progress on: to `metrics.jsonl`, trackers, `run.json` and the console."""
+
+import math
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from acctrain.config.recipes import recipe_name
+from acctrain.deadline.progress import Mark
+from acctrain.deadline.scheduler import Scheduler
+from acctrain.folder.layout import RunFolder
+from acctrain.metrics import Totals, Update
+from acctrain.monitor.console import ProgressDisplay, format_metrics, say, say_table
+from acctrain.monitor.history import History
+from acctrain.monitor.journal import Journal
+from acctrain.monitor.summary import summarize_job
+from acctrain.monitor.trackers import start_tracker
+from acctrain.stopwatch import Stopwatch
+from acctrain.update.non_finite import Skips
+from acctrain.update.state import TrainState
+
+_DISPLAY_SECONDS = 0.2
+_JOURNAL_SECONDS = 2.0
+
+
+class Silent:
+    """The monitor of every rank but 0."""
+
+    def __init__(self) -> None:
+        self.evaluating, self.saving = Stopwatch(), Stopwatch()
+        self.train_metrics: dict[str, float] = {}
+        self._logged, self._window = Mark(), Totals()  # the last regular line, and the training metrics since
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run/logged": self._logged, "run/window": self._window, "run/train_metrics": self.train_metrics}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._logged, self._window = Mark(*saved["run/logged"]), Totals(saved["run/window"])
+        self.train_metrics = saved["run/train_metrics"]
+
+    def trained(self, seconds: float, loading: float, waiting: float) -> None: ...
+
+    def updated(self, update: Update, seconds: float) -> None: ...
+
+    def evaluated(self, metrics: Mapping[str, float]) -> None: ...
+
+    def saved(self, checkpoint: str) -> None: ...
+
+    def log(self, values: Mapping[str, Any]) -> None: ...
+
+    def log_training(self) -> None: ...
+
+    def stopped(self, stop_reason: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Monitor(Silent):
+    def __init__(
+        self,
+        state: TrainState,
+        scheduler: Scheduler,
+        skips: Skips,
+        folder: RunFolder,
+        earlier: dict[str, Any],
+        settings: dict[str, Any],
+    ) -> None:
+        """`earlier` is the journal of the jobs before this one."""
+        super().__init__()
+        group, progress = state.group, scheduler.progress
+        self._scheduler, self._progress, self._skips = scheduler, progress, skips
+        job: dict[str, Any] = {"start_step": progress.step, "start_elapsed": progress.elapsed - scheduler.clock.now()}
+        job |= {"num_processes": group.size, "device": group.device.type, "precision": state.precision}
+        self._journal = Journal(folder, earlier, job)
+        name, run_id = recipe_name(state.recipe), self._journal.values["id"]
+        self._rate: float | None = None
+        self._training = self._loading = self._waiting = 0.0
+        self._displayed = self._journaled = monotonic()
+        self._write_journal()  # before any other file, since it marks the folder as a run's
+        self._history = History(folder.metrics, progress.step)
+        self._own_trackers = [
+            start_tracker(tracker, name, folder.trackers, run_id, progress.step, settings)
+            for tracker in state.config.log_with or ()
+        ]
+        self._trackers = [*self._own_trackers, *group.accelerator.trackers]
+        say_table(f"Training {name} in {folder.shown}", summarize_job(state, scheduler))
+        self._display = ProgressDisplay(scheduler.plan.steps)
+
+    def trained(self, seconds: float, loading: float, waiting: float) -> None:
+        self._training += seconds
+        self._loading += loading
+        self._waiting += waiting
+
+    def updated(self, update: Update, seconds: float) -> None:
+        progress, self._rate = self._progress, update.lr
+        if not math.isnan(update.grad_norm):
+            self._window.add(update.totals)
+            self._window.add({"grad_norm": (update.grad_norm, 1), "examples_per_second": (update.examples, seconds)})
+        self._scheduler.tick()
+        if progress.is_due(self._scheduler.plan.log_every, self._logged):
+            self.log_training()
+            self._logged, self._window = progress.mark, Totals()
+        if (now := monotonic()) - self._displayed > _DISPLAY_SECONDS:
+            self._displayed = now
+            latest = self.train_metrics or self._window.means("train/")
+            self._display.show(progress.step, self._scheduler.fraction_done, self._scheduler.seconds_left(), latest)
+            if now - self._journaled > _JOURNAL_SECONDS:
+                self._write_journal()
+
+    def evaluated(self, metrics: Mapping[str, float]) -> None:
+        self.log(metrics)
+        say(f"step {self._progress.step}  {format_metrics(metrics)}")
+
+    def saved(self, checkpoint: str) -> None:
+        self._write_journal(checkpoint=checkpoint)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._scheduler.tick()
+        rate = {} if self._rate is None else {"lr": self._rate}
+        self._history.write(
+            {"step": self._progress.step, "elapsed": round(self._progress.elapsed, 3), **rate, **values}
+        )
+        for tracker in self._trackers:
+            tracker.log(rate | dict(values), step=self._progress.step)
+
+    def log_training(self) -> None:
+        """Log the means since the last regular line, if this job has made an update since."""
+        if self._rate is not None and self._progress.step != self._logged.steps:
+            means = self._window.means("train/")
+            speed = {"examples_per_second": means.pop("train/examples_per_second")} if means else {}
+            self.train_metrics = means | ({"train/skipped": self._skips.total} if self._skips.total else {})
+            self.log(self.train_metrics | speed)
+
+    def stopped(self, stop_reason: str) -> None:
+        self._display.close()
+        self._write_journal(stop_reason, elapsed=self._progress.elapsed + self._scheduler.costs.exit, seconds_left=None)
+
+    def close(self) -> None:
+        self._display.close()
+        self._history.close()
+        for tracker in self._own_trackers:
+            tracker.finish()
+
+    def _write_journal(self, stop_reason: str | None = None, **values: Any) -> None:
+        progress, scheduler, self._journaled = self._progress, self._scheduler, monotonic()
+        seconds = {
+            "startup": scheduler.plan.ready,
+            "data": self._loading,
+            "compute": self._training - self._loading - self._waiting,
+            "waiting": self._waiting,
+            "evaluation": self.evaluating.total,
+            "saving": self.saving.total,
+        }
+        current = {
+            "step": progress.step,
+            "progress": scheduler.fraction_done,
+            "elapsed": progress.elapsed,
+            "seconds_left": scheduler.seconds_left(),
+        }
+        self._journal.write(seconds, stop_reason, **(current | {"costs": scheduler.costs.timed} | values))

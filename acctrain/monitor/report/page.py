@@ -1,0 +1,50 @@
+"""Fill in the template. Jinja escapes every value, so users' text stays text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from acctrain.config.units import format_duration
+from acctrain.errors import UsageError
+from acctrain.folder.atomic import write_text
+from acctrain.folder.result import format_value
+from acctrain.monitor.report.charts import make_charts
+from acctrain.monitor.report.runs import read_runs
+
+
+def write_report(runs: Sequence[Path], output: Path) -> None:
+    """Write the page for these run folders, whether they are running, paused, finished or dead."""
+    loaded = read_runs(runs)
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: files("acctrain.monitor.report").joinpath(name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(value=_show, duration=format_duration, keys=_all_keys, side_by_side=_side_by_side)
+    page = environment.get_template("page.html").render(runs=loaded, charts=make_charts(loaded))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_text(output, page.encode(errors="replace").decode())  # JSON can hold half of a character
+    except OSError as error:
+        raise UsageError(f"Cannot write the report to {output}: {error.strerror}.") from None
+
+
+def _show(value: Any) -> str:
+    return "" if value is None else format_value(value)
+
+
+def _all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
+
+
+def _side_by_side(mappings: Iterable[Mapping[str, Any]]) -> list[tuple[str, list[Any], bool]]:
+    """Each key with its value in every run, and whether they differ. Those that differ come first."""
+    columns = list(mappings)
+    rows = [(key, [column.get(key) for column in columns]) for key in _all_keys(columns)]
+    marked = [(key, values, any(value != values[0] for value in values)) for key, values in rows]
+    return sorted((row for row in marked if any(value is not None for value in row[1])), key=lambda row: not row[2])

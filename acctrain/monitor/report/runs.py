@@ -1,0 +1,110 @@
+"""What the report shows of each run, read from its folder."""
+
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from acctrain.errors import UsageError
+from acctrain.folder.atomic import read_json
+from acctrain.folder.layout import RunFolder
+from acctrain.monitor.history import read_history
+
+COLORS = 8  # as many as page.css has
+ACTIVITIES = {"startup": "start-up", "waiting": "waiting for other ranks"}
+DRAWABLE = 1e300  # NaN, infinity and values so near it that an axis would overflow are left out
+
+
+@dataclass
+class Series:
+    """Packed, because a long run logs millions of values."""
+
+    steps: "array[int]" = field(default_factory=lambda: array("q"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    color: int
+    status: str
+    reason: str
+    message: str | None
+    step: int
+    elapsed: float
+    jobs: int
+    pauses: list[int]
+    scores: dict[str, float]
+    series: dict[str, Series]
+    seconds: dict[str, float]
+    settings: dict[str, Any]
+    environment: dict[str, Any]
+    tables: dict[str, list[dict[str, Any]]]
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Name each run by as much of its path as tells it from the others."""
+    if not paths:
+        raise UsageError("Name at least one run folder, such as runs/digits.")
+    folders = {Path(os.path.abspath(folder.path)): folder for folder in map(RunFolder.existing, paths)}
+    common = os.path.commonpath([path.parent for path in folders])
+    return [
+        _read_run(folder, str(path.relative_to(common)), index % COLORS)
+        for index, (path, folder) in enumerate(folders.items())
+    ]
+
+
+def _read_run(folder: RunFolder, name: str, color: int) -> Run:
+    status, journal, series = folder.status(), folder.read_journal(), _read_series(folder.metrics)
+    result = folder.read_result() if status != "running" else None
+    jobs = journal.get("jobs", [])
+    latest = {metric: logged.values[-1] for metric, logged in series.items()}
+    metrics = result.metrics if result and result.metrics else latest
+    pauses = sorted({job["start_step"] for job in jobs if job["start_step"]})
+    reached = [result.step if result else journal.get("step", 0), *pauses, *(s.steps[-1] for s in series.values())]
+    hardware = {key: job.get(key) for job in jobs[-1:] for key in ("device", "precision", "num_processes")}
+    return Run(
+        name=name,
+        color=color,
+        status=status,
+        reason=result.stop_reason.replace("_", " ") if result and result.stop_reason != "completed" else "",
+        message=result.message if result else None,
+        step=max(reached),
+        elapsed=result.elapsed if result else journal.get("elapsed", 0.0),
+        jobs=len(jobs),
+        pauses=pauses,
+        scores={key: value for key, value in metrics.items() if key == "train/loss" or key.startswith("eval/")},
+        series=series,
+        seconds={ACTIVITIES.get(key, key): max(spent, 0) for key, spent in journal.get("seconds", {}).items()},
+        settings=_flatten(folder.read_config() or {}) | {"output_dir": None},  # the name says as much
+        environment=journal.get("versions", {}) | hardware,
+        tables={title: rows for title, rows in (read_json(folder.tables) or {}).items() if rows},
+    )
+
+
+def _read_series(path: Path) -> dict[str, Series]:
+    series: dict[str, Series] = defaultdict(Series)
+    for row in read_history(path):
+        for metric, value in row.items():
+            if metric not in ("step", "elapsed") and isinstance(value, int | float) and abs(value) < DRAWABLE:
+                series[metric].steps.append(row["step"])
+                series[metric].values.append(value)
+    return dict(series)
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Spell nested settings as their flags do: `recipe.model`."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = (", ".join(map(str, value)) or None) if isinstance(value, list) else value
+    return flat

@@ -1,0 +1,34 @@
+"""The table that a job starts with."""
+
+import math
+
+from acctrain.config.units import format_duration
+from acctrain.data.datasets import size_of
+from acctrain.deadline.scheduler import Scheduler
+from acctrain.update.state import TrainState
+
+
+def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
+    plan, clock, budget, train = scheduler.plan, scheduler.clock, scheduler.progress.budget, state.data.train
+    sets = {"training": train} | {name or "evaluation": data for name, data in state.eval_sets.items()}
+    sizes = [
+        f"{size:,} {name}" if (size := size_of(data)) else f"streamed {name}"
+        for name, data in sets.items()
+        if data is not None
+    ]
+    lengths = [
+        f"{plan.steps:,} steps" if plan.steps < math.inf else "",
+        f"{plan.epochs:g} epochs" if plan.epochs < math.inf else "",
+        f"a budget of {format_duration(budget)}" if budget else "",
+    ]
+    left = clock.limit - clock.now()
+    return {
+        "processes": state.strategy.describe(),
+        "device": f"{state.group.device.type}, precision {state.precision}",
+        "model": f"{state.weights.count_trained():,} trained parameters",
+        "examples": ", ".join(sizes),
+        "batch": "one rollout from each process" if train is None else f"{state.config.batch_size} examples an update",
+        "length": " or ".join(filter(None, lengths)),
+        "resuming": f"from step {plan.first_step:,}" if plan.first_step else "",
+        "deadline": f"in {format_duration(left)}, from {clock.source}" if left < math.inf else "none",
+    }

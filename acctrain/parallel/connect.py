@@ -1,0 +1,92 @@
+"""Making an Accelerator whose processes are connected, or saying why they are not."""
+
+import atexit
+import logging
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
+
+from acctrain.errors import UsageError
+from acctrain.launching.launcher import launcher_option
+
+logger = logging.getLogger(__name__)
+
+FOREVER = timedelta(days=7)  # the watchdog finds hangs; a collective's own timeout would blame whoever waits
+
+_UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "parallelism_config"}
+_USE_SEVERAL = (
+    "For several CPU processes, use `acctrain train --processes N`, torchrun, "
+    "or `accelerate launch --config_file accelerate_configs/cpu.yaml --num_processes N`."
+)
+
+
+def connect(accelerator: Accelerator | None) -> Accelerator:
+    """Check the given Accelerator, or make one. Every rank must call it."""
+    _refuse_unsupported(accelerator)
+    if accelerator is None:
+        accelerator = _new_accelerator()
+    started = int(os.environ.get("WORLD_SIZE", 1))
+    if started > 1 and accelerator.num_processes != started:
+        raise UsageError(
+            f"The launcher started {started} processes, but they are not connected: each would train alone. Let the "
+            "Trainer make the Accelerator, or use Accelerator(cpu=True), and make no PartialState before it."
+        )
+    if accelerator.num_processes == 1:
+        _check_alone()
+    return accelerator
+
+
+def _new_accelerator() -> Accelerator:
+    if AcceleratorState._shared_state:
+        cpu = AcceleratorState().device.type == "cpu"
+    else:
+        cpu = not torch.accelerator.is_available() or launcher_option("use_cpu") is True or launcher_uses("CPU")
+        _reconnect_after_restart(cpu)
+        atexit.register(_disconnect)
+    # The trainer shards the model itself, the same way on every device.
+    with patch_environment(ACCELERATE_USE_FSDP="false", OMP_NUM_THREADS=os.environ.get("OMP_NUM_THREADS", "1")):
+        return Accelerator(cpu=cpu, kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=FOREVER)])
+
+
+def _reconnect_after_restart(cpu: bool) -> None:
+    """The launcher's store outlives an attempt, so a restarted one needs fresh keys, or it dials dead addresses."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if attempt != "0" and not dist.is_initialized():
+        store, rank, size = next(dist.rendezvous("env://"))
+        backend = "gloo" if cpu else None
+        dist.init_process_group(
+            backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=size, timeout=FOREVER
+        )
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _refuse_unsupported(accelerator: Accelerator | None) -> None:
+    for key, name in _UNSUPPORTED.items():
+        if launcher_uses(key) or (accelerator and accelerator.distributed_type == getattr(DistributedType, key, None)):
+            raise UsageError(f"{name} is not supported. To shard a model, use accelerate_configs/fsdp.yaml.")
+    if launcher_uses("FSDP") and os.environ.get("FSDP_VERSION", "2") != "2":
+        raise UsageError("FSDP version 1 is not supported. Set fsdp_version: 2, as accelerate_configs/fsdp.yaml does.")
+    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "NO").upper() != "NO":
+        logger.warning("The launcher's dynamo_backend is not used. To compile, call model.compile() in build_model.")
+
+
+def _check_alone() -> None:
+    """`accelerate launch --cpu --num_processes 2` and its kin silently start one process."""
+    for option in ("num_processes", "num_machines"):
+        if str(asked := launcher_option(option)).isdigit() and int(asked) > 1:
+            raise UsageError(f"The launcher was given {option}={asked}, but started one lone process. {_USE_SEVERAL}")
+    if "MASTER_ADDR" in os.environ and "WORLD_SIZE" not in os.environ:
+        logger.warning("MASTER_ADDR is set, but only one process was started. %s", _USE_SEVERAL)
+
+
+def launcher_uses(feature: str) -> bool:
+    return os.environ.get(f"ACCELERATE_USE_{feature}", "").lower() in ("true", "1")

@@ -1,0 +1,35 @@
+"""The norm of gradients, of which a rank may hold only a part."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from acctrain.weights import local
+
+_FEW = 1 << 14  # values; below this, the number of calls matters more than their speed
+
+
+def squared_norm(parameters: Iterable[Tensor]) -> float:
+    """Of the parameters' gradients. Reading it is the step's wait for the device."""
+    values = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            values.append(parameter.grad.values())
+        elif gradient is not None:
+            values.append(gradient if type(gradient) is Tensor else local(gradient))
+    return sum_of_squares(values)
+
+
+def sum_of_squares(tensors: list[Tensor]) -> float:
+    if not tensors:
+        return 0.0
+    if not tensors[0].is_cpu or sum(map(Tensor.numel, tensors)) < _FEW:
+        norms = torch._foreach_norm([tensor if tensor.itemsize >= 4 else tensor.float() for tensor in tensors])
+        return sum(norm * norm for norm in torch.stack(norms).tolist())
+    total = 0.0
+    for tensor in tensors:  # on a CPU, `dot` is several times faster than `norm`
+        flat = tensor.reshape(-1) if tensor.itemsize >= 4 else tensor.reshape(-1).float()
+        total += abs(torch.vdot(flat, flat).item())
+    return total

@@ -1,0 +1,117 @@
+"""Data parallelism: each rank holds the whole model. Its gradients are views of one buffer, which one collective sums.
+
+Unlike under DDP, no collective hides in a forward or backward pass. A rank may thus run any number of passes, leave
+parameters unused, or start again after running out of memory, and nobody waits for it in vain.
+"""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from acctrain.config.settings import TrainConfig
+from acctrain.errors import RunFailed
+from acctrain.metrics import Totals
+from acctrain.parallel.group import ProcessGroup
+from acctrain.parallel.norm import squared_norm, sum_of_squares
+from acctrain.parallel.shared_sum import SharedSum
+from acctrain.parallel.strategy import Strategy, Sum
+from acctrain.weights import checksum, laid_out_like, sparse_tables
+
+_ALIGNMENT = 16
+
+
+class Replicated(Strategy):
+    def __init__(self, config: TrainConfig, group: ProcessGroup) -> None:
+        super().__init__(config, group)
+        self._trainable: list[bool] = []
+        self._views: dict[str, Tensor] = {}
+        self._buffers: list[tuple[Tensor, SharedSum | None]] = []
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._used: set[str] = set()
+
+    def zero_gradients(self) -> None:
+        parameters = self._weights.parameters
+        if (trainable := [parameter.requires_grad for parameter in parameters.values()]) != self._trainable:
+            self._allocate()  # again when a callback has frozen or thawed layers
+            self._trainable = trainable
+        self._used.clear()
+        for buffer, _ in self._buffers:
+            buffer.zero_()
+        for name, parameter in parameters.items():
+            if parameter.grad is not (view := self._views.get(name)):
+                parameter.grad = view
+
+    def sum_gradients(self, totals: Totals | None) -> Sum | None:
+        parts, norms, unused = zip(
+            *self.group.all_gather((totals, self._all_reduce(), self._views.keys() - self._used)), strict=True
+        )
+        if None in parts:
+            return None
+        for name in set.intersection(*unused):  # so that the optimizer passes them over
+            self._weights.parameters[name].grad = None
+        self.group.broadcast_tensors(self._weights.buffers().values())
+        return Sum(Totals.of(parts), sum(norms))
+
+    def check_replicas(self) -> None:
+        """Only gradients are ever exchanged, so an edit to one rank's weights would last unnoticed."""
+        names = self._weights.kept
+        main, *others = self.group.all_gather([checksum(self._weights.parameters[name]) for name in names])
+        for rank, sums in enumerate(others, 1):
+            for name, ours, theirs in zip(names, main, sums, strict=True):
+                if ours != theirs:
+                    raise RunFailed(
+                        f"The parameter {name} differs between ranks 0 and {rank}, so no checkpoint was written. "
+                        "Code that edits weights must make the same edit on every process.",
+                        "drift",
+                    )
+
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
+        self._trainable, self._views, self._buffers, self._hooks = [], {}, [], []
+
+    def _all_reduce(self) -> float:
+        """Returns this rank's part of the squared norm."""
+        group = self.group
+        with group.heartbeat.waiting():
+            for buffer, shared in self._buffers:
+                if shared:
+                    shared.sum()
+                else:
+                    dist.all_reduce(buffer, group=group.tensors)
+            for weight in self._sparse:
+                self._sum_sparse(weight)
+            # All hold the same sum now, so each measures a slice of it.
+            total = sum_of_squares([buffer.tensor_split(group.size)[group.rank] for buffer, _ in self._buffers])
+        return total + (squared_norm(self._sparse) if group.is_main else 0.0)
+
+    def _allocate(self) -> None:
+        self.close()
+        self._sparse = [table.weight for table in sparse_tables(self._weights.model)]
+        sparse = set(self._sparse)
+        dense = {name: p for name, p in self._weights.parameters.items() if p.requires_grad and p not in sparse}
+        for dtype in dict.fromkeys(parameter.dtype for parameter in dense.values()):
+            members = {name: parameter for name, parameter in dense.items() if parameter.dtype == dtype}
+            sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in members.values()]
+            shared = SharedSum.create(self.group, sum(sizes), dtype)
+            buffer = shared.own if shared else torch.empty(sum(sizes), dtype=dtype, device=self.group.device)
+            self._buffers.append((buffer, shared))
+            for (name, parameter), room in zip(members.items(), buffer.split(sizes), strict=True):
+                self._views[name] = laid_out_like(room, parameter)
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._mark_used, name)))
+
+    def _mark_used(self, name: str, _parameter: Tensor) -> None:
+        self._used.add(name)
+
+    def _sum_sparse(self, weight: Tensor) -> None:
+        own = None if weight.grad is None else weight.grad.to_sparse(1).coalesce().cpu()
+        parts = self.group.all_gather(None if own is None else (own.indices().numpy(), own.values().float().numpy()))
+        if found := [part for part in parts if part is not None]:
+            rows = torch.cat([torch.from_numpy(rows) for rows, _ in found], dim=1)
+            values = torch.cat([torch.from_numpy(values) for _, values in found])
+            weight.grad = (
+                torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=False).to(weight).coalesce()
+            )

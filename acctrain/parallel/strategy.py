@@ -1,0 +1,118 @@
+"""What a way of running in parallel has to answer. To add one, subclass `Strategy`, and name it in `choice.py`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acctrain.config.settings import TrainConfig
+from acctrain.deadline.decision import Decision
+from acctrain.errors import UsageError
+from acctrain.metrics import Scores, Totals, Update
+from acctrain.parallel.group import ProcessGroup
+from acctrain.parallel.norm import squared_norm
+from acctrain.weights import Weights, unwrap
+
+Step = Callable[[int, Decision], Update | None]
+
+
+class Workload(NamedTuple):
+    """What is to be trained, as far as a strategy needs to know."""
+
+    optimizer: torch.optim.Optimizer
+    averages: Iterable[Tensor]
+    precision: str
+    streams: bool
+    recipe_state: Callable[[], Mapping[str, Any]]
+
+
+class Sum(NamedTuple):
+    """Of the whole batch."""
+
+    totals: Totals
+    squared_norm: float
+    factor: float = 1.0  # the parameters hold the summed gradient times this
+
+
+class Strategy(ABC):
+    """The defaults suit a rank that holds the whole model. Every rank must call each method."""
+
+    lockstep = False
+    """Whether passes hold collectives. All ranks must then make equally many, and none can be retried or given up."""
+    concurrent_updates = 1
+    checkpoint_writers = 1
+    """How many ranks, counting from 0, hold state of their own."""
+
+    def __init__(self, config: TrainConfig, group: ProcessGroup) -> None:
+        self.config, self.group = config, group
+
+    def place(self, model: nn.Module, *, keep_frozen: bool) -> Weights:
+        """Give every rank the weights of rank 0, on its device."""
+        plain = unwrap(model)
+        shapes = self.group.all_gather([tuple(tensor.shape) for tensor in plain.parameters()])
+        if any(other != shapes[0] for other in shapes):
+            raise UsageError(
+                "build_model made different models on different processes. It must not depend on the rank."
+            )
+        self.group.broadcast_tensors([*plain.parameters(), *plain.buffers()])
+        self._weights = Weights(plain, keep_frozen=keep_frozen)
+        self._called = model if model is not plain and hasattr(model, "_orig_mod") else plain  # stay compiled
+        self._move(plain)
+        return self._weights
+
+    def _move(self, model: nn.Module) -> None:
+        model.to(self.group.device)
+
+    def forward(self, loss: Callable[[nn.Module], Scores]) -> Scores:
+        return loss(self._called)
+
+    def zero_gradients(self) -> None:
+        for parameter in self._weights.parameters.values():
+            parameter.grad = None
+
+    @abstractmethod
+    def sum_gradients(self, totals: Totals | None) -> Sum | None:
+        """Sum the ranks' gradients and `totals`. None, given and returned, means that a rank gave the step up."""
+
+    def _local_squared_norm(self) -> float:
+        return squared_norm(self._weights.parameters.values())
+
+    def reading_weights(self) -> AbstractContextManager[None]:
+        """Around the passes of an update."""
+        return nullcontext()
+
+    def writing_weights(self, totals: Totals) -> AbstractContextManager[None]:
+        """Around the optimizer's step. It may add metrics to `totals`."""
+        return nullcontext()
+
+    def check(self, workload: Workload) -> None:  # noqa: B027
+        """Refuse what this strategy cannot train."""
+
+    def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
+        """Get ready to train. `close` follows."""
+        self._step = step
+
+    def train(self, first: int, decision: Decision) -> list[Update]:
+        """Make the next update, or several. There is none if a signal or the deadline cut it short."""
+        update = self._step(first, decision)
+        return [update] if update else []
+
+    def close(self) -> None:
+        Strategy.zero_gradients(self)
+
+    def check_replicas(self) -> None:  # noqa: B027
+        """Fail if weights that are saved from one rank differ on another."""
+
+    def whole_model(self, build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+        """A function that gives rank 0, with no further collective, the model with all its weights."""
+        return lambda: self._weights.model
+
+    def describe(self) -> str:
+        return f"{self.group.size}, {counted(torch.get_num_threads(), 'thread')} each"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,104 @@
+"""The base class of every recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import nn
+
+from acctrain.data.datasets import Data
+from acctrain.errors import UsageError
+from acctrain.weights import save_weights
+
+if TYPE_CHECKING:
+    from acctrain.config.settings import TrainConfig
+
+
+class Recipe:
+    """A model, its data and its loss. Subclass it as a dataclass: each field becomes a `--recipe.NAME` flag."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The recipe's own defaults for `TrainConfig`. Make it a property to let them depend on the fields."""
+
+    def build_data(self) -> Data:
+        """Read the data. It runs first and on every process, the main one ahead, so that one can fill a cache."""
+        raise UsageError(f"{type(self).__name__} needs a build_data(self) method that returns acctrain.Data.")
+
+    def build_model(self) -> nn.Module:
+        """Build the model on the CPU. Every process then takes the main process's weights."""
+        raise UsageError(f"{type(self).__name__} needs a build_model(self) method that returns a torch module.")
+
+    def loss(self, model: Any, batch: Any) -> Any:
+        """Score a batch, for training and for evaluation; `model.training` tells which.
+
+        Return a scalar (a mean over the batch's examples), a `Mean`, or a dict of those and of `Gather`s with the
+        key "loss".
+        """
+        raise UsageError(f"{type(self).__name__} needs a loss(self, model, batch) method.")
+
+    def build_optimizer(self, model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+        """AdamW, with weight decay on matrices but not on biases and norms."""
+        parameters = list(model.parameters())
+        groups: dict[float, list[nn.Parameter]] = {}
+        for parameter in parameters:
+            groups.setdefault(config.weight_decay if parameter.ndim >= 2 else 0.0, []).append(parameter)
+        fused = all(p.is_floating_point() for p in parameters)
+        options = [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
+        return torch.optim.AdamW(options, lr=config.lr, fused=fused)
+
+    def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
+        """Finish the evaluation of one set, given a float for each `Mean` and a tensor for each `Gather`.
+
+        Returned numbers join the metrics. A returned list of dicts becomes a table in `acctrain report`.
+        """
+        return {}
+
+    def export(self, model: Any, path: Path) -> None:
+        """Write the model into the empty folder `path`. It runs on the main process alone."""
+        save_weights(model, path)
+
+    def rollouts(self, model: Any, seed: int) -> Iterator[Any]:
+        """Yield a batch for each update, made with the current weights, in place of training data.
+
+        Each process or Hogwild worker runs its own generator, with its own `seed`.
+        """
+        raise UsageError("build_data returned no training data. Return some, or give the recipe a rollouts method.")
+
+    def describe(self) -> Mapping[str, Any]:
+        """Facts about the data for `acctrain check`, as JSON values. It runs after `build_data`."""
+        return {}
+
+    def checkpoints_frozen_weights(self) -> bool:
+        """Return False to leave frozen weights out of checkpoints, when `build_model` always loads the same ones."""
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """State of the recipe's own to checkpoint. The main process's copy is saved."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned, on every process."""
+
+    @staticmethod
+    def from_parts(*, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> Recipe:
+        """A recipe for a script that already holds its model, its data and a `loss(model, batch)` function."""
+        return Script(model, data if isinstance(data, Data) else Data(data), loss)
+
+
+class Script(Recipe):
+    """The recipe behind `Recipe.from_parts`."""
+
+    def __init__(self, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> None:
+        self._model, self._data, self._loss = model, data, loss
+
+    def build_data(self) -> Data:
+        return self._data
+
+    def build_model(self) -> nn.Module:
+        return self._model
+
+    def loss(self, model: Any, batch: Any) -> Any:
+        return self._loss(model, batch)

@@ -1,1 +1,0 @@
-"""The job around a run: its launcher, processes, cores, signals and failures."""

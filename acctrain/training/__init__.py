@@ -1,1 +1,0 @@
-"""Loading, updating and evaluating: the work that the trainer schedules."""

@@ -1,0 +1,66 @@
+"""The weights that have scored best by `best_metric`, and the patience that is left."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from acctrain.config.settings import TrainConfig
+from acctrain.errors import UsageError
+from acctrain.metrics import Evaluation
+from acctrain.update.ema import Ema
+from acctrain.weights import Weights, fill, is_distributed
+
+
+class Best:
+    def __init__(self, config: TrainConfig, weights: Weights, ema: Ema) -> None:
+        self._config, self._current, self._ema = config, weights, ema
+        direction, _, self.metric = (config.best_metric or "").partition(":")  # the metric is "" for none
+        self._sign = 1 if direction == "max" else -1
+        self.evaluation: Evaluation | None = None
+        self.weights: dict[str, Tensor] | None = None
+        self._evaluations_since = 0
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._evaluations_since >= (self._config.patience or math.inf)
+
+    def check(self, evaluation: Evaluation) -> None:
+        if self.metric and self.metric not in evaluation.metrics:
+            raise UsageError(
+                f"best_metric names {self.metric}, but the evaluation gives: {', '.join(evaluation.metrics)}."
+            )
+
+    def offer(self, evaluation: Evaluation) -> None:
+        """Keep the current (averaged) weights if `evaluation`, which is theirs, is the best so far."""
+        if not self.metric:
+            return
+        self._evaluations_since += 1
+        to_beat = self._sign * self.evaluation.metrics[self.metric] if self.evaluation else -math.inf
+        if self._sign * evaluation.metrics[self.metric] > to_beat:
+            self.evaluation, self.weights, self._evaluations_since = evaluation, self._copy(), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best": self.weights,
+            "run/best": self.evaluation,
+            "run/evaluations_since_best": self._evaluations_since,
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.evaluation, self.weights, self._evaluations_since = None, None, 0
+        if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
+            self.weights = {name: fill(tensor, saved["best"][name]) for name, tensor in self._copy().items()}
+            self.evaluation, self._evaluations_since = (
+                Evaluation(*saved["run/best"]),
+                saved["run/evaluations_since_best"],
+            )
+
+    def _copy(self) -> dict[str, Tensor]:
+        return {
+            name: self._ema.averages.get(name, tensor)
+            .detach()
+            .to(tensor.device if is_distributed(tensor) else "cpu", tensor.dtype, copy=True)
+            for name, tensor in self._current.saved().items()
+        }

@@ -1,0 +1,168 @@
+"""Evaluation: every example once, without padding, with totals and counts combined at the end."""
+
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count, islice
+from numbers import Real
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acctrain.data.batches import Batch, MicroBatch
+from acctrain.data.datasets import size_of
+from acctrain.data.order import derive, seed_generators
+from acctrain.data.prefetch import prefetched
+from acctrain.errors import Abandoned, UsageError
+from acctrain.metrics import Evaluation, Gather, Totals
+from acctrain.update.memory import MemoryGuard
+from acctrain.update.state import TrainState
+from acctrain.weights import evaluating
+
+_SAMPLE_SECONDS, _SAMPLE_BATCHES = 1.0, 3
+
+
+@dataclass
+class _Part:
+    """What one rank found in one evaluation set."""
+
+    totals: Totals = field(default_factory=Totals)
+    rows: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=lambda: defaultdict(list))  # with their places
+
+
+class Evaluator:
+    def __init__(self, state: TrainState) -> None:
+        self._state, self._group, config = state, state.group, state.config
+        self._memory = MemoryGuard(can_retry=not state.strategy.lockstep)
+        self._batch_size = max(
+            config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size)
+        )
+        self._seconds_skipped = 0.0  # what the batches not yet scored would take
+        self.estimate = 0.0  # of a whole evaluation's seconds, from the last one, however far it got
+
+    def run(
+        self, step: int, *, seconds: float = math.inf, grace: float = 0.0, best: bool = False, sample: bool = False
+    ) -> Evaluation | None:
+        """Evaluate, or return None if a signal or `seconds` cuts it short. Every rank must call it.
+
+        A `sample` only serves to set `estimate`, and ends early when the whole would take long.
+        """
+        state, group = self._state, self._group
+        group.broadcast_tensors(state.weights.buffers().values())
+        start, self._seconds_skipped = monotonic(), 0.0
+
+        def score_all() -> list[_Part]:
+            return [self._score(name, dataset, sample) for name, dataset in state.eval_sets.items()]
+
+        def summarize() -> Evaluation:
+            evaluation = Evaluation(step, {}, {})
+            for name, *parts in zip(state.eval_sets, *everyone, strict=True):
+                self._summarize(name, parts, evaluation)
+            return evaluation
+
+        with state.holding(best=best), evaluating(state.model):
+            own = group.interrupts.attempt(
+                score_all, seconds=seconds, grace=grace, interruptible=not state.strategy.lockstep
+            )
+        everyone, skipped = zip(*group.all_gather((own, self._seconds_skipped)), strict=True)
+        evaluation = None
+        if None not in everyone and not any(skipped):
+            evaluation = group.interrupts.attempt(summarize, seconds=seconds - (monotonic() - start), grace=grace)
+            evaluation = evaluation if all(group.all_gather(evaluation is not None)) else None
+        spent = monotonic() - start
+        # Of work that was cut short with nothing to go by, all that is known is that it takes longer.
+        self.estimate = spent + (0.0 if evaluation else max(skipped) or spent)
+        return group.broadcast(evaluation)
+
+    def _score(self, name: str, dataset: Any, sample: bool) -> _Part:
+        part, start, size, before = _Part(), monotonic(), size_of(dataset), self._seconds_skipped
+        batches = math.ceil((size or 0) / self._batch_size)
+        with closing(self._batches(name, dataset)) as stream:
+            for number, batch in enumerate(stream):
+                # A stream's batch is a dataset of its own, whose places count from 0.
+                self._add(part, batch, 0 if size else number * self._batch_size)
+                self._group.heartbeat.beat()
+                left = max(batches - number - 1, 0)
+                if number == 0:
+                    warm = monotonic()  # the first batch may have paid for compiling, or for starting workers
+                else:
+                    self._seconds_skipped = before + left * (monotonic() - warm) / number
+                enough = sample and left and number >= _SAMPLE_BATCHES - 1 and monotonic() - start > _SAMPLE_SECONDS
+                if self._state.strategy.lockstep:  # it cannot be interrupted, so all agree between batches
+                    overdue, enough = map(
+                        any, zip(*self._group.all_gather((self._group.interrupts.overdue, enough)), strict=True)
+                    )
+                    if overdue and (left or not size):
+                        raise Abandoned
+                if enough:
+                    break
+        return part
+
+    def _batches(self, name: str, dataset: Any) -> Generator[Batch, None, None]:
+        batcher, config, size = self._state.batcher, self._state.config, self._batch_size
+        seed = derive(config.seed, "evaluation", name)
+        if total := size_of(dataset):
+
+            def make(start: int) -> Batch:
+                return batcher.cut(dataset, range(start, min(start + size, total)), derive(seed, start))
+
+            yield from prefetched(batcher, dataset, make, range(0, total, size), config.loader_workers)
+            return
+        seed_generators(seed)
+        examples = iter(dataset)
+        for start in count(0, size):
+            seed_generators(derive(seed, start))
+            if not (chunk := list(islice(examples, size))):
+                if not start:
+                    raise UsageError(
+                        "The evaluation dataset is empty. Check the file or the filter that build_data uses."
+                    )
+                return
+            yield batcher.cut(chunk, range(len(chunk)), derive(seed, start))
+
+    def _add(self, part: _Part, batch: Batch, offset: int) -> None:
+        found: list[tuple[MicroBatch, Any]] = []
+
+        def passes(micro_batches: Iterable[MicroBatch]) -> None:
+            found.extend((micro, self._state.forward(batch.dataset, micro)) for micro in micro_batches)
+
+        self._memory.run(passes, batch.micro_batches, found.clear)
+        for micro, scores in found:
+            if not micro.counts:
+                continue
+            part.totals.add_scores(scores)
+            for name, score in scores.items():
+                if isinstance(score, Gather):
+                    rows = score.tensor.detach().to("cpu", copy=True)
+                    places = micro.indices if len(rows) == len(micro.indices) else [micro.indices[0]] * len(rows)
+                    part.rows[name].append((torch.tensor(places, dtype=torch.int64) + offset, rows))
+
+    def _summarize(self, name: str, parts: list[_Part], evaluation: Evaluation) -> None:
+        totals, pieces = Totals.of(part.totals for part in parts), defaultdict[str, list[tuple[Tensor, Tensor]]](list)
+        for part in parts:
+            for key, rows in part.rows.items():
+                pieces[key] += rows
+        means = totals.means()
+        given = means | {key: _in_order(key, rows) for key, rows in pieces.items()}
+        summary = self._state.recipe.summarize(given)
+        if not isinstance(summary, Mapping):
+            raise UsageError(f"summarize returned a {type(summary).__name__}. It must return a dict of metrics.")
+        for key, value in (means | dict(summary)).items():
+            if isinstance(value, Real) or getattr(value, "ndim", None) == 0:
+                evaluation.metrics[f"eval/{name}/{key}" if name else f"eval/{key}"] = float(value)
+            elif isinstance(value, list) and all(isinstance(row, dict) for row in value):
+                evaluation.tables[f"{key} ({name})" if name else key] = value
+
+
+def _in_order(name: str, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
+    if len(shapes := {tuple(rows.shape[1:]) for _, rows in pieces}) > 1:
+        raise UsageError(
+            f"The rows of Gather {name!r} differ in shape between batches: {sorted(shapes)[:3]}. Pad them."
+        )
+    places, rows = (torch.cat(column) for column in zip(*pieces, strict=True))
+    rows = rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows
+    return rows[places.argsort(stable=True)]

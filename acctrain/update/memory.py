@@ -1,0 +1,59 @@
+"""Going on after running out of memory."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from acctrain.data.batches import MicroBatch
+from acctrain.errors import RunFailed
+
+logger = logging.getLogger(__name__)
+
+
+class MemoryGuard:
+    """Halves micro-batches until they fit, and remembers the size that did."""
+
+    def __init__(self, *, can_retry: bool) -> None:
+        self._can_retry = can_retry
+        self._most = math.inf
+        self._running = 0
+
+    def run(
+        self, work: Callable[[Iterable[MicroBatch]], None], micro_batches: list[MicroBatch], undo: Callable[[], None]
+    ) -> None:
+        while True:
+            try:
+                return work(self._fitting(micro_batches))
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if self._running <= 1 or not self._can_retry:
+                    advice = (
+                        "Lower micro_batch_size" if self._running > 1 else "Use shorter examples or a smaller model"
+                    )
+                    raise RunFailed(
+                        f"Out of memory with {self._running} example(s) in a pass. {advice}. ({error})"
+                    ) from error
+            # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
+            self._most = (self._running + 1) // 2
+            logger.warning(
+                "Out of memory: going on with micro-batches of at most %d.", self._most, extra={"any_rank": True}
+            )
+            undo()
+
+    def _fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
+        for micro in micro_batches:
+            if len(micro.indices) > self._most:
+                yield from self._fitting(micro.halves())
+            else:
+                self._running = len(micro.indices)
+                yield micro
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text
+    )

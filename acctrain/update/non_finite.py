@@ -1,0 +1,79 @@
+"""Values that are not finite: fp16's loss scale, the count of skipped updates, and keeping them out of checkpoints."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acctrain.errors import RunFailed
+
+logger = logging.getLogger(__name__)
+
+_LOWEST_SCALE, _GROWTH_STEPS = 2.0**-10, 1000
+_MOST_SKIPS_IN_A_ROW = 10
+
+
+class LossScaler:
+    """torch's `GradScaler` is not used, because it loses each update that overflows."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled, self._settled = enabled, 1024.0
+        self.scale = self._settled if enabled else 1.0
+
+    def backs_off(self, step: int, loss: float, squared_norm: float) -> bool:
+        """Whether the gradient has overflowed, and is worth computing again at the new `scale`."""
+        if not self._enabled:
+            return False
+        if math.isfinite(squared_norm):
+            self._settled = self.scale * (2 if (step + 1) % _GROWTH_STEPS == 0 else 1)
+        elif math.isfinite(loss) and self.scale > _LOWEST_SCALE:
+            self.scale /= 2
+            return True
+        self.scale = self._settled
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run/loss_scale": self._settled}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._settled = saved["run/loss_scale"]
+        self.scale = self._settled if self._enabled else 1.0
+
+
+class Skips:
+    def __init__(self, steps: float) -> None:
+        self._most = min(_MOST_SKIPS_IN_A_ROW, steps)
+        self.total = self._in_a_row = 0
+
+    def count(self, step: int, grad_norm: float) -> None:
+        if not math.isnan(grad_norm):
+            self._in_a_row = 0
+            return
+        self.total, self._in_a_row = self.total + 1, self._in_a_row + 1
+        logger.warning("Skipped the update of step %d: its loss or gradient is non-finite.", step)
+        if self._in_a_row >= self._most:
+            raise RunFailed(
+                f"The loss or its gradient has been non-finite for {self._in_a_row} updates in a row. None of "
+                "them was applied. Check the data and the loss, or lower lr, then run the command again.",
+                "non_finite",
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run/skipped": self.total, "run/skipped_in_a_row": self._in_a_row}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.total, self._in_a_row = saved["run/skipped"], saved["run/skipped_in_a_row"]
+
+
+def check_finite(name: str, tensor: Tensor, is_learned: bool) -> None:
+    """A buffer may hold infinities on purpose, as a mask does."""
+    if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+        extremes = torch.stack(tensor.aminmax())
+        flawed = ~extremes.isfinite() if is_learned else extremes.isnan()
+        if flawed.any():
+            raise RunFailed(
+                f"There are non-finite values in {name}, so no checkpoint was written. Try a lower lr.", "non_finite"
+            )
