@@ -16,47 +16,28 @@ if TYPE_CHECKING:
 
 __version__ = "1.0.0"
 
-__all__ = [
-    "Callback",
-    "Data",
-    "Gather",
-    "HogwildConfig",
-    "Mean",
-    "ParallelBranches",
-    "Recipe",
-    "Result",
-    "RunFailed",
-    "TrainConfig",
-    "Trainer",
-    "UsageError",
-    "launch",
-    "train",
-]
+__all__ = ["Callback", "Data", "Gather", "HogwildConfig", "Mean", "ParallelBranches", "Recipe", "Result", "RunFailed"]
+__all__ += ["TrainConfig", "Trainer", "UsageError", "launch", "train"]
 
 # Names load on first use, so that `acctrain status` and `--help` never pay for importing torch.
 _HOMES = {
-    "Callback": "callback",
-    "Data": "data.datasets",
-    "Gather": "metrics",
-    "HogwildConfig": "config.settings",
-    "Mean": "metrics",
-    "ParallelBranches": "branches",
-    "Recipe": "recipe",
-    "Result": "folder.result",
-    "RunFailed": "errors",
-    "TrainConfig": "config.settings",
-    "Trainer": "trainer",
-    "UsageError": "errors",
-    "launch": "trainer",
-    "train": "trainer",
+    "branches": ["ParallelBranches"],
+    "callback": ["Callback"],
+    "config.settings": ["HogwildConfig", "TrainConfig"],
+    "data.datasets": ["Data"],
+    "errors": ["RunFailed", "UsageError"],
+    "folder.result": ["Result"],
+    "metrics": ["Gather", "Mean"],
+    "recipe": ["Recipe"],
+    "trainer": ["Trainer", "launch", "train"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'acctrain' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"acctrain.{_HOMES[name]}"), name)
-    return value
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"acctrain.{home}"), name))
+    raise AttributeError(f"module 'acctrain' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

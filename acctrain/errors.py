@@ -1,5 +1,8 @@
-"""The errors that acctrain raises on purpose."""
+"""The errors that acctrain raises on purpose, and its warnings."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -34,3 +37,15 @@ def require(module: str, extra: str) -> ModuleType:
         raise UsageError(
             f'This needs {error.name}. Run: pip install {error.name} (or, in a clone, pip install ".[{extra}]")'
         ) from None
+
+
+@contextmanager
+def collecting_warnings(logger: str) -> Iterator[list[str]]:
+    messages: list[str] = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
+    logging.getLogger(logger).addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger(logger).removeHandler(handler)

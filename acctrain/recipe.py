@@ -1,20 +1,16 @@
 """The base class of every recipe."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
+from acctrain.config.settings import TrainConfig
 from acctrain.data.datasets import Data
 from acctrain.errors import UsageError
 from acctrain.weights import save_weights
-
-if TYPE_CHECKING:
-    from acctrain.config.settings import TrainConfig
 
 
 class Recipe:
@@ -83,7 +79,7 @@ class Recipe:
         """Take back what `state_dict` returned, on every process."""
 
     @staticmethod
-    def from_parts(*, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> Recipe:
+    def from_parts(*, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> "Recipe":
         """A recipe for a script that already holds its model, its data and a `loss(model, batch)` function."""
         return Script(model, data if isinstance(data, Data) else Data(data), loss)
 

@@ -16,7 +16,6 @@ from acctrain.config.recipes import output_dir
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.config.units import parse_duration
 from acctrain.deadline.interrupts import Interrupts, Request
-from acctrain.deadline.progress import Progress
 from acctrain.errors import UsageError
 from acctrain.export.model import export_model, merged_into
 from acctrain.folder.layout import RunFolder
@@ -24,7 +23,8 @@ from acctrain.folder.result import Result
 from acctrain.job.building import build
 from acctrain.job.closing import close_job, record_failure
 from acctrain.job.job import Job
-from acctrain.job.opening import Built, NothingToDo, open_job
+from acctrain.job.opening import NothingToDo, open_job
+from acctrain.job.plan import make_clock
 from acctrain.job.state import read_newest, restore
 from acctrain.launching.elastic import run_on_processes
 from acctrain.launching.failure import Failure
@@ -59,7 +59,7 @@ class Trainer:
         self._config = resolve(self._given, recipe.defaults)
         self._group = ProcessGroup(connect(accelerator))
         self._folder = RunFolder(output_dir(recipe, self._config))
-        self._progress = Progress()
+        self._last_step = 0  # of a job that ended before it had built anything
         self._state: TrainState | None = None
         self._job: Job | None = None  # while `fit` trains
 
@@ -71,7 +71,7 @@ class Trainer:
     @property
     def step(self) -> int:
         """The number of updates so far, over all the run's jobs."""
-        return self._progress.step
+        return self._state.progress.step if self._state else self._last_step
 
     @property
     def accelerator(self) -> Accelerator:
@@ -138,11 +138,13 @@ class Trainer:
             self._job, self._start, self._group.interrupts = None, None, Interrupts()
 
     def _open(self, resources: ExitStack) -> Job | NothingToDo:
-        built = Built(self._state, trained=self.step > 0) if self._state else None
+        clock = make_clock(self._start, self._config, asks_slurm=self._group.is_main)
         with self._group.heartbeat.untimed():
-            job = open_job(self._recipe, self._given, self._group, self._folder, self._start, built, resources)
-        self._state, self._progress = job.state, job.progress
-        if isinstance(job, Job):
+            job = open_job(self._recipe, self._given, self._group, self._folder, clock, self._state, resources)
+        self._state = job.state
+        if isinstance(job, NothingToDo):
+            self._last_step = job.result.step
+        else:
             self._job, job.notify = job, self._notify if self._callbacks else None
         return job
 
@@ -155,7 +157,7 @@ class Trainer:
                 # A script's own model is not to be overwritten from a folder that the script never named.
                 named = self._given.output_dir or not isinstance(self._recipe, Script)
                 if named and self._config.resume and (saved := read_newest(Catalog(self._folder), self._group)):
-                    self._progress = restore(saved, state, training=False)
+                    restore(saved, state, training=False)
             self._state = state
         return self._state
 

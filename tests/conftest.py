@@ -2,6 +2,10 @@ import os
 
 import pytest
 import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import joblib
 import torch
 from torch import nn
 
 from acctrain.branches.caller import WorkerGroup
 from acctrain.branches.state import Unsuited, attributes, is_ordinary, peek_seeds, run_seeded, same_objects, spend_seeds
 from acctrain.errors import UsageError
-from acctrain.launching.cpu import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class _Runtime:
 
     group: WorkerGroup | None = None
     unsuited: bool = False
-    cores: int = field(default_factory=usable_cores)
+    cores: int = field(default_factory=joblib.cpu_count)  # within the CPU quota, which is slow to read
     home: int = field(default_factory=os.getpid)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,9 +90,9 @@ class ParallelBranches(nn.ModuleList):
         return runtime.group
 
     def _cores(self) -> int:
-        if self._runtime.home != os.getpid():
+        if self._runtime.home != os.getpid() or not hasattr(os, "sched_getaffinity"):
             return 1  # A forked copy, such as a Hogwild worker's, has siblings on the other cores.
-        return self._runtime.cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return min(self._runtime.cores, len(os.sched_getaffinity(0))) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _is_tracing() -> bool:

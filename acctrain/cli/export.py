@@ -51,8 +51,8 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
     assert saved is not None
     state = build(*from_values(folder.read_config() or saved["settings"], args).build(), group)
     assert state is not None
-    progress, best = restore(saved, state, training=False), state.best.evaluation
+    restore(saved, state, training=False)
     export_model(state, output or folder.model, merged_into if output else atomic.new_folder)
-    step, metrics = (best.step, best.metrics) if best else (progress.step, {})
+    step, metrics = (best.step, best.metrics) if (best := state.best.evaluation) else (state.progress.step, {})
     write_card(output or folder.model, saved["settings"], size_of(state.data.train), step, metrics)
     return step

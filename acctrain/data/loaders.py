@@ -9,7 +9,6 @@ from typing import Any
 
 from acctrain.config.settings import TrainConfig
 from acctrain.data.batches import Batch, Batcher, MicroBatch, read
-from acctrain.data.datasets import is_stream
 from acctrain.data.digest import digest
 from acctrain.data.order import derive, seed_generators, shuffled
 from acctrain.data.prefetch import prefetched
@@ -29,10 +28,10 @@ class Loader:
 
     def open(self, saved: Mapping[str, Any] | None) -> bool:
         """On rank 0: start, or carry on from a checkpoint. False means that the data has changed."""
-        return self._open(saved and copy.deepcopy(saved["feed"]))
+        return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"feed": self._position()}
+        return {"feed": {}}
 
     def prepare(self) -> None:
         """Get ready for `batch`. Every rank must call it."""
@@ -50,12 +49,6 @@ class Loader:
 
     def close(self) -> None:
         pass
-
-    def _open(self, saved: Any) -> bool:
-        return True
-
-    def _position(self) -> dict[str, Any]:
-        return {}
 
     def _load(self, step: int) -> Batch:
         raise NotImplementedError
@@ -75,13 +68,13 @@ class IndexedLoader(Loader):
         if self._ahead is not None:
             self._ahead.close()
 
-    def _open(self, saved: Any) -> bool:
+    def open(self, saved: Mapping[str, Any] | None) -> bool:
         """Without a fingerprint, the data is known by a digest of as many examples as can be read in a moment."""
         if self._batcher.data.fingerprint is not None:
             return True
         if saved is not None:
-            self._sample = saved
-            return not saved or self._digest(saved["examples"]) == saved["digest"]
+            self._sample = then = saved["feed"]
+            return not then or self._digest(then["examples"]) == then["digest"]
         examples, start = 8, monotonic()
         sample = self._digest(examples)
         if sample != self._digest(examples):  # the dataset draws random numbers of its own
@@ -92,8 +85,8 @@ class IndexedLoader(Loader):
         self._sample = {"examples": examples, "digest": sample}
         return True
 
-    def _position(self) -> dict[str, Any]:
-        return self._sample
+    def state_dict(self) -> dict[str, Any]:
+        return {"feed": self._sample}
 
     def _load(self, step: int) -> Batch:
         if not (workers := self._config.loader_workers):
@@ -135,14 +128,14 @@ class StreamLoader(Loader):
         self._stream.advance()
         return self._stream.epoch, not self._stream.batch
 
-    def _open(self, saved: Any) -> bool:
-        if not saved:
+    def open(self, saved: Mapping[str, Any] | None) -> bool:
+        if not (saved and saved["feed"]):
             self._stream.start()
             return saved is None
-        return self._stream.seek(saved) or self._batcher.data.fingerprint is not None
+        return self._stream.seek(copy.deepcopy(saved["feed"])) or self._batcher.data.fingerprint is not None
 
-    def _position(self) -> dict[str, Any]:
-        return self._stream.state_dict()
+    def state_dict(self) -> dict[str, Any]:
+        return {"feed": self._stream.state_dict()}
 
     def _load(self, step: int) -> Batch:
         return self._batcher.cut(self._examples, range(len(self._examples)), derive(self._config.seed, "step", step))
@@ -166,9 +159,3 @@ class RolloutLoader(Loader):
         if (collated := next(self._rollouts, None)) is None:
             raise UsageError("rollouts() ended before the run did. Make it yield for as long as it is asked.")
         return Batch([MicroBatch([0], seed + 1, collated=collated)], examples=self._group.size)
-
-
-def make_loader(batcher: Batcher, config: TrainConfig, group: ProcessGroup, rollouts: Callable[[int], Any]) -> Loader:
-    if batcher.data.train is None:
-        return RolloutLoader(batcher, config, group, rollouts)
-    return (StreamLoader if is_stream(batcher.data.train) else IndexedLoader)(batcher, config, group)

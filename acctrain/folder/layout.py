@@ -89,16 +89,8 @@ class RunFolder:
             logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / home.name)
 
     def _contents(self) -> list[Path]:
-        return [
-            self.result,
-            self.checkpoints,
-            self.model,
-            self.config,
-            self.metrics,
-            self.tables,
-            self.trackers,
-            self.journal,
-        ]
+        files = [self.config, self.metrics, self.tables, self.trackers, self.journal]
+        return [self.result, self.checkpoints, self.model, *files]
 
     def _refuse_strangers(self) -> None:
         """A folder that holds no run may still hold files of the user's that have our names."""

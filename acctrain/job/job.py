@@ -3,45 +3,57 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from functools import partial
 from time import monotonic
 from typing import Any
 
+from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.writer import CheckpointWriter
 from acctrain.data.loaders import Loader
 from acctrain.deadline.decision import Decision
 from acctrain.deadline.interrupts import Request
-from acctrain.deadline.progress import Progress
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.errors import UsageError
 from acctrain.folder.layout import RunFolder
-from acctrain.job.state import collect, identity, tensor_owners
+from acctrain.job.state import collect, identity, tensor_owners, validate
 from acctrain.metrics import Evaluation
-from acctrain.monitor.monitor import Silent
-from acctrain.parallel.group import ProcessGroup
+from acctrain.monitor.monitor import Monitor, Silent
 from acctrain.update.evaluation import Evaluator
-from acctrain.update.non_finite import LossScaler, Skips
 from acctrain.update.state import TrainState
+from acctrain.update.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
 class Job:
-    group: ProcessGroup
-    folder: RunFolder
-    settings: dict[str, Any]
-    state: TrainState
-    progress: Progress
-    loader: Loader
-    scheduler: Scheduler
-    scaler: LossScaler
-    skips: Skips
-    evaluator: Evaluator
-    writer: CheckpointWriter
-    monitor: Silent
-    notify: Callable[[str, Any], None] | None = None  # calls the callbacks' method of that name
-    latest: Evaluation | None = None
+    def __init__(
+        self,
+        state: TrainState,
+        loader: Loader,
+        scheduler: Scheduler,
+        folder: RunFolder,
+        settings: dict[str, Any],
+        saved: dict[str, Any] | None,
+        resources: ExitStack,
+    ) -> None:
+        self.state, self.loader, self.scheduler, self.folder, self.settings = state, loader, scheduler, folder, settings
+        self.group, self.progress, self.evaluator = state.group, state.progress, Evaluator(state)
+        self.notify: Callable[[str, Any], None] | None = None  # calls the callbacks' method of that name
+        self.latest: Evaluation | None = None
+        step = TrainStep(state, loader, scheduler.plan)
+        self.monitor = Monitor(state, scheduler, folder, settings, bool(saved)) if self.group.is_main else Silent()
+        resources.callback(self.monitor.close)
+        self._own_state = step.scaler, self.monitor
+        if saved:
+            for owner in self._own_state:
+                owner.load_state_dict(saved)
+
+        resources.callback(state.strategy.close)
+        state.strategy.start(state.workload(), step, lambda: self.group.interrupts.request or folder.stop.exists())
+        writers, keep = state.strategy.checkpoint_writers, state.config.keep_checkpoints
+        self.writer = CheckpointWriter(Catalog(folder), self.group, writers, keep, partial(validate, state))
+        resources.callback(self.writer.close)
 
     def decide(self) -> Decision:
         """Only rank 0 reads the clock and the STOP file, so no two ranks can disagree."""
@@ -59,19 +71,15 @@ class Job:
 
     def train(self, decision: Decision) -> bool:
         """False means that a signal or the deadline cut the update short."""
-        progress, strategy, loading, heartbeat = (
-            self.progress,
-            self.state.strategy,
-            self.state.loading,
-            self.group.heartbeat,
-        )
+        progress, strategy = self.progress, self.state.strategy
+        loading, heartbeat = self.state.loading, self.group.heartbeat
         start, loaded, waited, first = monotonic(), loading.total, heartbeat.seconds_waited, progress.step
         updates = strategy.train(first, decision)
         seconds = monotonic() - start
         self.monitor.trained(seconds, loading.total - loaded, heartbeat.seconds_waited - waited)
         for update in updates:
             progress.count_step(*self.loader.advance(progress.step))
-            self.skips.count(progress.step, update.grad_norm)
+            self.state.skips.count(progress.step, update.grad_norm, self.scheduler.plan.steps)
             self.monitor.updated(update, seconds / len(updates))
             if self.notify:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
@@ -122,9 +130,7 @@ class Job:
         self.state.strategy.check_replicas()
         entries = collect(tensor_owners(self.state))
         if self.group.is_main:
-            entries |= collect(
-                [self.state.user_state, self.loader, self.progress, self.monitor, self.scaler, self.skips]
-            )
+            entries |= collect([self.state.user_state, self.state.skips, self.progress, self.loader, *self._own_state])
             entries |= {"identity": identity(self.state), "settings": self.settings}
         return entries
 

@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,36 +10,23 @@ import yaml
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.identity import changed, mention_changes
-from acctrain.checkpoint.writer import CheckpointWriter
 from acctrain.config.recipes import run_settings
 from acctrain.config.settings import TrainConfig, cancelled, resolve
-from acctrain.data.loaders import Loader, make_loader
+from acctrain.data.loaders import Loader
 from acctrain.deadline.clock import Clock
-from acctrain.deadline.progress import Progress
 from acctrain.errors import Refusal, UsageError
 from acctrain.folder.atomic import write_text
 from acctrain.folder.layout import START_AFRESH, RunFolder
 from acctrain.folder.result import Result, write_result
 from acctrain.job.building import build
 from acctrain.job.job import Job
-from acctrain.job.plan import make_clock, make_scheduler
-from acctrain.job.state import read_newest, restore, validate
+from acctrain.job.plan import make_scheduler
+from acctrain.job.state import read_newest, restore
 from acctrain.monitor.console import say
-from acctrain.monitor.monitor import Monitor, Silent
 from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
-from acctrain.update.evaluation import Evaluator
-from acctrain.update.non_finite import Skips
 from acctrain.update.state import TrainState
-from acctrain.update.step import TrainStep
-
-
-class Built(NamedTuple):
-    """A state that the trainer already has. One that has trained serves only if a checkpoint is loaded into it."""
-
-    state: TrainState
-    trained: bool
 
 
 class NothingToDo(NamedTuple):
@@ -48,7 +34,6 @@ class NothingToDo(NamedTuple):
 
     result: Result
     state: TrainState | None
-    progress: Progress
 
 
 def open_job(
@@ -56,13 +41,12 @@ def open_job(
     given: TrainConfig,
     group: ProcessGroup,
     folder: RunFolder,
-    start: float | None,
-    built: Built | None,
+    clock: Clock,
+    built: TrainState | None,
     resources: ExitStack,
 ) -> Job | NothingToDo:
-    """Every rank must call it."""
+    """Every rank must call it. `built` is a state that the trainer already has."""
     config, catalog = resolve(given, recipe.defaults), Catalog(folder)
-    clock = make_clock(start, config, asks_slurm=group.is_main)
     _take_folder(folder, config, group, resources)
     last = group.on_main(folder.read_result)
     finished = last if last and last.status == "finished" else None
@@ -71,65 +55,41 @@ def open_job(
             f"{folder.shown} holds a run that has already finished. To use it, name it as output_dir. {START_AFRESH}"
         )
     if finished and not group.on_main(catalog.names):
-        return NothingToDo(_already_finished(finished, folder, group), None, Progress(finished.step))
+        return NothingToDo(_already_finished(finished, folder, group), None)
     saved = read_newest(catalog, group)
     check_trackers(config.log_with or ())
 
     # Build the recipe, and bring it to where the run stands.
-    state = built.state if built and (saved or not built.trained) else None
+    state = (
+        built if built and (saved or not built.progress.step) else None
+    )  # a trained one needs a checkpoint to go back to
     state = state or build(recipe, given, group, deadline=time.monotonic() + clock.left())
     if state is None:
         return _cut_short(last, saved, clock, folder, group)
-    config, strategy = state.config, state.strategy
-    strategy.check(state.workload())
-    settings = run_settings(recipe, config, folder.path)
-    progress, earlier = Progress(), {}
+    state.strategy.check(state.workload())
+    settings = run_settings(recipe, state.config, folder.path)
     if saved:
-        progress, earlier = restore(saved, state, training=True), folder.read_journal()
+        restore(saved, state, training=True)
         mention_changes(saved["settings"], settings)
-    loader = resources.enter_context(closing(make_loader(state.batcher, config, group, state.rollouts)))
+    else:
+        state.start_counting()
+    loader = resources.enter_context(closing(state.make_loader()))
     if not _open_loader(loader, saved, clock, group):
         return _cut_short(last, saved, clock, folder, group)
-    scheduler = make_scheduler(state, loader.steps_per_epoch, progress, clock, earlier)
-    if (
-        finished
-        and finished.step == progress.step
-        and group.on_main(lambda: scheduler.is_finished(converged=state.best.out_of_patience) and folder.model.exists())
-    ):
-        return NothingToDo(_already_finished(finished, folder, group), state, progress)
+    scheduler = make_scheduler(state, loader.steps_per_epoch, clock, folder.read_journal() if saved else {})
+    if finished and finished.step == state.progress.step:
+        converged = state.best.out_of_patience
+        if group.on_main(lambda: scheduler.is_finished(converged=converged) and folder.model.exists()):
+            return NothingToDo(_already_finished(finished, folder, group), state)
 
     # From here on, the job writes to its folder.
-    step, skips, monitor = TrainStep(state, loader, scheduler.plan), Skips(scheduler.plan.steps), Silent()
+    job = Job(state, loader, scheduler, folder, settings, saved, resources)
     if group.is_main:
-        monitor = resources.enter_context(closing(Monitor(state, scheduler, skips, folder, earlier, settings)))
         folder.result.unlink(missing_ok=True)  # should this job be killed, it would tell of the one before
-        catalog.discard_after(progress.step)
-        write_text(
-            folder.config, yaml.safe_dump(settings | cancelled(given, config), sort_keys=False, allow_unicode=True)
-        )
-    if saved:
-        for owner in (step.scaler, skips, monitor):
-            owner.load_state_dict(saved)
-    resources.callback(strategy.close)
-    strategy.start(state.workload(), step, lambda: group.interrupts.request or folder.stop.exists())
-    writer = CheckpointWriter(
-        catalog, group, strategy.checkpoint_writers, config.keep_checkpoints, partial(validate, state)
-    )
-    resources.callback(writer.close)
-    return Job(
-        group,
-        folder,
-        settings,
-        state,
-        progress,
-        loader,
-        scheduler,
-        step.scaler,
-        skips,
-        Evaluator(state),
-        writer,
-        monitor,
-    )
+        catalog.discard_after(state.progress.step)
+        written = settings | cancelled(given, state.config)
+        write_text(folder.config, yaml.safe_dump(written, sort_keys=False, allow_unicode=True))
+    return job
 
 
 def _take_folder(folder: RunFolder, config: TrainConfig, group: ProcessGroup, resources: ExitStack) -> None:
@@ -191,4 +151,4 @@ def _cut_short(
         if not last or last.status == "failed":
             write_result(folder.result, result)
         say(f"Paused at step {step} on a signal ({request.message}), during start-up. Run the same command to resume.")
-    return NothingToDo(result, None, Progress(step))
+    return NothingToDo(result, None)

@@ -11,7 +11,6 @@ from acctrain.data.datasets import is_stream
 from acctrain.deadline.clock import Clock
 from acctrain.deadline.costs import Costs, untimed_write
 from acctrain.deadline.decision import Plan
-from acctrain.deadline.progress import Progress
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.errors import UsageError
 from acctrain.launching.launcher import is_dedicated
@@ -25,10 +24,9 @@ def make_clock(start: float | None, config: TrainConfig, *, asks_slurm: bool) ->
     return Clock(start, config.time_limit, asks_slurm=asks_slurm, exits=is_dedicated())
 
 
-def make_scheduler(
-    state: TrainState, steps_per_epoch: float, progress: Progress, clock: Clock, earlier: dict[str, Any]
-) -> Scheduler:
+def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earlier: dict[str, Any]) -> Scheduler:
     """`earlier` is the journal of the jobs before this one."""
+    progress = state.progress
     progress.count_time(max(progress.elapsed, earlier.get("elapsed", 0.0)))
     progress.set_budget(parse_duration(state.config.time_budget) if state.config.time_budget else None)
     plan = _plan(state, steps_per_epoch, progress.step, clock, (progress.budget or math.inf) - progress.elapsed)

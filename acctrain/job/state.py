@@ -9,7 +9,6 @@ from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.identity import check_identity
 from acctrain.checkpoint.tensors import map_tensors
 from acctrain.data.datasets import size_of
-from acctrain.deadline.progress import Progress
 from acctrain.parallel.group import ProcessGroup
 from acctrain.update.non_finite import check_finite
 from acctrain.update.state import TrainState
@@ -53,11 +52,10 @@ def read_newest(catalog: Catalog, group: ProcessGroup) -> dict[str, Any] | None:
     return format.read(catalog.store.get(name)) if name else None
 
 
-def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> Progress:
+def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> None:
     """Unless `training`, only what evaluation needs."""
     check_identity(saved["identity"], identity(state), training=training)
     if training:
         state.optimizer.load_state_dict(saved)
-    for owner in (state.weights, state.ema, state.best, state.user_state, progress := Progress()):
+    for owner in (state.weights, state.ema, state.best, state.user_state, state.progress, state.skips):
         owner.load_state_dict(saved)
-    return progress

@@ -3,8 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from time import monotonic
 from typing import Any
 
@@ -15,10 +14,9 @@ from acctrain.config.settings import TrainConfig
 from acctrain.config.units import parse_duration
 from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.datasets import is_stream, size_of
-from acctrain.data.loaders import Loader, make_loader
+from acctrain.data.loaders import Loader
 from acctrain.deadline.decision import Decision
-from acctrain.deadline.progress import Progress
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, collecting_warnings
 from acctrain.job.building import build
 from acctrain.job.plan import make_clock, make_scheduler
 from acctrain.launching.cpu import reusing_memory
@@ -37,7 +35,7 @@ _SPLIT_EXAMPLES, _SPLIT_TOLERANCE = 8, 2e-3
 
 
 def try_out(recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
-    with _collecting_warnings() as warnings, reusing_memory():
+    with collecting_warnings("acctrain") as warnings, reusing_memory():
         state = build(recipe, config, ProcessGroup(connect(None)))
         assert state is not None
         sizes = [size_of(dataset) for dataset in state.eval_sets.values()]
@@ -50,7 +48,7 @@ def try_out(recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
         check_trackers(state.config.log_with or ())
         state.strategy.check(state.workload())
         facts["evaluation_seconds"] = _trial_evaluation(state) if sizes else None
-        with closing(make_loader(state.batcher, state.config, state.group, state.rollouts)) as loader:
+        with closing(state.make_loader()) as loader:
             loader.open(None)
             facts |= _trial_steps(state, loader)
     return facts | {"warnings": warnings}
@@ -65,8 +63,8 @@ def _trial_evaluation(state: TrainState) -> float:
 
 
 def _trial_steps(state: TrainState, loader: Loader) -> dict[str, Any]:
-    config, progress = state.config, Progress()
-    plan = make_scheduler(state, loader.steps_per_epoch, progress, make_clock(None, config, asks_slurm=False), {}).plan
+    config, progress = state.config, state.progress
+    plan = make_scheduler(state, loader.steps_per_epoch, make_clock(None, config, asks_slurm=False), {}).plan
     train_step = TrainStep(state, loader, plan)
     seconds: list[float] = []
     updates: list[Any] = []
@@ -136,19 +134,3 @@ def _check_splitting(state: TrainState, batch: Batch, train_step: TrainStep) -> 
             "sum, return Mean(total, count). A loss that compares a batch's examples has this trait too.",
             100 * error,
         )
-
-
-@contextmanager
-def _collecting_warnings() -> Iterator[list[str]]:
-    messages: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            messages.append(record.getMessage())
-
-    package, handler = logging.getLogger("acctrain"), Collector(logging.WARNING)
-    package.addHandler(handler)
-    try:
-        yield messages
-    finally:
-        package.removeHandler(handler)

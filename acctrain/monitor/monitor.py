@@ -16,7 +16,6 @@ from acctrain.monitor.journal import Journal
 from acctrain.monitor.summary import summarize_job
 from acctrain.monitor.trackers import start_tracker
 from acctrain.stopwatch import Stopwatch
-from acctrain.update.non_finite import Skips
 from acctrain.update.state import TrainState
 
 _DISPLAY_SECONDS = 0.2
@@ -57,21 +56,14 @@ class Silent:
 
 class Monitor(Silent):
     def __init__(
-        self,
-        state: TrainState,
-        scheduler: Scheduler,
-        skips: Skips,
-        folder: RunFolder,
-        earlier: dict[str, Any],
-        settings: dict[str, Any],
+        self, state: TrainState, scheduler: Scheduler, folder: RunFolder, settings: dict[str, Any], resumes: bool
     ) -> None:
-        """`earlier` is the journal of the jobs before this one."""
         super().__init__()
         group, progress = state.group, scheduler.progress
-        self._scheduler, self._progress, self._skips = scheduler, progress, skips
+        self._scheduler, self._progress, self._skips = scheduler, progress, state.skips
         job: dict[str, Any] = {"start_step": progress.step, "start_elapsed": progress.elapsed - scheduler.clock.now()}
         job |= {"num_processes": group.size, "device": group.device.type, "precision": state.precision}
-        self._journal = Journal(folder, earlier, job)
+        self._journal = Journal(folder, folder.read_journal() if resumes else {}, job)
         name, run_id = recipe_name(state.recipe), self._journal.values["id"]
         self._rate: float | None = None
         self._training = self._loading = self._waiting = 0.0

@@ -44,17 +44,15 @@ class LossScaler:
 
 
 class Skips:
-    def __init__(self, steps: float) -> None:
-        self._most = min(_MOST_SKIPS_IN_A_ROW, steps)
-        self.total = self._in_a_row = 0
+    total = _in_a_row = 0
 
-    def count(self, step: int, grad_norm: float) -> None:
+    def count(self, step: int, grad_norm: float, steps_in_run: float) -> None:
         if not math.isnan(grad_norm):
             self._in_a_row = 0
             return
         self.total, self._in_a_row = self.total + 1, self._in_a_row + 1
         logger.warning("Skipped the update of step %d: its loss or gradient is non-finite.", step)
-        if self._in_a_row >= self._most:
+        if self._in_a_row >= min(_MOST_SKIPS_IN_A_ROW, steps_in_run):
             raise RunFailed(
                 f"The loss or its gradient has been non-finite for {self._in_a_row} updates in a row. None of "
                 "them was applied. Check the data and the loss, or lower lr, then run the command again.",

@@ -1,8 +1,9 @@
 """A recipe, built: its model on the device, with the optimizer and the averaged and best weights."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from torch import nn
 from acctrain.config.settings import TrainConfig
 from acctrain.data.batches import Batcher, MicroBatch
 from acctrain.data.datasets import Data, eval_sets, is_stream
+from acctrain.data.loaders import IndexedLoader, Loader, RolloutLoader, StreamLoader
 from acctrain.data.order import seed_generators
+from acctrain.deadline.progress import Progress
 from acctrain.errors import UsageError
 from acctrain.metrics import Scores, read_scores
 from acctrain.parallel.choice import choose_strategy
@@ -22,6 +25,7 @@ from acctrain.recipe import Recipe
 from acctrain.stopwatch import Stopwatch
 from acctrain.update.best import Best
 from acctrain.update.ema import Ema
+from acctrain.update.non_finite import Skips
 from acctrain.update.optimizer import Optimizer
 from acctrain.update.precision import DTYPES, choose_precision
 from acctrain.weights import swapped
@@ -47,7 +51,11 @@ class TrainState:
         self.optimizer = Optimizer(recipe.build_optimizer(self.model, config), self.weights, group.device)
         self.ema = Ema(self.weights, config.ema_decay)
         self.best = Best(config, self.weights, self.ema)
+        self.start_counting()
         self.user_state = UserState(recipe, self.model)
+
+    def start_counting(self) -> None:
+        self.progress, self.skips = Progress(), Skips()
 
     def forward(self, dataset: Any, micro: MicroBatch) -> Scores:
         """One forward pass. Its random numbers depend on the micro-batch alone, not on who runs it or when."""
@@ -64,8 +72,10 @@ class TrainState:
         """Swap in the best weights if asked and there are any, or else the averaged ones if there are any."""
         return swapped(self.weights.saved(), (best and self.best.weights) or self.ema.averages)
 
-    def rollouts(self, seed: int) -> Iterator[Any]:
-        return self.recipe.rollouts(self.model, seed)
+    def make_loader(self) -> Loader:
+        if self.data.train is None:
+            return RolloutLoader(self.batcher, self.config, self.group, partial(self.recipe.rollouts, self.model))
+        return (StreamLoader if is_stream(self.data.train) else IndexedLoader)(self.batcher, self.config, self.group)
 
     def workload(self) -> Workload:
         streams = self.data.train is not None and is_stream(self.data.train)

@@ -340,3 +340,12 @@ def test_refusals():
     nn.init.zeros_(ours[0].cell.weight_hh)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(("quota", "workers"), [(1, 0), (2, 2)])
+def test_the_default_number_of_workers_keeps_to_the_cpu_quota(monkeypatch, quota, workers):
+    monkeypatch.setattr("joblib.externals.loky.backend.context._cpu_count_cgroup", lambda cores: quota)
+    branches = ParallelBranches(Lambda(lambda *args: torch.ones(1)) for _ in range(3))
+    branches(torch.ones(1))
+    assert len(pids(branches)) == workers

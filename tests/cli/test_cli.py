@@ -1,9 +1,11 @@
 """Settings from flags and files, bad input, and the commands around a run."""
 
-import dataclasses
 import json
+import os
 import re
+import time
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pytest
 import yaml
@@ -11,9 +13,8 @@ from harness import ROOT, TOY, TRAIN, assert_identical, exported, launcher, resu
 from torch.nn import functional as F
 from toys import StopAt, Toy, fit
 
-from acctrain import Callback, Data, Mean, TrainConfig, UsageError
+from acctrain import Callback, Data, Mean, UsageError
 from acctrain.cli import main
-from acctrain.config.settings import resolve
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +36,6 @@ def test_config_yaml_repeats_the_run(tmp_path):
     assert main(["train", TOY, "--recipe.dropout", "0.5", "--steps", "5", "--seed", "3"]) == 0
     assert main(["train", "--config", "runs/toy/config.yaml", "--output-dir", "again"]) == 0
     assert_identical(exported(tmp_path / "again"), exported(tmp_path / "runs/toy"))
-
-
-def test_a_given_value_beats_the_recipe_even_when_it_equals_the_trainer_s_default():
-    defaults = {"batch_size": 64, "lr": 0.5, "epochs": 9}
-    config = resolve(dataclasses.replace(TrainConfig(time_budget="1m"), batch_size=32), defaults)
-    assert (config.batch_size, config.lr, config.epochs) == (32, 0.5, None)
 
 
 class WrongShape(Toy):
@@ -177,7 +172,28 @@ def test_a_missing_extra_names_the_command_that_installs_it():
         require("no_such_package", "lora")
 
 
-def test_hogwild_settings_layer_one_by_one():
-    defaults = {"hogwild": {"workers": 2}}
-    assert resolve(TrainConfig(hogwild={"workers": 0}), defaults).hogwild.workers == 0
-    assert vars(resolve(TrainConfig(hogwild={"lock": True}), defaults).hogwild) == {"workers": 2, "lock": True}
+class Capped(Toy):
+    defaults: ClassVar = {"micro_batch_size": 2, "ema_decay": 0.5, "steps": 3}
+
+
+def test_a_cancelled_default_stays_cancelled_when_the_run_is_repeated(tmp_path):
+    assert main(["train", f"{__file__}:Capped", "--ema-decay", "unset", "--micro-batch-size", "unset"]) == 0
+    assert main(["train", "--config", "runs/capped/config.yaml", "--output-dir", "again"]) == 0
+    fit(Toy(), "plain", steps=3)
+    assert_identical(exported(tmp_path / "runs/capped"), exported(tmp_path / "plain"))
+    assert_identical(exported(tmp_path / "again"), exported(tmp_path / "plain"))
+
+
+@dataclass
+class SlowExport(Toy):
+    def export(self, model, path):
+        time.sleep(float(os.environ.get("EXPORT_SECONDS", 0)))
+        super().export(model, path)
+
+
+def test_an_export_is_no_longer_listed_as_dropped(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("EXPORT_SECONDS", "1000")
+        assert fit(SlowExport(), "run", steps=3, time_limit=3).result.dropped == ["evaluation", "export"]
+    assert main(["export", "run"]) == 0
+    assert (result_of(tmp_path / "run")["dropped"], result_of(tmp_path / "run")["model_step"]) == (["evaluation"], 3)

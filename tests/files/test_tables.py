@@ -11,7 +11,7 @@ import tracemalloc
 import pytest
 
 from acctrain import UsageError
-from acctrain.files import MAX_ROW_CHARACTERS, open_table
+from acctrain.files import MAX_ROW_CHARACTERS, open_table, write_table
 
 KNOWN = ["text", "label", "messages"]
 ROWS = [["Lost my card", "card"], ["Café, €5 back", "refund"]]
@@ -316,3 +316,26 @@ def test_a_row_of_familiar_words_is_data_when_a_header_stands_above_it(table):
 def test_an_unquoted_comma_is_found_when_the_last_column_is_empty(table):
     with pytest.raises(UsageError, match="line 3 has 4 fields"):
         texts(table("notes.csv", "text,label,notes\nRefund,refund,\nHello, my card broke,card,\nLost,card,urgent\n"))
+
+
+EMPTY_ROWS = {
+    "lines.csv": "Title\n\ntext,label\n\na,x\n,\nb,y\n\n\n",
+    "joined.csv": "text,label\n ,\na,x\ntext,label\nb,y\n",
+    "one-column.csv": 'text\n""\na\n\nb\n',
+    "tabs.tsv": "text\tlabel\r\n\t\r\na\tx\r\n\r\nb\ty\r\n",
+    "lines.txt": "\na\n  \nb\n\n",
+    "lines.jsonl": '{}\n{"text": "a"}\n\n{"text": "b"}\n\n',
+    "list.json": '[{}, {"text": "a"}, {}, {"text": "b"}]',
+}
+
+
+@pytest.mark.parametrize("name", [*EMPTY_ROWS, "book.xlsx"])
+def test_empty_rows_are_passed_over_unless_they_are_asked_for(table, tmp_path, name):
+    if name in EMPTY_ROWS:
+        read = table(name, EMPTY_ROWS[name])
+    else:
+        write_table(tmp_path / name, ["text", "label"], [["", ""], ["a", "x"], ["", ""], ["b", "y"], ["", ""]])
+        read = open_table(tmp_path / name, known=KNOWN)
+    assert [row.text(0) for row in read.rows()] == ["a", "b"]
+    assert [row.text(0) for row in read.rows(blank=True)] == ["", "a", "", "b"]
+    assert all(len(row.values) == len(read.columns) for row in read.rows(blank=True))

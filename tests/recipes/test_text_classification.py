@@ -118,6 +118,13 @@ def test_predict_takes_lines_of_text_and_prints_csv(run, tmp_path, capsys):
     assert [row["predicted_label"] for row in csv.DictReader(capsys.readouterr().out.splitlines())] == ["abcd", "wxyz"]
 
 
+def test_predictions_line_up_with_an_input_that_has_empty_rows(run, tmp_path, capsys):
+    (tmp_path / "gaps.csv").write_text("id,text\n1,abcd\n,\n\n4,wxyz\n,\n")
+    predict(run[0], tmp_path / "gaps.csv")
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [row["id"] + row["predicted_label"] for row in rows] == ["1abcd", "", "", "4wxyz", ""]
+
+
 def test_predict_refuses_to_overwrite_its_input_or_to_guess(run, tmp_path):
     source = write_csv(tmp_path / "new.csv", [("text",), ("abcd",)])
     with pytest.raises(UsageError, match="is the input"):

@@ -4,10 +4,8 @@ import hashlib
 import json
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +14,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from acctrain import UsageError, files
+from acctrain.errors import collecting_warnings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -150,19 +149,15 @@ def _write(path: Path, encode: Callable[[Notes], Iterable[list[Record]]]) -> Non
     draft = path.with_suffix(f".{os.urandom(4).hex()}.tmp")
     notes = Notes()
     # The reader warns as it goes, and a later job that finds the cache reads nothing.
-    listener = BufferingHandler(capacity=sys.maxsize)
-    reader_log = logging.getLogger(files.__name__)
-    reader_log.addHandler(listener)
     try:
-        with draft.open("wb") as file:
+        with collecting_warnings(files.__name__) as warnings, draft.open("wb") as file:
             with pa.ipc.new_file(file, _SCHEMA) as writer:
                 for records in filter(None, encode(notes)):
                     writer.write_batch(pa.record_batch(list(map(list, zip(*records, strict=True))), _SCHEMA))
-                notes["reader"] = [record.getMessage() for record in listener.buffer]
+                notes["reader"] = warnings
                 writer.write_batch(pa.RecordBatch.from_pylist([], _SCHEMA), {"notes": json.dumps(notes)})
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
-        reader_log.removeHandler(listener)
         draft.unlink(missing_ok=True)

@@ -1,0 +1,62 @@
+"""Settings: their units, and which level wins."""
+
+import dataclasses
+
+import pytest
+
+from acctrain import TrainConfig, UsageError
+from acctrain.config.settings import plain, resolve
+from acctrain.config.units import parse_duration
+
+DEFAULTS = {"micro_batch_size": 4, "time_limit": "1h", "precision": "bf16", "steps": 9, "lr": 0.5, "log_with": "wandb"}
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_unset_cancels_one_default_of_the_recipe_and_null_does_not(name):
+    others = {key: value for key, value in DEFAULTS.items() if key != name}
+    assert plain(resolve(TrainConfig(**{name: "unset"}), DEFAULTS)) == plain(resolve(TrainConfig(), others))
+    assert plain(resolve(TrainConfig(**{name: "null" if name != "lr" else None}), DEFAULTS)) == plain(
+        resolve(TrainConfig(), DEFAULTS)
+    )
+
+
+def test_unset_leaves_the_recipe_s_other_lengths():
+    config = resolve(TrainConfig(time_budget="unset"), {"time_budget": "1m", "epochs": 3})
+    assert (config.time_budget, config.epochs) == (None, 3)
+
+
+def test_a_given_value_beats_the_recipe_even_when_it_equals_the_trainer_s_default():
+    defaults = {"batch_size": 64, "lr": 0.5, "epochs": 9}
+    config = resolve(dataclasses.replace(TrainConfig(time_budget="1m"), batch_size=32), defaults)
+    assert (config.batch_size, config.lr, config.epochs) == (32, 0.5, None)
+
+
+def test_hogwild_settings_layer_one_by_one():
+    defaults = {"hogwild": {"workers": 2}}
+    assert resolve(TrainConfig(hogwild={"workers": 0}), defaults).hogwild.workers == 0
+    assert vars(resolve(TrainConfig(hogwild={"lock": True}), defaults).hogwild) == {"workers": 2, "lock": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90s", 90),
+        ("20m", 1200),
+        ("1h30m", 5400),
+        ("1H 30 min", 5400),
+        ("02:00:00", 7200),
+        ("1-12:00:00", 129600),
+        ("5:30", 330),
+        ("1.5h", 5400),
+        (45, 45),
+        ("45", 45),
+    ],
+)
+def test_durations(text, seconds):
+    assert parse_duration(TrainConfig(time_limit=text).time_limit) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "soon", "-5m", "0", "1h30", "5ms", "1:99:00", "nan", "inf", True])
+def test_bad_durations(text):
+    with pytest.raises(UsageError, match="time_limit"):
+        TrainConfig(time_limit=text)
