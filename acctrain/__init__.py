@@ -16,8 +16,22 @@ if TYPE_CHECKING:
 
 __version__ = "1.0.0"
 
-__all__ = ["Callback", "Data", "Gather", "HogwildConfig", "Mean", "ParallelBranches", "Recipe", "Result", "RunFailed"]
-__all__ += ["TrainConfig", "Trainer", "UsageError", "launch", "train"]
+__all__ = [
+    "Callback",
+    "Data",
+    "Gather",
+    "HogwildConfig",
+    "Mean",
+    "ParallelBranches",
+    "Recipe",
+    "Result",
+    "RunFailed",
+    "TrainConfig",
+    "Trainer",
+    "UsageError",
+    "launch",
+    "train",
+]
 
 # Names load on first use, so that `acctrain status` and `--help` never pay for importing torch.
 _HOMES = {

@@ -141,6 +141,10 @@ def rows_of(folder):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
 def exported(folder):
     return load_file(folder / "model" / "model.safetensors")
 

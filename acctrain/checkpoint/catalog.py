@@ -28,7 +28,7 @@ class Catalog:
         """The checkpoint to resume from. None only if the run has never had one."""
         names = self.names().values()
         for name in names:
-            manifest.check_format(self.store.get(name))
+            manifest.check_format(self.folder.checkpoints / name, self.store.read(name, manifest.MANIFEST))
         for name in reversed(names):
             if (damage := manifest.find_damage(path := self.store.get(name))) is None:
                 return name

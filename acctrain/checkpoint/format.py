@@ -5,7 +5,8 @@ Entries named `run/...`, `identity` and `settings` are JSON, in `state.json`. Th
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,29 @@ def write_summary(folder: Path, summary: str, files: dict[str, Any]) -> None:
     manifest.write_manifest(folder, files | {_SUMMARY: manifest.describe(folder / _SUMMARY)})
 
 
-def read(folder: Path) -> dict[str, Any]:
-    """Every entry. Tensors are memory-mapped, so an owner copies what it keeps."""
-    summary = json.loads((folder / _SUMMARY).read_bytes())
-    run = {_RUN + name: value for name, value in summary.pop("run").items()}
-    files = sorted(folder.glob("rank-*.pt"))
-    return summary | run | join_ranks([torch.load(file, "cpu", mmap=True, weights_only=False) for file in files])
+class Checkpoint(Mapping[str, Any]):
+    """Every entry. Tensors are memory-mapped, so an owner copies what it keeps.
+
+    The ranks' files are read on first use: they may hold objects whose classes exist only once the recipe is built.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._summary = folder, json.loads((folder / _SUMMARY).read_bytes())
+        self._summary |= {_RUN + name: value for name, value in self._summary.pop("run").items()}
+
+    @cached_property
+    def _ranks(self) -> dict[str, Any]:
+        files = sorted(self._folder.glob("rank-*.pt"))
+        return join_ranks([torch.load(file, "cpu", mmap=True, weights_only=False) for file in files])
+
+    def __getitem__(self, name: str) -> Any:
+        return self._summary[name] if name in self._summary else self._ranks[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._summary | self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._summary | self._ranks)
+
+    def __bool__(self) -> bool:
+        return True

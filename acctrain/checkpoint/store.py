@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from acctrain.folder import atomic
 from acctrain.folder.layout import RunFolder
@@ -19,6 +19,9 @@ class Store(Protocol):
 
     def get(self, name: str) -> Path:
         """A local folder that holds the files."""
+
+    def read(self, name: str, file: str) -> Any:
+        """One small JSON file of a set, without the others. None if it is missing or unreadable."""
 
     def delete(self, name: str) -> None: ...
 
@@ -43,6 +46,9 @@ class LocalStore:
 
     def get(self, name: str) -> Path:
         return self._root / name
+
+    def read(self, name: str, file: str) -> Any:
+        return atomic.read_json(self._root / name / file)
 
     def delete(self, name: str) -> None:
         atomic.remove_folder(self._root / name)

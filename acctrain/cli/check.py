@@ -21,9 +21,8 @@ _MOST_SHOWN = 12
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument(
-        "--processes", type=int, help=argparse.SUPPRESS
-    )  # so that a train command can be checked as it is
+    # So that a train command can be checked as it is.
+    parser.add_argument("--processes", type=int, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> None:

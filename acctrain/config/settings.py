@@ -40,6 +40,9 @@ class HogwildConfig:
     """Guard each update and each read of the weights with a lock. The default is no lock."""
 
     def __post_init__(self) -> None:
+        for name, default in (("workers", 0), ("lock", False)):
+            if _cancels(name, getattr(self, name)):
+                object.__setattr__(self, name, default)
         if not isinstance(self.workers, _Default):
             object.__setattr__(self, "workers", coerce("hogwild.workers", self.workers, int))
         object.__setattr__(self, "lock", coerce("hogwild.lock", self.lock, bool | None))
@@ -174,6 +177,8 @@ def _cancels(name: str, value: Any) -> bool:
 
 
 def _hogwild(value: Any) -> HogwildConfig:
+    if _cancels("hogwild", value):
+        return HogwildConfig(workers=0, lock=False)
     if isinstance(value, Mapping):
         check_names(value, ["workers", "lock"], "setting", "hogwild.")
         return HogwildConfig(**value)

@@ -31,7 +31,7 @@ class Loader:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"feed": {}}
+        return {"feed": {}}  # the name that format 1 has for the loader's entry
 
     def prepare(self) -> None:
         """Get ready for `batch`. Every rank must call it."""

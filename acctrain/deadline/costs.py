@@ -1,4 +1,4 @@
-"""The seconds to set aside for each piece of work. Every margin of the deadline is here."""
+"""The seconds to set aside for each piece of work. `decision.py` weighs them against the time that is left."""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""The scheduler of a job: it reads the clock, keeps the estimates, and asks `decide` what comes next."""
+"""The scheduler of a job: it reads the clock, keeps the estimates, and asks `decide` what comes next.
+
+The learning rate is not its business; that is in `update/schedule.py`.
+"""
 
 import dataclasses
 import math

@@ -9,7 +9,18 @@ import yaml
 from acctrain.folder.atomic import write_text
 from acctrain.folder.result import format_value
 
-_SETTINGS = "epochs steps time_budget batch_size lr schedule warmup weight_decay ema_decay seed"
+_SETTINGS = (
+    "epochs",
+    "steps",
+    "time_budget",
+    "batch_size",
+    "lr",
+    "schedule",
+    "warmup",
+    "weight_decay",
+    "ema_decay",
+    "seed",
+)
 
 
 def write_card(
@@ -30,7 +41,7 @@ def write_card(
         header["base_model"] = base
     sections = {
         "Recipe and data": recipe | {"training examples": examples},
-        "Settings": {name: settings[name] for name in _SETTINGS.split()},
+        "Settings": {name: settings[name] for name in _SETTINGS},
         "Metrics": {name: value for name, value in metrics.items() if name.startswith("eval/")},
     }
     lines = [

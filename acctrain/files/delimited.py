@@ -4,6 +4,8 @@ import csv
 import io
 import logging
 import re
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -122,11 +124,19 @@ def _find_stray_quote(path: Path, options: Options, width: int) -> int | None:
 
 
 def _parse(path: Path, options: Options, dialect: dict[str, Any]) -> Cells:
-    reader = csv.reader(read_lines(path, options, newline=""), strict=True, **dialect)
+    last = deque(["", ""], maxlen=2)
+
+    def lines() -> Iterator[str]:
+        for text in read_lines(path, options, newline=""):
+            last.append(text)
+            yield text
+
+    reader = csv.reader(lines(), strict=True, **dialect)
     line = 1
     try:
         for cells in reader:
-            yield line, cells
+            if cells or last[1] != "\r\n" or not last[0].endswith("\r"):  # on Windows, a line may end in CR CR LF
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise UsageError(

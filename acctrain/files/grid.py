@@ -76,7 +76,8 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
         short = 0
         for position, row in dropwhile(lambda found: options.header and found[0] <= header_position, cells()):
             if is_blank(row):
-                yield position, Blank([""] * width if row else [])
+                bare = not row or (unit == "line" and len(row) == 1 and (width > 1 or row != [""]))
+                yield position, Blank([] if bare else [""] * width)
                 continue
             if len(row) > width:
                 if not is_blank(row[width:]) or (may_shift and len(row) > widest and used_width(row) == width):

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from acctrain.checkpoint.catalog import Catalog
+from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.writer import CheckpointWriter
 from acctrain.data.loaders import Loader
 from acctrain.deadline.decision import Decision
@@ -34,7 +35,7 @@ class Job:
         scheduler: Scheduler,
         folder: RunFolder,
         settings: dict[str, Any],
-        saved: dict[str, Any] | None,
+        saved: Checkpoint | None,
         resources: ExitStack,
     ) -> None:
         self.state, self.loader, self.scheduler, self.folder, self.settings = state, loader, scheduler, folder, settings
@@ -52,7 +53,8 @@ class Job:
         resources.callback(state.strategy.close)
         state.strategy.start(state.workload(), step, lambda: self.group.interrupts.request or folder.stop.exists())
         writers, keep = state.strategy.checkpoint_writers, state.config.keep_checkpoints
-        self.writer = CheckpointWriter(Catalog(folder), self.group, writers, keep, partial(validate, state))
+        self.catalog = Catalog(folder)
+        self.writer = CheckpointWriter(self.catalog, self.group, writers, keep, partial(validate, state))
         resources.callback(self.writer.close)
 
     def decide(self) -> Decision:
@@ -139,7 +141,7 @@ class Job:
             self.scheduler.costs.took("save", self.writer.seconds)
             self.monitor.saved(name)
             if self.notify:
-                self.notify("on_save", self.folder.checkpoints / name)
+                self.notify("on_save", self.catalog.store.get(name))
 
     def _keep_if_best(self, evaluation: Evaluation) -> None:
         try:

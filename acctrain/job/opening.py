@@ -4,11 +4,12 @@ import os
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
 from acctrain.checkpoint.catalog import Catalog
+from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.identity import changed, mention_changes
 from acctrain.config.recipes import run_settings
 from acctrain.config.settings import TrainConfig, cancelled, resolve
@@ -60,10 +61,9 @@ def open_job(
     check_trackers(config.log_with or ())
 
     # Build the recipe, and bring it to where the run stands.
-    state = (
-        built if built and (saved or not built.progress.step) else None
-    )  # a trained one needs a checkpoint to go back to
-    state = state or build(recipe, given, group, deadline=time.monotonic() + clock.left())
+    if built and built.progress.step and not saved:  # it has trained, and has no checkpoint to go back to
+        built = None
+    state = built or build(recipe, given, group, deadline=time.monotonic() + clock.left())
     if state is None:
         return _cut_short(last, saved, clock, folder, group)
     state.strategy.check(state.workload())
@@ -119,7 +119,7 @@ def _can_read(path: Path, text: str) -> bool:
     return False
 
 
-def _open_loader(loader: Loader, saved: dict[str, Any] | None, clock: Clock, group: ProcessGroup) -> bool:
+def _open_loader(loader: Loader, saved: Checkpoint | None, clock: Clock, group: ProcessGroup) -> bool:
     """False if it was cut short. Finding its place in a stream can take as long as reading up to there did."""
     outcomes = group.all_gather(
         group.interrupts.attempt(lambda: not group.is_main or loader.open(saved), seconds=clock.left(), grace=0.0)
@@ -139,7 +139,7 @@ def _already_finished(result: Result, folder: RunFolder, group: ProcessGroup) ->
 
 
 def _cut_short(
-    last: Result | None, saved: dict[str, Any] | None, clock: Clock, folder: RunFolder, group: ProcessGroup
+    last: Result | None, saved: Checkpoint | None, clock: Clock, folder: RunFolder, group: ProcessGroup
 ) -> NothingToDo:
     """Start-up met a signal or the deadline. Nothing has changed, so there is nothing to save."""
     request = group.broadcast(group.interrupts.request)

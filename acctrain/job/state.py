@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from acctrain.checkpoint import format
 from acctrain.checkpoint.catalog import Catalog
+from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.identity import check_identity
 from acctrain.checkpoint.tensors import map_tensors
 from acctrain.data.datasets import size_of
@@ -46,10 +46,10 @@ def validate(state: TrainState, snapshot: Mapping[str, Any]) -> None:
     map_tensors(partial(check_finite, "the optimizer's state", is_learned=True), snapshot["optimizer"]["state"])
 
 
-def read_newest(catalog: Catalog, group: ProcessGroup) -> dict[str, Any] | None:
-    """The entries of the newest whole checkpoint, as rank 0 sees it. Every rank must call it."""
+def read_newest(catalog: Catalog, group: ProcessGroup) -> Checkpoint | None:
+    """The newest whole checkpoint, as rank 0 sees it. Every rank must call it."""
     name = group.on_main(catalog.newest_whole)
-    return format.read(catalog.store.get(name)) if name else None
+    return Checkpoint(catalog.store.get(name)) if name else None
 
 
 def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> None:

@@ -107,9 +107,8 @@ def _check_splitting(state: TrainState, batch: Batch, train_step: TrainStep) -> 
     def gradient(pieces: list[list[int]]) -> torch.Tensor:
         train_step.begin()
         micro_batches = [MicroBatch(piece, seed=0) for piece in pieces]
-        count = train_step.accumulate(dataclasses.replace(batch, micro_batches=micro_batches, dataset=dataset))["loss"][
-            1
-        ]
+        totals = train_step.accumulate(dataclasses.replace(batch, micro_batches=micro_batches, dataset=dataset))
+        _, count = totals["loss"]
         parameters = [parameter for parameter in state.weights.parameters.values() if parameter.requires_grad]
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
         return torch.cat([gradient.flatten().float().cpu() for gradient in gradients]) / (count or 1)

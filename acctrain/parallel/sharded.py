@@ -9,7 +9,7 @@ from torch import nn
 
 from acctrain.metrics import Scores, Totals
 from acctrain.parallel.connect import FOREVER
-from acctrain.parallel.strategy import Strategy, Sum
+from acctrain.parallel.strategy import Strategy, Sum, threads_each
 from acctrain.weights import Weights, unwrap
 
 
@@ -55,7 +55,7 @@ class Sharded(Strategy):
         return assemble
 
     def describe(self) -> str:
-        return super().describe().replace(",", ", sharded,")
+        return f"{self.group.size}, sharded, {threads_each()}"
 
 
 class _Root(nn.Module):

@@ -111,7 +111,11 @@ class Strategy(ABC):
         return lambda: self._weights.model
 
     def describe(self) -> str:
-        return f"{self.group.size}, {counted(torch.get_num_threads(), 'thread')} each"
+        return f"{self.group.size}, {threads_each()}"
+
+
+def threads_each() -> str:
+    return f"{counted(torch.get_num_threads(), 'thread')} each"
 
 
 def counted(number: int, noun: str) -> str:

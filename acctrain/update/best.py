@@ -52,10 +52,8 @@ class Best:
         self.evaluation, self.weights, self._evaluations_since = None, None, 0
         if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
             self.weights = {name: fill(tensor, saved["best"][name]) for name, tensor in self._copy().items()}
-            self.evaluation, self._evaluations_since = (
-                Evaluation(*saved["run/best"]),
-                saved["run/evaluations_since_best"],
-            )
+            self.evaluation = Evaluation(*saved["run/best"])
+            self._evaluations_since = saved["run/evaluations_since_best"]
 
     def _copy(self) -> dict[str, Tensor]:
         return {

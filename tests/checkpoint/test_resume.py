@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from harness import assert_close, assert_identical, exported, on_ranks, result_of, rows_of
-from toys import Recorder, StopAt, Toy, fit, points, weights_of
+from harness import assert_close, assert_identical, contents, exported, on_ranks, result_of, rows_of
+from toys import StopAt, Toy, fit, points, weights_of
 
-from acctrain import Data, Recipe, TrainConfig, Trainer, UsageError
+from acctrain import Data, UsageError
 
 SETTINGS = {"epochs": 3, "batch_size": 12, "lr": 0.02, "warmup": 0.2, "ema_decay": 0.8, "log_every": 3}
 BEST = {"eval_every": 2, "best_metric": "min:eval/loss"}
@@ -94,50 +94,6 @@ def test_a_changed_run_is_refused_by_name_and_left_as_it_was(tmp_path, recipe, s
     assert contents(tmp_path) == before
 
 
-def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
-
-
-def test_a_finished_run_says_so_and_overwrites_nothing(tmp_path, capsys):
-    first = fit(Toy(), tmp_path, steps=4)
-    before = contents(tmp_path)
-    again = fit(Toy(), tmp_path, steps=4)
-    assert "already finished" in capsys.readouterr().err
-    assert (again.result, contents(tmp_path)) == (first.result, before)
-    assert_identical(weights_of(again.model), weights_of(first.model))
-
-
-def test_a_longer_run_with_new_intervals_carries_on(tmp_path):
-    fit(Toy(), tmp_path / "longer", steps=4, schedule="constant")
-    fit(Toy(), tmp_path / "longer", recorder := Recorder(), steps=9, schedule="constant", save_every=2, time_limit="1h")
-    fit(Toy(), tmp_path / "whole", steps=9, schedule="constant")
-    assert len(recorder.steps) == 5
-    assert recorder.saves == ["step-00000006", "step-00000008", "step-00000009"]
-    assert_identical(exported(tmp_path / "longer"), exported(tmp_path / "whole"))
-
-
-def test_a_new_rate_and_decay_take_effect_and_are_mentioned(tmp_path, capsys):
-    fit(Toy(), tmp_path, StopAt(2), steps=4, schedule="constant")
-    trainer = fit(Toy(), tmp_path, recorder := Recorder(), steps=4, schedule="constant", lr=0.5, weight_decay=2.0)
-    assert recorder.steps[0]["lr"] == 0.5
-    assert trainer.model[0].weight.abs().max() < 1  # each step forgets the whole weight
-    assert "lr (0.001 before, 0.5 now)" in capsys.readouterr().err
-
-
-def test_starting_afresh_keeps_the_old_run(tmp_path):
-    old = fit(Toy(), tmp_path, steps=4)
-    assert fit(Toy(width=3), tmp_path, steps=2, resume=False).step == 2
-    assert_identical(exported(tmp_path / "previous-1"), weights_of(old.model))
-
-
-def test_a_moved_folder_resumes(tmp_path):
-    fit(Toy(), tmp_path / "here", StopAt(3), steps=6)
-    assert not any(str(tmp_path).encode() in data for data, _ in contents(tmp_path / "here").values())
-    shutil.move(tmp_path / "here", tmp_path / "there")
-    assert fit(Toy(), tmp_path / "there", recorder := Recorder(), steps=6).step == 6
-    assert len(recorder.steps) == 3
-
-
 def test_a_recipe_s_own_state_comes_back(tmp_path):
     class Counting(Toy):
         def state_dict(self):
@@ -209,46 +165,3 @@ def test_a_newer_format_is_refused_and_kept(tmp_path):
     with pytest.raises(UsageError, match=r"newer format.*Upgrade"):
         fit(Toy(), tmp_path, steps=9, keep_checkpoints=1)
     assert contents(tmp_path) == before
-
-
-def test_what_a_kill_leaves_half_written_blocks_nothing(tmp_path):
-    fit(Toy(), tmp_path, StopAt(4), steps=8, log_every=1)
-    (tmp_path / "model").rename(tmp_path / ".model.old")
-    (tmp_path / ".model.partial").mkdir()
-    (tmp_path / ".model.partial/junk").touch()
-    (tmp_path / "checkpoints/step-00000004").rename(tmp_path / "checkpoints/.step-00000004.old")
-    (tmp_path / "checkpoints/.step-00000006.partial").mkdir()
-    with (tmp_path / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 5, "train/loss": 1}\n{"step": 6, "tra')
-    fit(Toy(), tmp_path, recorder := Recorder(), steps=8, log_every=1)
-    assert len(recorder.steps) == 4
-    assert [row["step"] for row in rows_of(tmp_path)] == list(range(1, 9))
-    assert not [*tmp_path.rglob(".*"), *tmp_path.rglob("junk")]
-
-
-@pytest.mark.parametrize("name", ["model/net.py", "config.yaml"])
-def test_a_folder_with_the_user_s_own_files_is_not_taken_over(tmp_path, name):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text("mine")
-    before = contents(tmp_path)
-    with pytest.raises(UsageError, match="not a run folder"):
-        fit(Toy(), tmp_path, steps=1)
-    assert contents(tmp_path) == before
-
-
-def test_fit_after_an_error_starts_from_clean_weights(tmp_path):
-    trainer = Trainer(Toy(fault="raise"), TrainConfig(output_dir=tmp_path / "twice", steps=8))
-    with pytest.raises(ZeroDivisionError):
-        trainer.fit()
-    trainer.fit()
-    assert_identical(weights_of(trainer.model), weights_of(fit(Toy(), tmp_path / "once", steps=8).model))
-
-
-def test_a_script_s_model_is_not_replaced_by_a_finished_run_that_it_never_named(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    first, second = (
-        Recipe.from_parts(model=Toy().build_model(), data=Toy().build_data(), loss=Toy().loss) for _ in "12"
-    )
-    Trainer(first).fit()
-    with pytest.raises(UsageError, match="already finished"):
-        Trainer(second).fit()

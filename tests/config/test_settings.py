@@ -60,3 +60,11 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(UsageError, match="time_limit"):
         TrainConfig(time_limit=text)
+
+
+@pytest.mark.parametrize(
+    ("given", "workers", "lock"), [("unset", 0, False), ({"workers": "unset"}, 0, True), ({"lock": "unset"}, 2, False)]
+)
+def test_unset_cancels_hogwild_s_settings(given, workers, lock):
+    config = resolve(TrainConfig(hogwild=given), {"hogwild": {"workers": 2, "lock": True}})
+    assert (config.hogwild.workers, config.hogwild.lock) == (workers, lock)

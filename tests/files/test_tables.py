@@ -321,6 +321,8 @@ def test_an_unquoted_comma_is_found_when_the_last_column_is_empty(table):
 EMPTY_ROWS = {
     "lines.csv": "Title\n\ntext,label\n\na,x\n,\nb,y\n\n\n",
     "joined.csv": "text,label\n ,\na,x\ntext,label\nb,y\n",
+    "spaces.csv": "text,label\n \na,x\n,\nb,y\n  \n",
+    "doubled-returns.csv": "text,label\r\r\n,\r\r\na,x\r\r\n\r\r\nb,y\r\r\n",
     "one-column.csv": 'text\n""\na\n\nb\n',
     "tabs.tsv": "text\tlabel\r\n\t\r\na\tx\r\n\r\nb\ty\r\n",
     "lines.txt": "\na\n  \nb\n\n",

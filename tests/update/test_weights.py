@@ -1,4 +1,4 @@
-"""Averaged weights, best weights, and what the export holds."""
+"""Averaged weights and best weights."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from harness import assert_close, assert_identical, exported
 from torch import nn
-from toys import Recorder, StopAt, Toy, fit, weights_of
+from toys import Recorder, Toy, fit, weights_of
 
-from acctrain import Callback, TrainConfig, Trainer, UsageError
+from acctrain import TrainConfig, Trainer, UsageError
 
 
 @dataclass
@@ -46,21 +46,6 @@ def test_the_weights_come_back_when_the_evaluation_raises(tmp_path):
     assert trainer.model.training
 
 
-@pytest.mark.parametrize("where", ["whole", "layer"])
-def test_a_compiled_model_exports_plain_keys(tmp_path, where):
-    class Compiled(Toy):
-        def build_model(self):
-            model = super().build_model()
-            if where == "layer":
-                model[0] = torch.compile(model[0], backend="eager")
-            return torch.compile(model, backend="eager") if where == "whole" else model
-
-    fit(Compiled(), tmp_path / "run", StopAt(1), steps=2)
-    fit(Toy(), tmp_path / "run", steps=2)
-    fit(Compiled(), tmp_path / "compiled", steps=2)
-    assert_close(exported(tmp_path / "compiled"), exported(tmp_path / "run"))
-
-
 @dataclass
 class Scripted(Toy):
     """Its score at each step is given."""
@@ -93,20 +78,6 @@ def test_a_misspelt_best_metric_lists_the_real_ones_and_keeps_the_training(tmp_p
         fit(Toy(), tmp_path, steps=6, eval_every=4, best_metric="max:eval/acuracy")
     fit(Toy(), tmp_path, recorder := Recorder(), steps=6, eval_every=4, best_metric="max:eval/accuracy")
     assert len(recorder.steps) == 2
-
-
-def test_save_model_keeps_the_other_files_of_its_folder(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-
-    class Save(Callback):
-        def on_eval(self, trainer, metrics):
-            assert trainer.evaluate() == metrics
-            trainer.save_model(tmp_path / "model")
-
-    fit(Toy(), tmp_path / "run", Save(), steps=2, ema_decay=0.5).save_model(tmp_path)
-    assert (tmp_path / "notes.txt").read_text() == "mine"
-    assert (tmp_path / "model.safetensors").exists()
-    assert_identical(exported(tmp_path), exported(tmp_path / "run"))
 
 
 def test_a_last_batch_of_one_under_batch_norm_says_what_to_do(tmp_path):
