@@ -45,7 +45,7 @@ def write_files(folder):
     table["default"] = (table["debt"] > 0.5).astype(int)
     table.to_csv(folder / "loans.csv", index=False)
     rng.random((N, 16), dtype=np.float32).tofile(folder / "images.dat")
-    rng.normal(size=(N, 750)).astype(np.float32).tofile(folder / "signals.bin")
+    rng.normal(size=(2 * N, 750)).astype(np.float32).tofile(folder / "signals.bin")  # no stray read runs off its end
     connection = sqlite3.connect(folder / "pairs.db")
     connection.execute("CREATE TABLE pairs (center INTEGER, context INTEGER)")
     connection.executemany("INSERT INTO pairs VALUES (?, ?)", rng.integers(30, size=(N, 2)).tolist())
