@@ -98,6 +98,7 @@ class Update(NamedTuple):
     examples: int
     lr: float
     grad_norm: float  # before clipping; NaN for an update that was skipped
+    stoppable: float  # the seconds of it in which it could have been given up
 
 
 class Evaluation(NamedTuple):

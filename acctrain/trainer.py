@@ -1,14 +1,16 @@
 """The trainer. Rank 0 decides what comes next, and every rank does it."""
 
+import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 
 from acctrain.callback import Callback
 from acctrain.checkpoint.catalog import Catalog
@@ -25,7 +27,7 @@ from acctrain.job.closing import close_job, record_failure
 from acctrain.job.job import Job
 from acctrain.job.opening import NothingToDo, open_job
 from acctrain.job.plan import make_clock
-from acctrain.job.state import read_newest, restore
+from acctrain.job.state import load_for_use, read_newest
 from acctrain.launching.elastic import run_on_processes
 from acctrain.launching.failure import Failure
 from acctrain.launching.launcher import follow_launcher, job_start
@@ -36,6 +38,11 @@ from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
 from acctrain.update.evaluation import Evaluator
 from acctrain.update.state import TrainState
+from acctrain.weights import own_tensors, set_own_tensors
+
+logger = logging.getLogger(__name__)
+
+_TRAINED: WeakSet[nn.Module] = WeakSet()  # a script may hand one model to several trainers
 
 
 class Trainer:
@@ -88,7 +95,7 @@ class Trainer:
                 match decision.action:
                     case "train":
                         if not job.train(decision):
-                            return close_job(job, job.interruption())
+                            return close_job(job, job.interruption(decision.stop_reason))
                     case "save":
                         job.save(background=True)
                     case "evaluate":
@@ -106,6 +113,7 @@ class Trainer:
         state = self._built()
         if not state.eval_sets:
             raise UsageError("There is no evaluation data. Return Data(train, eval=...) from build_data.")
+        self._warn_if_untrained("scored")
         evaluation = Evaluator(state).run(self.step, best=self._job is None, grace=math.inf)
         assert evaluation is not None
         return evaluation.metrics
@@ -113,6 +121,7 @@ class Trainer:
     def save_model(self, path: Path | str) -> None:
         """Export the best weights, else the averaged, else the current. Every process can read them on return."""
         self.accelerator.wait_for_everyone()
+        self._warn_if_untrained("exported")
         export_model(self._built(), Path(path), merged_into)
 
     def request_stop(self, reason: str = "") -> None:
@@ -135,6 +144,8 @@ class Trainer:
             with showing_warnings(self._group.rank), supervised(self._group, hang_timeout, record) as resources:
                 yield resources
         finally:
+            if self._state and self.step:
+                _TRAINED.add(self._state.model)
             self._job, self._start, self._group.interrupts = None, None, Interrupts()
 
     def _open(self, resources: ExitStack) -> Job | NothingToDo:
@@ -156,14 +167,30 @@ class Trainer:
                 assert state is not None
                 # A script's own model is not to be overwritten from a folder that the script never named.
                 named = self._given.output_dir or not isinstance(self._recipe, Script)
-                if named and self._config.resume and (saved := read_newest(Catalog(self._folder), self._group)):
-                    restore(saved, state, training=False)
+                resumes = named and self._config.resume
+                load_for_use(read_newest(Catalog(self._folder), self._group) if resumes else None, state)
             self._state = state
         return self._state
 
+    def _warn_if_untrained(self, use: str) -> None:
+        if self._built().progress.step or self._job or self.model in _TRAINED:
+            return
+        with showing_warnings(self._group.rank):
+            logger.warning(
+                "The weights that are %s are as the model was built: this trainer has not trained them, and has "
+                "loaded no checkpoint from %s. Unless a baseline is meant, check output_dir.",
+                use,
+                self._folder.shown,
+            )
+
     def _notify(self, event: str, value: Any) -> None:
+        modules = self._built().weights.modules.values()
+        modes = [module.training for module in modules]
         for callback in self._callbacks:
             getattr(callback, event)(self, dict(value) if isinstance(value, dict) else value)
+        if not self.model.training:  # a callback has sampled or scored, and left the model in evaluation mode
+            for module, training in zip(modules, modes, strict=True):
+                module.training = training
 
 
 def train(recipe: Recipe, config: TrainConfig | None = None) -> Result:
@@ -172,5 +199,24 @@ def train(recipe: Recipe, config: TrainConfig | None = None) -> Result:
 
 
 def launch(recipe: Recipe, config: TrainConfig | None = None, *, processes: int) -> Result:
-    """Train on new processes of this machine. An interrupt pauses the run, and its result is returned as usual."""
-    return run_on_processes(train, (recipe, config), processes, job_start() or time.monotonic())
+    """Train on new processes of this machine. An interrupt pauses the run, and its result is returned as usual.
+
+    A model that the recipe brought along from this process then holds the latest weights, as it would after `fit`.
+    """
+    sent: list[nn.Module] = []
+    start = job_start() or time.monotonic()
+    result, trained = run_on_processes(_train_copies, (recipe, config, sent), processes, start, modules=sent)
+    for number, tensors in trained.items():
+        set_own_tensors(sent[number], tensors)
+        _TRAINED.add(sent[number])
+    return result
+
+
+def _train_copies(
+    recipe: Recipe, config: TrainConfig | None, copies: list[nn.Module]
+) -> tuple[Result, dict[int, dict[str, Tensor | None]]]:
+    """In a launched process. Beside the result, the tensors of each module that was sent here and trained."""
+    trainer = Trainer(recipe, config)
+    result = trainer.fit()
+    trained = set(trainer.model.modules()) if trainer._state and trainer.step else ()
+    return result, {number: own_tensors(module) for number, module in enumerate(copies) if module in trained}

@@ -1,6 +1,6 @@
 """A model's tensors by their plain names, whatever wraps or ties them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -35,8 +35,12 @@ class Weights:
         left_out = {name for name, p in parameters.items() if not (keep_frozen or p.requires_grad)}
         self.kept = [plain_name(name) for name in parameters if name not in left_out]
         self.frozen_checksum = sum(checksum(parameters[name]) for name in left_out)
-        paths = {plain_name(name): name.rpartition(".") for name, _ in model.named_buffers() if name in persistent}
-        self._buffers = {name: (model.get_submodule(path), key) for name, (path, _, key) in paths.items()}
+        self.modules = {plain_name(f"{path}." if path else ""): module for path, module in model.named_modules()}
+        shown = {plain_name(name) for name, _ in model.named_buffers() if name in persistent}
+        self._hidden: set[str] = set()
+        self._hidden = self.buffers().keys() - shown  # second names of tied buffers, and what `state_dict` leaves out
+        self._built = _layout(self.buffers())
+        self._built_trainable = {plain_name(name): parameter.requires_grad for name, parameter in parameters.items()}
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -44,8 +48,67 @@ class Weights:
         return {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
 
     def buffers(self) -> dict[str, Tensor]:
-        """Looked up afresh, since a module may replace a buffer rather than update it."""
-        return {name: getattr(module, key) for name, (module, key) in self._buffers.items()}
+        """Looked up afresh, since a forward pass may replace a buffer, give it another shape or add one."""
+        return {
+            prefix + key: buffer
+            for prefix, module in self.modules.items()
+            for key, buffer in module._buffers.items()
+            if buffer is not None and key not in module._non_persistent_buffers_set and prefix + key not in self._hidden
+        }
+
+    def set_buffer(self, name: str, value: Tensor | None) -> None:
+        path, dot, key = name.rpartition(".")
+        self.modules[path + dot]._buffers[key] = value
+
+    def reshaped_buffers(self) -> list[str]:
+        """Those that training has given another shape than `build_model` gives them."""
+        now = _layout(self.buffers())
+        return [name for name in now | self._built if now.get(name) != self._built.get(name)]
+
+    def remember_buffers(self) -> Callable[[], None]:
+        """A function that puts the buffers back as they are now, with the attributes that may describe them."""
+        values = [(buffer, buffer.detach().clone()) for buffer in self.buffers().values()]
+        owners = [
+            (module, {**vars(module)}, dict(module._buffers.items()))
+            for module in self.modules.values()
+            if module._buffers
+        ]
+
+        def restore() -> None:
+            for module, attributes, slots in owners:
+                vars(module).update(attributes)
+                for key, held in slots.items():
+                    module._buffers[key] = held
+            for buffer, value in values:
+                if buffer.shape == value.shape:
+                    buffer.detach().copy_(value)
+                else:
+                    buffer.data = value.clone()
+
+        return restore
+
+    @contextmanager
+    def swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:
+        """Hold the values of `others`, and put the exact originals back whatever happens."""
+        weights = self.all()
+        fitting = [name for name, value in others.items() if name in weights and weights[name].shape == value.shape]
+        originals = {name: local(weights[name]).to("cpu", copy=True) for name in fitting}
+        try:
+            for name, value in others.items():
+                if name in originals:
+                    local(weights[name]).copy_(local(value))
+                else:
+                    self.set_buffer(name, value.to(self._device, copy=True))
+            yield
+        finally:
+            for name in others.keys() - self.parameters.keys():
+                self.set_buffer(name, weights.get(name))
+            for name, value in originals.items():
+                local(weights[name]).copy_(value)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
 
     def all(self) -> dict[str, Tensor]:
         return self.parameters | self.buffers()
@@ -54,16 +117,34 @@ class Weights:
         """Those that a checkpoint holds."""
         return {name: self.parameters[name] for name in self.kept} | self.buffers()
 
+    def count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters.values())
+
     def count_trained(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters.values() if parameter.requires_grad)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.saved()}
+        trainable = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
+        return {"model": self.saved(), "requires_grad": dict(trainable.items() - self._built_trainable.items())}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         tensors = self.all()
         for name, value in saved["model"].items():
-            fill(tensors[name], value)
+            if name in self.parameters:
+                fill(tensors[name], value)
+            elif (buffer := refilled(tensors.get(name), value)) is not tensors.get(name):
+                self.set_buffer(name, buffer.to(self._device))
+        for name, trainable in saved.get("requires_grad", {}).items():  # what a callback has frozen or thawed
+            self.parameters[name].requires_grad_(trainable)
+            self._built_trainable[name] = not trainable
+        for name in saved["identity"].get("reshaped buffers", ()):
+            self._built[name] = None
+            if name not in saved["model"]:
+                self.set_buffer(name, None)
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -75,6 +156,18 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, outside autograd."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts together, outside autograd. Every rank must call it."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def first_row(tensor: Tensor) -> int:
+    """Where this rank's part starts."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return -(-len(tensor) // mesh.size()) * mesh.get_local_rank() if mesh else 0
 
 
 class Blocks(list[Tensor]):
@@ -90,14 +183,22 @@ class Blocks(list[Tensor]):
 
 def fill(target: Tensor, values: Tensor | Blocks) -> Tensor:
     """Copy this rank's part of `values` into `target`, however either is split."""
-    part, start = local(target), 0
-    if mesh := getattr(target, "device_mesh", None):
-        start = -(-len(target) // mesh.size()) * mesh.get_local_rank()
-    elif isinstance(values, Tensor):
+    part, start = local(target), first_row(target)
+    if isinstance(values, Tensor) and not is_distributed(target):
         part.copy_(values)
         return target
     part.copy_((values if isinstance(values, Blocks) else Blocks([values])).rows(start, start + len(part)))
     return target
+
+
+def refilled(target: Tensor | None, values: Tensor | Blocks) -> Tensor:
+    """`fill`, or a copy of `values` for a buffer that has been replaced by one of another kind."""
+    if isinstance(values, Tensor) and (
+        target is None or (target.shape, target.is_floating_point()) != (values.shape, values.is_floating_point())
+    ):
+        return values.to(target.device if target is not None else "cpu", copy=True)
+    assert target is not None
+    return fill(target, values)
 
 
 def laid_out_like(memory: Tensor, tensor: Tensor) -> Tensor:
@@ -112,6 +213,16 @@ def sparse_tables(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     ]
 
 
+def renormed_tables(model: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
+    """The embeddings whose look-ups scale their rows down to `max_norm`, by the names of their weights."""
+    names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+    return {
+        names[module.weight]: module
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None and module.weight in names
+    }
+
+
 def optimized(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
@@ -120,21 +231,8 @@ def checksum(tensor: Tensor) -> int:
     """A cheap, exact digest of a tensor's bits, the same on every device."""
     raw = local(tensor).contiguous().reshape(-1).view(torch.uint8)
     raw = raw.clone() if raw.storage_offset() % 8 else raw
-    whole = len(raw) // 8 * 8
-    return int(raw[:whole].view(torch.int64).sum() + raw[whole:].sum())
-
-
-@contextmanager
-def swapped(weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
-    """Hold the values of `others` in `weights`, and put the exact originals back whatever happens."""
-    originals = {name: local(weights[name]).to("cpu", copy=True) for name in others}
-    try:
-        for name, value in others.items():
-            local(weights[name]).copy_(local(value))
-        yield
-    finally:
-        for name, value in originals.items():
-            local(weights[name]).copy_(value)
+    words = len(raw) // 8 * 8
+    return int(raw[:words].view(torch.int64).sum() + raw[words:].sum())
 
 
 @contextmanager
@@ -148,6 +246,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """Those of the module itself, whole and on the CPU. Every rank must call it."""
+    tensors = {**dict(module._parameters.items()), **dict(module._buffers.items())}
+    return {key: tensor if tensor is None else whole(tensor).cpu() for key, tensor in tensors.items()}
+
+
+def set_own_tensors(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> None:
+    for key, value in tensors.items():
+        slots: Any = module._parameters if key in module._parameters else module._buffers
+        slots[key] = value if value is None else refilled(slots[key] if key in slots else None, value)  # noqa: SIM401
 
 
 def save_weights(model: Any, path: Path) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from acctrain import Callback, Data, Gather, Mean, Recipe, TrainConfig, Trainer
+from acctrain import Callback, Data, Gather, Mean, Recipe, RunFailed, TrainConfig, Trainer, UsageError
+from acctrain.errors import collecting_warnings
 
 
 def rank():
@@ -140,6 +141,16 @@ def fit(recipe, folder, *callbacks, **settings):
     trainer = Trainer(recipe, TrainConfig(output_dir=Path(folder), **settings), callbacks=callbacks)
     trainer.result = trainer.fit()
     return trainer
+
+
+def told(*arguments, **settings):
+    """What a `fit` warns of, and then its refusal, in one text."""
+    with collecting_warnings("acctrain") as messages:
+        try:
+            fit(*arguments, **settings)
+        except (UsageError, RunFailed) as error:
+            messages.append(f"{type(error).__name__}: {error}")
+    return "\n".join(messages)
 
 
 def plain_training(recipe, batches, *, lr, loss=None, max_grad_norm=1.0, seed=0):

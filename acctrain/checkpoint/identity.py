@@ -8,22 +8,44 @@ from acctrain.folder.layout import START_AFRESH
 
 logger = logging.getLogger(__name__)
 
+TRUST_DATA = "--check-data false (check_data=False in Python)"
+
 # Changing one of these is allowed, but changes the result, so it is mentioned.
-_NOTABLE = ("lr", "weight_decay", "max_grad_norm", "schedule", "warmup", "ema_decay", "best_metric", "precision")
+_NOTABLE = (
+    "lr",
+    "weight_decay",
+    "max_grad_norm",
+    "schedule",
+    "warmup",
+    "ema_decay",
+    "ema_warmup",
+    "best_metric",
+    "precision",
+)
 
 
-def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: bool) -> None:
+def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: bool, trusts_data: bool) -> None:
     """Refuse to mix two runs. To evaluate or export, the model has to fit, and any data that labels may come from."""
-    for field in (*(("seed", "batch_size", "data size") if training else ()), "data fingerprint"):
+    for field in ("seed", "batch_size", "data size") if training else ():
         _check(field, saved[field], current[field])
+    if saved["data fingerprint"] != current["data fingerprint"] and not trusts_data:
+        raise changed_data()
     for name in saved["model"] | current["model"]:
-        _check(f"model shape, at {name},", saved["model"].get(name, "absent"), current["model"].get(name, "absent"))
+        if name not in saved.get("reshaped buffers", ()):
+            _check(f"model shape, at {name},", saved["model"].get(name, "absent"), current["model"].get(name, "absent"))
     for field in ("frozen weights", *(("optimizer",) if training else ())):
         _check(field, saved[field], current[field])
 
 
-def changed(field: str, detail: str = "") -> Refusal:
+def _changed(field: str, detail: str = "") -> Refusal:
     return Refusal(f"The {field} has changed since the checkpoint{detail}. Change it back. {START_AFRESH}")
+
+
+def changed_data(causes: str = "") -> Refusal:
+    return Refusal(
+        f"The training data has changed since the checkpoint. {causes}Change it back, or if you know that it is the "
+        f"same, pass {TRUST_DATA}. {START_AFRESH}"
+    )
 
 
 def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
@@ -35,6 +57,6 @@ def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
 
 def _check(field: str, old: Any, new: Any) -> None:
     if old != new:
-        if field in ("data fingerprint", "frozen weights"):
-            raise changed("training data" if field == "data fingerprint" else "model under the trained weights")
-        raise changed(field, f" ({old} then, {new} now)")
+        if field == "frozen weights":
+            raise _changed("model under the trained weights")
+        raise _changed(field, f" ({old} then, {new} now)")

@@ -16,6 +16,7 @@ from acctrain.monitor.console import say, showing_warnings
 _COMMANDS = {
     "train": "train a recipe, or resume its run",
     "check": "try a recipe and its data before queueing a job",
+    "evaluate": "score a run's model, also on a new labelled file",
     "predict": "add a model's predictions to a file",
     "status": "show where a run stands",
     "stop": "pause a running run",

@@ -43,7 +43,7 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
     from acctrain.export.card import write_card
     from acctrain.export.model import export_model, merged_into
     from acctrain.job.building import build
-    from acctrain.job.state import read_newest, restore
+    from acctrain.job.state import load_for_use, read_newest
     from acctrain.parallel.connect import connect
     from acctrain.parallel.group import ProcessGroup
 
@@ -51,8 +51,9 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
     assert saved is not None
     state = build(*from_values(folder.read_config() or saved["settings"], args).build(), group)
     assert state is not None
-    restore(saved, state, training=False)
+    load_for_use(saved, state)
     export_model(state, output or folder.model, merged_into if output else atomic.new_folder)
-    step, metrics = (best.step, best.metrics) if (best := state.best.evaluation) else (state.progress.step, {})
+    best = state.best.evaluation
+    step, metrics = (best or state.progress).step, best.metrics if best and not state.best.in_doubt else {}
     write_card(output or folder.model, saved["settings"], size_of(state.data.train), step, metrics)
     return step

@@ -84,6 +84,8 @@ class TrainConfig:
     """The fraction of the run over which the rate rises."""
     ema_decay: float | None = None
     """Keep a moving average of the weights, for evaluation and the export. 0 turns it off."""
+    ema_warmup: bool | None = None
+    """Cap the decay of update t at (1 + t) / (10 + t), so that the initial weights soon fade. The default is false."""
 
     log_every: int | str = _Int(10)
     """How often to write metrics: steps (500), epochs (1epoch), time (10m) or never."""
@@ -108,6 +110,10 @@ class TrainConfig:
     """Fail when one process spends this long on one batch or callback."""
     resume: bool = True
     """Carry on from the folder's newest checkpoint. false starts afresh, and moves the old run into a subfolder."""
+    check_data: bool | None = None
+    """false takes your word that the data is the same on every process, and as it was at the checkpoint."""
+    exact_resume: bool | None = None
+    """false never reads a stream again up to its place. One without a state_dict then starts over in each job."""
     hogwild: HogwildConfig = field(default_factory=HogwildConfig)
 
     def __post_init__(self) -> None:

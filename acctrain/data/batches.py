@@ -1,7 +1,9 @@
 """From a batch's indices to this rank's micro-batches."""
 
+import operator
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,13 @@ class Batcher:
             own += [micro_batch(pieces[-1], counts=False) for _ in range(max(map(len, assigned)) - len(own))]
         return Batch(own, len(indices), dataset)
 
+    def collated(self, batch: Batch) -> Batch:
+        """The same batch, with all its reading done."""
+        done = [replace(micro, examples=micro.examples and list(micro.examples)) for micro in batch.micro_batches]
+        for micro in done:
+            micro.collated = self.collate(batch.dataset, micro)
+        return replace(batch, micro_batches=done)
+
     def collate(self, dataset: Any, micro: MicroBatch) -> Any:
         if micro.collated is not None:
             return micro.collated
@@ -79,7 +88,24 @@ class Batcher:
             rows = torch.from_numpy(np.array(micro.indices))
             return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
         seed_generators(micro.seed + 1)  # so that augmentation is the same in a loader worker and after a resume
-        return (self.data.collate or default_collate)(micro.examples or read(dataset, micro.indices))
+        examples = micro.examples or read(dataset, micro.indices)
+        if self.data.collate is None:
+            return default_collate(examples)
+        given = list(examples)
+        collated = self.data.collate(examples)
+        if any(map(operator.is_not, given, examples)):
+            micro.indices = _reordered(micro.indices, given, examples)
+        return collated
+
+
+def _reordered(indices: Sequence[int], before: list[Any], after: list[Any]) -> Sequence[int]:
+    """Follow a collate function that has sorted its examples in place, so that `Gather`'s rows find their places."""
+    if sorted(map(id, before)) != sorted(map(id, after)):
+        return indices
+    places = defaultdict[int, list[int]](list)
+    for example, index in zip(before, indices, strict=True):
+        places[id(example)].append(index)
+    return [places[id(example)].pop(0) for example in after]
 
 
 def read(dataset: Any, indices: Sequence[int]) -> list[Any]:

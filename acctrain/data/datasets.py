@@ -52,6 +52,10 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
 
 
+def is_seekable(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
 def size_of(dataset: Any) -> int | None:
     """The number of examples, or None for a stream, whose `len` is at best a hint."""
     return None if dataset is None or is_stream(dataset) else len(dataset)

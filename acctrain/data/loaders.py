@@ -1,22 +1,18 @@
 """Where each update's batch comes from: a dataset with an index, a stream, or a recipe's rollouts."""
 
-import copy
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sized
 from itertools import count
-from time import monotonic
 from typing import Any
 
 from acctrain.config.settings import TrainConfig
-from acctrain.data.batches import Batch, Batcher, MicroBatch, read
-from acctrain.data.digest import digest
+from acctrain.data.batches import Batch, Batcher, MicroBatch
 from acctrain.data.order import derive, seed_generators, shuffled
 from acctrain.data.prefetch import prefetched
 from acctrain.data.stream import Stream
+from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.errors import UsageError
 from acctrain.parallel.group import ProcessGroup
-
-_SAMPLE_SECONDS = 0.3
 
 
 class Loader:
@@ -26,9 +22,13 @@ class Loader:
         self._batcher, self._config, self._group, self._dataset = batcher, config, group, batcher.data.train
         self._last: tuple[int, Batch] | None = None
 
-    def open(self, saved: Mapping[str, Any] | None) -> bool:
-        """On rank 0: start, or carry on from a checkpoint. False means that the data has changed."""
+    def open(self, saved: Mapping[str, Any] | None, seconds: float = math.inf) -> bool:
+        """On rank 0: start, or carry on from a checkpoint, within `seconds`. False means that the data has changed."""
         return True
+
+    def examples(self) -> Any:
+        """Training examples that can be looked at by index. Every rank must call it."""
+        return self._dataset
 
     def state_dict(self) -> dict[str, Any]:
         return {"feed": {}}  # the name that format 1 has for the loader's entry
@@ -43,9 +43,13 @@ class Loader:
             self._last = step, self._load(step)
         return self._last[1]
 
-    def advance(self, step: int) -> tuple[float, bool]:
-        """Move past the batch of `step`. Returns the epochs that lie behind, and whether the data has run out."""
-        return (step + 1) / self.steps_per_epoch, False
+    def advance(self, seconds: float = math.inf) -> bool:
+        """Move past a trained batch, unless a signal or `seconds` cuts that short. Every rank must call it."""
+        return True
+
+    def position(self, step: int) -> tuple[float, bool]:
+        """On rank 0, after `step` updates: the epochs that lie behind, and whether the data has run out."""
+        return step / self.steps_per_epoch, False
 
     def close(self) -> None:
         pass
@@ -61,32 +65,11 @@ class IndexedLoader(Loader):
         super().__init__(batcher, config, group)
         self._size = len(self._dataset)
         self.steps_per_epoch = self._steps = math.ceil(self._size / config.batch_size)
-        self._sample: dict[str, Any] = {}
         self._ahead: Generator[Batch, None, None] | None = None
 
     def close(self) -> None:
         if self._ahead is not None:
             self._ahead.close()
-
-    def open(self, saved: Mapping[str, Any] | None) -> bool:
-        """Without a fingerprint, the data is known by a digest of as many examples as can be read in a moment."""
-        if self._batcher.data.fingerprint is not None:
-            return True
-        if saved is not None:
-            self._sample = then = saved["feed"]
-            return not then or self._digest(then["examples"]) == then["digest"]
-        examples, start = 8, monotonic()
-        sample = self._digest(examples)
-        if sample != self._digest(examples):  # the dataset draws random numbers of its own
-            return True
-        while examples < self._size and monotonic() - start < _SAMPLE_SECONDS / 4:
-            examples *= 4
-            sample = self._digest(examples)
-        self._sample = {"examples": examples, "digest": sample}
-        return True
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"feed": self._sample}
 
     def _load(self, step: int) -> Batch:
         if not (workers := self._config.loader_workers):
@@ -101,13 +84,6 @@ class IndexedLoader(Loader):
         indices = shuffled(seed, epoch, self._size, number * batch_size, min((number + 1) * batch_size, self._size))
         return self._batcher.cut(self._dataset, indices, derive(seed, "step", step))
 
-    def _digest(self, examples: int) -> str:
-        seed_generators(0)
-        indices = shuffled(0, 0, self._size, 0, min(examples, self._size))
-        return digest(
-            [digest(read(self._dataset, indices[start : start + 32])) for start in range(0, len(indices), 32)]
-        )
-
 
 class StreamLoader(Loader):
     """Rank 0 reads the stream and broadcasts each batch, so no rank can run dry before another."""
@@ -120,19 +96,30 @@ class StreamLoader(Loader):
             self.steps_per_epoch = math.ceil(len(self._dataset) / config.batch_size)
 
     def prepare(self) -> None:
-        self._examples = self._group.broadcast(self._stream.batch)
+        self._examples = self._group.broadcast(self._stream.place.batch)
 
-    def advance(self, step: int) -> tuple[float, bool]:
-        if not self._group.is_main:
-            return 0.0, False
-        self._stream.advance()
-        return self._stream.epoch, not self._stream.batch
+    def examples(self) -> Any:
+        self.prepare()
+        return self._examples
 
-    def open(self, saved: Mapping[str, Any] | None) -> bool:
-        if not (saved and saved["feed"]):
+    def advance(self, seconds: float = math.inf) -> bool:
+        def read() -> None:
+            if self._group.is_main:
+                self._stream.advance()
+
+        self._stream.mark_trained()
+        self._group.interrupts.attempt(read, seconds=seconds, grace=SIGNAL_GRACE)
+        return not (self._group.is_main and self._stream.place.trained)
+
+    def position(self, step: int) -> tuple[float, bool]:
+        return (self._stream.place.epoch, not self._stream.place.batch) if self._group.is_main else (0.0, False)
+
+    def open(self, saved: Mapping[str, Any] | None, seconds: float = math.inf) -> bool:
+        if not (saved and "position" in saved["feed"]):
             self._stream.start()
             return saved is None
-        return self._stream.seek(copy.deepcopy(saved["feed"])) or self._batcher.data.fingerprint is not None
+        found = self._stream.seek(saved["feed"], exact=self._config.exact_resume is not False, seconds=seconds)
+        return found or self._batcher.data.fingerprint is not None or self._config.check_data is False
 
     def state_dict(self) -> dict[str, Any]:
         return {"feed": self._stream.state_dict()}

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
+from unittest.mock import patch
 
 from torch.utils.data import DataLoader, Dataset
 
 from acctrain.data.batches import Batch, Batcher
 from acctrain.deadline.interrupts import deaf_children
 from acctrain.launching.cpu import die_with_parent
+from acctrain.launching.fork import own_read_positions
 
 
 class _Batches(Dataset[Batch]):
@@ -15,11 +17,16 @@ class _Batches(Dataset[Batch]):
         self._batcher, self._make = batcher, make
 
     def __getitem__(self, key: int) -> Batch:
-        batch = self._make(key)
+        batch = self._batcher.collated(self._make(key))
         for micro in batch.micro_batches:
-            micro.collated, micro.examples = self._batcher.collate(batch.dataset, micro), None
+            micro.examples = None
         batch.dataset = None
         return batch
+
+
+def _start_worker(_number: int) -> None:
+    die_with_parent()
+    own_read_positions()
 
 
 def prefetched(
@@ -36,7 +43,7 @@ def prefetched(
         collate_fn=lambda batch: batch,
         num_workers=workers,
         multiprocessing_context="fork",
-        worker_init_fn=lambda _: die_with_parent(),
+        worker_init_fn=_start_worker,
     )
     with deaf_children():
         loading: Any = iter(loader)
@@ -45,6 +52,7 @@ def prefetched(
             batch.dataset = dataset
             yield batch
     finally:
-        loading._shutdown_workers()
+        with patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1):  # else it waits 5 s for each busy worker
+            loading._shutdown_workers()
         for worker in loading._workers:  # one that is still busy cannot hear the loader's SIGTERM
             worker.kill()

@@ -1,68 +1,148 @@
 """Reading an iterable dataset in batches, and finding the same place in it again."""
 
 import copy
+import logging
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
+from acctrain.config.units import format_duration
+from acctrain.data.datasets import is_seekable
 from acctrain.data.digest import digest
 from acctrain.data.order import derive, seed_generators
+from acctrain.data.sample import differences, find_random_fields, sample_of
 from acctrain.errors import UsageError
+from acctrain.launching.fork import ForkFailed, in_a_fork
+
+logger = logging.getLogger(__name__)
+
+_WAYS_ON = (
+    "Give the stream a state_dict and a load_state_dict that restore its place, or pass --exact-resume false "
+    "(exact_resume=False in Python) to go on without the exact order."
+)
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int
+    bookmark: Any  # the dataset's own state, from before `batch` was read
+    batch: list[Any]
+    trained: bool = False  # true only until the next batch has been read
 
 
 class Stream:
-    """Holds the next batch ready, so that an epoch's end is known when its last batch has been trained."""
+    """Holds the next batch ready, so that an epoch's end is known when its last batch has been trained.
+
+    A read may be cut short at any point, so `place` changes only once one has ended.
+    """
 
     def __init__(self, dataset: Any, batch_size: int, seed: int) -> None:
-        self._dataset, self._batch_size, self._seed = dataset, batch_size, seed
-        self._seekable = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        self._dataset, self._batch_size, self._seed = _rewindable(dataset), batch_size, seed
+        self._seekable, self._rewinds = is_seekable(dataset), self._dataset is not dataset
         self._examples: Iterator[Any] = iter(())
-        self._bookmark: Any = None  # the dataset's own state, from before `batch` was read
-        self.epoch = self._position = 0
-        self.batch: list[Any] = []
+        self.place = Place(0, 0, None, [])
 
     def start(self) -> None:
-        self._begin(0)
-        if not self.batch:
+        self.place = self._begin(0)
+        if not self.place.batch:
             raise UsageError("The training dataset is empty. Check the file or the filter that build_data uses.")
 
+    def mark_trained(self) -> None:
+        self.place = self.place._replace(trained=True)
+
     def advance(self) -> None:
-        self._position += 1
-        self._read()
-        if not self.batch:
-            self._begin(self.epoch + 1)
+        place = self._read(self.place.epoch, self.place.position + 1)
+        self.place = place if place.batch else self._begin(place.epoch + 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "position": self._position, "bookmark": self._bookmark, "next": digest(self.batch)}
+        state = self.place._asdict()
+        batch = state.pop("batch")
+        return state | {"next": digest(batch), "sample": sample_of(batch), "rewinds": self._rewinds}
 
-    def seek(self, saved: dict[str, Any]) -> bool:
-        """Go to a saved place, and tell whether the same batch is there."""
+    def seek(self, saved: dict[str, Any], *, exact: bool, seconds: float) -> bool:
+        """Go to a saved place within `seconds`, and tell whether the same batch is there."""
         epoch, position = saved["epoch"], saved["position"]
-        if self._seekable and saved["bookmark"] is not None:
+        if not (exact or self._seekable) and (position or saved.get("trained")):
+            logger.info("The stream starts again from its beginning, as a new epoch, since exact_resume is off.")
+            self.place = self._begin(epoch + 1)
+            return True
+        found = False
+        if self._seekable and saved["bookmark"] is not None and saved.get("rewinds", False) == self._rewinds:
             beginning = copy.deepcopy(self._dataset.state_dict())
-            self._begin(epoch, position, saved["bookmark"])
-            if digest(self.batch) == saved["next"]:
-                return True
-            self._dataset.load_state_dict(beginning)  # a shuffle buffer is not part of the state, so read up to here
-        self._begin(epoch)
-        while self.batch and self._position < position:
-            self._position += 1
-            self._read()
-        return digest(self.batch) == saved["next"] or (not position and saved["next"] == digest([]))
+            self.place = self._begin(epoch, position, saved["bookmark"])
+            if not (found := not exact or self._is_at(saved)):
+                self._dataset.load_state_dict(beginning)  # its state leaves something out
+        if not found:
+            self._replay(epoch, position, seconds)
+            found = saved.get("trained") or self._is_at(saved)  # training may have edited that batch before its digest
+        if saved.get("trained"):
+            self.advance()
+        return found
 
-    def _begin(self, epoch: int, position: int = 0, bookmark: Any = None) -> None:
-        self.epoch, self._position = epoch, position
+    def _replay(self, epoch: int, position: int, seconds: float) -> None:
+        start = monotonic()
+        self.place, warm = self._begin(epoch), monotonic()
+        work = f"Reading the stream again up to its place, batch {position:,} of this epoch,"
+        while self.place.batch and self.place.position < position:
+            self.place = self._read(epoch, self.place.position + 1)
+            spent = monotonic() - warm
+            if spent > seconds / 4 and (needed := warm - start + spent * position / self.place.position) > seconds:
+                raise UsageError(
+                    f"{work} would take {format_duration(needed)}, and this job has {format_duration(seconds)}. "
+                    f"{_WAYS_ON} Nothing was lost."
+                )
+        if (spent := monotonic() - warm) > min(seconds / 4, 300):
+            logger.warning("%s took %s, and will take longer in each job. %s", work, format_duration(spent), _WAYS_ON)
+
+    def _is_at(self, saved: dict[str, Any]) -> bool:
+        batch = self.place.batch
+        if saved["next"] == digest(batch) or (not saved["position"] and saved["next"] == digest([])):
+            return True
+        if not batch:
+            return False
+        sample = sample_of(batch)
+        shares = differences(sample, saved["sample"]) if saved.get("sample") else None
+        if (
+            shares and max(shares.values()) <= 0.25
+        ):  # augmentation that seldom fires; another place would differ in most
+            return True
+        random = self._random_fields
+        if random >= sample.keys():
+            logger.warning(
+                "The stream gives other examples each time that it is read, so the resume cannot find its exact place. "
+                "For that, let it draw from Python's, NumPy's or torch's global generator, which the trainer seeds."
+            )
+        return bool(random) and (shares or {}).keys() <= random
+
+    @cached_property
+    def _random_fields(self) -> set[str]:
+        if not isinstance(self._dataset, Iterator):
+            with suppress(ForkFailed):
+                return in_a_fork(lambda: find_random_fields(self._dataset, 1.0), seconds=10.0)
+        return set()
+
+    def _begin(self, epoch: int, position: int = 0, bookmark: Any = None) -> Place:
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(epoch)
         if bookmark is not None:
-            self._dataset.load_state_dict(bookmark)
+            self._dataset.load_state_dict(copy.deepcopy(bookmark))
         seed_generators(derive(self._seed, "stream", epoch))
         self._examples = iter(self._dataset)
-        self._read()
-        self._bookmark = bookmark
+        return self._read(epoch, position)._replace(bookmark=bookmark)
 
-    def _read(self) -> None:
-        if self._seekable and self._position:
-            self._bookmark = copy.deepcopy(self._dataset.state_dict())
-        seed_generators(derive(self._seed, "stream", self.epoch, self._position))
-        self.batch = list(islice(self._examples, self._batch_size))
+    def _read(self, epoch: int, position: int) -> Place:
+        bookmark = copy.deepcopy(self._dataset.state_dict()) if self._seekable and position else None
+        seed_generators(derive(self._seed, "stream", epoch, position))
+        return Place(epoch, position, bookmark, list(islice(self._examples, self._batch_size)))
+
+
+def _rewindable(dataset: Any) -> Any:
+    if not isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        return dataset
+    from acctrain.data.shuffle_buffer import rewindable
+
+    return rewindable(dataset)

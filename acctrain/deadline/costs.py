@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import median_low
 
 _UNTIMED_DISK = 150e6  # bytes a second, until a write has been timed
 _SLACK = 1.3  # on what has been timed
@@ -20,22 +21,31 @@ def untimed_write(size: int) -> float:
 
 @dataclass
 class Costs:
-    step: float = 0.0
+    step: float = 0.0  # a slow one counts at once, and then fades
     save: float = 0.0
     export: float = 0.0
     exit: float = 0.0
     evaluation: float | None = None  # None until it has been timed
+    unstoppable: float = math.inf  # the part of `step` that cannot be given up halfway
     timed: dict[str, float] = field(default_factory=dict)  # without margins, for the next job
-    steps_timed: int = 0
+    recent: list[float] = field(default_factory=list)  # the last steps' seconds
 
     @property
     def closing(self) -> float:
         return self.save + self.export + self.exit
 
-    def stepped(self, seconds: float) -> None:
-        """A slow step counts at once, and then fades. The first only warms up."""
-        self.steps_timed += 1
-        self.step = max(seconds, 0.9 * self.step + 0.1 * seconds if self.steps_timed > 2 else 0.0)
+    @property
+    def pace(self) -> float:
+        """The seconds of a usual step. One slow step does not set it, and a job's first alone says nothing."""
+        if len(self.recent) == 1:
+            return 0.0
+        return median_low(self.recent or [self.step])
+
+    def stepped(self, seconds: float, unstoppable: float) -> None:
+        kept = 0.9 if len(self.recent) > 1 else 0.0
+        self.step = max(seconds, kept * self.step + (1 - kept) * seconds)
+        self.unstoppable = max(unstoppable, kept * min(self.unstoppable, self.step) + (1 - kept) * unstoppable)
+        self.recent = [*self.recent[-2:], seconds]
 
     def took(self, name: str, seconds: float) -> None:
         """Time a "save", an "export" or an "evaluation"."""

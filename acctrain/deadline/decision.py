@@ -43,7 +43,7 @@ class Plan:
 
 class Decision(NamedTuple):
     action: Literal["train", "save", "evaluate", "drop evaluation", "time evaluation", "stop"]
-    stop_reason: str = ""
+    stop_reason: str = ""  # of a stop, or of training that runs out of `seconds`
     seconds: float = math.inf  # how long the action may take
     # For a strategy that makes several updates at a time: the step to stop at, and how long it may go on starting them.
     until_step: float = math.inf
@@ -62,7 +62,9 @@ def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: st
 
     progressed = progress.step > plan.first_step
     pause_at, anneal_by = pause_time(plan, costs), training_end(plan, costs)
-    if progressed and now + costs.step > pause_at:
+    # After a slow step, a usual one may still fit. It is tried if it could be given up in time.
+    long_shot = progressed and now + costs.step > pause_at
+    if long_shot and now + costs.pace + costs.unstoppable > pause_at:
         return Decision("stop", "time_limit")
     if progress.is_due(plan.save_every, progress.saved):
         return Decision("save")
@@ -72,15 +74,18 @@ def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: st
         return Decision("time evaluation", seconds=(min(pause_at, anneal_by) - now) / 3)
 
     # A job's first step may use the time meant for the export and the evaluation: each job must make progress.
-    seconds = plan.limit - now - (costs.closing if progressed else costs.save + costs.exit)
-    if seconds <= 0:
+    cutoff = plan.limit - (costs.closing if progressed else costs.save + costs.exit)
+    cutoff = pause_at - costs.unstoppable if long_shot else cutoff
+    if cutoff <= now:
         return Decision("stop", "time_limit")
+    out_of_budget = progress.step > 0 and anneal_by <= cutoff
     events = (_next_due(plan, plan.eval_every, progress.step), _next_due(plan, plan.save_every, progress.step))
     return Decision(
         "train",
-        seconds=seconds,
+        "time_budget" if out_of_budget else "time_limit",
+        seconds=(anneal_by if out_of_budget else cutoff) - now,
         until_step=min(plan.steps, *events),
-        spare_seconds=min(pause_at, anneal_by) - now - costs.step,
+        spare_seconds=min(pause_at - min(costs.step, costs.pace + costs.unstoppable), anneal_by - costs.pace) - now,
     )
 
 
@@ -89,7 +94,7 @@ def finish_reason(plan: Plan, progress: Progress, costs: Costs, now: float, conv
         return "early_stopping"
     if progress.step >= plan.steps or progress.epochs >= plan.epochs or progress.exhausted:
         return "completed"
-    if progress.budget_used >= 1 or now + costs.step > training_end(plan, costs):
+    if progress.budget_used >= 1 or now + costs.pace > training_end(plan, costs):
         return "time_budget"
     return None
 
@@ -106,7 +111,7 @@ def training_end(plan: Plan, costs: Costs) -> float:
     if end == math.inf:
         return end
     closing = costs.closing + min(costs.evaluation or 0.0, 0.8 * max(end - plan.ready, 0.0))
-    if end - plan.limit < 1.5 * (plan.ready + closing + costs.step):  # what would be left is too little for another job
+    if end - plan.limit < 1.5 * (plan.ready + closing + costs.pace):  # what would be left is too little for another job
         end = min(end, plan.limit)
     return end - closing
 

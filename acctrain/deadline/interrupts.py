@@ -13,7 +13,7 @@ from acctrain.errors import Abandoned
 T = TypeVar("T")
 
 PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-_NUDGE = signal.SIGURG  # ignored by default, so a late one does no harm
+NUDGE = signal.SIGURG  # ignored by default, so a late one does no harm
 
 
 class Request(NamedTuple):
@@ -45,7 +45,7 @@ class Interrupts:
             yield
             return
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in (*PAUSE_SIGNALS, _NUDGE) if not (under_nohup and number == signal.SIGHUP)]
+        numbers = [number for number in (*PAUSE_SIGNALS, NUDGE) if not (under_nohup and number == signal.SIGHUP)]
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
@@ -63,13 +63,19 @@ class Interrupts:
         self.attempts += 1
         self.cutoff = monotonic() + seconds
         try:
-            try:
-                self._interruptible = interruptible
-                return None if interruptible and self.overdue else work()
-            finally:
-                self._interruptible = False
+            if not interruptible:
+                return work()
+            return None if self.overdue else self.allow(work)
         except Abandoned:
             return None
+
+    def allow(self, work: Callable[[], T]) -> T:
+        """A part of an attempt that raises `Abandoned` once the attempt is overdue."""
+        try:
+            self._interruptible = True
+            return work()
+        finally:
+            self._interruptible = False
 
     @property
     def signalled(self) -> bool:
@@ -77,16 +83,29 @@ class Interrupts:
 
     @property
     def overdue(self) -> bool:
-        return self.too_late == self.attempts or monotonic() >= self._signalled_at + self._grace
+        return self.too_late == self.attempts or self.past_grace(self._grace)
+
+    def past_grace(self, seconds: float) -> bool:
+        """Whether a signal came that long ago."""
+        return monotonic() >= self._signalled_at + seconds
 
     def nudge(self, error: Exception | None = None) -> None:
         """From the watchdog's thread: make the main thread drop overdue work, or raise `error`."""
         self._error = error
         if error or (self._interruptible and self.overdue):
-            signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
+            signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
+
+    def give_up_on_nudge(self) -> None:
+        """In a forked worker, which has no watchdog: let its parent say when work is overdue."""
+
+        def handle(number: int, frame: object) -> None:
+            self.too_late = self.attempts
+            self._handle(number, frame)
+
+        signal.signal(NUDGE, handle)
 
     def _handle(self, number: int, _frame: object) -> None:
-        if number != _NUDGE:
+        if number != NUDGE:
             self.ask(Request("signal", signal.Signals(number).name))
         elif error := self._error:
             self._error = None

@@ -43,8 +43,11 @@ class Progress:
         now, then = (self.step, last.steps) if interval.unit == "steps" else (self.epochs, last.epochs)
         return (now + EPSILON) // interval.amount > (then + EPSILON) // interval.amount
 
-    def count_step(self, epochs: float, exhausted: bool = False) -> None:
-        self.step, self.epochs, self.exhausted = self.step + 1, epochs, exhausted
+    def count_step(self) -> None:
+        self.step += 1
+
+    def reach(self, epochs: float, exhausted: bool) -> None:
+        self.epochs, self.exhausted = epochs, exhausted or self.exhausted
 
     def count_time(self, elapsed: float) -> None:
         self.elapsed = elapsed
@@ -65,7 +68,8 @@ class Progress:
         return self.budget_used + (1 - self.budget_used) * seconds / (seconds + max(seconds_left, EPSILON))
 
     def spend_budget(self, seconds: float, seconds_left: float) -> None:
-        self.budget_used = self.budget_used_after(seconds, seconds_left) if self.step else 0.0
+        """The schedule starts after the first step, which may have compiled the model or filled a cache."""
+        self.budget_used = self.budget_used_after(seconds, seconds_left) if self.step > 1 else 0.0
 
     def end_budget(self) -> None:
         self.budget_used = 1.0

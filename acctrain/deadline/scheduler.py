@@ -44,13 +44,14 @@ class Scheduler:
             return decide(self.plan, progress, costs, now, request, converged)
         left = training_end(self.plan, costs) - now
         progress.spend_budget(seconds, left)
-        per_step = progress.budget_used_after(max(costs.step, 1e-3), left) - progress.budget_used
+        per_step = progress.budget_used_after(max(costs.pace, 1e-3), left) - progress.budget_used
         decision = decide(self.plan, progress, costs, now, request, converged)
         return decision._replace(budget_used=progress.budget_used, budget_per_step=per_step)
 
-    def stepped(self, steps_in_turn: float) -> None:
-        """Time the training since the last decision."""
-        self.costs.stepped((self.clock.now() - self._decided_at) / steps_in_turn)
+    def stepped(self, steps_in_turn: float, stoppable: float) -> None:
+        """Time the training since the last decision. Of each step, `stoppable` seconds could have been cut short."""
+        seconds = (self.clock.now() - self._decided_at) / steps_in_turn
+        self.costs.stepped(seconds, max(seconds - stoppable, 0.0))
 
     def is_finished(self, *, converged: bool) -> bool:
         return finish_reason(self.plan, self.progress, self.costs, self.clock.now(), converged) is not None

@@ -1,6 +1,9 @@
 """The end of a job: the checkpoint, then the export, then the evaluation, for as long as there is time."""
 
+import logging
+
 from acctrain.checkpoint.catalog import Catalog
+from acctrain.config.units import format_duration
 from acctrain.data.datasets import size_of
 from acctrain.export.card import write_card
 from acctrain.export.model import export_model
@@ -11,6 +14,8 @@ from acctrain.job.job import Job
 from acctrain.launching.failure import Failure
 from acctrain.metrics import Evaluation
 from acctrain.monitor.console import say_outcome
+
+logger = logging.getLogger(__name__)
 
 
 def close_job(job: Job, stop_reason: str) -> Result:
@@ -30,7 +35,7 @@ def close_job(job: Job, stop_reason: str) -> Result:
 
     chosen = not finished or _offer_last_weights(job)
     exported = _export(job)
-    evaluation = (state.best.evaluation or _evaluation(job, clock.left(), scheduled=False)) if exported else None
+    evaluation = _final_evaluation(job) if exported else None
     lacking = {"evaluation": state.eval_sets and not (chosen and evaluation), "export": not exported}
     dropped = [name for name, lacks in lacking.items() if lacks]
     if finished and dropped:
@@ -39,6 +44,10 @@ def close_job(job: Job, stop_reason: str) -> Result:
     result = _record(job, stop_reason, evaluation, dropped)
     if job.group.is_main:
         job.folder.stop.unlink(missing_ok=True)
+        if result.model_step:
+            state.ema.warn_of_initial_weights(result.model_step, final=result.status == "finished")
+        if result.status == "finished":
+            _explain_unused_budget(job, stop_reason)
         say_outcome(result, job.folder, resumes=state.config.resume)
     return job.group.broadcast(result)
 
@@ -57,12 +66,13 @@ def record_failure(failure: Failure, job: Job | None, folder: RunFolder, process
 def _offer_last_weights(job: Job) -> bool:
     """Let the last weights compete for the best. False means that there was no time to."""
     scheduler = job.scheduler
-    if not scheduler.plan.picks_best or job.progress.evaluated.steps == job.progress.step:
+    best, rescored = job.state.best, job.state.best.in_doubt
+    if not scheduler.plan.picks_best or (job.progress.evaluated.steps == job.progress.step and not rescored):
         return True
     evaluation = _evaluation(
         job, scheduler.clock.left() - scheduler.costs.save - scheduler.costs.export, scheduled=True
     )
-    if evaluation and job.state.best.evaluation is evaluation:
+    if (evaluation and best.evaluation is evaluation) or (rescored and not best.in_doubt):
         job.save(background=False)
     return evaluation is not None
 
@@ -84,6 +94,14 @@ def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:
     return cause if cause == "signal" or changes_the_model else None
 
 
+def _final_evaluation(job: Job) -> Evaluation | None:
+    """That of the exported weights."""
+    best, seconds = job.state.best, job.scheduler.clock.left()
+    if best.evaluation is None:
+        return _evaluation(job, seconds, scheduled=False)
+    return best.evaluation if job.rescore_best(seconds) else None
+
+
 def _evaluation(job: Job, seconds: float, *, scheduled: bool) -> Evaluation | None:
     """That of the current step, unless there is no time for it."""
     if job.latest and job.latest.step == job.progress.step:
@@ -91,6 +109,19 @@ def _evaluation(job: Job, seconds: float, *, scheduled: bool) -> Evaluation | No
     fits = job.scheduler.costs.evaluation_may_fit(seconds) and not job.group.interrupts.signalled
     wanted = job.group.broadcast(fits and bool(job.state.eval_sets))
     return job.evaluate(seconds, scheduled=scheduled) if wanted else None
+
+
+def _explain_unused_budget(job: Job, stop_reason: str) -> None:
+    progress, costs = job.progress, job.scheduler.costs
+    if not progress.budget or (unused := progress.budget - progress.elapsed - costs.exit) < progress.budget / 4:
+        return
+    cause = {
+        "completed": "the stream ran out" if progress.exhausted else "the run reached its epochs or steps first",
+        "early_stopping": "patience ran out first",
+        "time_budget": f"a step takes {format_duration(costs.pace)}, and {format_duration(costs.evaluation or 0.0)} "
+        f"was set aside for the evaluation and {format_duration(costs.closing)} for saving and exiting",
+    }[stop_reason]
+    logger.info("%s of the time budget is unused: %s.", format_duration(unused), cause)
 
 
 def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: list[str]) -> Result:

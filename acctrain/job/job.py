@@ -17,6 +17,7 @@ from acctrain.deadline.interrupts import Request
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.errors import UsageError
 from acctrain.folder.layout import RunFolder
+from acctrain.job.same_data import DataCheck
 from acctrain.job.state import collect, identity, tensor_owners, validate
 from acctrain.metrics import Evaluation
 from acctrain.monitor.monitor import Monitor, Silent
@@ -32,6 +33,7 @@ class Job:
         self,
         state: TrainState,
         loader: Loader,
+        data_check: DataCheck,
         scheduler: Scheduler,
         folder: RunFolder,
         settings: dict[str, Any],
@@ -42,6 +44,8 @@ class Job:
         self.group, self.progress, self.evaluator = state.group, state.progress, Evaluator(state)
         self.notify: Callable[[str, Any], None] | None = None  # calls the callbacks' method of that name
         self.latest: Evaluation | None = None
+        self._data_check = data_check
+        self._stalled: str | None = None  # on rank 0, why the wait for a stream's next batch was given up
         step = TrainStep(state, loader, scheduler.plan)
         self.monitor = Monitor(state, scheduler, folder, settings, bool(saved)) if self.group.is_main else Silent()
         resources.callback(self.monitor.close)
@@ -64,7 +68,7 @@ class Job:
             interrupts = self.group.interrupts
             if os.access(self.folder.stop, os.F_OK):
                 interrupts.ask(Request("stop_file"))
-            request = interrupts.request.stop_reason if interrupts.request else None
+            request = interrupts.request.stop_reason if interrupts.request else self._stalled
             decision = self.scheduler.next(request, saving=self.writer.busy, converged=self.state.best.out_of_patience)
             orders = decision, self.writer.take_committed()
         decision, committed = self.group.broadcast(orders)
@@ -79,17 +83,25 @@ class Job:
         updates = strategy.train(first, decision)
         seconds = monotonic() - start
         self.monitor.trained(seconds, loading.total - loaded, heartbeat.seconds_waited - waited)
+        stoppable = 0.0
         for update in updates:
-            progress.count_step(*self.loader.advance(progress.step))
+            reading = monotonic()
+            if not self.loader.advance(decision.seconds - (reading - start)):
+                self._stalled = decision.stop_reason
+            stoppable += (update.stoppable + monotonic() - reading) / len(updates)
+            progress.count_step()
+            progress.reach(*self.loader.position(progress.step))
             self.state.skips.count(progress.step, update.grad_norm, self.scheduler.plan.steps)
             self.monitor.updated(update, seconds / len(updates))
             if self.notify:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
                 self.notify("on_step", metrics | {"train/grad_norm": update.grad_norm})
-        self.scheduler.stepped(max(len(updates) / strategy.concurrent_updates, 1))
+        if not updates:
+            return False
+        self.scheduler.stepped(max(len(updates) / strategy.concurrent_updates, 1), stoppable)
         if first == self.scheduler.plan.first_step and self.scheduler.will_save():
             self.writer.warm_up(collect(tensor_owners(self.state)))
-        return bool(updates)
+        return True
 
     def save(self, *, background: bool) -> None:
         self.progress.mark_saved()
@@ -100,18 +112,33 @@ class Job:
 
     def evaluate(self, seconds: float, *, scheduled: bool) -> Evaluation | None:
         """Only a `scheduled` evaluation can choose the best weights, so that a pause leaves no trace."""
+        start = monotonic()
+        if scheduled and not self.rescore_best(seconds):
+            return None
+        seconds -= monotonic() - start
         with self.monitor.evaluating:
             evaluation = self.latest = self.evaluator.run(self.progress.step, seconds=seconds)
             if evaluation:
                 self.monitor.evaluated(evaluation.metrics)
                 if scheduled:
-                    self._keep_if_best(evaluation)
+                    self._check_metric(evaluation)
+                    self.state.best.offer(evaluation)
                     self.progress.mark_evaluated()
                 if self.notify:
                     self.notify("on_eval", evaluation.metrics)
-        if evaluation or not self.group.interrupts.signalled:
-            self.scheduler.costs.took("evaluation", max(self.evaluator.estimate, self.monitor.evaluating.last))
+        self._time(evaluation)
         return evaluation
+
+    def rescore_best(self, seconds: float) -> bool:
+        """A best score belongs to its evaluation data. False means that it stays in doubt, for lack of time."""
+        best = self.state.best
+        if best.evaluation and best.in_doubt:
+            with self.monitor.evaluating:
+                if evaluation := self.evaluator.run(best.evaluation.step, seconds=seconds, best=True):
+                    self._check_metric(evaluation)
+                    best.rescore(evaluation)
+            self._time(evaluation)
+        return not best.in_doubt
 
     def drop_evaluation(self) -> None:
         logger.warning("Dropped the evaluation of step %d, for lack of time.", self.progress.step)
@@ -120,19 +147,20 @@ class Job:
     def time_evaluation(self, seconds: float) -> None:
         """Run a sample of the evaluation, to know how much time to set aside for it."""
         with self.monitor.evaluating:
-            self.evaluator.run(self.progress.step, seconds=seconds, sample=True)
+            self.evaluator.time(seconds)
         if not self.group.interrupts.signalled:
             self.scheduler.costs.took("evaluation", self.evaluator.estimate)
 
-    def interruption(self) -> str:
-        """Why work was cut short."""
-        return self.group.broadcast("signal" if self.group.interrupts.signalled else "time_limit")
+    def interruption(self, deadline: str = "time_limit") -> str:
+        """Why work was cut short: a signal, or else the `deadline` that it had."""
+        return self.group.broadcast("signal" if self.group.interrupts.signalled else deadline)
 
     def _state_dict(self) -> dict[str, Any]:
         self.state.strategy.check_replicas()
-        entries = collect(tensor_owners(self.state))
+        entries = collect([*tensor_owners(self.state), self.state.attributes])
         if self.group.is_main:
-            entries |= collect([self.state.user_state, self.state.skips, self.progress, self.loader, *self._own_state])
+            owners = self.state.user_state, self.state.skips, self.progress, self.loader, self._data_check
+            entries |= collect([*owners, *self._own_state])
             entries |= {"identity": identity(self.state), "settings": self.settings}
         return entries
 
@@ -143,10 +171,13 @@ class Job:
             if self.notify:
                 self.notify("on_save", self.catalog.store.get(name))
 
-    def _keep_if_best(self, evaluation: Evaluation) -> None:
+    def _time(self, evaluation: Evaluation | None) -> None:
+        if evaluation or not self.group.interrupts.signalled:
+            self.scheduler.costs.took("evaluation", max(self.evaluator.estimate, self.monitor.evaluating.last))
+
+    def _check_metric(self, evaluation: Evaluation) -> None:
         try:
             self.state.best.check(evaluation)
         except UsageError:
             self.save(background=False)  # a typing error must not cost the training so far
             raise
-        self.state.best.offer(evaluation)

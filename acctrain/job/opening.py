@@ -1,8 +1,10 @@
 """The start of a job: take the folder, build the recipe, find where the run stands, and set everything up."""
 
+import logging
 import os
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ import yaml
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import changed, mention_changes
+from acctrain.checkpoint.identity import changed_data, mention_changes
 from acctrain.config.recipes import run_settings
 from acctrain.config.settings import TrainConfig, cancelled, resolve
 from acctrain.data.loaders import Loader
@@ -22,12 +24,17 @@ from acctrain.folder.result import Result, write_result
 from acctrain.job.building import build
 from acctrain.job.job import Job
 from acctrain.job.plan import make_scheduler
+from acctrain.job.same_data import DataCheck
+from acctrain.job.splitting import check_splitting_quickly
 from acctrain.job.state import read_newest, restore
-from acctrain.monitor.console import say
+from acctrain.monitor.console import format_metrics, say
 from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
+from acctrain.update.evaluation import Evaluator
 from acctrain.update.state import TrainState
+
+logger = logging.getLogger(__name__)
 
 
 class NothingToDo(NamedTuple):
@@ -76,14 +83,25 @@ def open_job(
     loader = resources.enter_context(closing(state.make_loader()))
     if not _open_loader(loader, saved, clock, group):
         return _cut_short(last, saved, clock, folder, group)
+    data_check, examples = DataCheck(state, saved), loader.examples()
+    if not data_check.run(examples, clock.left(), training=True):
+        return _cut_short(last, saved, clock, folder, group)
+    state.progress.reach(*loader.position(state.progress.step))
     scheduler = make_scheduler(state, loader.steps_per_epoch, clock, folder.read_journal() if saved else {})
     if finished and finished.step == state.progress.step:
         converged = state.best.out_of_patience
         if group.on_main(lambda: scheduler.is_finished(converged=converged) and folder.model.exists()):
+            if data_check.same_eval_data is False:
+                finished = _scored_again(finished, state, clock, folder)
             return NothingToDo(_already_finished(finished, folder, group), state)
+    if data_check.same_eval_data is not True:
+        state.best.doubt(changed=data_check.same_eval_data is False)
+    state.ema.warn_of_initial_weights(scheduler.plan.length)
+    if not saved:
+        check_splitting_quickly(state, examples)
 
     # From here on, the job writes to its folder.
-    job = Job(state, loader, scheduler, folder, settings, saved, resources)
+    job = Job(state, loader, data_check, scheduler, folder, settings, saved, resources)
     if group.is_main:
         folder.result.unlink(missing_ok=True)  # should this job be killed, it would tell of the one before
         catalog.discard_after(state.progress.step)
@@ -121,12 +139,29 @@ def _can_read(path: Path, text: str) -> bool:
 
 def _open_loader(loader: Loader, saved: Checkpoint | None, clock: Clock, group: ProcessGroup) -> bool:
     """False if it was cut short. Finding its place in a stream can take as long as reading up to there did."""
+    seconds = clock.left()
     outcomes = group.all_gather(
-        group.interrupts.attempt(lambda: not group.is_main or loader.open(saved), seconds=clock.left(), grace=0.0)
+        group.interrupts.attempt(lambda: not group.is_main or loader.open(saved, seconds), seconds=seconds, grace=0.0)
     )
     if outcomes[0] is False:
-        raise changed("training data")
+        raise changed_data()
     return all(outcomes)
+
+
+def _scored_again(result: Result, state: TrainState, clock: Clock, folder: RunFolder) -> Result:
+    logger.warning(
+        "The evaluation data has changed since the run finished. The result has the model's scores on the new data; "
+        "%s keeps the old ones, by which any best weights were chosen.",
+        folder.shown / folder.result.name,
+    )
+    metrics = {name: value for name, value in result.metrics.items() if not name.startswith("eval/")}
+    if not state.eval_sets:
+        return replace(result, metrics=metrics)
+    if evaluation := Evaluator(state).run(result.step, seconds=clock.left(), best=True):
+        if state.group.is_main:
+            say(format_metrics(evaluation.metrics))
+        return replace(result, metrics=metrics | evaluation.metrics)
+    return replace(result, metrics=metrics, dropped=["evaluation"])
 
 
 def _already_finished(result: Result, folder: RunFolder, group: ProcessGroup) -> Result:

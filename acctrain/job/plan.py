@@ -7,7 +7,7 @@ from typing import Any
 
 from acctrain.config.settings import TrainConfig
 from acctrain.config.units import Interval, parse_duration
-from acctrain.data.datasets import is_stream
+from acctrain.data.datasets import is_seekable, is_stream
 from acctrain.deadline.clock import Clock
 from acctrain.deadline.costs import Costs, untimed_write
 from acctrain.deadline.decision import Plan
@@ -44,11 +44,17 @@ def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earl
 def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, budget_end: float) -> Plan:
     config, train = state.config, state.data.train
     steps, epochs = config.steps or math.inf, config.epochs or math.inf
+    starts_over = config.exact_resume is False and not is_seekable(train)
     if train is None:
         if not (config.steps or config.time_budget):
             raise UsageError("A recipe without training data has no epochs. Give it steps or a time_budget.")
         epochs = math.inf
-    elif config.epochs and (not is_stream(train) or config.epochs % 1):
+    elif config.epochs and (not is_stream(train) or config.epochs % 1 or starts_over):
+        if steps_per_epoch == math.inf and starts_over:
+            raise UsageError(
+                "With exact_resume off, a stream of unknown length starts over in each job, so its epochs cannot be "
+                "counted. Give steps or a time_budget in place of epochs."
+            )
         if steps_per_epoch == math.inf:
             raise UsageError(
                 f"epochs cannot be {config.epochs} for a stream of unknown length. Give whole epochs, or steps."

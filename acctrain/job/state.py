@@ -1,5 +1,6 @@
 """What a checkpoint of a run holds. Each owner offers its entries by name, and takes them back itself."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.identity import check_identity
 from acctrain.checkpoint.tensors import map_tensors
 from acctrain.data.datasets import size_of
+from acctrain.job.same_data import DataCheck
 from acctrain.parallel.group import ProcessGroup
 from acctrain.update.non_finite import check_finite
 from acctrain.update.state import TrainState
@@ -36,6 +38,7 @@ def identity(state: TrainState) -> dict[str, Any]:
         "data fingerprint": state.data.fingerprint,
         "optimizer": type(state.optimizer.inner).__name__,
         "frozen weights": state.weights.frozen_checksum,
+        "reshaped buffers": state.weights.reshaped_buffers(),
         "model": {name: list(tensor.shape) for name, tensor in state.weights.all().items()},
     }
 
@@ -54,8 +57,24 @@ def read_newest(catalog: Catalog, group: ProcessGroup) -> Checkpoint | None:
 
 def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> None:
     """Unless `training`, only what evaluation needs."""
-    check_identity(saved["identity"], identity(state), training=training)
+    check_identity(saved["identity"], identity(state), training=training, trusts_data=state.config.check_data is False)
     if training:
         state.optimizer.load_state_dict(saved)
-    for owner in (state.weights, state.ema, state.best, state.user_state, state.progress, state.skips):
+    for owner in (
+        state.weights,
+        state.attributes,
+        state.ema,
+        state.best,
+        state.user_state,
+        state.progress,
+        state.skips,
+    ):
         owner.load_state_dict(saved)
+
+
+def load_for_use(saved: Checkpoint | None, state: TrainState) -> None:
+    """Make a built recipe ready to be scored or exported. Every rank must call it."""
+    if saved:
+        restore(saved, state, training=False)
+    train = state.data.train
+    DataCheck(state, saved).run(train if size_of(train) else None, math.inf, training=False)

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 from unittest.mock import patch
 
 import cloudpickle
@@ -28,8 +28,28 @@ from acctrain.launching.reporting import stay_quiet
 T = TypeVar("T")
 
 
-def run_on_processes(function: Callable[..., T], arguments: tuple[Any, ...], processes: int, start: float) -> T:
-    """What `function` returns on the main worker. `start` is the `time.monotonic()` that deadlines count from."""
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: IO[bytes], modules: list[Any]) -> None:
+        super().__init__(file)
+        self._modules = modules
+
+    def reducer_override(self, value: Any) -> Any:
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module):
+            self._modules.append(value)
+        return super().reducer_override(value)
+
+
+def run_on_processes(
+    function: Callable[..., T],
+    arguments: tuple[Any, ...],
+    processes: int,
+    start: float,
+    modules: list[Any] | None = None,
+) -> T:
+    """What `function` returns on the main worker. `start` is the `time.monotonic()` that deadlines count from.
+
+    `modules` is filled with the torch modules that get sent. As the last argument, it arrives holding their copies.
+    """
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -42,7 +62,8 @@ def run_on_processes(function: Callable[..., T], arguments: tuple[Any, ...], pro
     with tempfile.TemporaryDirectory(prefix="acctrain-") as name, _as_found():
         folder = Path(name)
         try:
-            (folder / "call").write_bytes(cloudpickle.dumps((function, arguments)))
+            with (folder / "call").open("wb") as file:
+                _Pickler(file, [] if modules is None else modules).dump((function, arguments))
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
                 f"The recipe cannot be sent to other processes ({error}). Make that object in build_data."

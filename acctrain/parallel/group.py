@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from acctrain.deadline.interrupts import Interrupts
-from acctrain.errors import UsageError
+from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.heartbeat import Heartbeat
 from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.exchange import Exchange, make_exchange
@@ -69,6 +70,15 @@ class ProcessGroup:
         for request in filter(None, requests):
             self.interrupts.ask(request)
         return list(values)
+
+    def all_or_none(self, work: Callable[[], T]) -> T:
+        """A part of an uninterruptible attempt that can be given up, by all ranks alike. Every rank must call it."""
+        outcome = []
+        with suppress(Abandoned):
+            outcome = [self.interrupts.allow(work)]
+        if not all(self.all_gather(bool(outcome))):
+            raise Abandoned
+        return outcome[0]
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with rank 0's. Every rank must call it."""

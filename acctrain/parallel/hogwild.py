@@ -7,6 +7,7 @@ import faulthandler
 import mmap
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import time
@@ -21,13 +22,16 @@ from torch import Tensor, optim
 
 from acctrain.config.settings import TrainConfig
 from acctrain.config.units import format_duration, parse_duration
+from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.deadline.decision import Decision
-from acctrain.deadline.interrupts import deaf_children
+from acctrain.deadline.interrupts import NUDGE, deaf_children
 from acctrain.errors import RunFailed, UsageError
 from acctrain.launching.cpu import die_with_parent
+from acctrain.launching.fork import own_read_positions
 from acctrain.metrics import Totals, Update
+from acctrain.parallel.attributes import Changes
 from acctrain.parallel.group import ProcessGroup
-from acctrain.parallel.shared_weights import GuardedWeights, share_memory, unshare
+from acctrain.parallel.shared_weights import GuardedWeights, SharedTensors, share_memory, unshare
 from acctrain.parallel.single import Single
 from acctrain.parallel.strategy import Step, Workload, counted
 
@@ -66,6 +70,7 @@ class Hogwild(Single):
     def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
         self._step, self._wants_pause, self._made = step, wants_pause, 0
         self._shared = share_memory([*self._weights.saved().values(), *workload.averages], workload.optimizer)
+        self._tensors, self._attributes = SharedTensors(self._weights), workload.attributes
         # A fork needs no pickling, so it serves notebooks and scripts without a main guard alike.
         context = multiprocessing.get_context("fork")
         self._counting = context.Lock()
@@ -81,6 +86,8 @@ class Hogwild(Single):
         """Run one round, and return its updates in the order of their steps."""
         counters, workers = self._counters, len(self._workers)
         most = max(workers, self._made // 4)  # early rounds are short, so that callbacks see a short run before its end
+        self._tensors.publish_parameters()  # an evaluation or a callback may have replaced some
+        self._tensors.publish_buffers()
         counters[_NEXT] = counters[_APPLIED] = applied = first
         counters[_UNTIL] = int(min(decision.until_step, first + most))
         orders = first, decision._replace(budget_per_step=decision.budget_per_step / workers)
@@ -92,12 +99,19 @@ class Hogwild(Single):
         heard = start
         while running:
             for ready in wait(running, timeout=0.05):
-                updates |= self._talk(ready, Connection.recv)
+                made, own_state = self._talk(ready, Connection.recv)
+                if made and max(made) > max(updates, default=-1):
+                    self._adopt(*pickle.loads(own_state))
+                updates |= made
                 running.remove(ready)  # type: ignore[arg-type]
             now = time.monotonic()
             long_enough = now - start > _ROUND_SECONDS and counters[_NEXT] - first >= _ROUND_UPDATES * workers
             if counters[_NEXT] > first and (long_enough or now - start > decision.spare_seconds or self._wants_pause()):
                 counters[_UNTIL] = 0
+            if now - start > decision.seconds or self.group.interrupts.past_grace(SIGNAL_GRACE):
+                counters[_UNTIL] = 0
+                for connection in running:
+                    os.kill(self._workers[connection].pid, NUDGE)
             if counters[_APPLIED] != applied:
                 applied, heard = counters[_APPLIED], now
             elif running and now - heard > parse_duration(self.config.hang_timeout):
@@ -117,6 +131,12 @@ class Hogwild(Single):
     def describe(self) -> str:
         lock = "with" if self.config.hogwild.lock else "without"
         return f"{counted(self.concurrent_updates, 'Hogwild worker')}, {lock} the lock"
+
+    def _adopt(self, buffers: dict[str, Tensor], attributes: Changes) -> None:
+        """Take over, from the worker with the latest update, the state that shared memory cannot hold."""
+        for name, buffer in buffers.items():
+            self._weights.set_buffer(name, buffer)
+        self._attributes.apply(attributes)
 
     def _talk(self, connection: Any, exchange: Callable[[Connection], Any]) -> Any:
         worker = self._workers[connection]
@@ -145,6 +165,8 @@ class Hogwild(Single):
 
     def _serve(self, connection: Connection) -> None:
         die_with_parent()
+        own_read_positions()
+        self.group.interrupts.give_up_on_nudge()
         torch.set_num_threads(1)  # more would hang in a fork, and the other workers need the cores
         faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2, all_threads=False)
         self._guarded = GuardedWeights(self._weights, self._lock) if self.config.hogwild.lock else None
@@ -154,8 +176,11 @@ class Hogwild(Single):
                 updates = {}
                 while (step := self._take_step()) is not None:
                     used = min(decision.budget_used + (step - first) * decision.budget_per_step, 1.0)
-                    updates[step] = self._step(step, decision._replace(budget_used=used))
-                connection.send(updates)
+                    self._updates += 1
+                    if update := self._step(step, decision._replace(budget_used=used)):
+                        updates[step] = update
+                # Pickled by value: a connection would move each tensor into shared memory of its own.
+                connection.send((updates, pickle.dumps((self._tensors.unshared_buffers(), self._attributes.changes()))))
         except (UsageError, RunFailed) as error:
             connection.send(error)
         except Exception:
@@ -172,14 +197,16 @@ class Hogwild(Single):
 
     @contextmanager
     def reading_weights(self) -> Iterator[None]:
-        with self._guarded.private_copy() if self._guarded else nullcontext():
+        with self._guarded.private_copy(check=self._is_checking) if self._guarded else nullcontext():
             self._read_at = self._counters[_APPLIED]
             yield
+        self._tensors.publish_parameters()
 
     @contextmanager
     def writing_weights(self, totals: Totals) -> Iterator[None]:
         with self._lock:
             yield
+            self._tensors.publish_buffers()  # only now, as a non-finite update takes them back
             with self._counting:
                 totals["staleness"] = self._counters[_APPLIED] - self._read_at, 1
                 self._counters[_APPLIED] += 1

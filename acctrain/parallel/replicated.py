@@ -4,6 +4,7 @@ Unlike under DDP, no collective hides in a forward or backward pass. A rank may 
 parameters unused, or start again after running out of memory, and nobody waits for it in vain.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -43,15 +44,26 @@ class Replicated(Strategy):
             if parameter.grad is not (view := self._views.get(name)):
                 parameter.grad = view
 
+    def reading_weights(self) -> AbstractContextManager[None]:
+        return self._renorms.recording(undo=True) if self._renorms.tables else nullcontext()
+
     def sum_gradients(self, totals: Totals | None) -> Sum | None:
-        parts, norms, unused = zip(
-            *self.group.all_gather((totals, self._all_reduce(), self._views.keys() - self._used)), strict=True
+        own = (
+            totals,
+            self._all_reduce(),
+            self._views.keys() - self._used,
+            self._shared_buffers.news(),
+            self._renorms.rows,
         )
+        parts, norms, unused, news, rows = zip(*self.group.all_gather(own), strict=True)
         if None in parts:
             return None
         for name in set.intersection(*unused):  # so that the optimizer passes them over
             self._weights.parameters[name].grad = None
-        self.group.broadcast_tensors(self._weights.buffers().values())
+        self._shared_buffers.broadcast(news, check=self._is_checking)
+        self._renorms.apply(rows)
+        if self._is_checking:
+            self.check_replicas()
         return Sum(Totals.of(parts), sum(norms))
 
     def check_replicas(self) -> None:
@@ -62,8 +74,9 @@ class Replicated(Strategy):
             for name, ours, theirs in zip(names, main, sums, strict=True):
                 if ours != theirs:
                     raise RunFailed(
-                        f"The parameter {name} differs between ranks 0 and {rank}, so no checkpoint was written. "
-                        "Code that edits weights must make the same edit on every process.",
+                        f"The parameter {name} differs between ranks 0 and {rank}. Code that edits weights must make "
+                        "the same edit on every process. What a forward pass learns from its examples belongs in a "
+                        "buffer (register_buffer), or on one process.",
                         "drift",
                     )
 

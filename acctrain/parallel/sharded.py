@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from acctrain.errors import UsageError
 from acctrain.metrics import Scores, Totals
 from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.strategy import Strategy, Sum, threads_each
-from acctrain.weights import Weights, unwrap
+from acctrain.weights import Weights, checksum, is_distributed, plain_name, unwrap, whole
 
 
 class Sharded(Strategy):
@@ -22,7 +24,8 @@ class Sharded(Strategy):
 
         self._root, self.checkpoint_writers = _Root(model), self.group.size
         mesh = DeviceMesh.from_group(dist.new_group(timeout=FOREVER), self.group.device.type)
-        for block in _blocks(model):
+        self._units = [*_blocks(model), self._root]
+        for block in self._units[:-1]:
             fully_shard(block, mesh=mesh)
         fully_shard(self._root, mesh=mesh, reshard_after_forward=True)
 
@@ -32,24 +35,59 @@ class Sharded(Strategy):
         scores["loss"].total = total  # type: ignore[union-attr]
         return scores
 
+    @contextmanager
+    def reading_weights(self) -> Iterator[None]:
+        self._edited: set[str] = set()
+        with ExitStack() as hooks, self._renorms.recording(undo=False):
+            for unit in self._units if self._is_checking else ():
+                self._watch(unit, hooks)
+            yield
+
+    def _watch(self, unit: nn.Module, hooks: ExitStack) -> None:
+        """A pass works on a gathered copy of the weights, so whatever it does to them is thrown away."""
+        prefix = next((path for path, module in self._weights.modules.items() if module is unit), "")
+        owner, before = unit if prefix else self._weights.model, dict[str, int]()
+
+        def checksums() -> dict[str, int]:
+            named = ((prefix + plain_name(name), parameter) for name, parameter in owner.named_parameters())
+            return {name: checksum(parameter) for name, parameter in named if not is_distributed(parameter)}
+
+        def compare(*_: Any) -> None:
+            self._edited |= {name for name, value in checksums().items() if value != before.get(name, value)}
+
+        hooks.enter_context(unit.register_forward_pre_hook(lambda *_: before.update(checksums())))
+        hooks.enter_context(unit.register_forward_hook(compare, prepend=True))
+
     def sum_gradients(self, totals: Totals | None) -> Sum | None:
         """FSDP has averaged the gradients during the backward passes."""
-        parts, norms = zip(*self.group.all_gather((totals, self._local_squared_norm())), strict=True)
-        self.group.broadcast_tensors(self._weights.buffers().values())
+        own = totals, self._local_squared_norm(), self._shared_buffers.news(), self._renorms.rows, self._edited
+        parts, norms, news, rows, edited = zip(*self.group.all_gather(own), strict=True)
+        if None in parts:
+            return None
+        if lost := set.union(*edited) - self._renorms.tables.keys():
+            raise UsageError(
+                f"The forward pass edits the parameter {min(lost)}, and a sharded model would lose the edit. Make it "
+                "in a callback's on_step, keep the tensor in a buffer (register_buffer), or train without sharding."
+            )
+        self._shared_buffers.broadcast(news, check=self._is_checking)
+        self._renorms.apply(rows)
         return Sum(Totals.of(parts), sum(norms), 1 / self.group.size)
 
     def whole_model(self, build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
-        whole = {}
+        gathered = {}
         for name, tensor in self._weights.all().items():
-            tensor = tensor.detach()
-            tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+            tensor = whole(tensor)
             if self.group.is_main:
-                whole[name] = tensor.cpu()
+                gathered[name] = tensor.cpu()
 
         def assemble() -> nn.Module:
             model = unwrap(build())
-            for name, tensor in Weights(model).all().items():
-                tensor.data = whole[name]
+            weights = Weights(model)
+            for name, tensor in gathered.items():
+                if name in weights.parameters:
+                    weights.parameters[name].data = tensor
+                else:
+                    weights.set_buffer(name, tensor)
             return model
 
         return assemble

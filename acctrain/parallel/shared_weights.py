@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acctrain.weights import Weights, laid_out_like, optimized, sparse_tables
+from acctrain.weights import Weights, laid_out_like, optimized, renormed_tables, sparse_tables
 
 
 def share_memory(weights: list[Tensor], optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -29,6 +29,39 @@ def unshare(tensors: list[Tensor]) -> None:
         tensor.data = tensor.detach().clone()
 
 
+class SharedTensors:
+    """A forward pass may replace a buffer, or a parameter's `data`, which would leave the shared memory behind."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._buffers = weights, weights.buffers()
+        self._tensors = [(tensor, tensor.data, tensor.data_ptr()) for tensor in weights.saved().values()]
+        self._memory = {name: buffer.data for name, buffer in self._buffers.items()}
+
+    def publish_parameters(self) -> None:
+        """Write each replacement into the shared memory, and go back to that."""
+        for tensor, memory, address in self._tensors:
+            if tensor.data_ptr() != address and _fits(tensor, memory):
+                tensor.data = memory.copy_(tensor.data)
+
+    def publish_buffers(self) -> None:
+        for name, buffer in self._weights.buffers().items() if self._buffers else ():
+            if buffer is not (shared := self._buffers.get(name, buffer)) and _fits(buffer, shared):
+                shared.data.copy_(buffer.data)
+                self._weights.set_buffer(name, shared)
+
+    def unshared_buffers(self) -> dict[str, Tensor]:
+        """Those that are new, or no longer fit their memory."""
+        return {
+            name: buffer.detach()
+            for name, buffer in self._weights.buffers().items()
+            if name not in self._memory or not _fits(buffer, self._memory[name])
+        }
+
+
+def _fits(tensor: Tensor, memory: Tensor) -> bool:
+    return tensor.shape == memory.shape and tensor.dtype == memory.dtype
+
+
 class GuardedWeights:
     """A worker's private copy of the weights, read under the lock.
 
@@ -45,14 +78,26 @@ class GuardedWeights:
         self._parameters = [p for p in weights.parameters.values() if p.requires_grad and p not in in_place]
         self._shared = [parameter.data for parameter in self._parameters]
         self._private = [shared.clone() for shared in self._shared]
+        renormed = {table.weight for table in renormed_tables(weights.model).values()}
+        self._edited = {number for number, parameter in enumerate(self._parameters) if parameter in renormed}
 
     @contextmanager
-    def private_copy(self) -> Iterator[None]:
+    def private_copy(self, *, check: bool) -> Iterator[None]:
+        """What the passes do to the copy is done to the shared weights too, once a `check` has seen them edit it."""
         with self._lock:
             for private, shared in zip(self._private, self._shared, strict=True):
                 private.copy_(shared)
         self._point_at(self._private)
+        before = {
+            number: self._private[number].clone() for number in (range(len(self._private)) if check else self._edited)
+        }
         yield
+        for number, old in before.items():
+            if not torch.equal(new := self._parameters[number].data, old):
+                self._edited.add(number)
+                with self._lock:
+                    shared = self._shared[number]
+                    shared.copy_(torch.where(shared == old, new, shared + (new - old)))
         self._point_at(self._shared)
 
     def _point_at(self, values: list[Tensor]) -> None:

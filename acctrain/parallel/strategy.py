@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,14 @@ from acctrain.config.settings import TrainConfig
 from acctrain.deadline.decision import Decision
 from acctrain.errors import UsageError
 from acctrain.metrics import Scores, Totals, Update
+from acctrain.parallel.attributes import Attributes
+from acctrain.parallel.buffers import SharedBuffers
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.norm import squared_norm
+from acctrain.parallel.renorm import Renorms
 from acctrain.weights import Weights, unwrap
+
+_CHECKED_UPDATES, _CHECK_EVERY = 4, 32
 
 Step = Callable[[int, Decision], Update | None]
 
@@ -27,6 +33,7 @@ class Workload(NamedTuple):
     precision: str
     streams: bool
     recipe_state: Callable[[], Mapping[str, Any]]
+    attributes: Attributes
 
 
 class Sum(NamedTuple):
@@ -48,10 +55,15 @@ class Strategy(ABC):
 
     def __init__(self, config: TrainConfig, group: ProcessGroup) -> None:
         self.config, self.group = config, group
+        self._updates = 0  # that this process has begun
 
     def place(self, model: nn.Module, *, keep_frozen: bool) -> Weights:
         """Give every rank the weights of rank 0, on its device."""
         plain = unwrap(model)
+        if any(map(nn.parameter.is_lazy, chain(plain.parameters(), plain.buffers()))):
+            raise UsageError(
+                "The model has lazy layers that have no shape yet. Call it on one batch at the end of build_model."
+            )
         shapes = self.group.all_gather([tuple(tensor.shape) for tensor in plain.parameters()])
         if any(other != shapes[0] for other in shapes):
             raise UsageError(
@@ -61,6 +73,7 @@ class Strategy(ABC):
         self._weights = Weights(plain, keep_frozen=keep_frozen)
         self._called = model if model is not plain and hasattr(model, "_orig_mod") else plain  # stay compiled
         self._move(plain)
+        self._shared_buffers, self._renorms = SharedBuffers(self._weights, self.group), Renorms(self._weights)
         return self._weights
 
     def _move(self, model: nn.Module) -> None:
@@ -80,6 +93,15 @@ class Strategy(ABC):
     def _local_squared_norm(self) -> float:
         return squared_norm(self._weights.parameters.values())
 
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0."""
+        self._shared_buffers.broadcast(self.group.all_gather(self._shared_buffers.news()))
+
+    @property
+    def _is_checking(self) -> bool:
+        """Whether to look for edits to the weights in this update: in each of the first, and then now and again."""
+        return self._updates <= _CHECKED_UPDATES or self._updates % _CHECK_EVERY == 0
+
     def reading_weights(self) -> AbstractContextManager[None]:
         """Around the passes of an update."""
         return nullcontext()
@@ -97,6 +119,7 @@ class Strategy(ABC):
 
     def train(self, first: int, decision: Decision) -> list[Update]:
         """Make the next update, or several. There is none if a signal or the deadline cut it short."""
+        self._updates += 1
         update = self._step(first, decision)
         return [update] if update else []
 

@@ -1,5 +1,6 @@
 """The weights that have scored best by `best_metric`, and the patience that is left."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,9 @@ from acctrain.config.settings import TrainConfig
 from acctrain.errors import UsageError
 from acctrain.metrics import Evaluation
 from acctrain.update.ema import Ema
-from acctrain.weights import Weights, fill, is_distributed
+from acctrain.weights import Weights, is_distributed, refilled
+
+logger = logging.getLogger(__name__)
 
 
 class Best:
@@ -20,6 +23,7 @@ class Best:
         self._sign = 1 if direction == "max" else -1
         self.evaluation: Evaluation | None = None
         self.weights: dict[str, Tensor] | None = None
+        self.in_doubt = False  # whether `evaluation` may be of other data than the job has
         self._evaluations_since = 0
 
     @property
@@ -38,20 +42,33 @@ class Best:
             return
         self._evaluations_since += 1
         to_beat = self._sign * self.evaluation.metrics[self.metric] if self.evaluation else -math.inf
-        if self._sign * evaluation.metrics[self.metric] > to_beat:
+        if self._sign * evaluation.metrics[self.metric] > (-math.inf if math.isnan(to_beat) else to_beat):
             self.evaluation, self.weights, self._evaluations_since = evaluation, self._copy(), 0
+
+    def doubt(self, *, changed: bool) -> None:
+        """The evaluation data has changed, or may have. Patience with other data does not count."""
+        self.in_doubt = self.evaluation is not None
+        if changed and self.in_doubt:
+            self._evaluations_since = 0
+            logger.warning("The evaluation data has changed, so the best weights so far will be scored again.")
+
+    def rescore(self, evaluation: Evaluation) -> None:
+        self.evaluation, self.in_doubt = evaluation, False
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self.weights,
             "run/best": self.evaluation,
             "run/evaluations_since_best": self._evaluations_since,
+            "run/best_in_doubt": self.in_doubt,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.evaluation, self.weights, self._evaluations_since = None, None, 0
+        self.evaluation, self.weights, self.in_doubt, self._evaluations_since = None, None, False, 0
         if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
-            self.weights = {name: fill(tensor, saved["best"][name]) for name, tensor in self._copy().items()}
+            room = self._copy()
+            self.weights = {name: refilled(room.get(name), value) for name, value in saved["best"].items()}
+            self.in_doubt = saved.get("run/best_in_doubt", False)
             self.evaluation = Evaluation(*saved["run/best"])
             self._evaluations_since = saved["run/evaluations_since_best"]
 

@@ -1,11 +1,15 @@
 """An exponential moving average of a model's weights."""
 
+import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from acctrain.weights import Weights, fill, local
+from acctrain.weights import Weights, local, refilled
+
+logger = logging.getLogger(__name__)
 
 
 class Ema:
@@ -14,30 +18,47 @@ class Ema:
     Other buffers (counters, masks) are no quantity to average, and keep their current value.
     """
 
-    def __init__(self, weights: Weights, decay: float | None) -> None:
+    def __init__(self, weights: Weights, decay: float | None, *, warmup: bool) -> None:
         """Without a decay, it averages nothing."""
-        self._decay = decay or 0.0
-        self._weights = {
-            name: tensor
+        self._weights, self._decay, self._warmup, self._warned = weights, decay or 0.0, warmup, False
+        # In half precision, a step of (1 - decay) would be rounded away.
+        self.averages = {
+            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
             for name, tensor in (weights.saved() if decay else {}).items()
             if tensor.is_floating_point()
             and (name in weights.parameters or name.endswith(("running_mean", "running_var")))
         }
-        # In half precision, a step of (1 - decay) would be rounded away.
-        self.averages = {
-            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-            for name, tensor in self._weights.items()
-        }
 
-    def update(self) -> None:
-        if self.averages:
-            means = [local(average) for average in self.averages.values()]
-            current = [local(tensor).to(mean.dtype) for tensor, mean in zip(self._weights.values(), means, strict=True)]
-            torch._foreach_lerp_(means, current, 1 - self._decay)
+    def update(self, step: int) -> None:
+        if not self.averages:
+            return
+        weights = self._weights.all()
+        for name, average in self.averages.items():
+            if average.shape != weights[name].shape:  # a statistic that starts as one number, and then has more
+                self.averages[name] = weights[name].detach().to(average.dtype, copy=True)
+        means = [local(average) for average in self.averages.values()]
+        current = [local(weights[name]).to(mean.dtype) for name, mean in zip(self.averages, means, strict=True)]
+        decay = min(self._decay, (1 + step) / (10 + step)) if self._warmup else self._decay
+        torch._foreach_lerp_(means, current, 1 - decay)
+
+    def warn_of_initial_weights(self, steps: float, *, final: bool = True) -> None:
+        """Say so, once, if they are most of the average after `steps` updates."""
+        if self._warmup or self._warned or (share := self._decay**steps) <= 0.5:
+            return
+        self._warned = True
+        logger.log(
+            logging.WARNING if final else logging.INFO,
+            "With ema_decay %g, the average after %d steps is %.0f%% the initial weights, and it is what gets scored "
+            "and exported. Set ema_warmup to true, or lower ema_decay to about %.4g.",
+            self._decay,
+            steps,
+            100 * share,
+            math.exp(-10 / steps),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"ema": self.averages or None}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name, average in self.averages.items():
-            fill(average, (saved["ema"] or {}).get(name, saved["model"][name]))
+            self.averages[name] = refilled(average, (saved["ema"] or {}).get(name, saved["model"][name]))

@@ -1,9 +1,10 @@
 """Evaluation: every example once, without padding, with totals and counts combined at the end."""
 
 import math
+import mmap
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from numbers import Real
@@ -18,6 +19,7 @@ from acctrain.data.datasets import size_of
 from acctrain.data.order import derive, seed_generators
 from acctrain.data.prefetch import prefetched
 from acctrain.errors import Abandoned, UsageError
+from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
 from acctrain.metrics import Evaluation, Gather, Totals
 from acctrain.update.memory import MemoryGuard
 from acctrain.update.state import TrainState
@@ -41,7 +43,9 @@ class Evaluator:
         self._batch_size = max(
             config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size)
         )
-        self._seconds_skipped = 0.0  # what the batches not yet scored would take
+        self._skipped = memoryview(mmap.mmap(-1, 8)).cast(
+            "d"
+        )  # the seconds that the batches not yet scored would take; a fork can tell us
         self.estimate = 0.0  # of a whole evaluation's seconds, from the last one, however far it got
 
     def run(
@@ -49,40 +53,79 @@ class Evaluator:
     ) -> Evaluation | None:
         """Evaluate, or return None if a signal or `seconds` cuts it short. Every rank must call it.
 
-        A `sample` only serves to set `estimate`, and ends early when the whole would take long.
+        A `sample` ends early, and with None, when the whole would take long.
         """
-        state, group = self._state, self._group
-        group.broadcast_tensors(state.weights.buffers().values())
-        start, self._seconds_skipped = monotonic(), 0.0
+        return self._run(step, seconds, grace, best, lambda: self._score_all(sample), self._summarize_all)
+
+    def time(self, seconds: float) -> None:
+        """Set `estimate` from a sample. Every rank must call it.
+
+        It runs in a fork where it can, so that a recipe that counts or collects in its evaluations never sees it.
+        """
+        if self._state.strategy.lockstep or self._group.device.type != "cpu":
+            self.run(0, seconds=seconds, sample=True)
+            return
 
         def score_all() -> list[_Part]:
-            return [self._score(name, dataset, sample) for name, dataset in state.eval_sets.items()]
+            with self._group.heartbeat.untimed():
+                return without_a_mark(lambda: self._score_all(sample=True))
 
-        def summarize() -> Evaluation:
-            evaluation = Evaluation(step, {}, {})
-            for name, *parts in zip(state.eval_sets, *everyone, strict=True):
-                self._summarize(name, parts, evaluation)
-            return evaluation
+        def summarize_all(step: int, everyone: Sequence[list[_Part]]) -> Evaluation:
+            with suppress(ForkFailed):  # it may miss what the other fork collected
+                in_a_fork(lambda: bool(self._summarize_all(step, everyone)))
+            return Evaluation(step, {}, {})
 
+        self._run(0, seconds, 0.0, False, score_all, summarize_all)
+
+    def _run(
+        self,
+        step: int,
+        seconds: float,
+        grace: float,
+        best: bool,
+        score_all: Callable[[], list[_Part]],
+        summarize_all: Callable[[int, Sequence[list[_Part]]], Evaluation],
+    ) -> Evaluation | None:
+        state, group = self._state, self._group
+        state.strategy.share_buffers()
+        start, self._skipped[0] = monotonic(), 0.0
         with state.holding(best=best), evaluating(state.model):
             own = group.interrupts.attempt(
                 score_all, seconds=seconds, grace=grace, interruptible=not state.strategy.lockstep
             )
-        everyone, skipped = zip(*group.all_gather((own, self._seconds_skipped)), strict=True)
+        everyone, skipped = zip(*group.all_gather((own, self._skipped[0])), strict=True)
         evaluation = None
         if None not in everyone and not any(skipped):
-            evaluation = group.interrupts.attempt(summarize, seconds=seconds - (monotonic() - start), grace=grace)
+            seconds -= monotonic() - start
+            evaluation = group.interrupts.attempt(lambda: summarize_all(step, everyone), seconds=seconds, grace=grace)
             evaluation = evaluation if all(group.all_gather(evaluation is not None)) else None
         spent = monotonic() - start
         # Of work that was cut short with nothing to go by, all that is known is that it takes longer.
         self.estimate = spent + (0.0 if evaluation else max(skipped) or spent)
         return group.broadcast(evaluation)
 
+    def _score_all(self, sample: bool) -> list[_Part]:
+        try:
+            with torch.no_grad():  # again, for a fork's thread
+                return [self._score(name, dataset, sample) for name, dataset in self._state.eval_sets.items()]
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+            raise UsageError(
+                "The loss takes a gradient, and evaluation runs without them. Put that part under torch.enable_grad()."
+            ) from error
+
+    def _summarize_all(self, step: int, everyone: Sequence[list[_Part]]) -> Evaluation:
+        evaluation = Evaluation(step, {}, {})
+        for name, *parts in zip(self._state.eval_sets, *everyone, strict=True):
+            self._summarize(name, parts, evaluation)
+        return evaluation
+
     def _score(self, name: str, dataset: Any, sample: bool) -> _Part:
-        part, start, size, before = _Part(), monotonic(), size_of(dataset), self._seconds_skipped
-        batches = math.ceil((size or 0) / self._batch_size)
+        part, start, size, before = _Part(), monotonic(), size_of(dataset), self._skipped[0]
+        batches, lockstep = math.ceil((size or 0) / self._batch_size), self._state.strategy.lockstep
         with closing(self._batches(name, dataset)) as stream:
-            for number, batch in enumerate(stream):
+            for number, batch in enumerate(self._in_lockstep(stream) if lockstep else stream):
                 # A stream's batch is a dataset of its own, whose places count from 0.
                 self._add(part, batch, 0 if size else number * self._batch_size)
                 self._group.heartbeat.beat()
@@ -90,17 +133,23 @@ class Evaluator:
                 if number == 0:
                     warm = monotonic()  # the first batch may have paid for compiling, or for starting workers
                 else:
-                    self._seconds_skipped = before + left * (monotonic() - warm) / number
+                    self._skipped[0] = before + left * (monotonic() - warm) / number
                 enough = sample and left and number >= _SAMPLE_BATCHES - 1 and monotonic() - start > _SAMPLE_SECONDS
-                if self._state.strategy.lockstep:  # it cannot be interrupted, so all agree between batches
-                    overdue, enough = map(
-                        any, zip(*self._group.all_gather((self._group.interrupts.overdue, enough)), strict=True)
-                    )
-                    if overdue and (left or not size):
-                        raise Abandoned
-                if enough:
+                if any(self._group.all_gather(enough)) if sample and lockstep else enough:
                     break
         return part
+
+    def _in_lockstep(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Passes that hold collectives cannot be given up, so the ranks read each batch first, and then agree."""
+
+        def read() -> Batch | None:
+            batch = next(batches, None)
+            if batch and self._group.interrupts.overdue:
+                raise Abandoned
+            return batch and self._state.batcher.collated(batch)
+
+        while batch := self._group.all_or_none(read):
+            yield batch
 
     def _batches(self, name: str, dataset: Any) -> Generator[Batch, None, None]:
         batcher, config, size = self._state.batcher, self._state.config, self._batch_size

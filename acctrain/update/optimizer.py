@@ -1,6 +1,7 @@
 """The recipe's optimizer: its rate, its step, and its state by the names of its parameters."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from acctrain.errors import UsageError
 from acctrain.update.sparse import step_with_sparse
 from acctrain.weights import Blocks, Weights, fill, is_distributed, local, optimized
+
+logger = logging.getLogger(__name__)
 
 
 class Optimizer:
@@ -27,6 +30,8 @@ class Optimizer:
             for group in groups
         ]
         self._peak_rates = [float(group["lr"]) for group in groups]
+        self._rates: list[float] = []  # as last set
+        self._warned = False
         # A fused optimizer divides as it goes, which saves a pass over the gradients.
         fused = all(group.get("fused") for group in groups) and not any(map(is_distributed, names))
         divides = fused and getattr(self.inner, "_step_supports_amp_scaling", False)
@@ -34,9 +39,16 @@ class Optimizer:
 
     def set_rate(self, factor: float) -> float:
         """Returns the first group's."""
-        for group, peak in zip(self.inner.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * factor
-        return self._peak_rates[0] * factor
+        if self._rates and self._rates != [group["lr"] for group in self.inner.param_groups] and not self._warned:
+            self._warned = True
+            logger.warning(
+                "Other code, such as a torch scheduler, changes the learning rate, and that has no effect: the trainer "
+                "sets it for each update. Use the settings schedule and warmup."
+            )
+        self._rates = [peak * factor for peak in self._peak_rates]
+        for group, rate in zip(self.inner.param_groups, self._rates, strict=True):
+            group["lr"] = rate
+        return self._rates[0]
 
     def step(self, divisor: float) -> None:
         """Step on the gradients divided by `divisor`."""
@@ -63,6 +75,7 @@ class Optimizer:
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """State follows each parameter's name, since a changed setting may have put it in another group."""
+        self._rates = []
         saved, groups_then = checkpoint["optimizer"], checkpoint["initial groups"]
 
         def load(parameter: Tensor, value: Any) -> Any:

@@ -18,6 +18,7 @@ from acctrain.data.order import seed_generators
 from acctrain.deadline.progress import Progress
 from acctrain.errors import UsageError
 from acctrain.metrics import Scores, read_scores
+from acctrain.parallel.attributes import Attributes
 from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.strategy import Workload
@@ -28,7 +29,7 @@ from acctrain.update.ema import Ema
 from acctrain.update.non_finite import Skips
 from acctrain.update.optimizer import Optimizer
 from acctrain.update.precision import DTYPES, choose_precision
-from acctrain.weights import swapped
+from acctrain.weights import renormed_tables
 
 
 class TrainState:
@@ -49,10 +50,10 @@ class TrainState:
         if not any(parameter.requires_grad for parameter in self.weights.parameters.values()):
             raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
         self.optimizer = Optimizer(recipe.build_optimizer(self.model, config), self.weights, group.device)
-        self.ema = Ema(self.weights, config.ema_decay)
+        self.ema = Ema(self.weights, config.ema_decay, warmup=bool(config.ema_warmup))
         self.best = Best(config, self.weights, self.ema)
         self.start_counting()
-        self.user_state = UserState(recipe, self.model)
+        self.user_state, self.attributes = UserState(recipe, self.model), Attributes(self.weights, group)
 
     def start_counting(self) -> None:
         self.progress, self.skips = Progress(), Skips()
@@ -69,8 +70,12 @@ class TrainState:
             return self.strategy.forward(lambda model: read_scores(self.recipe.loss(model, batch), len(micro.indices)))
 
     def holding(self, *, best: bool) -> AbstractContextManager[None]:
-        """Swap in the best weights if asked and there are any, or else the averaged ones if there are any."""
-        return swapped(self.weights.saved(), (best and self.best.weights) or self.ema.averages)
+        """Swap in the best weights if asked and there are any, or else the averaged ones if there are any.
+
+        Tables with a `max_norm` are put back afterwards too, since looking rows up changes them.
+        """
+        tables = {name: self.weights.parameters[name] for name in renormed_tables(self.model)}
+        return self.weights.swapped(tables | ((best and self.best.weights) or self.ema.averages))
 
     def make_loader(self) -> Loader:
         if self.data.train is None:
@@ -80,7 +85,12 @@ class TrainState:
     def workload(self) -> Workload:
         streams = self.data.train is not None and is_stream(self.data.train)
         return Workload(
-            self.optimizer.inner, self.ema.averages.values(), self.precision, streams, self.recipe.state_dict
+            self.optimizer.inner,
+            self.ema.averages.values(),
+            self.precision,
+            streams,
+            self.recipe.state_dict,
+            self.attributes,
         )
 
 

@@ -1,7 +1,7 @@
 """One update: batch, passes, sum, check, clip, step, average. It is the same under every strategy."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from acctrain.deadline.decision import Decision, Plan
 from acctrain.errors import UsageError
 from acctrain.metrics import Mean, Totals, Update
 from acctrain.recipe import Recipe
+from acctrain.stopwatch import Stopwatch
 from acctrain.update.memory import MemoryGuard
 from acctrain.update.non_finite import LossScaler
 from acctrain.update.schedule import rate_factor
@@ -25,7 +26,8 @@ class TrainStep:
         self._memory = MemoryGuard(can_retry=not state.strategy.lockstep)
         # Half a step would leave collectives unmatched, or a recipe's own state half changed.
         self._interruptible = not state.strategy.lockstep and type(state.recipe).state_dict is Recipe.state_dict
-        self._buffers: dict[str, Tensor] = {}
+        self._restore_buffers: Callable[[], None] = lambda: None
+        self._reading, self._passes, self._backward_passes = Stopwatch(), Stopwatch(), Stopwatch()
 
     def __call__(self, step: int, decision: Decision) -> Update | None:
         """Make the update, unless a signal or the deadline cuts it short. Every rank must call it."""
@@ -34,7 +36,7 @@ class TrainStep:
         self.begin()
 
         # The batch, and a forward and a backward pass for each of this rank's micro-batches.
-        with strategy.reading_weights():
+        with strategy.reading_weights(), self._passes:
             own = state.group.interrupts.attempt(
                 lambda: self.accumulate(self._batch(step)),
                 seconds=decision.seconds,
@@ -63,12 +65,13 @@ class TrainStep:
                 # Clip, step and average. Clipping only enlarges the divisor, so the gradients are divided once.
                 clipping = max((norm + 1e-6) / config.max_grad_norm, 1.0) if config.max_grad_norm else 1.0
                 state.optimizer.step(divisor * clipping)
-                state.ema.update()
-        return Update(summed.totals, self._loader.batch(step).examples, lr, norm)
+                state.ema.update(step)
+        return Update(summed.totals, self._loader.batch(step).examples, lr, norm, self._stoppable())
 
     def begin(self) -> None:
         """Forward passes change buffers, such as BatchNorm's, so keep a copy to go back to."""
-        self._buffers = {name: buffer.clone() for name, buffer in self._state.weights.buffers().items()}
+        self._restore_buffers = self._state.weights.remember_buffers()
+        self._backward_passes.total = 0.0
         self._state.strategy.zero_gradients()
 
     def accumulate(self, batch: Batch) -> Totals:
@@ -102,8 +105,16 @@ class TrainStep:
         return totals
 
     def _batch(self, step: int) -> Batch:
-        with self._state.loading:
-            return self._loader.batch(step)
+        state = self._state
+        with self._reading, state.loading:
+            if self._interruptible or state.data.train is None:
+                return self._loader.batch(step)
+            # The passes cannot be given up, so all reading, which may stall, comes before them.
+            return state.group.all_or_none(lambda: state.batcher.collated(self._loader.batch(step)))
+
+    def _stoppable(self) -> float:
+        """A backward pass is one call into compiled code."""
+        return self._passes.last - self._backward_passes.total if self._interruptible else self._reading.last
 
     def _backward(self, loss: Mean, weight: float) -> None:
         count, total = loss.count, loss.total
@@ -115,11 +126,8 @@ class TrainStep:
             raise UsageError(
                 "The loss does not depend on the model's parameters. Look for .item(), .detach() or no_grad."
             )
-        (total if weight == 1 else total * weight).backward()  # type: ignore[union-attr]
-
-    def _restore_buffers(self) -> None:
-        for name, buffer in self._state.weights.buffers().items():
-            buffer.copy_(self._buffers[name])
+        with self._backward_passes:
+            (total if weight == 1 else total * weight).backward()  # type: ignore[union-attr]
 
     def _rate_factor(self, step: int, decision: Decision) -> float:
         start = self._plan.fraction_done(step, decision.budget_used)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import pytest
 import yaml
-from harness import ROOT, TOY, TRAIN, assert_identical, exported, launcher, result_of, rows_of, run
+from harness import ROOT, TOY, TRAIN, assert_identical, contents, exported, launcher, result_of, rows_of, run
 from torch.nn import functional as F
 from toys import StopAt, Toy, fit
 
@@ -197,3 +197,27 @@ def test_an_export_is_no_longer_listed_as_dropped(tmp_path, monkeypatch):
         assert fit(SlowExport(), "run", steps=3, time_limit=3).result.dropped == ["evaluation", "export"]
     assert main(["export", "run"]) == 0
     assert (result_of(tmp_path / "run")["dropped"], result_of(tmp_path / "run")["model_step"]) == (["evaluation"], 3)
+
+
+def test_evaluate_scores_the_exported_weights_and_changes_nothing(tmp_path, capsys):
+    result = fit(Toy(), "run", steps=9, lr=0.5, ema_decay=0.5, eval_every=2, best_metric="min:eval/loss").result
+    before, _ = contents(tmp_path), capsys.readouterr()
+    assert main(["evaluate", "run", "--json"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out) == {name: value for name, value in result.metrics.items() if name.startswith("eval/")}
+    assert (output.err, contents(tmp_path)) == ("", before)
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["rnu"], "not a run folder"),
+        (["run"], "no evaluation data"),
+        (["run", "new.csv"], "Toy builds its own data"),
+        (["run", "--recipe.encoding", "cp1252"], "how to read FILE"),
+    ],
+)
+def test_evaluate_refuses_what_it_cannot_score(capsys, words, advice):
+    fit(Toy(eval_size=0), "run", steps=1)
+    assert main(["evaluate", *words]) == 2
+    assert advice in capsys.readouterr().err.splitlines()[-1]

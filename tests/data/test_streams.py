@@ -1,11 +1,14 @@
 """Iterable datasets give the same result on any number of processes, and a resume continues them."""
 
+import random
+import re
+import time
 from dataclasses import dataclass
 
 import pytest
 import torch
 from harness import assert_close, assert_identical, exported, on_ranks, result_of
-from toys import StopAt, Toy, fit, plain_training, points
+from toys import StopAt, Toy, fit, plain_training, points, told
 
 from acctrain import Data, UsageError
 
@@ -109,3 +112,56 @@ def test_an_empty_or_changed_stream_is_refused(tmp_path):
     fit(Streamed(), tmp_path, StopAt(2), **SETTINGS)
     with pytest.raises(UsageError, match="training data has changed"):
         fit(Streamed(data_seed=9), tmp_path, **SETTINGS)
+
+
+class Slow(Rows):
+    def __iter__(self):
+        for row in super().__iter__():
+            time.sleep(self.seconds)
+            yield row
+
+
+def slow(seconds, size=2000):
+    return Streamed(size=size, kind=type("Slow", (Slow,), {"seconds": seconds}))
+
+
+def test_a_stream_whose_place_eats_the_job_says_so_and_offers_a_way_on(tmp_path):
+    settings = {"steps": 400, "batch_size": 4}
+    fit(slow(0), tmp_path, StopAt(100), **settings)
+    assert re.search(
+        r"took .* longer in each job.*--exact-resume false",
+        told(slow(0.004), tmp_path, StopAt(101), time_limit=5, **settings),
+    )
+    assert re.search(
+        r"UsageError: Reading the stream.*batch 101.*--exact-resume false",
+        told(slow(0.1), tmp_path, time_limit=2, **settings),
+    )
+    steps = [101] + [fit(slow(0.02), tmp_path, time_limit=2, exact_resume=False, **settings).step for _ in range(3)]
+    assert steps == sorted(set(steps))
+
+
+def test_a_stream_that_starts_over_needs_a_length(tmp_path):
+    assert "Give steps or a time_budget" in told(Streamed(), tmp_path, exact_resume=False, **SETTINGS)
+    sized = Streamed(kind=type("Sized", (Rows,), {"__len__": lambda self: len(self.rows)}))
+    for stop in (1, 2, 3, 99):
+        trainer = fit(sized, tmp_path, StopAt(stop), exact_resume=False, **SETTINGS)
+    assert (trainer.result.status, trainer.step) == ("finished", 8)
+
+
+class Noisy(Rows):
+    def __iter__(self):
+        for features, label, index in super().__iter__():
+            yield features + self.noise(random.Random()), label, index
+
+
+@pytest.mark.parametrize("noise", [lambda own: own.random(), lambda own: own.random() < 0.05])
+def test_a_stream_with_augmentation_of_its_own_resumes_but_not_with_other_labels(tmp_path, noise):
+    kind = type("Noisy", (Noisy,), {"noise": staticmethod(noise)})
+    settings = {"steps": 30, "batch_size": 8}
+    assert [told(Streamed(size=400, kind=kind), tmp_path, StopAt(step), **settings) for step in range(1, 7)] == [""] * 6
+    assert "has changed" in told(Streamed(size=400, kind=lambda rows: kind(rows[::-1])), tmp_path, **settings)
+
+
+def test_a_changed_stream_resumes_on_the_user_s_word(tmp_path):
+    fit(Streamed(), tmp_path, StopAt(2), **SETTINGS)
+    assert fit(Streamed(data_seed=9), tmp_path, check_data=False, **SETTINGS).step == 8

@@ -1,5 +1,7 @@
 """What the export holds, and where it goes."""
 
+import os
+
 import pytest
 import torch
 from harness import assert_close, assert_identical, exported
@@ -35,3 +37,17 @@ def test_save_model_keeps_the_other_files_of_its_folder(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert (tmp_path / "model.safetensors").exists()
     assert_identical(exported(tmp_path), exported(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0o077])
+def test_exported_files_follow_the_umask(tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        fit(Toy(), tmp_path, steps=1).save_model(tmp_path / "own")
+    finally:
+        os.umask(before)
+    for folder in (tmp_path / "model", tmp_path / "own"):
+        assert {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()} == {
+            "model.safetensors": 0o666 & ~umask
+        }
+        assert folder.stat().st_mode & 0o777 == 0o777 & ~umask

@@ -16,6 +16,7 @@ from harness import (
     TRAIN,
     Job,
     assert_close,
+    assert_identical,
     exported,
     flags,
     free_port,
@@ -26,7 +27,7 @@ from harness import (
     run,
 )
 from nbclient import NotebookClient
-from toys import Toy, batches_of, fit, plain_training
+from toys import Toy, batches_of, fit, plain_training, weights_of
 
 import acctrain
 from acctrain.launching.cpu import usable_cores
@@ -188,6 +189,23 @@ def test_a_script_with_its_own_model_and_accelerator(tmp_path):
     assert second.step == 2
     assert not (tmp_path / "none").exists()
     assert_trained(tmp_path / "first", 2)
+
+
+def test_after_launch_a_script_s_model_holds_the_trained_weights(tmp_path, capsys):
+    toy = Toy(batch_norm=True)
+    model, teacher = toy.build_model(), toy.build_model()
+    weight, untouched = model[0].weight, weights_of(teacher.eval())
+
+    def loss(student, batch):
+        return (student(batch[0]) - teacher(batch[0])).square().mean()
+
+    recipe = acctrain.Recipe.from_parts(model=model, data=toy.build_data(), loss=loss)
+    acctrain.launch(recipe, acctrain.TrainConfig(output_dir=tmp_path, steps=5), processes=2)
+    assert_identical(weights_of(model), exported(tmp_path))
+    assert_identical(weights_of(teacher), untouched)
+    assert model[0].weight is weight
+    acctrain.Trainer(recipe).evaluate()
+    assert "warning" not in capsys.readouterr().err
 
 
 CELL = """

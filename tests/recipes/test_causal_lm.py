@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import acctrain
 from acctrain import UsageError
+from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
 from acctrain.recipes.text.predict import predict
 
@@ -191,3 +192,12 @@ def test_contradictory_generation_settings_do_not_block_the_export(tmp_path):
     (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.5, "do_sample": false}')
     recipe = CausalLM(model=folder, train=write_jsonl(tmp_path / "train.jsonl", [{"prompt": "a", "response": "b"}]))
     assert acctrain.train(recipe, acctrain.TrainConfig(output_dir=tmp_path / "run", steps=1)).model_step == 1
+
+
+def test_evaluate_scores_a_new_file_as_transformers_does(decoder, tmp_path, capsys):
+    recipe = CausalLM(train=write_jsonl(tmp_path / "train.jsonl", SUMS[:20]), model=decoder, lora_rank=2)
+    acctrain.train(recipe, acctrain.TrainConfig(output_dir=tmp_path / "run", steps=3, lr=0.01))
+    capsys.readouterr()
+    assert main(["evaluate", str(tmp_path / "run"), write_jsonl(tmp_path / "new.jsonl", SUMS[20:]), "--json"]) == 0
+    loss = json.loads(capsys.readouterr().out)["eval/loss"]
+    assert loss == pytest.approx(stock_loss(tmp_path / "run/model", SUMS[20:]), rel=1e-4)

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import json
 import pickle
 import random
 from collections import Counter
@@ -16,6 +17,7 @@ from transformers import pipeline
 
 import acctrain
 from acctrain import UsageError
+from acctrain.cli import main
 from acctrain.cli import predict as predict_command
 from acctrain.recipes import text_classification
 from acctrain.recipes.text.cache import Record, cached_tokens
@@ -276,3 +278,23 @@ def test_an_export_never_takes_its_label_names_from_changed_data(read, tmp_path)
     acctrain.train(read([("a", "card"), ("b", "refund")])[0], config)
     with pytest.raises(UsageError, match="training data has changed"):
         acctrain.Trainer(read([("a", "visa card"), ("b", "refund")])[0], config).save_model(tmp_path / "again")
+
+
+@pytest.mark.parametrize("fields", [{}, {"eval_fraction": 0}])
+def test_evaluate_scores_a_new_file_as_transformers_does(encoder, tmp_path, capsys, fields):
+    recipe = TextClassification(
+        model=encoder, train=write_csv(tmp_path / "train.csv", [HEADER, *letter_rows(60, 0)]), **fields
+    )
+    acctrain.train(recipe, acctrain.TrainConfig(output_dir=tmp_path / "run", steps=20, lr=3e-3))
+    rows = [(text, label) for text, label in letter_rows(40, seed=5) if label != "abcd"] + [("hhhh", "new")]
+    file = write_csv(tmp_path / "new.csv", [("Team", "Body"), *((label.upper(), text) for text, label in rows)])
+    capsys.readouterr()
+    assert (
+        main(["evaluate", str(tmp_path / "run"), file, "--json", "--recipe.label_column=team", "--text-column=2"]) == 0
+    )
+    output = capsys.readouterr()
+    answers = pipeline("text-classification", str(tmp_path / "run/model"))([text for text, _ in rows])
+    expected = accuracy_score([label for _, label in rows], [answer["label"] for answer in answers])
+    assert json.loads(output.out)["eval/accuracy"] == pytest.approx(expected)
+    assert "Labels seen only in evaluation: 'NEW'" in output.err
+    assert main(["evaluate", str(tmp_path / "run"), file, "--recipe.prompt_column", "2"]) == 2

@@ -303,8 +303,6 @@ class VaeWithSummedLoss(Tutorial):
 class VaeWithKlAnnealing(Tutorial):
     """The step counter is a plain attribute of the model."""
 
-    excuse = "num_iter"
-
     def build_data(self):
         return split(MappedImages(self.files))
 
@@ -456,7 +454,6 @@ class TransformerWithGrowingBuffer(TransformerWithCachedMask):
 
     has_noise = False
     length = 6
-    excuse = r"\bpe\b.*forward|forward.*\bpe\b"
 
 
 class Critic(nn.Module):
@@ -507,8 +504,6 @@ class LazyLayers(Classifier):
 
 
 class BackboneThawedLater(Classifier):
-    excuse = "requires_grad"
-
     def build_model(self):
         model = nn.Sequential(nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU()), nn.Linear(8, 2))
         for param in model[0].parameters():
@@ -605,8 +600,6 @@ class Signals(Dataset):
 class FileOpenedInInit(Classifier):
     """Forked workers share the position of a file that is already open."""
 
-    excuse = "loader_workers"
-
     def build_data(self):
         return split(Signals(Path(self.files, "signals.bin")))
 
@@ -632,7 +625,6 @@ class AutoencoderNormalisingInPlace(Tutorial):
     """Each read changes the stored row. Over one epoch, the plain loop reads each row once and is right."""
 
     steps = 6
-    excuse = "in.place"
 
     def build_data(self):
         return split(Measurements())
@@ -660,8 +652,6 @@ class Forecaster(nn.Module):
 
 
 class StatefulRnn(Tutorial):
-    excuse = "hidden"
-
     def build_data(self):
         wave = torch.sin(torch.arange(N + 3) / 3).unsqueeze(1)
         return split([(wave[i : i + 3], wave[i + 3]) for i in range(N)])

@@ -1,14 +1,15 @@
 """Averaged weights and best weights."""
 
+import re
 from dataclasses import dataclass
 
 import pytest
 import torch
-from harness import assert_close, assert_identical, exported
+from harness import assert_close, assert_identical, contents, exported
 from torch import nn
-from toys import Recorder, Toy, fit, weights_of
+from toys import Recorder, StopAt, Toy, fit, points, told, weights_of
 
-from acctrain import TrainConfig, Trainer, UsageError
+from acctrain import Data, Recipe, TrainConfig, Trainer, UsageError
 
 
 @dataclass
@@ -83,3 +84,82 @@ def test_a_misspelt_best_metric_lists_the_real_ones_and_keeps_the_training(tmp_p
 def test_a_last_batch_of_one_under_batch_norm_says_what_to_do(tmp_path):
     with pytest.raises(UsageError, match="remainder of 1"):
         fit(Toy(size=33, batch_norm=True), tmp_path)
+
+
+@dataclass
+class Rescored(Toy):
+    """With `flipped` labels, whatever was best is now worst."""
+
+    flipped: bool = False
+
+    def build_data(self):
+        return Data(rows := points(50, 1), eval=[(x, label ^ self.flipped, index) for x, label, index in rows])
+
+
+RESCORED = {"steps": 40, "lr": 0.05, "eval_every": 5, "best_metric": "min:eval/loss"}
+
+
+def loss_on(recipe, weights):
+    (model := recipe.build_model()).load_state_dict(weights)
+    return recipe.loss(model, torch.utils.data.default_collate(recipe.build_data().eval))["loss"].item()
+
+
+@pytest.mark.parametrize("pauses", [[], [21], [21, 22, 30]])
+@pytest.mark.parametrize("flipped", [(False, True), (True, False)])
+def test_a_best_score_belongs_to_its_evaluation_data(tmp_path, capsys, pauses, flipped):
+    before, after = (Rescored(flipped=value) for value in flipped)
+    best_before = fit(before, tmp_path, recorder := Recorder(), StopAt(20), **RESCORED).result.model_step
+    for step in [*pauses, None]:
+        result = fit(after, tmp_path, recorder, StopAt(step), **RESCORED).result
+        losses = {at: loss_on(after, recorder.weights[at]) for at in (best_before, *range(20, result.step + 1, 5))}
+        assert result.model_step == min(losses, key=losses.get)
+        assert result.metrics["eval/loss"] == pytest.approx(min(losses.values()), rel=1e-5)
+        assert_identical(exported(tmp_path), recorder.weights[result.model_step])
+    assert capsys.readouterr().err.count("will be scored again") == 1
+
+
+def test_patience_starts_again_with_other_evaluation_data(tmp_path):
+    settings = RESCORED | {"patience": 2, "steps": 200}
+    fit(Rescored(flipped=True), tmp_path, StopAt(10), **settings)
+    assert fit(Rescored(flipped=True, size=7), tmp_path, StopAt(11), **settings).step == 11
+    assert fit(Rescored(), tmp_path, **settings).step > 30
+
+
+def test_a_finished_run_is_scored_on_the_data_that_it_is_given_and_not_changed(tmp_path, capsys):
+    fit(Rescored(), tmp_path, **RESCORED)
+    before, result = contents(tmp_path), fit(Rescored(flipped=True), tmp_path, **RESCORED).result
+    assert result.metrics["eval/loss"] == pytest.approx(loss_on(Rescored(flipped=True), exported(tmp_path)), rel=1e-5)
+    assert "evaluation data has changed since the run finished" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("use", [Trainer.evaluate, lambda trainer: trainer.save_model("model")])
+def test_weights_that_no_training_has_touched_get_a_warning(tmp_path, monkeypatch, capsys, use):
+    monkeypatch.chdir(tmp_path)
+    script = Recipe.from_parts(model=Toy().build_model(), data=Toy().build_data(), loss=Toy().loss)
+    for trainer in (
+        fit(Toy(), "run"),
+        Trainer(Toy(), TrainConfig(output_dir="run")),
+        fit(script, "own"),
+        Trainer(script),
+    ):
+        use(trainer)
+    assert "warning" not in capsys.readouterr().err
+    use(Trainer(Toy(), TrainConfig(output_dir="rnu")))
+    assert re.search("warning: .* as the model was built.*no checkpoint from rnu", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("length", [{"steps": 100}, {"time_budget": 1.5}])
+def test_an_average_that_is_mostly_the_initial_weights_gets_one_warning(tmp_path, length):
+    assert told(Toy(step_seconds=0.002), tmp_path, ema_decay=0.9999, **length).count("Set ema_warmup to true") == 1
+
+
+def test_the_average_s_warm_up_follows_its_formula_across_a_pause(tmp_path):
+    settings, recorder = {"steps": 9, "lr": 0.05, "ema_decay": 0.4, "ema_warmup": True}, Recorder()
+    assert told(Toy(), tmp_path, recorder, StopAt(3), **settings) + told(Toy(), tmp_path, recorder, **settings) == ""
+    torch.manual_seed(0)
+    expected = weights_of(Toy().build_model())
+    for step, weights in recorder.weights.items():
+        decay = min(0.4, step / (9 + step))
+        expected = {name: decay * expected[name] + (1 - decay) * value for name, value in weights.items()}
+    assert_close(exported(tmp_path), expected)

@@ -3,10 +3,10 @@
 import json
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
@@ -49,6 +49,7 @@ class TextRecipe(Recipe):
     _KNOWN_COLUMNS: ClassVar[tuple[str, ...]]
     _USUAL_LENGTH: ClassVar[int]
     _USUAL_HELD_OUT: ClassVar[int]
+    _other_eval = cast("TextRecipe | None", None)  # with an annotation, it would be a field
 
     def __post_init__(self) -> None:
         if self.eval_fraction is not None and not 0 <= self.eval_fraction < 1:
@@ -59,10 +60,13 @@ class TextRecipe(Recipe):
             raise UsageError(f"--recipe.max_length is {self.max_length}. Give at least 8 tokens.")
 
     def build_data(self) -> Data:
-        tables = [self._open(self.train, "train"), *([] if self.eval is None else [self._open(self.eval, "eval")])]
-        columns = [self._find_columns(table) for table in tables]
+        sources = [(self, self.train, "train")]
+        if (reader := self._other_eval or self).eval is not None:
+            sources.append((reader, reader.eval, "eval"))
+        tables = [reader._open(source, split) for reader, source, split in sources]
+        columns = [reader._find_columns(table) for (reader, *_), table in zip(sources, tables, strict=True)]
         self._columns = {role: tables[0].columns[index] for role, index in columns[0].items()}
-        self._check_columns(columns)
+        reader._check_columns(columns)
         self._load_tokenizer()
         options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
         # Taken before any call, as calls change the tokenizer's own record of its truncation.
@@ -77,7 +81,8 @@ class TextRecipe(Recipe):
 
         labels = self._number_labels()
         whole, *given = (Split(file, np.arange(len(file)), ids) for file, ids in zip(self._files, labels, strict=True))
-        self._train, self._eval = (whole, given[0]) if given else self._split(whole)
+        self._train, held_out = self._split(whole) if self.eval is None else (whole, None)
+        self._eval = given[0] if given else held_out
         self._overlap = 0 if self._eval is None else int(np.isin(self._eval.digests, self._train.digests).sum())
         if self._overlap:
             log.warning("%d of the evaluation examples are also in the training data.", self._overlap)
@@ -109,6 +114,12 @@ class TextRecipe(Recipe):
             if notes:
                 facts[f"{fate}_rows"] = [place for note in notes for place in note["where"]]
         return facts
+
+    def _evaluate_on(self, source: str, reading: Mapping[str, Any]) -> None:
+        """Score another file, read with other fields. The training data and its split stay as they were."""
+        if foreign := reading.keys() - vars(self).keys():
+            raise UsageError(f"{self._TASK} has no use for --recipe.{min(foreign)}. Leave it out.")
+        self._other_eval = replace(self, eval=source, eval_fraction=None, **reading)
 
     def _export_tokenizer(self, path: Path) -> None:
         self._tokenizer.backend_tokenizer.no_truncation()
@@ -143,7 +154,7 @@ class TextRecipe(Recipe):
         held = hold_out(whole, size)
         if held.any():
             return whole.where(~held), whole.where(held)
-        if self.eval_fraction != 0:
+        if self.eval_fraction != 0 and not self._other_eval:
             log.warning(
                 "%s has too few examples to hold any out, so all %d are trained on and nothing is evaluated. "
                 "For scores, give --recipe.eval.",

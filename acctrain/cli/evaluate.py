@@ -1,0 +1,71 @@
+"""Score a run's model: on its own evaluation data or, for a built-in text recipe, on another labelled file.
+
+The run's recipe and data must still be there. The run folder is not changed.
+"""
+
+import argparse
+import dataclasses
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from acctrain.checkpoint.catalog import Catalog
+from acctrain.cli.predict import boolean
+from acctrain.cli.recipes import flag
+from acctrain.cli.settings import from_values
+from acctrain.errors import UsageError
+from acctrain.folder.atomic import to_json
+from acctrain.folder.layout import RunFolder
+from acctrain.folder.result import format_value
+
+_COLUMNS = [f"{role}_column" for role in ("text", "pair", "label", "messages", "prompt", "response")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("file", metavar="FILE", nargs="?", help="labelled rows, in any format that training reads")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    reading = parser.add_argument_group("how to read FILE", "By default, as the training data was read.")
+    for name in (*_COLUMNS, "encoding", "header"):
+        spellings = dict.fromkeys([flag(f"recipe.{name}"), f"--recipe.{name}", flag(name)])
+        reading.add_argument(*spellings, dest=name, metavar="X", type=boolean if name == "header" else str)
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = RunFolder.existing(args.run)
+    if not Catalog(folder).names():
+        raise UsageError(f"{folder.shown} has no checkpoint, so there is no model to score.")
+    if not folder.config.exists():
+        raise UsageError(f"{folder.shown} has lost its config.yaml, which names the recipe.")
+    reading = {name: value for name in (*_COLUMNS, "encoding", "header") if (value := vars(args)[name]) is not None}
+    if reading and args.file is None:
+        raise UsageError(f"{flag(f'recipe.{min(reading)}')} says how to read FILE. Give one, or leave it out.")
+    with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON
+        metrics = _evaluate(folder, args, reading)
+    if args.json:
+        print(to_json(metrics, indent=2))
+    else:
+        for name, value in metrics.items():
+            print(f"{name:<{max(map(len, metrics))}}  {format_value(value)}")
+
+
+def _evaluate(folder: RunFolder, args: argparse.Namespace, reading: dict[str, Any]) -> dict[str, float]:
+    from acctrain.trainer import Trainer
+
+    recipe, config = from_values(folder.read_config(), args).build()
+    if args.file is not None:
+        from acctrain.recipes.text.base import TextRecipe
+
+        if not isinstance(recipe, TextRecipe):
+            raise UsageError(
+                f"{type(recipe).__name__} builds its own data, so it cannot read {args.file}. Leave FILE out, or in "
+                "Python give the recipe other evaluation data and call Trainer.evaluate()."
+            )
+        recipe._evaluate_on(args.file, reading)
+    trainer = Trainer(recipe, dataclasses.replace(config, output_dir=folder.shown, resume=True))
+    if not trainer._built().eval_sets:
+        raise UsageError(
+            f"{folder.shown} has no evaluation data. Give a labelled FILE or, in a recipe of your own, "
+            "return Data(train, eval=...)."
+        )
+    return trainer.evaluate()

@@ -1,0 +1,161 @@
+"""Telling whether two datasets are the same, from as many examples as can be read in a moment.
+
+Each example is read twice, and digested field by field. The global generators are seeded alike for both readings, so
+a field that changes between them draws on a generator of the dataset's own, and says little about the data.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count, islice
+from time import monotonic
+from typing import Any
+
+from acctrain.data.batches import read
+from acctrain.data.datasets import is_seekable, is_stream
+from acctrain.data.digest import digest
+from acctrain.data.order import seed_generators, shuffled
+
+Sample = dict[str, str]
+"""For each field, the digests of its values, end to end."""
+Block = Callable[[], list[Any]]
+"""Reads a few examples, the same ones each time."""
+
+_WIDTH = 8
+_RANDOM, _OPAQUE = "?" * _WIDTH, digest(object())[:_WIDTH]
+_BLOCK, _MOST_FIELDS, _MOST_COLLATED = 8, 32, 64
+
+
+def sample_examples(dataset: Any, seconds: float, at_least: int = 0) -> Sample:
+    if is_stream(dataset):
+        return _sample_stream(dataset, seconds)
+    return _sample(_blocks(dataset), seconds, at_least)
+
+
+def sample_batches(dataset: Any, collate: Callable[[list[Any]], Any], seconds: float) -> Sample:
+    """Of batches of two, since `collate` is where many recipes number their labels and words."""
+
+    def collated(block: Block) -> Block:
+        return lambda: [collate(list(pair)) for pair in zip(*[iter(copy.deepcopy(block()))] * 2, strict=True)]
+
+    with suppress(Exception):  # it may need more than two examples, and training will raise any real error
+        return _sample(map(collated, islice(_blocks(dataset), _MOST_COLLATED // _BLOCK)), seconds, _BLOCK)
+    return {}
+
+
+def sample_of(examples: Sequence[Any]) -> Sample:
+    """Of examples that have been read once."""
+    names = list(_fields(examples[0])) if examples else []
+    return _columns(names, [_digests(example, names) for example in examples])
+
+
+def length(sample: Sample) -> int:
+    return len(next(iter(sample.values()), "")) // _WIDTH
+
+
+def random_fields(sample: Sample) -> set[str]:
+    return {name for name, digests in sample.items() if _RANDOM in digests}
+
+
+def is_telling(sample: Sample) -> bool:
+    """Whether a change to any of its fields would show. One to an object of an unknown kind would not."""
+    return bool(sample) and not random_fields(sample) and not any(own.startswith(_OPAQUE) for own in sample.values())
+
+
+def differences(ours: Sample, theirs: Sample) -> dict[str, float]:
+    """The fields that differ for good, each with the share of examples in which it does."""
+    if not (ours and theirs):
+        return {}
+    found = dict.fromkeys(ours.keys() ^ theirs.keys(), 1.0)
+    random, size = random_fields(ours) | random_fields(theirs), min(length(ours), length(theirs))
+    for name in ours.keys() & theirs.keys():
+        pairs = (
+            (ours[name][at : at + _WIDTH], theirs[name][at : at + _WIDTH]) for at in range(0, size * _WIDTH, _WIDTH)
+        )
+        share = sum(one != other and _RANDOM not in (one, other) for one, other in pairs) / size
+        # Augmentation can come out the same twice here and another way twice there, but in one example of 8 at most.
+        if share > (0.5 if name in random else 0):
+            found[name] = share
+    return dict(sorted(found.items()))
+
+
+def find_random_fields(dataset: Any, seconds: float) -> set[str]:
+    """A long look, for augmentation that seldom fires."""
+    start = monotonic()
+    while (spent := monotonic() - start) < seconds:
+        if found := random_fields(sample_examples(dataset, min(spent + 0.05, seconds - spent))):
+            return found
+    return set()
+
+
+def whole_digest(dataset: Any, examples: int) -> str:
+    """What checkpoints without a sample know their data by."""
+    seed_generators(0)
+    indices = shuffled(0, 0, len(dataset), 0, min(examples, len(dataset)))
+    return digest([digest(read(dataset, indices[start : start + 32])) for start in range(0, len(indices), 32)])
+
+
+def _blocks(dataset: Any) -> Iterator[Block]:
+    size = len(dataset)
+    for start in range(0, size, _BLOCK):
+        indices = (shuffled(0, 0, size, start, min(start + _BLOCK, size)) * _BLOCK)[:_BLOCK]
+        yield lambda indices=indices: read(dataset, indices)  # type: ignore[misc]
+
+
+def _sample(blocks: Iterator[Block], seconds: float, at_least: int) -> Sample:
+    deadline = monotonic() + seconds
+    names: list[str] = []
+    rows: list[list[str]] = []
+    for seed, block in zip(count(), blocks):
+        readings = []
+        for _ in range(2):
+            seed_generators(seed)
+            examples = block()
+            names = names or list(_fields(examples[0]))
+            readings.append([_digests(example, names) for example in examples])
+        rows += map(_agreed, *readings)
+        if len(rows) >= at_least and monotonic() > deadline:
+            break
+    return _columns(names, rows)
+
+
+def _sample_stream(dataset: Any, seconds: float) -> Sample:
+    beginning = copy.deepcopy(dataset.state_dict()) if is_seekable(dataset) else None
+    names: list[str] = []
+    readings: list[list[list[str]]] = [[], []]
+    for rows in readings:
+        if beginning is not None:
+            dataset.load_state_dict(copy.deepcopy(beginning))
+        seed_generators(0)
+        deadline = monotonic() + seconds / 2
+        for example in dataset:
+            names = names or list(_fields(example))
+            rows.append(_digests(example, names))
+            if len(rows) >= _BLOCK and monotonic() > deadline:
+                break
+    return _columns(names, list(map(_agreed, *readings)))
+
+
+def _fields(example: Any) -> dict[str, Any]:
+    """A list of numbers or words is one field: a sequence, not a record."""
+    if isinstance(example, Mapping) and 0 < len(example) <= _MOST_FIELDS:
+        return {ascii(name): value for name, value in example.items()}
+    is_record = isinstance(example, list) and example and not isinstance(example[0], int | float | str)
+    if (is_record or isinstance(example, tuple)) and 0 < len(example) <= _MOST_FIELDS:
+        return {str(place): value for place, value in enumerate(example)}
+    return {"": example}
+
+
+def _digests(example: Any, names: list[str]) -> list[str]:
+    fields = _fields(example)
+    if len(fields) == len(names) and all(name in fields for name in names):
+        return [digest(fields[name])[:_WIDTH] for name in names]
+    return [digest(example)[:_WIDTH]] * len(names)
+
+
+def _agreed(first: list[str], second: list[str]) -> list[str]:
+    return [one if one == other else _RANDOM for one, other in zip(first, second, strict=True)]
+
+
+def _columns(names: list[str], rows: list[list[str]]) -> Sample:
+    return dict(zip(names, map("".join, zip(*rows, strict=True)), strict=False))

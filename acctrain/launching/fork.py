@@ -1,0 +1,112 @@
+"""Forks of this process that leave it as it was, however a user's code in them opens, caches, counts or draws."""
+
+import fcntl
+import os
+import pickle
+import signal
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from time import monotonic
+from typing import Any, NoReturn, TypeVar
+
+import psutil
+import torch
+
+from acctrain.launching.cpu import die_with_parent
+
+T = TypeVar("T")
+
+_STUCK_SECONDS = 3.0  # without running at all, as when it waits for a thread that a fork does not have
+
+
+class ForkFailed(Exception):
+    """The work raised, got stuck or took too long. It may need what a fork lacks: a GPU, a thread, a connection."""
+
+
+def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
+    """What `work` returns in a fork, which prints nothing and is gone on return."""
+    ours, theirs = Pipe(duplex=False)
+    with ours:
+        with theirs:
+            try:
+                pid = os.fork()
+            except OSError:
+                raise ForkFailed from None
+            if not pid:
+                _serve(work, theirs)
+        try:
+            _await_answer(ours, psutil.Process(pid), monotonic() + seconds)
+            return pickle.loads(ours.recv_bytes())
+        except (EOFError, psutil.Error):
+            raise ForkFailed from None
+        finally:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
+def without_a_mark(work: Callable[[], T]) -> T:
+    """Run `work` in a fork if it can run there, and otherwise here, where its errors are raised as usual."""
+    with suppress(ForkFailed):
+        return in_a_fork(work)
+    return work()
+
+
+def own_read_positions() -> None:
+    """In a forked worker: forks share each open file's position, so one's seek would move another's read."""
+    for descriptor, mode in _descriptors():
+        if stat.S_ISREG(mode) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            _reopen(descriptor)
+
+
+def _await_answer(connection: Connection, child: psutil.Process, deadline: float) -> None:
+    activity, since = None, monotonic()
+    while not connection.poll(0.1):
+        before, activity = activity, [child.cpu_times()]
+        with suppress(psutil.Error):  # a thread may have just ended
+            activity += [psutil.Process(thread.id).num_ctx_switches() for thread in child.threads()]
+        if activity != before:
+            since = monotonic()
+        if monotonic() > min(deadline, since + _STUCK_SECONDS):
+            raise ForkFailed
+
+
+def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:
+    try:
+        die_with_parent()
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        nowhere, unusable = os.open(os.devnull, os.O_RDWR), os.open(os.devnull, os.O_PATH)
+        for descriptor, mode in _descriptors():
+            if stat.S_ISREG(mode):
+                _reopen(descriptor)
+            elif (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and descriptor != connection.fileno():
+                os.dup2(unusable, descriptor)  # a word from here would garble the parent's conversation
+        for descriptor in (1, 2):
+            os.dup2(nowhere, descriptor)
+        sys.stdout = sys.stderr = os.fdopen(nowhere, "w")
+        # OpenMP would hang in this thread, whose pool was left behind. A new thread gets a new pool.
+        pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
+        connection.send_bytes(pickle.dumps(pool.submit(work).result()))
+    finally:
+        os._exit(0)
+
+
+def _descriptors() -> Iterator[tuple[int, int]]:
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # such as the one that listed them
+                yield descriptor, os.fstat(descriptor).st_mode
+
+
+def _reopen(descriptor: int) -> None:
+    with suppress(OSError):
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+        position = os.lseek(descriptor, 0, os.SEEK_CUR)
+        os.lseek(own := os.open(f"/proc/self/fd/{descriptor}", flags), position, os.SEEK_SET)
+        os.dup2(own, descriptor, inheritable=False)
+        os.close(own)

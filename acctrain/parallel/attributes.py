@@ -1,0 +1,100 @@
+"""State that modules keep outside their `state_dict`, as in `self.calls += 1` or `self.hidden = hidden.detach()`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from accelerate.utils import recursively_apply, send_to_device
+from torch import Tensor, nn
+
+from acctrain.parallel.group import ProcessGroup
+from acctrain.weights import Weights, checksum
+
+_TORCH_S_OWN = frozenset(vars(nn.Module()))
+_SCALARS = (bool, int, float, str, type(None))
+_MOST_BYTES = 1 << 20  # for each module; more is a cache
+
+Changes = dict[str, dict[str, tuple[Any, bool]]]
+"""By module and attribute: the value, with its tensors on the CPU, and whether they were on the device."""
+
+
+class Attributes:
+    """Those that have changed since the model was built, if they hold only numbers, texts and small tensors.
+
+    A module's are kept all or not at all, since one may describe another, as a cache's length does.
+    """
+
+    def __init__(self, weights: Weights, group: ProcessGroup) -> None:
+        self._modules, self._group = weights.modules, group
+        self._built = {
+            path: {key: _signature(value) for key, value in _attributes(module).items()}
+            for path, module in self._modules.items()
+        }
+
+    def changes(self) -> Changes:
+        found: Changes = {}
+        for path, module in self._modules.items():
+            built = self._built[path]
+            changed = {key: value for key, value in _attributes(module).items() if built.get(key) != _signature(value)}
+            if changed and _is_plain(changed):
+                found[path] = {key: _on_cpu(value) for key, value in changed.items()}
+        return found
+
+    def apply(self, changes: Changes) -> None:
+        for path in changes.keys() & self._modules.keys():
+            for key, (value, on_device) in changes[path].items():
+                value, _ = _on_cpu(value)  # a copy
+                setattr(self._modules[path], key, send_to_device(value, self._group.device) if on_device else value)
+                self._built[path].pop(key, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call it. Each has its own, such as the hidden state of its own examples."""
+        return {"attributes": self._group.all_gather(self.changes())}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if ranks := saved.get("attributes"):
+            self.apply(ranks[self._group.rank if len(ranks) == self._group.size else 0])
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    plain = {key: value for key, value in vars(module).items() if key not in _TORCH_S_OWN}
+    return plain | {key: module._buffers[key] for key in module._non_persistent_buffers_set if key in module._buffers}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) is dict:
+        value = [*value, *value.values()]
+    if type(value) in (list, tuple) and len(value) <= _MOST_BYTES // 64:
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _size(leaf: Any) -> float:
+    """In bytes. Infinite for what cannot be kept."""
+    if type(leaf) in _SCALARS:
+        return len(leaf) if isinstance(leaf, str) else 8
+    plain_array = isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject
+    plain_tensor = type(leaf) is Tensor and not (leaf.is_sparse or leaf.is_meta)
+    return leaf.nbytes if plain_array or plain_tensor else float("inf")
+
+
+def _is_plain(value: Any) -> bool:
+    return sum(map(_size, _leaves(value))) <= _MOST_BYTES
+
+
+def _signature(value: Any) -> list[Any]:
+    def sign(leaf: Any) -> Any:
+        if type(leaf) in _SCALARS:
+            return leaf
+        if _size(leaf) > _MOST_BYTES:
+            return id(leaf)
+        return (leaf.shape, checksum(leaf)) if isinstance(leaf, Tensor) else leaf.tobytes()
+
+    return [*map(sign, _leaves(value))]
+
+
+def _on_cpu(value: Any) -> tuple[Any, bool]:
+    on_device = any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in _leaves(value))
+    return recursively_apply(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_device
