@@ -111,7 +111,7 @@ def test_a_best_score_belongs_to_its_evaluation_data(tmp_path, capsys, pauses, f
     best_before = fit(before, tmp_path, recorder := Recorder(), StopAt(20), **RESCORED).result.model_step
     for step in [*pauses, None]:
         result = fit(after, tmp_path, recorder, StopAt(step), **RESCORED).result
-        losses = {at: loss_on(after, recorder.weights[at]) for at in (best_before, *range(20, result.step + 1, 5))}
+        losses = {at: loss_on(after, recorder.weights[at]) for at in (best_before, *range(20, step or 41, 5))}
         assert result.model_step == min(losses, key=losses.get)
         assert result.metrics["eval/loss"] == pytest.approx(min(losses.values()), rel=1e-5)
         assert_identical(exported(tmp_path), recorder.weights[result.model_step])
