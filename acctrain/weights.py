@@ -20,7 +20,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
-        elif (inner := model._modules.get("_orig_mod")) is not None:
+        elif (inner := dict(model._modules.items()).get("_orig_mod")) is not None:
             model = inner
         else:
             return model
@@ -37,8 +37,8 @@ class Weights:
         self.frozen_checksum = sum(checksum(parameters[name]) for name in left_out)
         self.modules = {plain_name(f"{path}." if path else ""): module for path, module in model.named_modules()}
         shown = {plain_name(name) for name, _ in model.named_buffers() if name in persistent}
-        self._hidden: set[str] = set()
-        self._hidden = self.buffers().keys() - shown  # second names of tied buffers, and what `state_dict` leaves out
+        # Second names of tied buffers, and what `state_dict` leaves out.
+        self._hidden = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)} - shown
         self._built = _layout(self.buffers())
         self._built_trainable = {plain_name(name): parameter.requires_grad for name, parameter in parameters.items()}
 
@@ -229,7 +229,8 @@ def optimized(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
 
 def checksum(tensor: Tensor) -> int:
     """A cheap, exact digest of a tensor's bits, the same on every device."""
-    raw = local(tensor).contiguous().reshape(-1).view(torch.uint8)
+    flat = local(tensor).to_dense().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
     raw = raw.clone() if raw.storage_offset() % 8 else raw
     words = len(raw) // 8 * 8
     return int(raw[:words].view(torch.int64).sum() + raw[words:].sum())

@@ -5,9 +5,8 @@ a field that changes between them draws on a generator of the dataset's own, and
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import count, islice
 from time import monotonic
 from typing import Any
 
@@ -18,29 +17,54 @@ from acctrain.data.order import seed_generators, shuffled
 
 Sample = dict[str, str]
 """For each field, the digests of its values, end to end."""
-Block = Callable[[], list[Any]]
-"""Reads a few examples, the same ones each time."""
+Readings = list[list[Any]]
+"""A few examples, as they were read the first time and the second."""
 
 _WIDTH = 8
 _RANDOM, _OPAQUE = "?" * _WIDTH, digest(object())[:_WIDTH]
 _BLOCK, _MOST_FIELDS, _MOST_COLLATED = 8, 32, 64
 
 
-def sample_examples(dataset: Any, seconds: float, at_least: int = 0) -> Sample:
+def sample_examples(dataset: Any, seconds: float, at_least: int = 0, kept: list[Readings] | None = None) -> Sample:
+    """The first blocks that it reads are added to `kept`."""
     if is_stream(dataset):
         return _sample_stream(dataset, seconds)
-    return _sample(_blocks(dataset), seconds, at_least)
+    deadline, size = monotonic() + seconds, len(dataset)
+    names: list[str] = []
+    rows: list[list[str]] = []
+    for seed, start in enumerate(range(0, size, _BLOCK)):
+        indices = (shuffled(0, 0, size, start, min(start + _BLOCK, size)) * _BLOCK)[:_BLOCK]
+        readings, digests = [], []
+        for _ in range(2):
+            seed_generators(seed)
+            readings.append(examples := read(dataset, indices))
+            names = names or list(_fields(examples[0]))
+            digests.append([_digests(example, names) for example in examples])
+        rows += map(_agreed, *digests)
+        if kept is not None and start < _MOST_COLLATED:
+            kept.append(readings)
+        if len(rows) >= at_least and monotonic() > deadline:
+            break
+    return _columns(names, rows)
 
 
-def sample_batches(dataset: Any, collate: Callable[[list[Any]], Any], seconds: float) -> Sample:
+def sample_batches(blocks: list[Readings], collate: Callable[[list[Any]], Any], seconds: float) -> Sample:
     """Of batches of two, since `collate` is where many recipes number their labels and words."""
-
-    def collated(block: Block) -> Block:
-        return lambda: [collate(list(pair)) for pair in zip(*[iter(copy.deepcopy(block()))] * 2, strict=True)]
-
+    deadline = monotonic() + seconds
+    names: list[str] = []
+    rows: list[list[str]] = []
     with suppress(Exception):  # it may need more than two examples, and training will raise any real error
-        return _sample(map(collated, islice(_blocks(dataset), _MOST_COLLATED // _BLOCK)), seconds, _BLOCK)
-    return {}
+        for seed, readings in enumerate(blocks):
+            digests = []
+            for examples in readings:
+                seed_generators(seed)
+                batches = [collate(copy.deepcopy([examples[at - 1], examples[at]])) for at in range(len(examples))]
+                names = names or list(_fields(batches[0]))
+                digests.append([_digests(batch, names) for batch in batches])
+            rows += map(_agreed, *digests)
+            if monotonic() > deadline:
+                break
+    return _columns(names, rows)
 
 
 def sample_of(examples: Sequence[Any]) -> Sample:
@@ -93,30 +117,6 @@ def whole_digest(dataset: Any, examples: int) -> str:
     seed_generators(0)
     indices = shuffled(0, 0, len(dataset), 0, min(examples, len(dataset)))
     return digest([digest(read(dataset, indices[start : start + 32])) for start in range(0, len(indices), 32)])
-
-
-def _blocks(dataset: Any) -> Iterator[Block]:
-    size = len(dataset)
-    for start in range(0, size, _BLOCK):
-        indices = (shuffled(0, 0, size, start, min(start + _BLOCK, size)) * _BLOCK)[:_BLOCK]
-        yield lambda indices=indices: read(dataset, indices)  # type: ignore[misc]
-
-
-def _sample(blocks: Iterator[Block], seconds: float, at_least: int) -> Sample:
-    deadline = monotonic() + seconds
-    names: list[str] = []
-    rows: list[list[str]] = []
-    for seed, block in zip(count(), blocks):
-        readings = []
-        for _ in range(2):
-            seed_generators(seed)
-            examples = block()
-            names = names or list(_fields(examples[0]))
-            readings.append([_digests(example, names) for example in examples])
-        rows += map(_agreed, *readings)
-        if len(rows) >= at_least and monotonic() > deadline:
-            break
-    return _columns(names, rows)
 
 
 def _sample_stream(dataset: Any, seconds: float) -> Sample:

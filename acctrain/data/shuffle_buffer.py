@@ -70,7 +70,7 @@ class _Shuffle(BufferShuffledExamplesIterable):
     def __iter__(self) -> Iterator[Any]:
         inputs = _Inputs(self, lambda: iter(self.ex_iterable), size_of=lambda _: 1)
         marked = ((mark, item) for mark, _, item in inputs)
-        return self._unseen(inputs, (({mark: 1}, item) for mark, item in self._library_s(marked)))
+        return self._unseen(inputs, (({mark: 1}, item) for mark, item in self._original(marked)))
 
     def _iter_arrow(self) -> Iterator[Any]:
         inputs = _Inputs(self, self.ex_iterable.iter_arrow, size_of=lambda item: len(item[1]))
@@ -83,11 +83,11 @@ class _Shuffle(BufferShuffledExamplesIterable):
 
         outputs = (
             (Counter(table[_MARK].to_numpy().tolist()), (key, table.drop_columns(_MARK)))
-            for key, table in self._library_s(SimpleNamespace(iter_arrow=marked))._iter_arrow()
+            for key, table in self._original(SimpleNamespace(iter_arrow=marked))._iter_arrow()
         )
         return self._unseen(inputs, outputs)
 
-    def _library_s(self, source: Any) -> Any:
+    def _original(self, source: Any) -> Any:
         return BufferShuffledExamplesIterable(source, self.buffer_size, self.generator)
 
     def _unseen(self, inputs: "_Inputs", outputs: Iterator[tuple[Any, Any]]) -> Iterator[Any]:

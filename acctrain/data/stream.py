@@ -20,6 +20,7 @@ from acctrain.launching.fork import ForkFailed, in_a_fork
 
 logger = logging.getLogger(__name__)
 
+_SELDOM = 0.25  # of a batch that augmentation may change; at another place, most of it would differ
 _WAYS_ON = (
     "Give the stream a state_dict and a load_state_dict that restore its place, or pass --exact-resume false "
     "(exact_resume=False in Python) to go on without the exact order."
@@ -106,9 +107,7 @@ class Stream:
             return False
         sample = sample_of(batch)
         shares = differences(sample, saved["sample"]) if saved.get("sample") else None
-        if (
-            shares and max(shares.values()) <= 0.25
-        ):  # augmentation that seldom fires; another place would differ in most
+        if shares and max(shares.values()) <= _SELDOM:
             return True
         random = self._random_fields
         if random >= sample.keys():

@@ -67,7 +67,7 @@ def _offer_last_weights(job: Job) -> bool:
     """Let the last weights compete for the best. False means that there was no time to."""
     scheduler = job.scheduler
     best, rescored = job.state.best, job.state.best.in_doubt
-    if not scheduler.plan.picks_best or (job.progress.evaluated.steps == job.progress.step and not rescored):
+    if not scheduler.plan.picks_best or (job.progress.evaluated.steps == job.progress.step and not best.is_stale):
         return True
     evaluation = _evaluation(
         job, scheduler.clock.left() - scheduler.costs.save - scheduler.costs.export, scheduled=True

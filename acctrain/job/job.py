@@ -11,6 +11,7 @@ from typing import Any
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.writer import CheckpointWriter
+from acctrain.config.units import format_duration
 from acctrain.data.loaders import Loader
 from acctrain.deadline.decision import Decision
 from acctrain.deadline.interrupts import Request
@@ -26,6 +27,8 @@ from acctrain.update.state import TrainState
 from acctrain.update.step import TrainStep
 
 logger = logging.getLogger(__name__)
+
+_STALL_SECONDS = 1.0
 
 
 class Job:
@@ -88,6 +91,7 @@ class Job:
             reading = monotonic()
             if not self.loader.advance(decision.seconds - (reading - start)):
                 self._stalled = decision.stop_reason
+                _warn_of_stall("the stream's next batch", monotonic() - reading)
             stoppable += (update.stoppable + monotonic() - reading) / len(updates)
             progress.count_step()
             progress.reach(*self.loader.position(progress.step))
@@ -97,6 +101,7 @@ class Job:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
                 self.notify("on_step", metrics | {"train/grad_norm": update.grad_norm})
         if not updates:
+            _warn_of_stall("a batch of training data", loading.total - loaded)
             return False
         self.scheduler.stepped(max(len(updates) / strategy.concurrent_updates, 1), stoppable)
         if first == self.scheduler.plan.first_step and self.scheduler.will_save():
@@ -113,7 +118,7 @@ class Job:
     def evaluate(self, seconds: float, *, scheduled: bool) -> Evaluation | None:
         """Only a `scheduled` evaluation can choose the best weights, so that a pause leaves no trace."""
         start = monotonic()
-        if scheduled and not self.rescore_best(seconds):
+        if scheduled and not self.rescore_best(seconds if self.state.best.is_stale else seconds / 2):
             return None
         seconds -= monotonic() - start
         with self.monitor.evaluating:
@@ -130,15 +135,16 @@ class Job:
         return evaluation
 
     def rescore_best(self, seconds: float) -> bool:
-        """A best score belongs to its evaluation data. False means that it stays in doubt, for lack of time."""
+        """A best score belongs to its evaluation data. False means that it is of other data, for lack of time."""
         best = self.state.best
-        if best.evaluation and best.in_doubt:
+        fits = (self.scheduler.costs.evaluation or 0.0) < seconds
+        if best.evaluation and best.in_doubt and (best.is_stale or self.group.broadcast(fits)):
             with self.monitor.evaluating:
                 if evaluation := self.evaluator.run(best.evaluation.step, seconds=seconds, best=True):
                     self._check_metric(evaluation)
                     best.rescore(evaluation)
             self._time(evaluation)
-        return not best.in_doubt
+        return not best.is_stale
 
     def drop_evaluation(self) -> None:
         logger.warning("Dropped the evaluation of step %d, for lack of time.", self.progress.step)
@@ -181,3 +187,8 @@ class Job:
         except UsageError:
             self.save(background=False)  # a typing error must not cost the training so far
             raise
+
+
+def _warn_of_stall(what: str, seconds: float) -> None:
+    if seconds > _STALL_SECONDS:
+        logger.warning("Gave up waiting for %s after %s, to stop in time.", what, format_duration(seconds))

@@ -4,8 +4,10 @@ A fork does the looking, so that no file is opened, no cache filled and no gener
 """
 
 import logging
+import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from acctrain.checkpoint.identity import TRUST_DATA, changed_data
@@ -42,7 +44,9 @@ class DataCheck:
     def run(self, examples: Any, seconds: float, *, training: bool) -> bool:
         """False if a signal or `seconds` cut it short. `examples` are training examples. Every rank must call it."""
         group = self._state.group
-        everyone = group.all_gather(group.interrupts.attempt(lambda: self._look(examples), seconds=seconds, grace=0.0))
+        everyone = group.all_gather(
+            group.interrupts.attempt(partial(self._look, examples, training=training), seconds=seconds, grace=0.0)
+        )
         if None in everyone:
             return False
         self._now, *others = filter(None, everyone)
@@ -55,23 +59,28 @@ class DataCheck:
                 group.on_main(lambda: self._compare_training_data(training=training))
         return True
 
-    def _look(self, examples: Any) -> dict[str, Any]:
+    def _look(self, examples: Any, *, training: bool) -> dict[str, Any]:
         state, sets = self._state, self._state.eval_sets
-        alone = state.group.size == 1
+        unknown: dict[str, Any] = {"size": None, "examples": {}, "batches": {}}
 
         def describe(dataset: Any, seconds: float, then: dict[str, Any]) -> dict[str, Any]:
-            collate, at_least = state.data.collate, sample.length(then.get("examples", {}))
-            return {
-                "size": size_of(dataset),
-                "examples": sample.sample_examples(dataset, seconds, at_least),
-                "batches": sample.sample_batches(dataset, collate, seconds / 8) if collate and size_of(dataset) else {},
-            }
+            blocks: list[sample.Readings] = []
+            try:
+                found = sample.sample_examples(dataset, seconds, sample.length(then.get("examples", {})), blocks)
+            except Exception:
+                if training:
+                    raise
+                return unknown  # to score or export a model, not all of its data need be there
+            collate = state.data.collate
+            batches = sample.sample_batches(blocks, collate, seconds / 8) if collate else {}
+            return {"size": size_of(dataset), "examples": found, "batches": batches}
 
         def describe_eval(name: str) -> dict[str, Any]:
             return describe(sets[name], _EVAL_SECONDS / len(sets), self._then.get("eval", {}).get(name, {}))
 
         def indexed() -> dict[str, Any]:
-            needed = size_of(examples) and not (alone and (state.data.fingerprint or is_stream(state.data.train)))
+            is_known = state.group.size == 1 and (state.data.fingerprint or is_stream(state.data.train))
+            needed = self._strict and size_of(examples) and not is_known
             return {
                 "train": describe(examples, _TRAIN_SECONDS, self._then.get("train") or {}) if needed else None,
                 "eval": {name: describe_eval(name) for name in sets if size_of(sets[name])},
@@ -79,9 +88,9 @@ class DataCheck:
 
         found: dict[str, Any] = without_a_mark(indexed) | {"numberings": _numberings(state.recipe)}
         for name in sets.keys() - found["eval"].keys():
-            found["eval"][name] = {"size": None, "examples": {}, "batches": {}}
+            found["eval"][name] = unknown
             with suppress(ForkFailed):  # a stream that is slow to start is not worth starting twice
-                found["eval"][name] = in_a_fork(lambda name=name: describe_eval(name), _STREAM_PATIENCE)  # type: ignore[misc]
+                found["eval"][name] = in_a_fork(partial(describe_eval, name), _STREAM_PATIENCE)
         return found
 
     def _compare_ranks(self, rank: int, theirs: dict[str, Any]) -> None:
@@ -136,7 +145,9 @@ class DataCheck:
             sample.differences(now[name][kind], then[name][kind]) for name in now for kind in ("examples", "batches")
         ):
             return False
-        return all(sample.is_telling(found["examples"]) for found in (*now.values(), *then.values())) or None
+        sets = [*now.values(), *then.values()]
+        is_whole = all(sample.length(found["examples"]) >= (found["size"] or math.inf) for found in sets)
+        return (is_whole and all(sample.is_telling(found["examples"]) for found in sets)) or None
 
 
 def _explain(kind: str, ours: sample.Sample, theirs: sample.Sample) -> str:
@@ -153,7 +164,7 @@ def _explain(kind: str, ours: sample.Sample, theirs: sample.Sample) -> str:
 def _numberings(recipe: Any) -> dict[str, list[str]]:
     """For each list of names among a recipe's attributes, or dict that numbers them: its members, and their order."""
     found = {}
-    for attribute, value in vars(recipe).items():
+    for attribute, value in getattr(recipe, "__dict__", {}).items():
         if isinstance(value, dict) and len(value) < 10**5 and all(type(number) is int for number in value.values()):
             value = sorted(value, key=lambda name: (value[name], str(name)))
         if isinstance(value, list | tuple) and 1 < len(value) < 10**5 and all(isinstance(name, str) for name in value):

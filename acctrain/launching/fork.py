@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 from time import monotonic
 from typing import Any, NoReturn, TypeVar
 
@@ -21,7 +22,8 @@ from acctrain.launching.cpu import die_with_parent
 
 T = TypeVar("T")
 
-_STUCK_SECONDS = 3.0  # without running at all, as when it waits for a thread that a fork does not have
+# How long a fork may not run at all. If it waits for a lock, that is likely one of a thread that it does not have.
+_STUCK_SECONDS, _LOCKED_SECONDS = 3.0, 0.05
 
 
 class ForkFailed(Exception):
@@ -66,14 +68,21 @@ def own_read_positions() -> None:
 
 def _await_answer(connection: Connection, child: psutil.Process, deadline: float) -> None:
     activity, since = None, monotonic()
-    while not connection.poll(0.1):
+    while not connection.poll(0.04):
         before, activity = activity, [child.cpu_times()]
         with suppress(psutil.Error):  # a thread may have just ended
             activity += [psutil.Process(thread.id).num_ctx_switches() for thread in child.threads()]
         if activity != before:
             since = monotonic()
-        if monotonic() > min(deadline, since + _STUCK_SECONDS):
+        if monotonic() > min(deadline, since + (_LOCKED_SECONDS if _is_locked(child) else _STUCK_SECONDS)):
             raise ForkFailed
+
+
+def _is_locked(child: psutil.Process) -> bool:
+    with suppress(OSError):
+        waits = [path.read_text() for path in Path(f"/proc/{child.pid}/task").glob("*/wchan")]
+        return bool(waits) and all("futex" in wait for wait in waits)
+    return False
 
 
 def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:

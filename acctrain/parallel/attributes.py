@@ -1,21 +1,23 @@
 """State that modules keep outside their `state_dict`, as in `self.calls += 1` or `self.hidden = hidden.detach()`."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 
 from acctrain.parallel.group import ProcessGroup
 from acctrain.weights import Weights, checksum
 
-_TORCH_S_OWN = frozenset(vars(nn.Module()))
+_INTERNAL = frozenset(vars(nn.Module()))
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_BYTES = 1 << 20  # for each module; more is a cache
 
-Changes = dict[str, dict[str, tuple[Any, bool]]]
-"""By module and attribute: the value, with its tensors on the CPU, and whether they were on the device."""
+Changes = dict[str, dict[str, tuple[Any, bool, bool]]]
+"""By module and attribute: the value on the CPU, whether it was on the device, and whether it was changed in place."""
 
 
 class Attributes:
@@ -30,21 +32,27 @@ class Attributes:
             path: {key: _signature(value) for key, value in _attributes(module).items()}
             for path, module in self._modules.items()
         }
+        self._objects = {
+            path: {key: value for key, value in _attributes(module).items() if _is_plain(value)}
+            for path, module in self._modules.items()
+        }
 
     def changes(self) -> Changes:
         found: Changes = {}
         for path, module in self._modules.items():
-            built = self._built[path]
+            built, objects = self._built[path], self._objects[path]
             changed = {key: value for key, value in _attributes(module).items() if built.get(key) != _signature(value)}
             if changed and _is_plain(changed):
-                found[path] = {key: _on_cpu(value) for key, value in changed.items()}
+                found[path] = {key: (*_on_cpu(value), value is objects.get(key)) for key, value in changed.items()}
         return found
 
     def apply(self, changes: Changes) -> None:
+        """What was changed in place is restored in place, since a hook or a callback may hold it too."""
         for path in changes.keys() & self._modules.keys():
-            for key, (value, on_device) in changes[path].items():
-                value, _ = _on_cpu(value)  # a copy
-                setattr(self._modules[path], key, send_to_device(value, self._group.device) if on_device else value)
+            for key, (value, on_device, in_place) in changes[path].items():
+                value = copy.deepcopy(send_to_device(value, self._group.device) if on_device else value)
+                target = self._objects[path].get(key) if in_place else None
+                setattr(self._modules[path], key, _refilled(target, value))
                 self._built[path].pop(key, None)
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,8 +65,29 @@ class Attributes:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    plain = {key: value for key, value in vars(module).items() if key not in _TORCH_S_OWN}
+    plain = {key: value for key, value in vars(module).items() if key not in _INTERNAL}
     return plain | {key: module._buffers[key] for key in module._non_persistent_buffers_set if key in module._buffers}
+
+
+def _refilled(target: Any, value: Any) -> Any:
+    """`target` with the contents of `value`, or `value` where it cannot hold them."""
+    if type(target) is not type(value):
+        return value
+    if isinstance(value, dict):
+        inner = {
+            key: _refilled(target.get(key), item) if isinstance(item, dict | list) else item
+            for key, item in value.items()
+        }
+        target.clear()
+        target.update(inner)
+    elif isinstance(value, list):
+        target[:] = value
+    elif isinstance(value, Tensor | np.ndarray) and target.shape == value.shape:
+        memory: Any = target.data if isinstance(target, Tensor) else target
+        memory[...] = value
+    else:
+        return value
+    return target
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -76,7 +105,11 @@ def _size(leaf: Any) -> float:
     if type(leaf) in _SCALARS:
         return len(leaf) if isinstance(leaf, str) else 8
     plain_array = isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject
-    plain_tensor = type(leaf) is Tensor and not (leaf.is_sparse or leaf.is_meta)
+    plain_tensor = (
+        type(leaf) is Tensor
+        and leaf.layout == torch.strided
+        and not (leaf.is_meta or leaf.is_nested or leaf.is_quantized)
+    )
     return leaf.nbytes if plain_array or plain_tensor else float("inf")
 
 

@@ -47,7 +47,7 @@ class SharedBuffers:
         if differing := [name for name, ranks in zip(names, sums, strict=True) if len(set(ranks)) > 1]:
             self._warned = True
             logger.warning(
-                "The forward pass changes the buffer %s by the examples that it sees. Rank 0's is kept, so it learns "
-                "from one process's share of each batch, and the result depends on the number of processes.",
+                "The forward pass leaves the buffer %s different on each process, and rank 0's is kept. If it learns "
+                "from the examples, it sees one process's share of them, and the result changes with the processes.",
                 ", ".join(differing[:3]),
             )

@@ -23,7 +23,7 @@ class Best:
         self._sign = 1 if direction == "max" else -1
         self.evaluation: Evaluation | None = None
         self.weights: dict[str, Tensor] | None = None
-        self.in_doubt = False  # whether `evaluation` may be of other data than the job has
+        self.in_doubt = self.is_stale = False  # whether `evaluation` may be, and is, of other data than the job has
         self._evaluations_since = 0
 
     @property
@@ -49,26 +49,27 @@ class Best:
         """The evaluation data has changed, or may have. Patience with other data does not count."""
         self.in_doubt = self.evaluation is not None
         if changed and self.in_doubt:
-            self._evaluations_since = 0
+            self.is_stale, self._evaluations_since = True, 0
             logger.warning("The evaluation data has changed, so the best weights so far will be scored again.")
 
     def rescore(self, evaluation: Evaluation) -> None:
-        self.evaluation, self.in_doubt = evaluation, False
+        self.evaluation, self.in_doubt, self.is_stale = evaluation, False, False
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self.weights,
             "run/best": self.evaluation,
             "run/evaluations_since_best": self._evaluations_since,
-            "run/best_in_doubt": self.in_doubt,
+            "run/best_is_stale": self.is_stale,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.evaluation, self.weights, self.in_doubt, self._evaluations_since = None, None, False, 0
+        self.evaluation, self.weights, self._evaluations_since = None, None, 0
+        self.in_doubt = self.is_stale = False
         if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
             room = self._copy()
             self.weights = {name: refilled(room.get(name), value) for name, value in saved["best"].items()}
-            self.in_doubt = saved.get("run/best_in_doubt", False)
+            self.in_doubt = self.is_stale = saved.get("run/best_is_stale", False)
             self.evaluation = Evaluation(*saved["run/best"])
             self._evaluations_since = saved["run/evaluations_since_best"]
 

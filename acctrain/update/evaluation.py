@@ -43,9 +43,8 @@ class Evaluator:
         self._batch_size = max(
             config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size)
         )
-        self._skipped = memoryview(mmap.mmap(-1, 8)).cast(
-            "d"
-        )  # the seconds that the batches not yet scored would take; a fork can tell us
+        # The seconds that the batches not yet scored would take, in memory that a fork shares.
+        self._skipped = memoryview(mmap.mmap(-1, 8)).cast("d")
         self.estimate = 0.0  # of a whole evaluation's seconds, from the last one, however far it got
 
     def run(

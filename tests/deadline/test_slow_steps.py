@@ -113,8 +113,9 @@ def test_a_stalled_stream_pauses_in_time_and_resumes_bit_for_bit(tmp_path, after
     assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "whole"))
 
 
-def test_a_stalled_stream_finishes_within_its_budget(tmp_path):
-    result = fit(Streamed(after=20), tmp_path, time_budget=2, batch_size=8).result
+def test_a_stalled_stream_finishes_within_its_budget_and_says_why_it_got_no_further(tmp_path, capsys):
+    result = fit(Streamed(after=20), tmp_path, time_budget=3, batch_size=8).result
+    assert "Gave up waiting for the stream's next batch" in capsys.readouterr().err
     assert (result.status, result.stop_reason, result.model_step) == ("finished", "time_budget", 2)
 
 

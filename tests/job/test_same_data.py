@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 from toys import Recorder, StopAt, Toy, batches_of, fit, plain_training, points, rank, told
 
 from acctrain import Data, TrainConfig, Trainer
+from acctrain.data.order import shuffled
 from acctrain.data.sample import differences, sample_examples
 
 
@@ -286,3 +287,32 @@ def test_data_that_a_fork_cannot_read_still_trains_and_is_still_checked(tmp_path
         assert "has changed" in told(Pooled(data_seed=2), tmp_path / "pooled", steps=3)
     fit(Toy(), tmp_path / "plain", steps=2)
     assert_identical(exported(tmp_path / "pooled"), exported(tmp_path / "plain"))
+
+
+def test_a_model_is_scored_and_exported_when_its_training_files_are_gone(tmp_path):
+    np.arange(512, dtype="<i8").tofile(path := tmp_path / "rows")
+
+    class Filed(Toy):
+        def build_data(self):
+            return Data(OnDisk(path, eagerly=False), eval=points(23, 2))
+
+    result = fit(Filed(), tmp_path / "run", steps=2).result
+    path.unlink()
+    assert (
+        Trainer(Filed(), TrainConfig(output_dir=tmp_path / "run")).evaluate()["eval/loss"]
+        == result.metrics["eval/loss"]
+    )
+
+
+def test_a_correction_that_the_sample_misses_still_reaches_the_best_score(tmp_path, monkeypatch):
+    monkeypatch.setattr("acctrain.job.same_data._EVAL_SECONDS", 0)
+    sampled, settings = shuffled(0, 0, 23, 0, 8), {"steps": 9, "eval_every": 2, "best_metric": "min:eval/loss"}
+
+    class Corrected(Toy):
+        def build_data(self):
+            return Data(points(50, 1), eval=[(x, y ^ (n not in sampled), n) for x, y, n in points(23, 2)])
+
+    fit(Toy(), tmp_path, StopAt(5), **settings)
+    for stop in (6, None):
+        trainer = fit(Corrected(), tmp_path, StopAt(stop), **settings)
+        assert trainer.result.metrics["eval/loss"] == trainer.evaluate()["eval/loss"]

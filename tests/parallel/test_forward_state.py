@@ -138,3 +138,43 @@ def test_a_skipped_update_takes_a_new_buffer_back(tmp_path):
     result = fit(First(fault="nan", fault_after=1), tmp_path, **SETTINGS).result
     assert result.metrics["train/skipped"] == 1
     assert exported(tmp_path)["0.mean"].isfinite().all()
+
+
+class Hooked(nn.Module):
+    """Its attributes are held elsewhere too, or are tensors of an odd kind."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.seen = nn.Linear(5, 5), nn.Linear(5, 2), {}
+        self.first.register_forward_hook(lambda _, __, output, seen=self.seen: seen.update(first=output))
+        self.count = self.same_count = torch.zeros(())
+        self.adjacency, self.phase = torch.eye(4).to_sparse_csr(), torch.ones(2, dtype=torch.cfloat).conj()
+
+    def forward(self, features):
+        self.corner = self.first(features).detach()[:1, 0]
+        self.count.add_(self.training)
+        return self.second(self.seen["first"].relu()) / (1 + self.same_count)
+
+
+@pytest.mark.parametrize("hogwild", [{}, {"workers": 1}], ids=str)
+def test_what_a_hook_holds_stays_the_module_s_own(tmp_path, hogwild):
+    class Reading(Remembering):
+        def build_model(self):
+            return Hooked()
+
+    fit(Reading(), tmp_path / "paused", StopAt(3), hogwild=hogwild, **SETTINGS)
+    paused = fit(Reading(), tmp_path / "paused", hogwild=hogwild, **SETTINGS).result
+    assert paused.metrics["eval/loss"] == fit(Reading(), tmp_path / "whole", **SETTINGS).result.metrics["eval/loss"]
+    assert_close(exported(tmp_path / "paused"), plain_training(Reading(), batches_of(SIZE, 12, 8), lr=0.05))
+
+
+def test_a_scripted_model_resumes(tmp_path):
+    class Scripted(Toy):
+        def build_model(self):
+            return torch.jit.script(super().build_model())
+
+    fit(Scripted(batch_norm=True, sgd=True), tmp_path / "scripted", StopAt(3), **SETTINGS)
+    result = fit(Scripted(batch_norm=True, sgd=True), tmp_path / "scripted", **SETTINGS).result
+    assert result.metrics == pytest.approx(
+        fit(Toy(batch_norm=True, sgd=True), tmp_path / "plain", **SETTINGS).result.metrics, rel=1e-3
+    )
