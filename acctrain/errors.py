@@ -49,3 +49,15 @@ def collecting_warnings(logger: str) -> Iterator[list[str]]:
         yield messages
     finally:
         logging.getLogger(logger).removeHandler(handler)
+
+
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    """Without the messages of a logger, and of those below it."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -78,6 +78,13 @@ class Recipe:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned, on every process."""
 
+    def _carry_on_reading(self, fingerprint: str | None) -> None:
+        """For the built-in recipes, before `build_data`: the data's fingerprint in the checkpoint, if there is one."""
+
+    def _shown_example(self) -> str:
+        """For the built-in recipes: one example as the model sees it."""
+        return ""
+
     @staticmethod
     def from_parts(*, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> "Recipe":
         """A recipe for a script that already holds its model, its data and a `loss(model, batch)` function."""

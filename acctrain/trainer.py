@@ -163,12 +163,12 @@ class Trainer:
         """The built recipe. Without a `fit`, it holds the folder's newest checkpoint, if there is one."""
         if self._state is None:
             with showing_warnings(self._group.rank):
-                state = build(self._recipe, self._given, self._group)
-                assert state is not None
                 # A script's own model is not to be overwritten from a folder that the script never named.
                 named = self._given.output_dir or not isinstance(self._recipe, Script)
-                resumes = named and self._config.resume
-                load_for_use(read_newest(Catalog(self._folder), self._group) if resumes else None, state)
+                saved = read_newest(Catalog(self._folder), self._group) if named and self._config.resume else None
+                state = build(self._recipe, self._given, self._group, saved)
+                assert state is not None
+                load_for_use(saved, state)
             self._state = state
         return self._state
 

@@ -70,9 +70,14 @@ def save_encoder(folder: Path, kind: str = "bert", dropout: float = 0.0) -> str:
     return _save(transformers.AutoModel, tiny_config(kind, dropout), tokenizer, folder)
 
 
-def save_decoder(folder: Path, kind: str = "llama", template: str | None = CHAT_TEMPLATE, dropout: float = 0.0) -> str:
+def save_decoder(
+    folder: Path, kind: str = "llama", template: str | None = CHAT_TEMPLATE, dropout: float = 0.0, **options
+) -> str:
     return _save(
-        transformers.AutoModelForCausalLM, tiny_config(kind, dropout), _tokenizer(chat_template=template), folder
+        transformers.AutoModelForCausalLM,
+        tiny_config(kind, dropout, **options),
+        _tokenizer(chat_template=template),
+        folder,
     )
 
 

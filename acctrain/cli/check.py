@@ -12,6 +12,7 @@ from acctrain.cli.settings import add_recipe_arguments, read_command_line
 from acctrain.config.units import format_duration
 from acctrain.folder.atomic import to_json
 from acctrain.folder.result import format_value
+from acctrain.monitor.console import printable
 
 TAKES_A_RECIPE = True
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         if value is not None:
             text = format_duration(value) if name == "estimated_seconds" else _show(value)
             label = "estimated time" if name == "estimated_seconds" else name.replace("_", " ")
-            print(f"{label:<{width}}  {text}".replace("\n", "\n" + " " * (width + 2)))
+            print(f"{label:<{width}}  {printable(text)}".replace("\n", "\n" + " " * (width + 2)))
 
 
 def _show(value: Any) -> str:

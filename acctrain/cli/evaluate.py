@@ -18,7 +18,8 @@ from acctrain.folder.atomic import to_json
 from acctrain.folder.layout import RunFolder
 from acctrain.folder.result import format_value
 
-_COLUMNS = [f"{role}_column" for role in ("text", "pair", "label", "messages", "prompt", "response")]
+_ROLES = ("text", "pair", "label", "messages", "prompt", "response", "context", "system", "history", "tools")
+_COLUMNS = [f"{role}_column" for role in _ROLES]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -49,11 +49,11 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
 
     saved = read_newest(Catalog(folder), group := ProcessGroup(connect(None)))
     assert saved is not None
-    state = build(*from_values(folder.read_config() or saved["settings"], args).build(), group)
+    state = build(*from_values(folder.read_config() or saved["settings"], args).build(), group, saved)
     assert state is not None
     load_for_use(saved, state)
     export_model(state, output or folder.model, merged_into if output else atomic.new_folder)
     best = state.best.evaluation
-    step, metrics = (best or state.progress).step, best.metrics if best and not state.best.in_doubt else {}
+    step, metrics = (best or state.progress).step, best.metrics if best and not state.best.is_stale else {}
     write_card(output or folder.model, saved["settings"], size_of(state.data.train), step, metrics)
     return step

@@ -12,6 +12,10 @@ _ROLES = {
     "pair": "the second text of a pair",
     "prompt": "the prompt to answer",
     "messages": "the conversation to answer",
+    "context": "what the prompt is about",
+    "system": "the system prompt",
+    "history": "the turns before the prompt",
+    "tools": "the tools' schemas",
 }
 
 
@@ -25,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .csv, .tsv, .jsonl, .xlsx or .parquet file (default: CSV on standard output)",
     )
     for role, meaning in _ROLES.items():
-        parser.add_argument(f"--{role}-column", metavar="COLUMN", help=f"{meaning}, by name or by position from 1")
+        parser.add_argument(
+            f"--{role}-column", metavar="COLUMN", help=f"{meaning}, by name, position from 1, path or template"
+        )
     parser.add_argument("--encoding", help="the file's text encoding, such as cp1252, when it is not UTF-8")
     parser.add_argument(
         "--header", type=boolean, default=True, metavar="BOOL", help="whether the first row names the columns"

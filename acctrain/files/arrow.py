@@ -71,12 +71,19 @@ def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Par
     return part, files + class_names
 
 
+def _class_names(feature: Any) -> list[str] | None:
+    """Of a `ClassLabel`, or of a list of them."""
+    if isinstance(feature, list) or (isinstance(feature, dict) and "feature" in feature):
+        feature = feature[0] if isinstance(feature, list) else feature["feature"]
+    return feature["names"] if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None
+
+
 def _read_batches(name: str, schema: Any, batches: Callable[[], Iterable[Any]]) -> Part:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     class_names = {
-        schema.names.index(column): dict(enumerate(feature["names"]))
+        schema.names.index(column): dict(enumerate(names))
         for column, feature in features.items()
-        if column in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if column in schema.names and (names := _class_names(feature))
     }
 
     def records() -> Iterator[tuple[int, list[Any]]]:
@@ -84,7 +91,10 @@ def _read_batches(name: str, schema: Any, batches: Callable[[], Iterable[Any]]) 
         for batch in batches():
             columns = [column.to_pylist() for column in batch.columns]
             for index, names in class_names.items():
-                columns[index] = [names.get(label) for label in columns[index]]  # -1 means unlabelled
+                columns[index] = [
+                    [*map(names.get, label)] if isinstance(label, list) else names.get(label)  # -1 means unlabelled
+                    for label in columns[index]
+                ]
             for values in zip(*columns, strict=True):
                 position += 1
                 yield position, list(values)

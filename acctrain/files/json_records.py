@@ -132,4 +132,5 @@ def _is_record_list(value: Any) -> bool:
     """The turns of a chat are a list of objects too, but they belong to one record."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
-    return not ({"role", "content"} <= value[0].keys() or {"from", "value"} <= value[0].keys())
+    keys = {str(key).lower() for key in value[0]}
+    return not (keys >= {"role", "content"} or keys >= {"from", "value"} or keys >= {"type", "function"})

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, silenced
 from acctrain.files.arrow import HELD_OUT, read_hub_dataset, read_parquet, read_saved_dataset
 from acctrain.files.delimited import read_delimited, read_text_or_delimited
 from acctrain.files.json_records import read_json
+from acctrain.files.labelled import find_documents, is_fasttext, read_documents, read_fasttext
 from acctrain.files.rows import Options, Part, fold
 from acctrain.files.table import Table
 from acctrain.files.text import read_plain
@@ -33,6 +34,7 @@ READERS = {
     ".xlsx": read_workbook,
     ".xlsm": read_workbook,
 }
+_FASTTEXT = ("", ".txt", ".train", ".valid", ".dev", ".test", ".ft")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+))?(?:@(?P<split>\w+))?")
 
 
@@ -44,13 +46,16 @@ def open_table(
     split: str = "train",
     known: Collection[str] = (),
     flag_prefix: str = "--recipe.",
+    labelled: bool = False,
+    documents: bool | None = False,
 ) -> Table:
     """Open a file, a glob, a folder, a `save_to_disk` folder or a Hugging Face dataset.
 
     `known` lists the column names that the caller will look for, which helps to find a header under a title.
-    `flag_prefix` is how messages spell the flags `encoding` and `header`.
+    `flag_prefix` is how messages spell the flags `encoding` and `header`. With `labelled`, fastText's prefixes are
+    labels. With `documents`, each text file in a folder is one row; None means so if it has a subfolder for each class.
     """
-    options = Options(encoding, header, split, frozenset(map(fold, known)), flag_prefix)
+    options = Options(encoding, header, split, frozenset(map(fold, known)), flag_prefix, labelled)
     name = str(source)
     path = Path(os.path.expanduser(name))
     try:
@@ -60,6 +65,8 @@ def open_table(
             part, files = read_saved_dataset(path, split)
         elif (hub := HUB_NAME.fullmatch(name)) and not _looks_local(path):
             part, files = read_hub_dataset(hub["name"], hub["config"], hub["split"] or split)
+        elif documents is not False and (files := _documents(path, options, by_class=not documents)):
+            part = read_documents(path, files, options)
         else:
             files = _find_files(path)
             return Table(name, [_read_file(file, options) for file in files], files, options)
@@ -79,12 +86,27 @@ def _looks_local(path: Path) -> bool:
 
 def _read_file(path: Path, options: Options) -> Part:
     suffix = _suffix(path)
+    if options.labelled and suffix.removesuffix(".gz") in _FASTTEXT and is_fasttext(path, options):
+        return read_fasttext(path, options)
     if suffix in ("", ".gz"):
         return read_text_or_delimited(path, options)
     if suffix not in READERS:
         kinds = ", ".join(kind for kind in READERS if not kind.endswith(".gz"))
         raise UsageError(f"{path}: {suffix} files cannot be read. Save it as one of {kinds}; text may be gzipped.")
     return READERS[suffix](path, options)
+
+
+def _documents(folder: Path, options: Options, *, by_class: bool) -> list[Path]:
+    files = find_documents(folder) if folder.is_dir() else []
+    nested = [file for file in files if file.parent != folder]
+    if by_class and len({file.relative_to(folder).parts[0] for file in nested}) < 2:
+        return []
+    first = next((file for file in nested or files if file.stat().st_size), None)
+    with silenced(__package__):
+        if first is None or options.count_known(_read_file(first, options).columns) > 1:  # these are tables
+            return []
+    _refuse_mixed_splits(folder, [file.relative_to(folder).parent for file in nested])
+    return files
 
 
 def _find_files(path: Path) -> list[Path]:
@@ -113,12 +135,16 @@ def _list_folder(folder: Path) -> list[Path]:
     ]
     if not names:
         raise UsageError(f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx or text file.")
+    _refuse_mixed_splits(folder, names)
+    return [folder / name for name in names]
+
+
+def _refuse_mixed_splits(folder: Path, names: list[Path]) -> None:
     words = {name: set(re.findall("[a-z]+", str(name).lower())) for name in names}
     training = [name for name in names if "train" in words[name]]
     held_out = [name for name in names if words[name].intersection(HELD_OUT) and name not in training]
     if training and held_out:
         raise UsageError(
             f"{folder} holds both training and held-out data ({training[0]}, {held_out[0]}). "
-            f"Name one file, or several with a pattern such as '{folder / training[0].parent}/train*'."
+            f"Name one file or subfolder, or give a pattern such as '{folder / training[0].parent}/train*'."
         )
-    return [folder / name for name in names]

@@ -20,6 +20,7 @@ class Options:
     split: str
     known: frozenset[str]
     flag_prefix: str
+    labelled: bool = False  # whether to look for labels in fastText's prefixes
 
     def count_known(self, names: Iterable[str]) -> int:
         return len(self.known.intersection(map(fold, names)))
@@ -39,6 +40,7 @@ class Part:
     records: Callable[[], Iterator[tuple[int, list[Any]]]]
     plain_text: bool = False
     has_header_row: bool = False
+    documents: bool = False  # a file for each row
 
 
 @dataclass(slots=True)
@@ -51,11 +53,13 @@ class Row:
 
     @property
     def where(self) -> str:
-        return f"{self._part.name}, {self._part.unit} {self._position}"
+        return f"{self._part.name}, {self._part.unit} {self.values[0] if self._part.documents else self._position}"
 
     def text(self, column: int) -> str:
         """The value as it was typed, or "" where it is missing."""
-        value = self.values[column]
+        return self.spell(self.values[column], self._part.columns[column])
+
+    def spell(self, value: Any, column: str) -> str:
         if isinstance(value, str):
             if len(value) > MAX_ROW_CHARACTERS:
                 refuse_long_row(self.where)
@@ -63,8 +67,8 @@ class Row:
         if isinstance(value, list | dict | bytes):
             kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "binary data"
             raise UsageError(
-                f"{self.where}, column {self._part.columns[column]!r}: expected one text or number, found {kind}. "
-                "Choose another column, or put a single value in this one."
+                f"{self.where}, column {column!r}: expected one text or number, found {kind}. "
+                f"Choose another column, or a value inside this one by its path, as in {column}.0 or {column}.text."
             )
         return as_text(value)
 

@@ -3,17 +3,21 @@
 import hashlib
 import json
 import logging
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, silenced
 from acctrain.files.rows import Blank, Options, Part, Row, fold, list_columns
 from acctrain.files.text import open_text
 
 log = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 500
 
 
 class Table:
@@ -24,7 +28,7 @@ class Table:
         self.columns = parts[0].columns
         self.plain_text = all(part.plain_text for part in parts)
         self._parts = [_align(part, parts[0]) for part in parts]
-        self.files = files
+        self.files, self.has_documents = files, parts[0].documents
         self._options = options
 
     @cached_property
@@ -36,6 +40,8 @@ class Table:
         for path in self.files:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
+            if self.has_documents:  # its folder is its label
+                digest.update(os.fsencode(os.path.relpath(path, self._parts[0].name)))
         return digest.hexdigest()[:32]
 
     def rows(self, *, blank: bool = False) -> Iterator[Row]:
@@ -49,6 +55,12 @@ class Table:
                     while bare:
                         yield Row(Blank([None] * len(self.columns)), part, bare.popleft())
                     yield Row(values, part, position)
+
+    @cached_property
+    def sample(self) -> list[Row]:
+        """The first rows. What the reader has to say about them, a whole pass will say."""
+        with silenced(__package__):
+            return list(islice(self.rows(), _SAMPLE_ROWS))
 
     def documents(self) -> Iterator[str]:
         """The whole text of each file of a plain-text table, blank lines included."""
@@ -64,8 +76,8 @@ class Table:
     ) -> int | None:
         """The index of the column that `given` names, or else of the only one that has a `usual` name."""
         if given is not None:
-            return self._find_given(str(given).strip(), flag)
-        matches = self._matching(usual)
+            return self.find_named(given, flag)
+        matches = self.matching(usual)
         if len(matches) == 1:
             return matches[0]
         if matches:
@@ -75,8 +87,13 @@ class Table:
             raise self._doubt(f"no {role} column was found (usual names: {', '.join(usual)})", flag)
         return None
 
-    def _find_given(self, given: str, flag: str) -> int:
-        matches = [index for index, name in enumerate(self.columns) if name == given] or self._matching([given])
+    def has(self, name: str) -> bool:
+        return bool(self.matching([name]))
+
+    def find_named(self, given: str, flag: str) -> int:
+        """By its name or, failing that, its position from 1."""
+        given = str(given).strip()
+        matches = [index for index, name in enumerate(self.columns) if name == given] or self.matching([given])
         if len(matches) == 1:
             return matches[0]
         if matches:
@@ -88,7 +105,7 @@ class Table:
             log.warning("%s: %s %s is the column headed %.60r. %s", self.name, flag, given, name, self._header_advice)
         return int(given) - 1
 
-    def _matching(self, names: Sequence[str]) -> list[int]:
+    def matching(self, names: Sequence[str]) -> list[int]:
         folded = set(map(fold, names))
         return [index for index, name in enumerate(self.columns) if fold(name) in folded]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from acctrain.checkpoint.format import Checkpoint
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.order import seed_generators
@@ -16,9 +17,12 @@ from acctrain.recipe import Recipe
 from acctrain.update.state import TrainState
 
 
-def build(recipe: Recipe, given: TrainConfig, group: ProcessGroup, deadline: float = math.inf) -> TrainState | None:
+def build(
+    recipe: Recipe, given: TrainConfig, group: ProcessGroup, saved: Checkpoint | None, deadline: float = math.inf
+) -> TrainState | None:
     """The built recipe, or None if that was cut short. Every rank must call it."""
     seed = resolve(given, recipe.defaults).seed
+    recipe._carry_on_reading(saved["identity"]["data fingerprint"] if saved else None)
 
     def attempt(builder: Callable[[], Any], kind: type) -> Any:
         seed_generators(seed, group.device)

@@ -70,7 +70,7 @@ def open_job(
     # Build the recipe, and bring it to where the run stands.
     if built and built.progress.step and not saved:  # it has trained, and has no checkpoint to go back to
         built = None
-    state = built or build(recipe, given, group, deadline=time.monotonic() + clock.left())
+    state = built or build(recipe, given, group, saved, deadline=time.monotonic() + clock.left())
     if state is None:
         return _cut_short(last, saved, clock, folder, group)
     state.strategy.check(state.workload())
@@ -144,7 +144,10 @@ def _open_loader(loader: Loader, saved: Checkpoint | None, clock: Clock, group: 
         group.interrupts.attempt(lambda: not group.is_main or loader.open(saved, seconds), seconds=seconds, grace=0.0)
     )
     if outcomes[0] is False:
-        raise changed_data()
+        raise changed_data(
+            "The stream has another batch at its place. Likely causes: a shuffle without a seed, labels numbered in "
+            "the order of a set, or files in the order of os.listdir. "
+        )
     return all(outcomes)
 
 

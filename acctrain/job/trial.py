@@ -31,7 +31,7 @@ _TRIAL_STEPS, _TRIAL_SECONDS = 20, 5.0
 
 def try_out(recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
     with collecting_warnings("acctrain") as warnings, reusing_memory():
-        state = build(recipe, config, ProcessGroup(connect(None)))
+        state = build(recipe, config, ProcessGroup(connect(None)), None)
         assert state is not None
         sizes = [size_of(dataset) for dataset in state.eval_sets.values()]
         facts = {

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
@@ -96,7 +97,13 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 def say_table(title: str, rows: Mapping[str, str]) -> None:
-    say("\n".join([title, *(f"  {name:<10} {text}" for name, text in rows.items() if text)]))
+    lines = (f"  {name:<10} {printable(text)}".replace("\n", "\n" + " " * 13) for name, text in rows.items() if text)
+    say("\n".join([title, *lines]))
+
+
+def printable(text: str) -> str:
+    """Users' text, with the characters that a terminal would act on spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def say_outcome(result: Result, folder: RunFolder, *, resumes: bool) -> None:

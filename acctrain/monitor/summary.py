@@ -7,6 +7,12 @@ from acctrain.data.datasets import size_of
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.update.state import TrainState
 
+_EXAMPLE_CHARACTERS = 1500
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
 
 def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
     plan, clock, budget, train = scheduler.plan, scheduler.clock, scheduler.progress.budget, state.data.train
@@ -31,4 +37,5 @@ def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
         "length": " or ".join(filter(None, lengths)),
         "resuming": f"from step {plan.first_step:,}" if plan.first_step else "",
         "deadline": f"in {format_duration(left)}, from {clock.source}" if left < math.inf else "none",
+        "example": shortened(state.recipe._shown_example(), _EXAMPLE_CHARACTERS),
     }

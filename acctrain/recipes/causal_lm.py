@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from acctrain import Mean, UsageError
 from acctrain.files import Table
-from acctrain.recipes.text import lora
+from acctrain.recipes.text import first_reading, lora
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.cache import Notes, Record
-from acctrain.recipes.text.chat import PLAIN_TEMPLATE, Chat, stop_tokens
-from acctrain.recipes.text.columns import GENERATING, Columns, for_generating, known_names
+from acctrain.recipes.text.chat import PLAIN_TEMPLATE, Chat, read_template, stop_ids
+from acctrain.recipes.text.columns import BESIDES, GENERATING, Columns, for_generating, known_names
 from acctrain.recipes.text.models import load_for_training, quietly
 from acctrain.recipes.text.passes import fp32_for_evaluation, packs_for_generating, summed_token_loss
 from acctrain.recipes.text.sequences import encode_chats, encode_documents, show_scored
@@ -33,13 +34,25 @@ class CausalLM(TextRecipe):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face model's name, or a folder."""
     messages_column: str | int | None = None
-    """The column with lists of {"role", "content"} messages, by name or by position from 1."""
+    """The column with lists of messages: a name, a position from 1, or a path such as data.turns."""
     prompt_column: str | int | None = None
-    """The column with the prompt, which is not scored."""
+    """The column with the prompt, which is not scored, or a template of several, such as '{title}: {body}'."""
     response_column: str | int | None = None
     """The column with the response."""
     text_column: str | int | None = None
     """The column with plain text, all of which is scored."""
+    context_column: str | int | None = None
+    """The column with what the prompt is about, which follows it in the user's turn. none leaves a usual one out."""
+    system_column: str | int | None = None
+    """The column with the system prompt."""
+    history_column: str | int | None = None
+    """The column with the turns before the prompt, as messages or as pairs."""
+    tools_column: str | int | None = None
+    """The column with the tools' JSON schemas."""
+    chat_template: str | None = None
+    """A template in place of the model's: a Jinja file, a model that has one, or the template itself."""
+    control_tokens: bool | None = None
+    """Whether text that spells a control token, such as <|im_end|>, is that token. In a conversation it is not."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank, such as 16, and freeze the model. 0 trains every weight."""
     merge_lora: bool = True
@@ -51,6 +64,7 @@ class CausalLM(TextRecipe):
     _KNOWN_COLUMNS = known_names(GENERATING)
     _USUAL_LENGTH = 1024
     _USUAL_HELD_OUT = 100
+    _LATER_FIELDS = (*(f"{role}_column" for role in BESIDES), "chat_template", "control_tokens")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,7 +83,7 @@ class CausalLM(TextRecipe):
 
     def build_model(self) -> nn.Module:
         model = load_for_training(AutoModelForCausalLM, self.model, packed=packs_for_generating(self._config))
-        ends = stop_tokens(model, self._tokenizer, chatting="text" not in self._columns)
+        ends = stop_ids(model, self._tokenizer, chatting="text" not in self._columns)
         try:
             model.generation_config.validate(strict=True)
         except ValueError:  # transformers loads such settings, but would refuse to save them after the training
@@ -104,13 +118,20 @@ class CausalLM(TextRecipe):
             else:
                 model.save_pretrained(path, save_embedding_layers=False)
                 (path / "README.md").unlink(missing_ok=True)  # peft's blank form, in the model card's place.
-        self._export_tokenizer(path)
+        self._export_tokenizer(path, {"control_tokens": self.control_tokens})
 
-    def describe(self) -> Mapping[str, Any]:
-        return {**super().describe(), "example": show_scored(self._train[0], self._tokenizer)}
+    def _shown_example(self) -> str:
+        """The first row's: several examples, where its conversation is split."""
+        starts = np.flatnonzero(~self._train.tokens.follows[self._train.rows])
+        count = starts[1] if len(starts) > 1 else len(self._train)
+        return "\n\n".join(show_scored(self._train[index], self._tokenizer) for index in range(count))
+
+    def _reading_options(self) -> list[Any]:
+        return [self.control_tokens]
 
     def _find_columns(self, table: Table) -> Columns:
-        return for_generating(table, {role: getattr(self, f"{role}_column") for role in GENERATING})
+        roles = [*GENERATING, *(() if self._first_reading else BESIDES)]
+        return for_generating(table, {role: getattr(self, f"{role}_column") for role in roles})
 
     def _load_tokenizer(self) -> None:
         super()._load_tokenizer()
@@ -118,6 +139,8 @@ class CausalLM(TextRecipe):
         encoder = type(self._config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self._config, "is_decoder", False)
         if encoder or self._tokenizer.eos_token is None:
             raise UsageError(f"{self.model} is not a causal language model. Choose one such as {CausalLM.model}.")
+        if self.chat_template is not None:
+            self._tokenizer.chat_template = read_template(self.chat_template)
         if self._tokenizer.chat_template is None and "text" not in self._columns:
             self._tokenizer.chat_template = PLAIN_TEMPLATE
 
@@ -126,9 +149,12 @@ class CausalLM(TextRecipe):
             raise UsageError(f"Only one of {self.train} and {self.eval} is plain text. Give both the same columns.")
 
     def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
+        tokenizer, length, control = self._tokenizer, self._max_length, self._first_reading or self.control_tokens
         if "text" in columns:
-            return encode_documents(table, columns, notes, self._tokenizer, self._max_length)
-        return encode_chats(table, columns, notes, Chat(self._tokenizer), self._max_length)
+            return encode_documents(table, columns, notes, tokenizer, length, control_tokens=control)
+        if self._first_reading:
+            return first_reading.encode_chats(table, columns, notes, first_reading.FirstChat(tokenizer), length)
+        return encode_chats(table, columns, notes, Chat(tokenizer), length, control_tokens=bool(control))
 
     def _collator(self) -> Collator:
         return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id)

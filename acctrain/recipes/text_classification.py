@@ -1,49 +1,84 @@
 """The `text-classification` recipe."""
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from acctrain import Gather, Mean, TrainConfig, UsageError
+from acctrain import TrainConfig, UsageError
+from acctrain.errors import silenced
 from acctrain.files import Table
+from acctrain.recipes.tasks.cells import LISTED
+from acctrain.recipes.tasks.choice import choose
+from acctrain.recipes.tasks.classes import Merge
+from acctrain.recipes.tasks.multi_label import MultiLabel
+from acctrain.recipes.tasks.regression import Regression
+from acctrain.recipes.tasks.single_label import SingleLabel
+from acctrain.recipes.tasks.task import BadLabel, Task, Weights
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.cache import Notes, Record
 from acctrain.recipes.text.columns import CLASSIFYING, Columns, for_classifying, known_names
-from acctrain.recipes.text.labelled import classifier_collator, encode_labelled
-from acctrain.recipes.text.labels import number_classes
+from acctrain.recipes.text.labelled import classifier_collator, encode_labelled, label_of
 from acctrain.recipes.text.models import load_for_training, quietly
 from acctrain.recipes.text.passes import class_logits, fp32_for_evaluation, packs_for_classifying
-from acctrain.recipes.text.scores import summarize_classes
+from acctrain.recipes.text.splits import Split, hold_out
+
+log = logging.getLogger(__name__)
+
+_FEWEST_TO_TUNE, _MOST_TUNED_ON, _TUNED_AT_ONCE = 200, 2000, 32
+_TUNED: WeakKeyDictionary[nn.Module, tuple[torch.Tensor, torch.Tensor]] = WeakKeyDictionary()
+"""For each model: its output layer's weight when its thresholds were last chosen, and those."""
 
 
 @dataclass(kw_only=True)
 class TextClassification(TextRecipe):
-    """Fine-tune a Hugging Face model to label texts, or pairs of texts."""
+    """Fine-tune a Hugging Face model to give texts, or pairs of texts, a label, several labels or a score."""
 
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
     """A Hugging Face model's name, or a folder."""
     text_column: str | int | None = None
-    """The column with the text, by name or by position from 1."""
+    """The column with the text: a name, a position from 1, a path such as post.body, or '{title}: {body}'."""
     pair_column: str | int | None = None
     """The column with the second text of a pair."""
     label_column: str | int | None = None
-    """The column with the label."""
-    merge_labels: bool = True
-    """Whether labels that differ only in case or spaces are one class."""
+    """The column with the label. With a column of 0s and 1s for each label, their names joined by commas."""
+    merge_labels: Merge = True
+    """Whether labels that differ only in case or spaces are one class. numbers also merges 1 and 1.0."""
+    task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
+    """auto, single-label, multi-label or regression. auto is single-label unless the labels are clearly not."""
+    label_separator: str | None = None
+    """What joins several labels in one cell, such as a comma."""
+    class_weights: Weights = False
+    """For lopsided data: balanced gives rare classes more weight in the loss. Or give weights, as in {spam: 5}."""
 
     _TASK = "text-classification"
     _KNOWN_COLUMNS = known_names(CLASSIFYING)
     _USUAL_LENGTH = 512
     _USUAL_HELD_OUT = 500
+    _LATER_FIELDS = ("task", "label_separator", "class_weights")
+    _tuning = cast(Split | None, None)  # the rows that thresholds are chosen on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task not in ("auto", "single-label", "multi-label", "regression"):
+            raise UsageError(f"--recipe.task is {self.task!r}. Give auto, single-label, multi-label or regression.")
+        if self.label_separator is not None and (
+            self.task in ("single-label", "regression") or not self.label_separator
+        ):
+            raise UsageError(
+                "--recipe.label_separator splits cells for the task multi-label. Give one, or leave it out."
+            )
 
     @property
     def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -60,23 +95,26 @@ class TextClassification(TextRecipe):
         return {**defaults, "batch_size": batch_size, "epochs": epochs, "lr": float(f"{lr:.2g}")}
 
     def build_model(self) -> nn.Module:
-        names = self._classes.names[: self._classes.trained]
-        return load_for_training(
+        names = self._task.outputs
+        model = load_for_training(
             AutoModelForSequenceClassification,
             self.model,
             packed=packs_for_classifying(self._config),
             id2label=dict(enumerate(names)),
             label2id={name: number for number, name in enumerate(names)},
-            problem_type="single_label_classification",
+            problem_type=self._task.problem_type,
             pad_token_id=self._tokenizer.pad_token_id,
             ignore_mismatched_sizes=True,
         )
+        if not isinstance(self._task, SingleLabel):
+            self._task.initialize(self._head(model))
+        return model
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
         """The output layer starts from noise, and at the rate that suits the rest it holds up a short run."""
         optimizer = super().build_optimizer(model, config)
         added = set(model.parameters()) - set(model.base_model.parameters())
-        outputs = {parameter for parameter in added if len(parameter) == self._classes.trained}
+        outputs = {parameter for parameter in added if len(parameter) == len(self._task.outputs)}
         lr = max(config.lr, min(30 * config.lr, 1e-2))
         for group in list(optimizer.param_groups):
             if moved := [parameter for parameter in group["params"] if parameter in outputs]:
@@ -86,37 +124,60 @@ class TextClassification(TextRecipe):
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         with fp32_for_evaluation(model, batch):
+            if not model.training:
+                self._choose_thresholds(model)
             logits = class_logits(model, batch).float()
-        labels = batch["labels"]
-        known = labels < self._classes.trained
-        confidence, predicted = logits.detach().softmax(1).max(1)
-        scores: dict[str, Any] = {
-            "loss": Mean(F.cross_entropy(logits, labels.where(known, -100), reduction="sum"), known.sum()),
-            "accuracy": Mean((predicted == labels).sum(), len(labels)),
-        }
-        if not model.training:
-            scores |= {"predicted": Gather(predicted), "confidence": Gather(confidence)}
-        return scores
+        return self._task.loss(logits, batch["labels"], training=model.training)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        assert self._eval is not None
-        predicted, confidence = (metrics[name].cpu().numpy() for name in ("predicted", "confidence"))
-        return summarize_classes(self._eval, predicted, confidence, self._classes.names)
+        examples = self._eval
+        assert examples is not None
+        return self._task.summarize(metrics, examples.labels, lambda index: examples.tokens.text(examples.rows[index]))
 
     def export(self, model: Any, path: Path) -> None:
+        self._choose_thresholds(model)
+        other = {} if isinstance(self._task, SingleLabel) else self._task.exported(self._head(model))
+        weights = {name: other.get(value, value).detach() for name, value in model.state_dict(keep_vars=True).items()}
         with quietly():
-            model.save_pretrained(path)
+            model.save_pretrained(path, state_dict=weights)
         self._tokenizer.model_max_length = self._max_length  # So that `truncation=True` cuts where training did.
-        self._export_tokenizer(path)
+        facts: dict[str, Any] = {"documents": self._has_documents, "separator": self._separator}
+        if isinstance(self._task, MultiLabel) and not other:
+            facts["thresholds"] = self._task.thresholds.sigmoid().tolist()
+        self._export_tokenizer(path, facts)
 
     def describe(self) -> Mapping[str, Any]:
-        names, example = self._classes.names, self._train[0]
-        return {
-            "labels": dict(zip(names, np.bincount(self._train.labels).tolist(), strict=False)),
-            **({"labels_only_in_eval": unseen} if (unseen := names[self._classes.trained :]) else {}),
-            **super().describe(),
-            "example": f"{self._tokenizer.decode(example.ids.tolist())} -> [[{names[example.label]}]]",
-        }
+        return {"task": self._task.name, **self._task.describe(self._train.labels), **super().describe()}
+
+    def _shown_example(self) -> str:
+        example = self._train[0]
+        return f"{self._tokenizer.decode(example.ids.tolist())} -> [[{self._task.show(example.label)}]]"
+
+    def _head(self, model: Any) -> nn.Linear:
+        base, outputs = set(model.base_model.modules()), len(self._task.outputs)
+        for module in reversed([module for module in model.modules() if module not in base]):
+            if isinstance(module, nn.Linear) and module.out_features == outputs:
+                return module
+        raise UsageError(f"The classifier of {self.model} does not end in a linear layer. Choose another model.")
+
+    def _choose_thresholds(self, model: Any) -> None:
+        """Once for each state of a model's weights, so that an export and its evaluation share the work.
+
+        A sharded run exports another model, on one rank, so that all ranks still make the same passes.
+        """
+        if self._tuning is None or not isinstance(self._task, MultiLabel):
+            return
+        weight = self._head(model).weight.detach().to("cpu", copy=True)
+        if model not in _TUNED or not torch.equal(weight, _TUNED[model][0]):
+            order, collate = np.argsort(self._tuning.tokens.lengths[self._tuning.rows]), self._collator()
+            parts = np.array_split(order, math.ceil(len(order) / _TUNED_AT_ONCE))
+            batches = (send_to_device(collate([self._tuning[index] for index in part]), model.device) for part in parts)
+            logits = torch.cat([class_logits(model, batch).float() for batch in batches])
+            _TUNED[model] = weight, self._task.tune(logits, self._tuning.labels[order])
+        self._task.thresholds = _TUNED[model][1]
+
+    def _open(self, source: str, split: str, **options: Any) -> Table:
+        return super()._open(source, split, labelled=True, documents=None)
 
     def _find_columns(self, table: Table) -> Columns:
         return for_classifying(table, {"text": self.text_column, "pair": self.pair_column, "label": self.label_column})
@@ -130,9 +191,42 @@ class TextClassification(TextRecipe):
     def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
         return encode_labelled(table, columns, notes, self._tokenizer, self._max_length)
 
-    def _number_labels(self) -> list[np.ndarray]:
-        self._classes, labels = number_classes(self._files, self.merge_labels)
-        return labels
+    def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
+        typed = [file.labels() for file in self._files]
+        counts = [Counter(dict(zip(cells, np.bincount(rows).tolist(), strict=True))) for cells, rows in typed]
+        try:
+            self._task = self._make_task(counts)
+        except BadLabel as bad:
+            with silenced("acctrain.files"):
+                rows = ((row, found) for table, found in zip(tables, columns, strict=True) for row in table.rows())
+                where = next(row.where for row, found in rows if label_of(row, found) == bad.cell)
+            raise UsageError(f"{where}: the label {bad.cell.removeprefix(LISTED)!r:.60} {bad.advice}.") from None
+        self._has_documents = tables[0].has_documents
+        return [np.array([self._task.codes[cell] for cell in cells])[rows] for cells, rows in typed]
+
+    def _make_task(self, counts: list[Counter[str]]) -> Task:
+        asked = "single-label" if self._first_reading else self.task
+        name, self._separator = choose(counts[0], asked, self.label_separator)
+        if name == "multi-label":
+            return MultiLabel(counts, self.merge_labels, self._separator)
+        if name == "regression":
+            return Regression(counts, self._columns["label"])
+        return SingleLabel(counts, self.merge_labels, as_typed=asked != "auto")
+
+    def _strata(self, examples: Split) -> np.ndarray:
+        return self._task.strata(examples.labels)
+
+    def _prepare(self) -> list[Any]:
+        self._tuning = None
+        if isinstance(self._task, MultiLabel):
+            if len(self._train) >= _FEWEST_TO_TUNE and self.eval_fraction != 0:
+                held = hold_out(self._train, self._strata(self._train), min(len(self._train) // 10, _MOST_TUNED_ON))
+                self._train, self._tuning = self._train.where(~held), self._train.where(held)
+                log.info("%d training rows are held out to choose each label's threshold.", len(self._tuning))
+            else:
+                log.info("No rows are held out to choose thresholds, so a label applies from a score of 0.5.")
+        self._task.fit(self._train.labels, self.class_weights)
+        return [self._task.name, self._separator, self._task.outputs]
 
     def _collator(self) -> Collator:
         return classifier_collator(self._config, self._tokenizer)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from filelock import FileLock
 
 from acctrain import UsageError, files
 from acctrain.errors import collecting_warnings
+from acctrain.recipes.text.cache_limit import hold, prune, size_limit
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,8 +28,10 @@ _SCHEMA = pa.schema(
         "digest": pa.uint64(),
         "label": pa.string(),
         "text": pa.string(),
+        "follows": pa.bool_(),
     }
 )
+_LAYOUT = 2  # raise it when a file would be written otherwise from the same key
 _PLACES_KEPT, _PLACES_SHOWN = 100, 5
 
 
@@ -40,13 +44,15 @@ class Record(NamedTuple):
     """Equal for examples with the same input."""
     label: str = ""
     text: str = ""
+    follows: bool = False
+    """Whether it comes from the same conversation as the one before."""
 
 
 class Notes(dict[str, Any]):
-    """How many rows were read, and which were dropped or truncated. It is stored with the tokens."""
+    """How many rows were read, and which were dropped, truncated or otherwise noted. It is stored with the tokens."""
 
     def __init__(self) -> None:
-        super().__init__(rows=0, dropped={}, truncated={})
+        super().__init__(rows=0, dropped={}, truncated={}, found={})
 
     def add(self, fate: str, reason: str, where: str) -> None:
         note = self[fate].setdefault(reason, {"count": 0, "where": []})
@@ -78,6 +84,7 @@ class Tokens:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        weakref.finalize(self, os.close, hold(path))
         reader = pa.ipc.open_file(pa.memory_map(str(path)))
         self._table = reader.read_all()
         self._ids, self._marks = self._table["ids"], self._table["marks"]
@@ -101,6 +108,13 @@ class Tokens:
         return self._table["digest"].to_numpy()
 
     @cached_property
+    def follows(self) -> np.ndarray:
+        return self._table["follows"].to_numpy()
+
+    def has_the_tokens_of(self, other: "Tokens") -> bool:
+        return self._ids.equals(other._ids) and self._marks.equals(other._marks)
+
+    @cached_property
     def lengths(self) -> np.ndarray:
         return np.concatenate([np.diff(chunk.offsets) for chunk in self._ids.chunks])
 
@@ -114,7 +128,8 @@ def cached_tokens(key: Any, encode: Callable[[Notes], Iterable[list[Record]]]) -
     """The tokens that `encode` makes, from the cache if `key` was seen before. Either way, its notes are logged."""
     hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = Path(hub_home, "acctrain").expanduser().absolute()
-    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.arrow"
+    path = folder / f"{hashlib.sha256(json.dumps([_LAYOUT, key]).encode()).hexdigest()[:32]}.arrow"
+    limit = size_limit()
     try:
         if (tokens := _open(path)) is not None:
             for warning in tokens.notes["reader"]:
@@ -124,12 +139,13 @@ def cached_tokens(key: Any, encode: Callable[[Notes], Iterable[list[Record]]]) -
             with FileLock(path.with_suffix(".lock")):
                 if _open(path) is None:  # Another job may have written it while this one waited.
                     _write(path, encode)
-            tokens = Tokens(path)
+                tokens = Tokens(path)
+            prune(folder, limit)
     except OSError as error:
         raise UsageError(
             f"Cannot cache the tokenised data in {folder}: {error}. Set HF_HOME to a writable folder with room."
         ) from error
-    for fate in ("dropped", "truncated"):
+    for fate in ("dropped", "truncated", "found"):
         for reason, note in tokens.notes[fate].items():
             count, places = note["count"], "; ".join(note["where"][:_PLACES_SHOWN])
             rest = f"; and {count - _PLACES_SHOWN:,} more" if count > _PLACES_SHOWN else ""

@@ -1,17 +1,20 @@
-"""Conversations: read from a row, rendered with the model's template, and scored on the assistant's turns."""
+"""A model's chat template: rendering with it, and what it does, as conversations of stand-in texts show."""
 
 import json
+import re
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import cache
+from itertools import product, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import jinja2
-import numpy as np
+from transformers import AutoTokenizer
 
 from acctrain import UsageError
-from acctrain.files import Row
-from acctrain.recipes.text.columns import Columns
-
-Messages = list[dict[str, Any]]
+from acctrain.recipes.text.control import ControlTokens, alternatives
+from acctrain.recipes.text.conversation import Call, Conversation, Turn
+from acctrain.recipes.text.models import load
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -19,105 +22,181 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 """For a model without a template. It is exported with the tokenizer, so that inference sees the same text."""
+ANOTHER_TEMPLATE = "--recipe.chat_template can replace the template."
+
+STAND_IN = re.compile(r"Zq[a-z]+\d*qZ")
 
 
-def messages_of(row: Row, columns: Columns) -> Messages:
-    """The row's conversation. A prompt or a response may be a text, or itself a list of messages."""
-    if "messages" in columns:
-        value = row.values[columns["messages"]]
-        if isinstance(value, str):  # A spreadsheet can hold a conversation only as JSON.
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value.strip() or "[]")
-        return _checked([] if value is None else value, row)
-    messages: Messages = []
-    for role, speaker in (("prompt", "user"), ("response", "assistant")):
-        if role in columns:
-            value = row.values[columns[role]]
-            turns = value if isinstance(value, list) else [{"role": speaker, "content": row.text(columns[role])}]
-            messages += _checked(turns, row)
-    return messages
+class TemplateRefuses(Exception): ...
 
 
-def _checked(messages: Any, row: Row) -> Messages:
-    def is_message(message: Any) -> bool:
-        return bool(
-            isinstance(message, dict)
-            and message.get("role") in ("system", "developer", "user", "assistant", "tool")
-            and (isinstance(message.get("content"), str) or (message.get("tool_calls") and not message.get("content")))
-        )
+class Style(NamedTuple):
+    """The form in which a template takes its messages."""
 
-    odd = [message for message in messages if not is_message(message)] if isinstance(messages, list) else [messages]
-    if odd:
-        raise UsageError(
-            f'{row.where}: expected a list of messages such as {{"role": "user", "content": "Hello"}}, with the roles '
-            f"system, user, assistant or tool, but found {odd[0]!r:.100}."
-        )
-    # Parquet gives every message the keys of all the others, as nulls, and templates test for a key's presence.
-    return [{"content": ""} | {key: value for key, value in turn.items() if value is not None} for turn in messages]
+    parts: bool = False  # content as a list of parts
+    arguments_as_text: bool = False
+    blank_as_none: bool = False  # the content beside a tool call
 
 
-def says_something(message: dict[str, Any]) -> bool:
-    return bool(message["content"].strip() or message.get("tool_calls"))
+class Ending(NamedTuple):
+    closing: str  # after the turn's own text, up to the token that the model stops with
+    trailer: str  # what the template puts behind that, where the conversation ends
+    added: str = ""  # the end of `closing` that the template writes only once another turn follows
 
 
-def render(tokenizer: Any, messages: Messages, where: str, *, prompt: bool = False) -> str:
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
-    except jinja2.TemplateError as error:
-        raise UsageError(f"{where}: the model's chat template refuses this conversation: {error}") from None
+def stand_in(name: str, number: int | str = "") -> str:
+    return f"Zq{name}{number}qZ"
+
+
+def stand_in_call(number: int) -> Call:
+    return Call(stand_in("call", number), {"key": stand_in("argument", number)}, f"call{number:05}")
+
+
+def stand_in_tools() -> list[Any]:
+    parameters = {
+        "type": "object",
+        "properties": {"key": {"type": "string", "description": "A key."}},
+        "required": ["key"],
+    }
+    return [
+        {"type": "function", "function": {"name": stand_in("tool"), "description": "A tool.", "parameters": parameters}}
+    ]
+
+
+def read_template(source: str) -> Any:
+    """A template itself, a file that holds one, or a model that has one."""
+    if "{%" in source or "{{" in source:
+        return source
+    if (path := Path(source).expanduser()).is_file():
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            template = json.loads(text).get("chat_template") if path.suffix.lower() == ".json" else text
+        except (OSError, ValueError, AttributeError) as error:
+            raise UsageError(f"Cannot read the chat template {source}: {error}.") from None
+    elif path.suffix.lower() in (".jinja", ".j2", ".jinja2", ".json", ".txt"):
+        raise UsageError(f"There is no file {source}. Check the path that --recipe.chat_template gives.")
+    else:
+        template = load(AutoTokenizer, source).chat_template
+    if not isinstance(template, str | dict) or not template:
+        raise UsageError(f"{source} has no chat template. Give --recipe.chat_template a Jinja file, or a chat model.")
+    return template
 
 
 class Chat:
-    """Finds the assistant's turns in rendered text, with no need for generation marks in the template."""
-
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "@reply@"}]
-        after = render(tokenizer, probe, tokenizer.name_or_path).rpartition("@reply@")[2]
-        ends = [token for token in tokenizer.get_added_vocab() if token.strip() and token in after]
-        self.end_token: str | None = min(ends, key=lambda token: (after.index(token), -len(token)), default=None)
-        """What the template closes a turn with. Without one, the tokenizer's end token follows the last turn."""
+        added = alternatives(token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1)
+        self._added, self._units = re.compile(added), re.compile(rf"{added}|<[^<>\s]+>|\w+|.", re.DOTALL)
+        self.ending = cache(self._ending)
+        user, answer = Turn("user", stand_in("user")), Turn("assistant", stand_in("answer"))
+        self.style, frame = self._find_style(user, answer)
+        self.control = ControlTokens(tokenizer, frame=frame)
 
-    def text(self, messages: Messages, where: str) -> str:
-        text = render(self.tokenizer, messages, where)
-        return text if self.end_token else text.rstrip() + self.tokenizer.eos_token
+    def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
+        messages = [self._message(turn) for turn in conversation.turns]
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=conversation.tools, tokenize=False, add_generation_prompt=prompt
+            )
+        except Exception as error:  # a template is code, and may fail in any way
+            raise TemplateRefuses(f"the chat template refuses this conversation: {str(error).rstrip('.')}") from None
 
-    def scored(self, messages: Messages, text: str, offsets: list[tuple[int, int]], where: str) -> np.ndarray:
-        """1 for each token of a response and for its end token, given the tokens' places in `text`."""
-        begins, ends = np.array(offsets).T
-        marks = np.zeros(len(offsets), np.uint8)
-        for turn, message in enumerate(messages):
-            if not turn or message["role"] != "assistant" or not says_something(message):
+    def shared(self, one: str, other: str) -> str:
+        """What both start with, in whole words and tokens."""
+        pairs = zip(self._units.findall(one), self._units.findall(other), strict=False)
+        return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    def markers(self, text: str) -> list[str]:
+        """The added tokens in a text."""
+        return self._added.findall(text)
+
+    def stop_tokens(self) -> list[str]:
+        """Those that training teaches the model to end a turn with."""
+        markers = self.markers(self.ending(False).closing) or [self.tokenizer.eos_token]
+        with suppress(TemplateRefuses):
+            markers += [name for name in self.markers(self.ending(True).closing)[-1:] if name in self.control.names]
+        return markers
+
+    def _ending(self, calls: bool) -> Ending:
+        """How an answer ends, or a tool call."""
+        last, going_on = self._tails(calls)
+        if calls:
+            plain = self.ending(False)
+            closing = last.removesuffix(plain.trailer) if last.endswith(plain.closing + plain.trailer) else last
+            is_closed = not plain.added
+        else:
+            first = self.control.pattern.search(last)
+            if first and re.search(r"\w", self._added.sub("", last[first.end() :])):
+                closing = last[: first.end()]  # the rest opens another turn, asked for or not
+            else:  # without an end-of-text token that only the last turn has
+                closing = both if self._closes(both := self.shared(last, going_on)) else last
+            is_closed = self._closes(closing)
+        closing = closing.rstrip()
+        # Where nothing closes a turn, as with GLM, the model stops by opening the next.
+        opening = re.match(rf"\s*(?:{self.control.pattern.pattern})", going_on.removeprefix(closing))
+        added = opening[0] if opening and not is_closed else ""
+        return Ending(closing + added, last[len(closing) :], added)
+
+    def _tails(self, calls: bool) -> tuple[str, str]:
+        """What follows the assistant's own text: at the end of a conversation, and before a reply."""
+        own, reply = stand_in("answer"), Turn("user", stand_in("next"))
+        said, tools = Turn("assistant", own), None
+        if calls:
+            call, tools = stand_in_call(0), stand_in_tools()
+            said, own = Turn("assistant", calls=(call,)), call.arguments["key"]
+            reply = replace(reply, role="tool", extras={"tool_call_id": call.id, "name": call.name})
+        conversation, going_on = Conversation((Turn("user", stand_in("user")), said, reply), tools), ""
+        if own not in (finished := self.render(conversation.before(2))):
+            raise TemplateRefuses("the chat template leaves out a tool call, so the model would not learn it")
+        with suppress(TemplateRefuses):
+            going_on = STAND_IN.split(self.render(conversation, prompt=True).rpartition(own)[2])[0]
+        return finished.rpartition(own)[2], going_on
+
+    def _closes(self, text: str) -> bool:
+        return bool(self.control.pattern.search(text))
+
+    def _find_style(self, user: Turn, answer: Turn) -> tuple[Style, str]:
+        """With the text of a plain exchange."""
+        problem: object = "it leaves the user's text or the answer out"
+        for parts in (False, True):
+            self.style = Style(parts)
+            try:
+                frame = self.render(Conversation((user, answer))) + self.render(Conversation((user,)), prompt=True)
+            except TemplateRefuses as error:
+                problem = problem if parts else error
                 continue
-            start = self._start(messages[:turn], text, where)
-            if start >= ends.max():  # The rest was truncated.
+            if user.content in frame and answer.content in frame and "'text'" not in frame:
                 break
-            content = message["content"].strip()
-            found = text.find(content, start)
-            stop = start if found < 0 else found + len(content)
-            if self.end_token:
-                found = text.find(self.end_token, stop)
-                stop = len(text) if found < 0 else found + len(self.end_token)
-            elif turn == len(messages) - 1:
-                stop = len(text)
-            marks[(ends > start) & (begins < stop)] = 1
-        marks[0] = 0  # Nothing predicts the first token.
-        return marks
+        else:
+            raise UsageError(f"A question and its answer cannot be rendered: {problem}. {ANOTHER_TEMPLATE}")
+        call = stand_in_call(0)
+        for as_text, as_none in product((False, True), repeat=2):
+            self.style = Style(parts, as_text, as_none)
+            with suppress(TemplateRefuses):
+                text = self.render(Conversation((user, replace(answer, content="", calls=(call,))), stand_in_tools()))
+                if call.name in text and call.arguments["key"] in text and repr(call.arguments) not in text:
+                    return self.style, frame
+        return Style(parts), frame
 
-    def _start(self, earlier: Messages, text: str, where: str) -> int:
-        prompt = render(self.tokenizer, earlier, where, prompt=True)
-        # Reasoning models open a thought in their prompt, and leave it out of finished turns.
-        for opening in (prompt, prompt.rpartition("<think>")[0], prompt.rstrip()):
-            if opening and text.startswith(opening):
-                return len(opening)
-        raise UsageError(
-            f"{where}: the model's chat template rewrites earlier turns, so the responses cannot be told from the "
-            "prompts. Give each exchange a row of its own, or train on a text column."
-        )
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        content: Any = [{"type": "text", "text": turn.content}] if self.style.parts else turn.content
+        message = turn.extras | {"role": turn.role, "content": content}
+        if turn.thought:  # templates differ in the name
+            message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.thought)
+        if turn.calls:
+            message["content"] = None if self.style.blank_as_none and not turn.content else content
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": self._arguments(call)}}
+                for call in turn.calls
+            ]
+        return message
+
+    def _arguments(self, call: Call) -> Any:
+        return json.dumps(call.arguments, ensure_ascii=False) if self.style.arguments_as_text else call.arguments
 
 
-def stop_tokens(model: Any, tokenizer: Any, *, chatting: bool) -> list[int]:
-    """The ids that end generation: the model's own, and the one that training puts at the end of a response."""
-    taught = tokenizer.convert_tokens_to_ids((Chat(tokenizer).end_token if chatting else None) or tokenizer.eos_token)
+def stop_ids(model: Any, tokenizer: Any, *, chatting: bool) -> list[int]:
+    """The ids that end generation: the model's own, and those that training puts at the end of a response."""
+    taught = tokenizer.convert_tokens_to_ids(Chat(tokenizer).stop_tokens() if chatting else [tokenizer.eos_token])
     own = model.generation_config.eos_token_id
-    return list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), taught]))
+    return list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), *taught]))

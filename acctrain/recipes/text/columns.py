@@ -1,18 +1,17 @@
 """Which columns of a table hold a recipe's inputs."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import Table
+from acctrain.files import Field, Row, Table, find_field, fold, structured
 
-log = logging.getLogger(__name__)
-
-Columns = dict[str, int]
-"""From a role, such as "text" or "label", to the index of its column."""
+Columns = dict[str, Field]
+"""From a role, such as "text" or "label", to where it is."""
 Given = Mapping[str, str | int | None]
-"""From a role to the name or position that the user gave for it."""
+"""From a role to the name, position, path or template that the user gave for it."""
 
 _FIRST_OF_PAIR = ("sentence1", "premise", "question1", "text1", "text_a")
 CLASSIFYING = {
@@ -29,41 +28,127 @@ GENERATING = {
     "response": ("response", "completion", "answer", "output"),
     "text": ("text", "content", "document"),
 }
+_ELSE = {"text": ("comment_text",), "label": ("score", "similarity", "rating", "tags", "categories", "topics")}
+"""Names that count only where the table has no usual one."""
 _FORMS = (("messages",), ("prompt", "response"), ("text",))
-# Columns that change what a prompt means, so that leaving them out should not pass unnoticed.
-_CONTEXT = {"system", "input", "context", "tools"}
+
+
+def _is_text(value: Any) -> bool:
+    return not isinstance(value, dict) and (not isinstance(value, list) or all(isinstance(item, str) for item in value))
+
+
+BESIDES: dict[str, tuple[tuple[str, ...], Callable[[Any], bool]]] = {
+    "system": (
+        ("system", "system_prompt", "system_message", "system_instruction"),
+        lambda value: isinstance(value, str),
+    ),
+    "tools": (("tools", "functions"), lambda value: isinstance(structured(value), list | dict)),
+    "history": (("history", "chat_history"), lambda value: isinstance(structured(value), list)),
+    "context": (("input", "context"), _is_text),
+}
+"""What a conversation may have in further columns: their usual names, and what their values are like."""
+_YES, _NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
 
 
 def known_names(usual: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(chain(*usual.values()))
 
 
+@dataclass(frozen=True)
+class Ticks(Field):
+    """A column for each label, which says whether a row has it."""
+
+    labels: tuple[tuple[str, Field], ...]
+
+    @staticmethod
+    def among(fields: list[Field]) -> "Ticks":
+        parts = tuple(part for field in fields for part in field.parts)
+        return Ticks(",".join(field.name for field in fields), parts, tuple((field.name, field) for field in fields))
+
+    def value(self, row: Row) -> Any:
+        cells = {name: field.text(row).strip().lower() for name, field in self.labels}
+        for name, cell in cells.items():
+            if cell not in _YES and cell not in _NO:
+                raise UsageError(
+                    f"{row.where}, column {name!r}: expected 1 or 0 for this label, but found {cell!r:.40}."
+                )
+        return [name for name, cell in cells.items() if cell in _YES] if any(cells.values()) else None
+
+
 def for_classifying(table: Table, given: Given, flag: str = "--recipe.{}_column", *, pairs: bool = False) -> Columns:
     """Find the roles that are keys of `given`. Unless `pairs`, a named text gets no second text unasked."""
     roles = [role for role in given if role != "pair" or pairs or given["pair"] is not None or given["text"] is None]
-    return _find(table, CLASSIFYING, given, roles, flag, optional=() if pairs else ("pair",))
+    usual = {
+        role: names if table.matching(names) else names + _ELSE.get(role, ()) for role, names in CLASSIFYING.items()
+    }
+    ticks = _find_ticks(table, given["label"], flag.format("label")) if "label" in given else None
+    if ticks is None:
+        return _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",))
+    roles.remove("label")
+    return _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",)) | {"label": ticks}
 
 
 def for_generating(table: Table, given: Given, flag: str = "--recipe.{}_column") -> Columns:
-    """Find the first form that was named or that the table has: messages, prompt and response, or text."""
+    """Find the first form that was named or that the table has (messages, prompt and response, or text).
+
+    Then find what goes with it, for those roles of `BESIDES` that are keys of `given`.
+    """
+    prompts = GENERATING["prompt"]
+    if len(table.matching(prompts)) > 1:  # as in Alpaca, an input beside a prompt is what the prompt is about
+        prompts = tuple(name for name in prompts if name != "input")
+    usual = GENERATING | {"prompt": prompts}
     forms = [[role for role in form if role in given] for form in _FORMS]
     named = [form for form in forms if any(given[role] is not None for role in form)]
     if len(named) > 1:
         raise UsageError(f"Give either {flag.format(named[0][0])} or {flag.format(named[1][0])}, not both.")
-    form = next(chain(named, (f for f in forms if _find(table, GENERATING, given, f, flag, optional=tuple(f)))), None)
-    if form is None:
-        others = f"For chats use {flag.format('messages')}, and for plain text {flag.format('text')}."
-        try:
-            return _find(table, GENERATING, given, forms[1], flag)
-        except UsageError as error:
-            raise UsageError(f"{error} {others}") from None
-    found = _find(table, GENERATING, given, form, flag)
-    for index, name in enumerate(table.columns):
-        if name.lower() in _CONTEXT and index not in found.values():
-            log.warning(
-                "%s: the column %r is not shown to the model. Put it in the prompt to use it.", table.name, name
-            )
+    form = next(chain(named, (f for f in forms if _find(table, usual, given, f, flag, optional=tuple(f)))), None)
+    try:
+        found = _find(table, usual, given, form or forms[1], flag)
+    except UsageError as error:
+        if table.has("chosen") and table.has("rejected") and "response" in given and given["response"] is None:
+            raise UsageError(
+                f"{table.name} holds chosen and rejected answers. Those are for a preference recipe, which this "
+                f"version does not have. To fine-tune on the chosen ones alone, add {flag.format('response')} chosen."
+            ) from None
+        others = f" For chats use {flag.format('messages')}, and for plain text {flag.format('text')}."
+        raise UsageError(f"{error}{'' if form else others}") from None
+    for role in [role for role in BESIDES if role in given]:
+        found |= _find_besides(table, role, given[role], found, flag.format(role))
     return found
+
+
+def _find_besides(table: Table, role: str, given: str | int | None, found: Columns, flag: str) -> Columns:
+    fits = "prompt" in found or ("messages" in found and role in ("system", "tools"))
+    if given is not None:
+        if str(given).lower() in ("none", "") and not table.has(str(given)):
+            return {}
+        if not fits:
+            raise UsageError(f"{flag} does not go with a {next(iter(found))} column. Leave it out.")
+        field = find_field(table, role, (), str(given), flag)
+        return {role: field} if field else {}
+    if not fits or (role == "context" and found["prompt"].is_template):
+        return {}
+    (names, is_like), used = BESIDES[role], set[int]().union(*(field.columns for field in found.values()))
+    for column in (column for name in names for column in table.matching([name]) if column not in used):
+        if all(is_like(value) for row in table.sample if (value := row.values[column]) not in (None, "")):
+            return {role: Field.of(table, column)}
+    return {}
+
+
+def _find_ticks(table: Table, given: str | int | None, flag: str) -> Ticks | None:
+    if given is not None:
+        if table.has(str(given)) or "," not in str(given) or "{" in str(given):
+            return None
+        return Ticks.among([Field.of(table, table.find_named(name, flag)) for name in str(given).split(",")])
+    if table.matching(CLASSIFYING["label"]):
+        return None
+
+    def is_ticked(column: int) -> bool:
+        cells = {str("" if (value := row.values[column]) is None else value).strip().lower() for row in table.sample}
+        return cells <= _YES | _NO and cells != {""} and fold(table.columns[column]) not in ("", "id", "index")
+
+    ticked = [Field.of(table, column) for column in range(len(table.columns)) if is_ticked(column)]
+    return Ticks.among(ticked) if len(ticked) > 1 and not table.matching(_ELSE["label"]) else None
 
 
 def _find(
@@ -77,14 +162,15 @@ def _find(
     found: Columns = {}
     for role in roles:
         name = None if given[role] is None else str(given[role])
-        index = table.find(role, usual[role], name, flag.format(role), required=role not in optional)
-        if index is None:
+        field = find_field(table, role, usual[role], name, flag.format(role), required=role not in optional)
+        if field is None:
             continue
         for other in found:
-            if found[other] == index:
+            shared = set(found[other].parts) & set(field.parts)
+            if found[other].parts == field.parts or (role == "label" and any(not isinstance(p, str) for p in shared)):
                 raise UsageError(
-                    f"{table.name}: the column {table.columns[index]!r} cannot be both the {other} and the {role}. "
+                    f"{table.name}: the column {field.name!r} cannot be both the {other} and the {role}. "
                     f"Set {flag.format(other)} and {flag.format(role)} to different columns."
                 )
-        found[role] = index
+        found[role] = field
     return found

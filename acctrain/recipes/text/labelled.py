@@ -1,9 +1,11 @@
 """Rows of labelled texts become a classifier's examples."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from acctrain.files import Row, Table
+from acctrain.recipes.tasks.cells import LISTED
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.cache import Notes, Record, digest_of, in_chunks
 from acctrain.recipes.text.columns import Columns
@@ -15,8 +17,19 @@ _CHARACTERS_SHOWN = 500
 
 def texts_of(row: Row, columns: Columns) -> tuple[str, ...]:
     """The row's one or two texts, or nothing if they are blank."""
-    texts = tuple(row.text(columns[role]) for role in ("text", "pair") if role in columns)
+    texts = tuple(columns[role].text(row) for role in ("text", "pair") if role in columns)
     return texts if any(map(str.strip, texts)) else ()
+
+
+def label_of(row: Row, columns: Columns) -> str:
+    """As typed. A list, or an object that says which labels apply, becomes JSON behind `LISTED`."""
+    field = columns["label"]
+    value = field.value(row)
+    if isinstance(value, dict) and all(tick in (0, 1, None) for tick in value.values()):
+        value = [name for name, tick in value.items() if tick]
+    if isinstance(value, list):
+        return LISTED + json.dumps([row.spell(item, field.name) for item in value])
+    return row.spell(value, field.name)
 
 
 def tokenize(tokenizer: Any, texts: list[tuple[str, ...]], max_length: int) -> list[tuple[list[int], list[int], bool]]:
@@ -39,7 +52,7 @@ def encode_labelled(
     def usable() -> Iterator[tuple[tuple[str, ...], str, Row]]:
         for row in table.rows():
             notes["rows"] += 1
-            texts, label = texts_of(row, columns), row.text(columns["label"])
+            texts, label = texts_of(row, columns), label_of(row, columns)
             if texts and label.strip():
                 yield texts, label, row
             else:

@@ -9,6 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from acctrain.errors import require
 from acctrain.recipes.text.models import load
 
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+
 
 def add_adapters(model: Any, rank: int) -> Any:
     """Adapters on every linear layer of the blocks, with everything else frozen."""
@@ -17,7 +19,7 @@ def add_adapters(model: Any, rank: int) -> Any:
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=2 * rank,
-        target_modules="all-linear",
+        target_modules=_targets(model),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     adapted = peft.get_peft_model(model, config)
@@ -26,6 +28,15 @@ def add_adapters(model: Any, rank: int) -> Any:
             # peft would cast each input up to the adapter's fp32, only for autocast to cast it down again.
             module.cast_input_dtype_enabled = False
     return adapted
+
+
+def _targets(model: Any) -> str | list[str]:
+    """A Mamba layer hands its output projection's weight straight to a kernel, so peft refuses an adapter there."""
+    if model.config.model_type not in _MAMBAS:
+        return "all-linear"
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    head = model.get_output_embeddings()
+    return sorted({name.rpartition(".")[2] for name, module in linear.items() if module is not head} - {"out_proj"})
 
 
 def merged(adapted: Any, base: str) -> Any:

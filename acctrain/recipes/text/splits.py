@@ -1,5 +1,6 @@
 """Training and evaluation sets as rows of a token cache, and the choice of rows to hold out."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ class Split:
     tokens: Tokens
     rows: np.ndarray
     labels: np.ndarray
-    """A class for each of `rows`. All zero for a language model."""
+    """A code for each of `rows`, which its task gives a meaning. All zero for a language model."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,16 +37,21 @@ class Split:
         return {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
 
 
-def hold_out(whole: Split, size: int) -> np.ndarray:
+def hold_out(whole: Split, strata: np.ndarray, size: int) -> np.ndarray:
     """A mask of at most `size` rows, from each class in proportion, that leaves every class a training example.
 
-    The choice is a hash of the data alone, so it is the same for every seed, model and number of processes.
+    The choice is a hash of the data alone, so it is the same for every seed, model and number of processes. The
+    exchanges of one conversation stay together, since each later one holds the answers of those before.
     """
+    starts = ~whole.tokens.follows[whole.rows]
+    if not starts.all():
+        held = hold_out(whole.where(starts), strata[starts], math.ceil(size * starts.mean()))
+        return held[starts.cumsum() - 1]
     _, group, copies = np.unique(whole.digests, return_inverse=True, return_counts=True)
     shuffled = whole.digests + np.arange(len(whole), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     # Texts that occur once go first, so that the model is scored on nothing that it trained on.
-    order = np.lexsort((shuffled, copies[group] > 1, whole.labels))
-    labels = whole.labels[order]
+    order = np.lexsort((shuffled, copies[group] > 1, strata))
+    labels = strata[order]
     class_sizes = np.bincount(labels)[labels]
     ranks = np.arange(len(order)) - np.searchsorted(labels, labels)
     spare = np.flatnonzero(ranks < class_sizes - 1)

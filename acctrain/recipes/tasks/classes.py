@@ -1,19 +1,21 @@
 """From labels as typed to numbered classes."""
 
 import logging
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-import numpy as np
+from decimal import Decimal
+from typing import Literal
 
 from acctrain import UsageError
-from acctrain.recipes.text.cache import Tokens
 
 log = logging.getLogger(__name__)
 
 _MOST_CLASSES = 50_000
+
+Merge = bool | Literal["numbers"]
 
 
 @dataclass(frozen=True)
@@ -22,37 +24,39 @@ class Classes:
     """The classes of the training data, then those seen only in evaluation."""
     trained: int
     """How many of them the model has outputs for."""
+    numbers: dict[str, int]
+    """By each spelling."""
 
 
-def number_classes(files: list[Tokens], merge: bool) -> tuple[Classes, list[np.ndarray]]:
-    """The classes, and each row's class for each file. The first file is the training data."""
-    typed = [file.labels() for file in files]
-    if len(typed[0][0]) > _MOST_CLASSES:
+def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
+    """From how often each file has each label. The first file is the training data."""
+    if len(files[0]) > _MOST_CLASSES:
         raise UsageError(f"There are more than {_MOST_CLASSES:,} different labels. Check --recipe.label_column.")
 
     def key(label: str) -> str:
-        return " ".join(unicodedata.normalize("NFC", label).casefold().split()) if merge else label
+        label = " ".join(unicodedata.normalize("NFC", label).casefold().split()) if merge else label
+        return _as_number(label) if merge == "numbers" else label
 
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for position, (labels, rows) in enumerate(typed):
-        for label, count in zip(labels, np.bincount(rows), strict=True):
+    for position, counts in enumerate(files):
+        for label, count in counts.items():
             # Only training rows vote on a name, so that it does not depend on the evaluation file.
-            spellings[key(label)][label] += 0 if position else int(count)
+            spellings[key(label)][label] += 0 if position else count
     names = {group: counts.most_common(1)[0][0] for group, counts in spellings.items()}
     if merge:
         names = {group: name.strip() for group, name in names.items()}
     trained = sorted(group for group, counts in spellings.items() if counts.total())
     unseen = sorted(spellings.keys() - trained)
     if len(trained) < 2:
+        found = f"the label {names[trained[0]]!r}" if trained else "no label"
         raise UsageError(
-            f"Every training row has the label {names[trained[0]]!r}, and a classifier needs at least two. "
-            "Check --recipe.label_column."
+            f"Every training row has {found}, and a classifier needs at least two. Check --recipe.label_column."
         )
 
     if merged := [" = ".join(map(repr, counts)) for counts in spellings.values() if len(counts) > 1]:
         log.warning(
-            "Merged labels that differ only in case or spaces: %s. "
-            "To keep them apart, add --recipe.merge_labels false.",
+            "Merged labels that differ only in %s: %s. To keep them apart, add --recipe.merge_labels false.",
+            "their spelling" if merge == "numbers" else "case or spaces",
             _some(merged),
         )
     if lone := [repr(names[group]) for group in trained if spellings[group].total() == 1]:
@@ -62,9 +66,23 @@ def number_classes(files: list[Tokens], merge: bool) -> tuple[Classes, list[np.n
             "Labels seen only in evaluation: %s. Their rows count as mistakes, and are left out of the loss.",
             _some(repr(names[group]) for group in unseen),
         )
-    numbers = {group: number for number, group in enumerate(trained + unseen)}
-    classes = Classes([names[group] for group in numbers], len(trained))
-    return classes, [np.array([numbers[key(label)] for label in labels])[rows] for labels, rows in typed]
+    alike = defaultdict(list)
+    for group in spellings:
+        alike[_as_number(group)].append(repr(names[group]))
+    if same := [" and ".join(group) for group in alike.values() if len(group) > 1]:
+        log.warning(
+            "Labels that look like one number, and are kept apart as typed: %s. "
+            "To merge them, add --recipe.merge_labels numbers.",
+            _some(same),
+        )
+    groups = trained + unseen
+    numbers = {label: number for number, group in enumerate(groups) for label in spellings[group]}
+    return Classes([names[group] for group in groups], len(trained), numbers)
+
+
+def _as_number(label: str) -> str:
+    """One spelling for all those of a number."""
+    return format(Decimal(label).normalize() + 0, "f") if re.fullmatch(r"[+-]?\d{1,12}(\.\d{0,12})?", label) else label
 
 
 def _some(items: Iterable[str], shown: int = 8) -> str:

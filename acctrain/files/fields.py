@@ -1,0 +1,141 @@
+"""What a flag such as `--recipe.text_column` names: a column, a path into one, or a template of several."""
+
+import ast
+import json
+import re
+import string
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from acctrain.errors import UsageError, silenced
+from acctrain.files.rows import Row, fold
+from acctrain.files.table import Table
+
+_MOST_LITERAL_CHARACTERS = 1_000_000  # Python's parser needs hundreds of bytes for each
+
+
+class Reference(NamedTuple):
+    column: int
+    path: tuple[str, ...] = ()
+
+    def follow(self, row: Row) -> Any:
+        """None where the path leads nowhere."""
+        value = row.values[self.column]
+        for key in self.path:
+            value = structured(value)
+            if isinstance(value, dict):
+                value = (
+                    value[key] if key in value else next((value[k] for k in value if fold(str(k)) == fold(key)), None)
+                )
+            elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key) and -len(value) <= int(key) < len(value):
+                value = value[int(key)]
+            else:
+                return None
+        return value
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    parts: tuple[Reference | str, ...]
+
+    @staticmethod
+    def of(table: Table, column: int) -> "Field":
+        return Field(table.columns[column], (Reference(column),))
+
+    @property
+    def columns(self) -> set[int]:
+        return {part.column for part in self.parts if isinstance(part, Reference)}
+
+    @property
+    def is_template(self) -> bool:
+        return len(self.parts) > 1
+
+    @property
+    def key(self) -> Any:
+        """For digests. That of a whole column is its index."""
+        first = self.parts[0]
+        return first.column if isinstance(first, Reference) and self.parts == ((first.column, ()),) else self.parts
+
+    def value(self, row: Row) -> Any:
+        first = self.parts[0]
+        return first.follow(row) if isinstance(first, Reference) and not self.is_template else self.text(row)
+
+    def text(self, row: Row) -> str:
+        """A template whose every value is blank is blank."""
+        values = {part: row.spell(part.follow(row), self.name) for part in self.parts if isinstance(part, Reference)}
+        if self.is_template and not any(map(str.strip, values.values())):
+            return ""
+        return "".join(part if isinstance(part, str) else values[part] for part in self.parts)
+
+
+def find_field(
+    table: Table, role: str, usual: Sequence[str], given: str | None, flag: str, *, required: bool = True
+) -> Field | None:
+    """As `Table.find`. A column's own name always wins over what it would mean as a path or a template."""
+    if given is None or table.has(given) or not re.search(r"[{.\[]", given):
+        column = table.find(role, usual, given, flag, required=required)
+        return None if column is None else Field.of(table, column)
+    if "{" not in given:
+        return Field(given, (_reference(table, given, flag),))
+    parts: list[Reference | str] = []
+    for literal, name in _parse(given, flag):
+        parts += [literal.replace("\\n", "\n").replace("\\t", "\t")] if literal else []
+        parts += [_reference(table, name, flag)] if name else []
+    return Field(given, tuple(parts))
+
+
+def names_in(given: str) -> list[str]:
+    """The columns that `given` may name."""
+    names = [given, *re.findall(r"\{([^{}]+)\}", given)]
+    return [*dict.fromkeys(names + [re.split(r"[.\[]", name)[0] for name in names])]
+
+
+def structured(value: Any) -> Any:
+    """A list or an object that a cell spells, as JSON or as pandas writes it. Any other value stays as it is."""
+    if not (isinstance(value, str) and (text := value.strip())[:1] in ("[", "{")):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    if len(text) <= _MOST_LITERAL_CHARACTERS:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # A NumPy array is printed without commas. Between texts, Python would join them in silence.
+            if re.fullmatch(r"\[(?:'[^'\\]*'\s+)+'[^'\\]*'\]", text):
+                return re.findall(r"'([^']*)'", text)
+            parsed = ast.literal_eval(text.replace("}\n {", "}, {").replace("}\r\n {", "}, {"))
+            return json.loads(json.dumps(parsed))  # data alone: no bytes or sets
+    return value
+
+
+def _parse(template: str, flag: str) -> list[tuple[str, str | None]]:
+    with suppress(ValueError):
+        pieces = list(string.Formatter().parse(template))
+        if any(name for _, name, _, _ in pieces) and not any(
+            name == "" or spec or how for _, name, spec, how in pieces
+        ):
+            return [(literal, name) for literal, name, _, _ in pieces]
+    raise UsageError(
+        f"{flag} {template!r} is not a template. Put only columns' names in braces, as in '{{title}}: {{body}}', "
+        "and double a brace that is meant as text."
+    )
+
+
+def _reference(table: Table, name: str, flag: str) -> Reference:
+    steps = re.sub(r"\[(-?\d+)\]", r".\1", name).split(".")
+    length = next((n for n in range(len(steps) - 1, 0, -1) if table.has(".".join(steps[:n]))), None)
+    if table.has(name) or length is None:
+        return Reference(table.find_named(name, flag))
+    reference = Reference(table.find_named(".".join(steps[:length]), flag), tuple(steps[length:]))
+    with silenced(__package__):
+        found = any(reference.follow(row) is not None for row in table.rows())
+    if not found:
+        first = next((value for row in table.sample if (value := row.values[reference.column])), None)
+        raise UsageError(
+            f"{table.name}: no row has anything at {name!r}. Its column holds values such as {first!r:.100}. "
+            f"Give {flag} a path of keys and of positions from 0, as in answers.text.0."
+        )
+    return reference

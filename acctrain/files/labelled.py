@@ -1,0 +1,51 @@
+"""Labelled texts that are no table: fastText's lines, and a folder of documents for each class."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from acctrain.files.rows import MAX_ROW_CHARACTERS, Blank, Options, Part
+from acctrain.files.text import open_text, read_head, read_lines
+
+_LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
+
+
+def is_fasttext(path: Path, options: Options) -> bool:
+    lines = [line for line in read_head(path, options).splitlines()[:50] if line.strip()]
+    return 2 * sum(bool(_LABEL.search(line)) for line in lines) > len(lines)
+
+
+def read_fasttext(path: Path, options: Options) -> Part:
+    def records() -> Iterator[tuple[int, list[Any]]]:
+        for number, line in enumerate(read_lines(path, options), 1):
+            yield number, Blank() if line.isspace() else [_LABEL.sub("", line).strip(), _LABEL.findall(line) or None]
+
+    return Part(str(path), "line", ["text", "label"], records)
+
+
+def find_documents(folder: Path) -> list[Path]:
+    """The text files in and under a folder. Those of some well-known corpora have no suffix."""
+    names = sorted(map(Path, glob.glob("**/*", root_dir=folder, recursive=True)))
+    return [
+        folder / name
+        for name in names
+        if name.suffix.lower() in (".txt", ".md", "")
+        and not name.name.lower().startswith(("readme", "license"))
+        and name.parts[0] != "__MACOSX"
+        and (folder / name).is_file()
+    ]
+
+
+def read_documents(folder: Path, files: list[Path], options: Options) -> Part:
+    """A row for each file, labelled by the subfolder that it is in."""
+
+    def records() -> Iterator[tuple[int, list[Any]]]:
+        for number, path in enumerate(files, 1):
+            name = path.relative_to(folder)
+            with open_text(path, options) as file:
+                text = file.read(MAX_ROW_CHARACTERS + 1).strip()
+            yield number, [str(name), text, name.parts[0] if len(name.parts) > 1 else None]
+
+    return Part(str(folder), "file", ["file", "text", "label"], records, documents=True)

@@ -1,0 +1,1 @@
+"""What a classifier predicts: one label, several, or a number. Nothing here knows what its inputs are."""

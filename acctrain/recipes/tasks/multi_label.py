@@ -1,0 +1,107 @@
+"""Any number of labels for each example, each decided by a threshold of its own."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acctrain import Gather, Mean
+from acctrain.recipes.tasks.cells import split_all
+from acctrain.recipes.tasks.classes import Merge, number_classes
+from acctrain.recipes.tasks.task import (
+    ROWS_SHOWN,
+    Task,
+    Weights,
+    by_label,
+    class_weights,
+    counts_by_file,
+    describe_classes,
+)
+from acctrain.recipes.tasks.thresholds import choose_thresholds
+
+
+class MultiLabel(Task):
+    """A code stands for a set of labels."""
+
+    name, problem_type = "multi-label", "multi_label_classification"
+
+    def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
+        labels = split_all(dict.fromkeys(cell for cells in files for cell in cells), separator)
+        self._classes = number_classes(counts_by_file(files, labels), merge)
+        self.outputs = self._classes.names[: self._classes.trained]
+        self.codes = {cell: code for code, cell in enumerate(labels)}
+        self._sets = [sorted({self._classes.numbers[label] for label in own}) for own in labels.values()]
+        self.thresholds = torch.zeros(len(self.outputs))  # on the logits
+
+    def strata(self, codes: np.ndarray) -> np.ndarray:
+        """An example's rarest label."""
+        counts = self._counts(codes)
+        return np.array([min(own, key=counts.__getitem__, default=len(counts)) for own in self._sets])[codes]
+
+    def fit(self, codes: np.ndarray, weights: Weights) -> None:
+        counts = self._counts(codes)[: len(self.outputs)]
+        self._odds = (counts + 0.5) / (len(codes) - counts + 0.5)
+        self._weights = class_weights(weights, self._classes, np.sqrt(1 / self._odds))
+
+    def initialize(self, head: nn.Linear) -> None:
+        """A new layer starts at each label's frequency, and not at a half."""
+        if head.bias is not None and not head.bias.any():
+            odds = torch.tensor(self._odds) * (1 if self._weights is None else self._weights)
+            head.bias.detach().copy_(odds.log())
+
+    def tune(self, logits: Tensor, codes: np.ndarray) -> Tensor:
+        """The thresholds that suit these examples, which are neither trained on nor scored."""
+        return choose_thresholds(logits.cpu(), self._targets(codes.tolist())[:, : len(self.outputs)])
+
+    def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
+        """With the thresholds in the bias, a label applies where any program's score for it is above a half."""
+        return {} if head.bias is None else {head.bias: head.bias - self.thresholds.to(head.bias)}
+
+    def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
+        targets = self._targets(codes.tolist())[:, : len(self.outputs)].to(logits)
+        weights = self._weights.to(logits.device) if training and self._weights is not None else None
+        total = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
+        scores: dict[str, Any] = {"loss": Mean(total, targets.numel())}
+        return scores if training else scores | {"margins": Gather(logits - self.thresholds.to(logits.device))}
+
+    def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Callable[[int], str]) -> dict[str, Any]:
+        names, true = self._classes.names, self._targets(codes.tolist()).numpy()
+        margins = F.pad(metrics["margins"], (0, len(names) - len(self.outputs)), value=-torch.inf)
+        chosen, scores = (margins > 0).numpy(), margins.sigmoid().numpy()
+        confidence = np.where(chosen != true, np.maximum(scores, 1 - scores), 0).max(1)
+        return by_label(names, true.sum(0), chosen.sum(0), (true & chosen).sum(0)) | {
+            "micro_f1": float(2 * (true & chosen).sum() / max(true.sum() + chosen.sum(), 1)),
+            "accuracy": float((true == chosen).all(1).mean()),
+            "Most confident mistakes": [
+                {
+                    "text": text(index),
+                    "label": self.show(codes[index]),
+                    "predicted": ", ".join(names[label] for label in np.flatnonzero(chosen[index])),
+                    "confidence": float(confidence[index]),
+                }
+                for index in np.argsort(-confidence, kind="stable")[:ROWS_SHOWN]
+                if confidence[index]
+            ],
+        }
+
+    def describe(self, codes: np.ndarray) -> dict[str, Any]:
+        return describe_classes(self._classes, self._counts(codes))
+
+    def show(self, code: int) -> str:
+        return ", ".join(self._classes.names[label] for label in self._sets[code])
+
+    def _counts(self, codes: np.ndarray) -> np.ndarray:
+        counts = np.zeros(len(self._classes.names), np.int64)
+        for own, count in zip(self._sets, np.bincount(codes), strict=False):
+            counts[own] += count
+        return counts
+
+    def _targets(self, codes: list[int]) -> Tensor:
+        targets = np.zeros((len(codes), len(self._classes.names)), bool)
+        for row, code in enumerate(codes):
+            targets[row, self._sets[code]] = True
+        return torch.from_numpy(targets)

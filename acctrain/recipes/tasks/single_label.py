@@ -1,0 +1,84 @@
+"""One class for each example."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from acctrain import Gather, Mean
+from acctrain.recipes.tasks.cells import LISTED, listed, split_all
+from acctrain.recipes.tasks.classes import Merge, number_classes
+from acctrain.recipes.tasks.task import (
+    ROWS_SHOWN,
+    BadLabel,
+    Task,
+    Weights,
+    by_label,
+    class_weights,
+    counts_by_file,
+    describe_classes,
+)
+
+
+class SingleLabel(Task):
+    name, problem_type = "single-label", "single_label_classification"
+
+    def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool) -> None:
+        """Unless `as_typed`, a list of one label that a cell spells out is that label."""
+        labels = {cell: [cell] for cells in files for cell in cells}
+        lists = not as_typed and all(listed(cell) is not None for cell in files[0])
+        labels |= split_all([cell for cell in labels if lists or cell.startswith(LISTED)], None)
+        for cell, own in labels.items():
+            if len(own) != 1:
+                raise BadLabel(cell, f"has {len(own)} labels, not one. Mend it, or add --recipe.task multi-label")
+        self._classes = number_classes(counts_by_file(files, labels), merge)
+        self.outputs = self._classes.names[: self._classes.trained]
+        self.codes = {cell: self._classes.numbers[label] for cell, (label,) in labels.items()}
+
+    def strata(self, codes: np.ndarray) -> np.ndarray:
+        return codes
+
+    def fit(self, codes: np.ndarray, weights: Weights) -> None:
+        counts = np.maximum(np.bincount(codes, minlength=len(self.outputs)), 1)
+        self._weights = class_weights(weights, self._classes, counts.mean() / counts)
+
+    def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
+        known = codes < len(self.outputs)
+        confidence, predicted = logits.detach().softmax(1).max(1)
+        weights = self._weights.to(logits.device) if training and self._weights is not None else None
+        total = F.cross_entropy(logits, codes.where(known, -100), weights, reduction="sum")
+        scores: dict[str, Any] = {
+            "loss": Mean(total, known.sum() if weights is None else weights[codes].sum()),
+            "accuracy": Mean((predicted == codes).sum(), len(codes)),
+        }
+        return scores if training else scores | {"predicted": Gather(predicted), "confidence": Gather(confidence)}
+
+    def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Callable[[int], str]) -> dict[str, Any]:
+        names, predicted, confidence = self._classes.names, metrics["predicted"].numpy(), metrics["confidence"].numpy()
+        counts = (np.bincount(ids, minlength=len(names)) for ids in (codes, predicted, codes[codes == predicted]))
+        wrong = np.flatnonzero(codes != predicted)
+        confusions = Counter(zip(codes[wrong], predicted[wrong], strict=True))
+        return by_label(names, *counts) | {
+            "Commonest confusions": [
+                {"label": names[label], "predicted": names[guess], "examples": count}
+                for (label, guess), count in confusions.most_common(ROWS_SHOWN)
+            ],
+            "Most confident mistakes": [
+                {
+                    "text": text(index),
+                    "label": names[codes[index]],
+                    "predicted": names[predicted[index]],
+                    "confidence": float(confidence[index]),
+                }
+                for index in wrong[np.argsort(-confidence[wrong], kind="stable")][:ROWS_SHOWN]
+            ],
+        }
+
+    def describe(self, codes: np.ndarray) -> dict[str, Any]:
+        return describe_classes(self._classes, np.bincount(codes))
+
+    def show(self, code: int) -> str:
+        return self._classes.names[code]

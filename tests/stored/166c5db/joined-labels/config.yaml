@@ -1,0 +1,40 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 12
+time_limit: null
+time_budget: null
+batch_size: 5
+micro_batch_size: null
+lr: 0.01
+weight_decay: 0.01
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.06
+ema_decay: null
+log_every: 1
+eval_every: null
+save_every: 10m
+keep_checkpoints: 1
+best_metric: null
+patience: null
+precision: fp32
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: text-classification
+  train: train.csv
+  eval: null
+  eval_fraction: 0.25
+  model: base
+  max_length: null
+  encoding: null
+  header: true
+  text_column: null
+  pair_column: null
+  label_column: null
+  merge_labels: true
