@@ -426,3 +426,8 @@ def test_the_cache_drops_what_was_used_longest_ago_and_never_what_is_in_use(cach
 def test_an_example_cannot_command_the_terminal(capsys):
     say_table("Title", {"example": "a\x1b[2Jb\nc"})
     assert capsys.readouterr().err == "Title\n  example    a\\x1b[2Jb\n             c\n"
+
+
+def test_a_system_column_is_no_prompt(read, caplog):
+    read(*({"system": "Be brief", "prompt": prompt, "response": "A"} for prompt in ("Q", " ")))
+    assert re.search("Dropped 1 row without a prompt.*line 2", caplog.text)

@@ -326,3 +326,10 @@ def test_multi_label_gives_the_same_model_and_thresholds_on_two_processes(encode
     one, two = ({k: v for k, v in exported(tmp_path / name).items() if "key.bias" not in k} for name in ("one", "two"))
     assert_close(two, one)  # but for a bias that has no gradient beyond rounding, which Adam scales up
     assert result_of(tmp_path / "two")["metrics"] == pytest.approx(result_of(tmp_path / "one")["metrics"], rel=1e-4)
+
+
+@pytest.mark.parametrize("cell", ["n/a", "#DIV/0!", "2"])
+def test_one_bad_cell_does_not_hide_a_label_s_column(read, tmp_path, cell):
+    rows = [(text, *(int(label in own) for label in "abc")) for text, own in ROWS]
+    with pytest.raises(UsageError, match="line 8, column 'a': expected 1 or 0"):
+        read(write_csv(tmp_path / "a.csv", [("text", *"abc"), *rows, ("seven", cell, 0, 1)]))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection
 
 from acctrain.files import as_text, structured
@@ -34,5 +35,5 @@ def split_all(cells: Collection[str], separator: str | None) -> dict[str, list[s
 
 def number(cell: str) -> float | None:
     """With a decimal point or a decimal comma."""
-    cell = cell.strip().replace("\u2212", "-")
+    cell = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
     return float(cell.replace(",", ".")) if len(cell) < 100 and _NUMBER.fullmatch(cell) else None

@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import Field, Row, Table, find_field, fold, structured
+from acctrain.files import Field, Row, Table, as_text, find_field, fold, structured
+from acctrain.recipes.tasks.cells import number
 
 Columns = dict[str, Field]
 """From a role, such as "text" or "label", to where it is."""
@@ -47,7 +48,7 @@ BESIDES: dict[str, tuple[tuple[str, ...], Callable[[Any], bool]]] = {
     "context": (("input", "context"), _is_text),
 }
 """What a conversation may have in further columns: their usual names, and what their values are like."""
-_YES, _NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
+_TICKS = {**dict.fromkeys(("true", "yes", "y", "x"), True), **dict.fromkeys(("false", "no", "n", ""), False)}
 
 
 def known_names(usual: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
@@ -66,13 +67,18 @@ class Ticks(Field):
         return Ticks(",".join(field.name for field in fields), parts, tuple((field.name, field) for field in fields))
 
     def value(self, row: Row) -> Any:
-        cells = {name: field.text(row).strip().lower() for name, field in self.labels}
+        cells = {name: field.text(row).strip() for name, field in self.labels}
         for name, cell in cells.items():
-            if cell not in _YES and cell not in _NO:
+            if _tick(cell) is None:
                 raise UsageError(
-                    f"{row.where}, column {name!r}: expected 1 or 0 for this label, but found {cell!r:.40}."
+                    f"{row.where}, column {name!r}: expected 1 or 0, but found {cell!r:.40}. If it is no label, "
+                    "name those that are with --recipe.label_column, joined by commas."
                 )
-        return [name for name, cell in cells.items() if cell in _YES] if any(cells.values()) else None
+        return [name for name, cell in cells.items() if _tick(cell)] if any(cells.values()) else None
+
+
+def _tick(cell: str) -> bool | None:
+    return bool(value) if (value := number(cell)) in (0, 1) else _TICKS.get(cell.lower())
 
 
 def for_classifying(table: Table, given: Given, flag: str = "--recipe.{}_column", *, pairs: bool = False) -> Columns:
@@ -144,8 +150,11 @@ def _find_ticks(table: Table, given: str | int | None, flag: str) -> Ticks | Non
         return None
 
     def is_ticked(column: int) -> bool:
-        cells = {str("" if (value := row.values[column]) is None else value).strip().lower() for row in table.sample}
-        return cells <= _YES | _NO and cells != {""} and fold(table.columns[column]) not in ("", "id", "index")
+        """A few bad cells do not hide a label's column. They get a message when their rows are read."""
+        cells = [as_text(row.values[column]).strip() for row in table.sample]
+        bad = sum(_tick(cell) is None for cell in cells)
+        is_id = fold(table.columns[column]) in ("", "id", "index", "unnamed:0")
+        return not is_id and bad <= max(len(cells) // 20, len(cells) > 3) and bad < sum(map(bool, cells)) / 2
 
     ticked = [Field.of(table, column) for column in range(len(table.columns)) if is_ticked(column)]
     return Ticks.among(ticked) if len(ticked) > 1 and not table.matching(_ELSE["label"]) else None

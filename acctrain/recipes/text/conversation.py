@@ -152,6 +152,7 @@ def _message(item: Any) -> list[Turn]:
     role, thought, weight = _ROLES[speaker], _take(fields, *_THOUGHTS) or "", _take(fields, *_WEIGHTS)
     if speaker in ("function_call", "tool_call"):
         content, calls = None, structured(content)
+    weight = {"0": 0, "1": 1}.get(weight, weight) if isinstance(weight, str) else weight
     if role == "assistant" and weight not in (None, 0, 1):
         raise _Malformed(f"a turn has the weight {weight!r:.20}. Give 1 to score it, or 0 only to show it.")
     if not isinstance(thought, str) or ((calls or thought) and role != "assistant"):

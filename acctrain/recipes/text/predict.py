@@ -36,7 +36,7 @@ from acctrain.recipes.text.labelled import classifier_collator, texts_of, tokeni
 from acctrain.recipes.text.models import context_length, fit_out, load, quietly
 from acctrain.recipes.text.passes import class_logits
 from acctrain.recipes.text.scoring import Scorer
-from acctrain.recipes.text.sequences import escaped, prepared_document
+from acctrain.recipes.text.sequences import escaped, prepared_document, speakers_of
 from acctrain.recipes.text.unused import warn_of_unused
 
 log = logging.getLogger(__name__)
@@ -204,9 +204,7 @@ def _generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_
         conversation = read_conversation(row, columns)
         while conversation.turns and conversation.turns[-1].role == "assistant":  # The answer to be compared with.
             conversation = conversation.before(-1)
-        if not any(
-            turn.says_something for turn in conversation.turns if turn.role != "system" or "system" not in columns
-        ):
+        if not speakers_of(conversation, columns):
             return []
         try:
             text = chat.render(conversation if control_tokens else escaped(conversation, control), prompt=True)

@@ -40,7 +40,7 @@ def encode_chats(
         for row in table.rows():
             notes["rows"] += 1
             conversation = read_conversation(row, columns)
-            speakers = [turn.role for turn in conversation.turns if turn.says_something]
+            speakers = speakers_of(conversation, columns)
             if "assistant" not in speakers or all(speaker == "assistant" for speaker in speakers):
                 notes.add("dropped", f"without a {'prompt' if 'assistant' in speakers else 'response'}", row.where)
                 continue
@@ -78,6 +78,12 @@ def encode_chats(
                 notes.add("truncated", f"to {advice}", where)
             records += own
         yield records
+
+
+def speakers_of(conversation: Conversation, columns: Columns) -> list[str]:
+    """The roles that say something. A system column alone asks nothing."""
+    roles = [turn.role for turn in conversation.turns if turn.says_something]
+    return [role for role in roles if role != "system" or "system" not in columns]
 
 
 def _marks(spans: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> np.ndarray:
