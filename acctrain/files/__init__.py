@@ -1,6 +1,7 @@
 """One reader and one writer for users' files. Values stay as typed, and a doubt is an error, never a guess."""
 
-from acctrain.files.fields import Field, find_field, names_in, structured
+from acctrain.files.fields import Field, find_field, names_in
+from acctrain.files.literals import structured
 from acctrain.files.opening import open_table
 from acctrain.files.rows import MAX_ROW_CHARACTERS, Row, as_text, fold
 from acctrain.files.table import Table

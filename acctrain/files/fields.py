@@ -1,25 +1,22 @@
 """What a flag such as `--recipe.text_column` names: a column, a path into one, or a template of several."""
 
-import ast
-import json
 import re
 import string
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from acctrain.errors import UsageError, silenced
+from acctrain.files.literals import structured
 from acctrain.files.rows import Row, fold
 from acctrain.files.table import Table
-
-_MOST_LITERAL_CHARACTERS = 1_000_000  # Python's parser needs hundreds of bytes for each
 
 
 class Reference(NamedTuple):
     column: int
     path: tuple[str, ...] = ()
+    name: str = ""  # as a template has it
 
     def follow(self, row: Row) -> Any:
         """None where the path leads nowhere."""
@@ -51,6 +48,10 @@ class Field:
         return {part.column for part in self.parts if isinstance(part, Reference)}
 
     @property
+    def places(self) -> set[tuple[int, tuple[str, ...]]]:
+        return {(part.column, part.path) for part in self.parts if isinstance(part, Reference)}
+
+    @property
     def is_template(self) -> bool:
         return len(self.parts) > 1
 
@@ -58,7 +59,7 @@ class Field:
     def key(self) -> Any:
         """For digests. That of a whole column is its index."""
         first = self.parts[0]
-        return first.column if isinstance(first, Reference) and self.parts == ((first.column, ()),) else self.parts
+        return first.column if isinstance(first, Reference) and self.parts == (Reference(first.column),) else self.parts
 
     def value(self, row: Row) -> Any:
         first = self.parts[0]
@@ -66,7 +67,11 @@ class Field:
 
     def text(self, row: Row) -> str:
         """A template whose every value is blank is blank."""
-        values = {part: row.spell(part.follow(row), self.name) for part in self.parts if isinstance(part, Reference)}
+        values = {
+            part: row.spell(part.follow(row), part.name or self.name)
+            for part in self.parts
+            if isinstance(part, Reference)
+        }
         if self.is_template and not any(map(str.strip, values.values())):
             return ""
         return "".join(part if isinstance(part, str) else values[part] for part in self.parts)
@@ -84,7 +89,7 @@ def find_field(
     parts: list[Reference | str] = []
     for literal, name in _parse(given, flag):
         parts += [literal.replace("\\n", "\n").replace("\\t", "\t")] if literal else []
-        parts += [_reference(table, name, flag)] if name else []
+        parts += [_reference(table, name, flag)._replace(name=name)] if name else []
     return Field(given, tuple(parts))
 
 
@@ -92,23 +97,6 @@ def names_in(given: str) -> list[str]:
     """The columns that `given` may name."""
     names = [given, *re.findall(r"\{([^{}]+)\}", given)]
     return [*dict.fromkeys(names + [re.split(r"[.\[]", name)[0] for name in names])]
-
-
-def structured(value: Any) -> Any:
-    """A list or an object that a cell spells, as JSON or as pandas writes it. Any other value stays as it is."""
-    if not (isinstance(value, str) and (text := value.strip())[:1] in ("[", "{")):
-        return value
-    with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
-    if len(text) <= _MOST_LITERAL_CHARACTERS:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # A NumPy array is printed without commas. Between texts, Python would join them in silence.
-            if re.fullmatch(r"\[(?:'[^'\\]*'\s+)+'[^'\\]*'\]", text):
-                return re.findall(r"'([^']*)'", text)
-            parsed = ast.literal_eval(text.replace("}\n {", "}, {").replace("}\r\n {", "}, {"))
-            return json.loads(json.dumps(parsed))  # data alone: no bytes or sets
-    return value
 
 
 def _parse(template: str, flag: str) -> list[tuple[str, str | None]]:

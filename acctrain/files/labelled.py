@@ -9,12 +9,13 @@ from typing import Any
 from acctrain.files.rows import MAX_ROW_CHARACTERS, Blank, Options, Part
 from acctrain.files.text import open_text, read_head, read_lines
 
+_UNLABELLED = ("unsup", "unlabeled", "unlabelled")
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 
 
 def is_fasttext(path: Path, options: Options) -> bool:
     lines = [line for line in read_head(path, options).splitlines()[:50] if line.strip()]
-    return 2 * sum(bool(_LABEL.search(line)) for line in lines) > len(lines)
+    return bool(_LABEL.search(lines[0])) and 2 * sum(bool(_LABEL.search(line)) for line in lines) > len(lines)
 
 
 def read_fasttext(path: Path, options: Options) -> Part:
@@ -25,17 +26,19 @@ def read_fasttext(path: Path, options: Options) -> Part:
     return Part(str(path), "line", ["text", "label"], records)
 
 
-def find_documents(folder: Path) -> list[Path]:
-    """The text files in and under a folder. Those of some well-known corpora have no suffix."""
+def list_files(folder: Path) -> list[Path]:
+    """Those in and under a folder, but for hidden ones and notes about the data."""
     names = sorted(map(Path, glob.glob("**/*", root_dir=folder, recursive=True)))
     return [
         folder / name
         for name in names
-        if name.suffix.lower() in (".txt", ".md", "")
-        and not name.name.lower().startswith(("readme", "license"))
-        and name.parts[0] != "__MACOSX"
-        and (folder / name).is_file()
+        if name.stem.lower() not in ("readme", "license") and name.parts[0] != "__MACOSX" and (folder / name).is_file()
     ]
+
+
+def is_document(path: Path) -> bool:
+    """Those of some well-known corpora have no suffix, or a number or a hash in its place."""
+    return bool(re.fullmatch(r"(\.(txt|text|md|eml|\d+|[0-9a-f]{16,}))?", path.suffix.lower()))
 
 
 def read_documents(folder: Path, files: list[Path], options: Options) -> Part:
@@ -46,6 +49,7 @@ def read_documents(folder: Path, files: list[Path], options: Options) -> Part:
             name = path.relative_to(folder)
             with open_text(path, options) as file:
                 text = file.read(MAX_ROW_CHARACTERS + 1).strip()
-            yield number, [str(name), text, name.parts[0] if len(name.parts) > 1 else None]
+            has_label = len(name.parts) > 1 and name.parts[0].lower() not in _UNLABELLED
+            yield number, [str(name), text, name.parts[0] if has_label else None]
 
     return Part(str(folder), "file", ["file", "text", "label"], records, documents=True)

@@ -2,20 +2,24 @@
 
 import difflib
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Collection
+from itertools import filterfalse
 from pathlib import Path
 
 from acctrain.errors import UsageError, silenced
 from acctrain.files.arrow import HELD_OUT, read_hub_dataset, read_parquet, read_saved_dataset
 from acctrain.files.delimited import read_delimited, read_text_or_delimited
 from acctrain.files.json_records import read_json
-from acctrain.files.labelled import find_documents, is_fasttext, read_documents, read_fasttext
+from acctrain.files.labelled import is_document, is_fasttext, list_files, read_documents, read_fasttext
 from acctrain.files.rows import Options, Part, fold
 from acctrain.files.table import Table
 from acctrain.files.text import read_plain
 from acctrain.files.workbook import read_workbook
+
+log = logging.getLogger(__name__)
 
 TEXT_READERS: dict[str, Callable[[Path, Options], Part]] = {
     ".csv": read_delimited,
@@ -97,15 +101,23 @@ def _read_file(path: Path, options: Options) -> Part:
 
 
 def _documents(folder: Path, options: Options, *, by_class: bool) -> list[Path]:
-    files = find_documents(folder) if folder.is_dir() else []
+    """Nothing for a folder that holds tables."""
+    everything = list_files(folder) if folder.is_dir() else []
+    files, others = [*filter(is_document, everything)], [*filterfalse(is_document, everything)]
     nested = [file for file in files if file.parent != folder]
+    if any(_suffix(file) in READERS for file in others if file.parent != folder or not nested):
+        return []
     if by_class and len({file.relative_to(folder).parts[0] for file in nested}) < 2:
         return []
     first = next((file for file in nested or files if file.stat().st_size), None)
     with silenced(__package__):
-        if first is None or options.count_known(_read_file(first, options).columns) > 1:  # these are tables
+        if first is None or (
+            _suffix(first) in ("", ".txt") and options.count_known(_read_file(first, options).columns) > 1
+        ):
             return []
-    _refuse_mixed_splits(folder, [file.relative_to(folder).parent for file in nested])
+    _refuse_mixed_splits(folder, [Path(file.relative_to(folder).parts[0]) for file in nested])
+    if others:
+        log.warning("%s: left out %d files that are no text files, such as %s.", folder, len(others), others[0].name)
     return files
 
 
@@ -144,7 +156,8 @@ def _refuse_mixed_splits(folder: Path, names: list[Path]) -> None:
     training = [name for name in names if "train" in words[name]]
     held_out = [name for name in names if words[name].intersection(HELD_OUT) and name not in training]
     if training and held_out:
+        part = folder / training[0] if (folder / training[0]).is_dir() else folder / training[0].parent / "train*"
         raise UsageError(
             f"{folder} holds both training and held-out data ({training[0]}, {held_out[0]}). "
-            f"Name one file or subfolder, or give a pattern such as '{folder / training[0].parent}/train*'."
+            f"Name one file, a subfolder or a pattern, such as '{part}'."
         )

@@ -36,7 +36,7 @@ class CausalLM(TextRecipe):
     messages_column: str | int | None = None
     """The column with lists of messages: a name, a position from 1, or a path such as data.turns."""
     prompt_column: str | int | None = None
-    """The column with the prompt, which is not scored, or a template of several, such as '{title}: {body}'."""
+    """The column with the prompt, or a template of several, such as '{title}: {body}'."""
     response_column: str | int | None = None
     """The column with the response."""
     text_column: str | int | None = None
@@ -118,13 +118,16 @@ class CausalLM(TextRecipe):
             else:
                 model.save_pretrained(path, save_embedding_layers=False)
                 (path / "README.md").unlink(missing_ok=True)  # peft's blank form, in the model card's place.
-        self._export_tokenizer(path, {"control_tokens": self.control_tokens})
+        self._export_tokenizer(path, {"control_tokens": self.control_tokens, "left_out": self._left_out()})
 
     def _shown_example(self) -> str:
         """The first row's: several examples, where its conversation is split."""
         starts = np.flatnonzero(~self._train.tokens.follows[self._train.rows])
         count = starts[1] if len(starts) > 1 else len(self._train)
         return "\n\n".join(show_scored(self._train[index], self._tokenizer) for index in range(count))
+
+    def _left_out(self) -> list[str]:
+        return [role for role in BESIDES if getattr(self, f"{role}_column") is not None and role not in self._columns]
 
     def _reading_options(self) -> list[Any]:
         return [self.control_tokens]

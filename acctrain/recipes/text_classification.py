@@ -18,13 +18,13 @@ from transformers import AutoModelForSequenceClassification
 from acctrain import TrainConfig, UsageError
 from acctrain.errors import silenced
 from acctrain.files import Table
-from acctrain.recipes.tasks.cells import LISTED
+from acctrain.recipes.tasks.cells import LISTED, BadLabel
 from acctrain.recipes.tasks.choice import choose
 from acctrain.recipes.tasks.classes import Merge
 from acctrain.recipes.tasks.multi_label import MultiLabel
 from acctrain.recipes.tasks.regression import Regression
 from acctrain.recipes.tasks.single_label import SingleLabel
-from acctrain.recipes.tasks.task import BadLabel, Task, Weights
+from acctrain.recipes.tasks.task import Task, Weights
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.cache import Notes, Record
@@ -59,8 +59,8 @@ class TextClassification(TextRecipe):
     """auto, single-label, multi-label or regression. auto is single-label unless the labels are clearly not."""
     label_separator: str | None = None
     """What joins several labels in one cell, such as a comma."""
-    class_weights: Weights = False
-    """For lopsided data: balanced gives rare classes more weight in the loss. Or give weights, as in {spam: 5}."""
+    class_weights: Weights | None = None
+    """For lopsided data: balanced, false, or weights such as {spam: 5}. Only multi-label is balanced by default."""
 
     _TASK = "text-classification"
     _KNOWN_COLUMNS = known_names(CLASSIFYING)
@@ -177,7 +177,8 @@ class TextClassification(TextRecipe):
         self._task.thresholds = _TUNED[model][1]
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
-        return super()._open(source, split, labelled=True, documents=None)
+        labelled = self.header and not self._first_reading
+        return super()._open(source, split, labelled=labelled, documents=None if labelled else False)
 
     def _find_columns(self, table: Table) -> Columns:
         return for_classifying(table, {"text": self.text_column, "pair": self.pair_column, "label": self.label_column})
@@ -206,7 +207,7 @@ class TextClassification(TextRecipe):
 
     def _make_task(self, counts: list[Counter[str]]) -> Task:
         asked = "single-label" if self._first_reading else self.task
-        name, self._separator = choose(counts[0], asked, self.label_separator)
+        name, self._separator = choose(counts[0], asked, self.label_separator, self._columns["label"])
         if name == "multi-label":
             return MultiLabel(counts, self.merge_labels, self._separator)
         if name == "regression":
@@ -225,7 +226,8 @@ class TextClassification(TextRecipe):
                 log.info("%d training rows are held out to choose each label's threshold.", len(self._tuning))
             else:
                 log.info("No rows are held out to choose thresholds, so a label applies from a score of 0.5.")
-        self._task.fit(self._train.labels, self.class_weights)
+        weights = isinstance(self._task, MultiLabel) if self.class_weights is None else self.class_weights
+        self._task.fit(self._train.labels, weights)
         return [self._task.name, self._separator, self._task.outputs]
 
     def _collator(self) -> Collator:

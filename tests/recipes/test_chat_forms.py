@@ -11,6 +11,7 @@ import torch
 from harness import ROOT, assert_close, exported
 from safetensors.torch import load_file
 from test_causal_lm import SUMS, chat, stock_loss
+from test_chat_templates import FOLDER
 from tiny_models import CHAT_TEMPLATE, save_decoder, write_jsonl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, GenerationMixin, PreTrainedTokenizerFast
@@ -89,6 +90,9 @@ FORMS = {
         "context": "this",
         "response": "done",
     },
+    "pandas' gaps": {"messages": repr([message | {"weight": float("nan")} for message in MESSAGES])},
+    "developer": {"messages": [{"role": "developer", "content": "Be brief"}, *MESSAGES[1:]]},
+    "a repeated prompt": {"prompt": "hi", "messages": MESSAGES},
     "sides": {"prompt": MESSAGES[:4], "completion": MESSAGES[4:]},
     "sides in cells": {"prompt": repr(MESSAGES[:4]), "completion": json.dumps(MESSAGES[4:])},
     "a whole response": {"prompt": MESSAGES[:4], "completion": MESSAGES},
@@ -131,6 +135,13 @@ def test_each_form_gives_the_same_example_and_no_warning(read, caplog, form):
             {},
             "u:Q\na:no\nu:R\na:[[A]]",
         ),
+        ({"prompt": "Q", "response": json.dumps(chat("a"))}, {}, f"u:Q\na:[[{json.dumps(chat('a'))}]]"),
+        ({"prompt": "hi", "response": MESSAGES[:3]}, {}, "s:Be brief\nu:hi\na:[[ho]]"),
+        (
+            {"question": "Q", "a": "{'text': array(['A', 'B'], dtype=object)}"},
+            {"response_column": "a.text.1"},
+            "u:Q\na:[[B]]",
+        ),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, {"response_column": "chosen"}, "u:Q\na:[[A]]"),
     ],
 )
@@ -155,6 +166,7 @@ CALLS = {
         "tools": [{"type": "function", "function": SCHEMA}],
     },
     "an object": {"messages": [*chat("Q"), calling({"x": "y"}), *RESULT], "tools": json.dumps([SCHEMA])},
+    "Parquet's nulls": {"messages": [*chat("Q"), calling({"x": "y", "other": None}), *RESULT], "tools": [SCHEMA]},
     "encoded twice": {"messages": [*chat("Q"), calling(json.dumps('{"x": "y"}')), *RESULT], "tools": [SCHEMA]},
     "functions": {
         "messages": [
@@ -429,5 +441,61 @@ def test_an_example_cannot_command_the_terminal(capsys):
 
 
 def test_a_system_column_is_no_prompt(read, caplog):
-    read(*({"system": "Be brief", "prompt": prompt, "response": "A"} for prompt in ("Q", " ")))
+    read(*({"system": "Be brief", "history": [["a", "b"]], "prompt": prompt, "response": "A"} for prompt in ("Q", " ")))
     assert re.search("Dropped 1 row without a prompt.*line 2", caplog.text)
+
+
+def test_hermes_tools_and_results_are_not_doubled(read, caplog):
+    turns = [
+        ("system", f"<tools>{json.dumps(SCHEMA | {'parameters': {}})}</tools>"),
+        ("human", "Q"),
+        ("gpt", "<tool_call>f</tool_call>"),
+        ("tool", "<tool_response>\nR\n</tool_response>"),
+        ("gpt", "A"),
+    ]
+    template = CALLING.replace("m.content +", "('<tool_response>' + m.content if m.role == 'tool' else m.content) +")
+    row = {"conversations": [{"from": role, "value": text} for role, text in turns], "tools": [SCHEMA]}
+    assert (
+        shown(read(row, chat_template=template))
+        == f"s:{turns[0][1]}\nu:Q\na:[[{turns[2][1]}]] t:<tool_response>R\na:[[A]]"
+    )
+
+
+def test_an_answer_that_mentions_the_end_of_a_thought_is_not_made_into_one(read, caplog):
+    rows = [{"prompt": "Q", "response": answer} for answer in ("A", 'Use split("</think>") here.')]
+    assert len(read(*rows, chat_template=str(FOLDER / "qwen3.jinja"))._train) == 1
+    assert re.search("Dropped 1 row whose answer the chat template alters.*line 2", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("row", "fields", "warning"),
+    [
+        ({"instruction": "Do", "input": "it", "output": "ok", "text": "### Task: Do it ### Response: ok"}, {}, None),
+        ({"prompt": "Q", "chosen": "A", "rejected": "a worse answer here"}, {"response_column": "chosen"}, None),
+        ({"question": "Q", "context": "C", "answer": "A"}, {"context_column": "none"}, None),
+        ({"question": "Q", "Complex_CoT": "let me think", "answer": "A"}, {}, "response_column '<think>"),
+        ({"messages": chat("Q", "A"), "image": "1.jpg"}, {}, "'image' is not shown.*text alone"),
+        ({"prompt": "Q", "completion": "A", "label": False}, {}, "label is false"),
+    ],
+)
+def test_the_advice_on_an_unused_column_suits_it(read, caplog, row, fields, warning):
+    read(row, **fields)
+    assert re.search(warning, caplog.text) if warning else not caplog.text
+
+
+def test_an_input_column_that_fills_late_or_only_in_evaluation_is_named(read, tmp_path, caplog):
+    row = {"prompt": "Q", "response": "A"}
+    held_out = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "R", "response": "B", "title": "T", "subject": "S"}])
+    read(*[row] * 600, row | {"title": "T"}, eval=held_out)
+    assert re.findall(r"(\w+).jsonl: the column ('\w+')", caplog.text) == [("train", "'title'"), ("eval", "'subject'")]
+
+
+def test_predict_leaves_out_what_training_did_and_names_what_it_misses(read, tmp_path, monkeypatch, capsys):
+    recipe = read(FORMS["Alpaca"], system_column="none")
+    recipe.export(recipe.build_model(), tmp_path / "model")
+    prompts = []
+    monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids) or input_ids)
+    source = write_jsonl(tmp_path / "new.jsonl", [{"system": "Be brief", "instruction": "Do"}])
+    assert main(["predict", str(tmp_path / "model"), source]) == 0
+    assert recipe._tokenizer.decode(prompts[0][0]) == "<start>user\nDo<end>\n<start>assistant\n"
+    assert "trained with a context column" in capsys.readouterr().err

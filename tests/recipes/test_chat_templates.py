@@ -170,3 +170,11 @@ def test_an_answer_that_repeats_the_question_or_the_template_s_words_is_found_in
         for conversation in (Conversation(turns), CONVERSATIONS["turns"].before(4))
     )
     assert ours == [plain[0].replace("ANSWER1", texts[1]), plain[1].replace("ANSWER2", texts[3])]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "deepseek_r1_distill", "qwen3"])
+def test_a_thought_in_the_content_is_the_same_as_one_beside_it(name):
+    scorer = Scorer(chat := chat_of(name))
+    assert scorer.examples(chat.adapted(CONVERSATIONS["inline thoughts"]).before(2)) == scorer.examples(
+        CONVERSATIONS["thoughts"].before(2)
+    )

@@ -92,6 +92,7 @@ FORMS = {
     ),
     "pandas": lambda folder: write_csv(folder / "a.csv", [("text", "tags"), *ROWS]),
     "NumPy": lambda folder: write_csv(folder / "a.csv", [("text", "tags"), *((t, np.array(own)) for t, own in ROWS)]),
+    "tuples": lambda folder: write_csv(folder / "a.csv", [("text", "tags"), *((t, tuple(own)) for t, own in ROWS)]),
     "1 and 0": ticked(1, 0),
     "TRUE and FALSE": ticked("TRUE", "FALSE"),
     "crosses": ticked("x", ""),
@@ -186,6 +187,9 @@ def test_spellings_of_one_number_are_named_and_can_be_merged(read, tmp_path, cap
         ([2, 2], {"task": "regression"}, "Every training row has the value 2"),
         ([1, 2], {"task": "regression", "class_weights": True}, "no classes to weigh"),
         ([["a"], ["a", "b"]], {"task": "single-label"}, "line 2: .* has 2 labels"),
+        ([[1, 0, 1], [0, 1, 1], [0, 0, 1], [1, 0]], {}, "line 4: .*not a list of 3 ticks"),
+        ([[0.3, 0.7], [0.5, 0.5]], {}, "line 1: .*not a list of 2 ticks"),
+        ([value / 7 for value in range(30)] + ["NA"] * 9, {}, "line 31: the label 'NA' is not a number"),
         (["a,b", "a|b"], {"task": "multi-label"}, "Say which joins them"),
         (["a", "b"], {"task": "regression", "label_separator": ","}, "label_separator"),
         (["a", "b"], {"class_weights": {"c": 2}}, "class_weights has c: 2.*a, b"),
@@ -333,3 +337,52 @@ def test_one_bad_cell_does_not_hide_a_label_s_column(read, tmp_path, cell):
     rows = [(text, *(int(label in own) for label in "abc")) for text, own in ROWS]
     with pytest.raises(UsageError, match="line 8, column 'a': expected 1 or 0"):
         read(write_csv(tmp_path / "a.csv", [("text", *"abc"), *rows, ("seven", cell, 0, 1)]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["[0]", "[ 1 12]", "[12  0]"], {"0": 2, "1": 1, "12": 2}),
+        (["[0. 1. 1.]", "[1. 0. 0.]", "[]"], {"0": 1, "1": 1, "2": 1}),
+        (["[true, false]", "[true, true]"], {"0": 2, "1": 1}),
+        (["[0]", "[1]", "[0, 1]"], {"0": 2, "1": 2}),
+        (["""["kid's" 'toys']""", "[np.str_('toys')]"], {"kid's": 1, "toys": 2}),
+    ],
+)
+def test_lists_as_numpy_and_others_print_them(read, tmp_path, cells, labels):
+    assert (
+        read(write_csv(tmp_path / "a.csv", [("text", "labels"), *(("x", cell) for cell in cells)])).describe()["labels"]
+        == labels
+    )
+
+
+def test_codes_with_a_point_stay_classes_under_a_name_that_says_so():
+    codes = cells(*(f"{chapter}.{section}" for chapter in range(1, 7) for section in range(1, 6)), times=20)
+    assert [choose(codes, "auto", None, name).task for name in ("category", "score")] == ["single-label", "regression"]
+
+
+def test_folders_and_text_files_of_tables_stay_tables(read, tmp_path):
+    for year in ("2020", "2021"):
+        for folder in ("noted", "bare"):
+            (tmp_path / folder / year).mkdir(parents=True)
+        write_csv(tmp_path / "noted" / year / "part.csv", [("text", "label"), "xa", "yb"])
+        (tmp_path / "noted" / year / "notes").write_text("A note.")
+        (tmp_path / "bare" / year / "part.txt").write_text("x\ta\ny\tb\n")
+    (tmp_path / "headed.txt").write_text("label\ttext\n" + "__label__a\tx\n__label__b\ty\n" * 2)
+    assert read(tmp_path / "noted").describe()["labels"] == {"a": 2, "b": 2}
+    assert read(tmp_path / "bare", header=False, text_column=1, label_column=2).describe()["labels"] == {"a": 2, "b": 2}
+    assert read(tmp_path / "headed.txt").describe()["labels"] == {"__label__a": 2, "__label__b": 2}
+
+
+def test_what_a_folder_of_classes_leaves_out_is_counted(read, tmp_path, caplog):
+    for name in (
+        "a/1.eml",
+        "a/license_question.txt",
+        "b/0002.7c53336b37003a9286aba55d2945844c",
+        "b/x.png",
+        "unsup/3.txt",
+    ):
+        (tmp_path / "train" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "train" / name).write_text("words")
+    assert read(tmp_path / "train").describe()["labels"] == {"a": 2, "b": 1}
+    assert re.search("left out 1 files.*x.png.*Dropped 1 row with a blank label.*unsup", caplog.text, re.DOTALL)

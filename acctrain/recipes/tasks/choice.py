@@ -10,7 +10,10 @@ from acctrain.recipes.tasks.cells import listed, number, split_all
 
 log = logging.getLogger(__name__)
 
-_SEPARATORS, _OFTEN_IN_A_NAME = "#|;,\n", "+/ "
+_SEPARATORS = "#|;,\n"
+_DOUBTFUL_SEPARATORS = "+/ "  # too common within a label's name for `auto` to split at
+_MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
+_NAMES_CLASSES = re.compile(r"categor|class|code|intent|topic|section|type", re.IGNORECASE)
 
 
 class Choice(NamedTuple):
@@ -18,15 +21,15 @@ class Choice(NamedTuple):
     separator: str | None = None
 
 
-def choose(cells: Counter[str], task: str, separator: str | None) -> Choice:
+def choose(cells: Counter[str], task: str, separator: str | None, column: str = "") -> Choice:
     """`cells` counts the training rows by their label cell, as typed."""
     if separator or task == "multi-label":
         return Choice("multi-label", separator or _only_separator(cells))
     if task != "auto":
         return Choice(task)
-    choice, reason = _guess(cells)
+    choice, reason = _guess(cells, column)
     if choice.task != "single-label":
-        log.info("The task is %s, because %s. For another, set --recipe.task.", choice.task, reason)
+        log.info("The task is %s, because %s. To train for another, set --recipe.task.", choice.task, reason)
     elif reason:
         # Classes that are numbered from 0 are too common to warn of.
         numbered = {cell.strip() for cell in cells} == set(map(str, range(len(cells))))
@@ -34,11 +37,11 @@ def choose(cells: Counter[str], task: str, separator: str | None) -> Choice:
     return choice
 
 
-def _guess(cells: Counter[str]) -> tuple[Choice, str]:
+def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
     single = Choice("single-label")
     if 2 * sum(count for cell, count in cells.items() if listed(cell) is not None) > cells.total():
         if any(len(labels) != 1 for labels in split_all(cells, None).values()):
-            return Choice("multi-label"), "rows have any number of labels"
+            return Choice("multi-label"), f"the rows have any number of labels in {column!r}"
         return single, ""
     found = [separator for separator in _SEPARATORS if _joined(cells, separator)]
     decimals = "," in found and _has_decimal_commas(cells)
@@ -49,13 +52,14 @@ def _guess(cells: Counter[str]) -> tuple[Choice, str]:
 
     numbers = {cell: value for cell in cells if (value := number(cell)) is not None}
     distinct = len(set(numbers.values()))
-    if sum(cells[cell] for cell in numbers) >= 0.9 * cells.total() and ("," not in found or decimals):
+    present = sum(count for cell, count in cells.items() if cell.strip().lower() not in _MISSING)
+    if sum(cells[cell] for cell in numbers) >= 0.9 * present and ("," not in found or decimals):
         many = distinct > 20 or (distinct > 4 and distinct >= 0.8 * cells.total())
-        if many and not all(value.is_integer() for value in numbers.values()) and not _are_codes(numbers):
+        if many and not all(value.is_integer() for value in numbers.values()) and not _are_codes(numbers, column):
             return Choice("regression"), f"the labels are {distinct:,} different numbers, with fractions"
         advice = "the labels are numbers. If they are ratings or amounts, and not classes, add --recipe.task regression"
         return single, advice if distinct > 2 else ""
-    found += [separator for separator in _OFTEN_IN_A_NAME if _share_alone(cells, separator) >= 0.9]
+    found += [separator for separator in _DOUBTFUL_SEPARATORS if _share_alone(cells, separator) >= 0.9]
     if not found:
         return single, ""
     return single, (
@@ -96,15 +100,14 @@ def _has_decimal_commas(cells: Counter[str]) -> bool:
     )
 
 
-def _are_codes(numbers: dict[str, float]) -> bool:
-    """Where 1.1 and 1.10 both occur, they are sections or codes."""
-    fractions = [value for value in numbers.values() if not value.is_integer()]
-    return len(set(fractions)) < len(fractions) < 100
+def _are_codes(numbers: dict[str, float], column: str) -> bool:
+    """As where both 1.1 and 1.10 occur, or the column's name says so."""
+    return bool(_NAMES_CLASSES.search(column)) or any(cell.endswith(".1") and f"{cell}0" in numbers for cell in numbers)
 
 
 def _only_separator(cells: Counter[str]) -> str | None:
     found = [separator for separator in _SEPARATORS if _joined(cells, separator)]
-    found = found or [separator for separator in _OFTEN_IN_A_NAME if _share_alone(cells, separator) >= 0.9]
+    found = found or [separator for separator in _DOUBTFUL_SEPARATORS if _share_alone(cells, separator) >= 0.9]
     if len(found) > 1:
         raise UsageError(
             f"The labels hold both {found[0]!r} and {found[1]!r}. Say which joins them, with --recipe.label_separator."

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from acctrain import Gather, Mean, UsageError
-from acctrain.recipes.tasks.cells import number
-from acctrain.recipes.tasks.task import ROWS_SHOWN, BadLabel, Task, Weights
+from acctrain.recipes.tasks.cells import BadLabel, number
+from acctrain.recipes.tasks.task import ROWS_SHOWN, Task, Weights
 
 
 class Regression(Task):

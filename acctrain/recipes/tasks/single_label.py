@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acctrain import Gather, Mean
-from acctrain.recipes.tasks.cells import LISTED, listed, split_all
+from acctrain.recipes.tasks.cells import LISTED, BadLabel, listed, split_all
 from acctrain.recipes.tasks.classes import Merge, number_classes
 from acctrain.recipes.tasks.task import (
     ROWS_SHOWN,
-    BadLabel,
     Task,
     Weights,
     by_label,

@@ -16,13 +16,6 @@ Weights = bool | Literal["balanced"] | dict[str, float]
 ROWS_SHOWN = 20
 
 
-class BadLabel(Exception):
-    """A cell that the task cannot read. Whoever has the file can say where it is."""
-
-    def __init__(self, cell: str, advice: str) -> None:
-        self.cell, self.advice = cell, advice
-
-
 class Task(ABC):
     """An example carries one number, its code, from which the task makes the target."""
 

@@ -73,8 +73,9 @@ class TextRecipe(Recipe):
         columns = [reader._find_columns(table) for (reader, *_), table in zip(sources, tables, strict=True)]
         self._columns = {role: field.name for role, field in columns[0].items()}
         reader._check_columns(columns)
-        if not self._other_eval:
-            warn_of_unused(tables[0], columns[0])
+        named: set[str] = set()
+        for table, found in [*zip(tables, columns, strict=True)][bool(self._other_eval) :]:
+            named |= warn_of_unused(table, found, left_out=self._left_out(), named=named)
         self._load_tokenizer()
         options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
         options += [] if self._first_reading else [_READING, *self._reading_options()]
@@ -221,6 +222,10 @@ class TextRecipe(Recipe):
 
     def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
         raise NotImplementedError
+
+    def _left_out(self) -> list[str]:
+        """The roles whose usual columns the user has turned off."""
+        return []
 
     def _reading_options(self) -> list[Any]:
         """Further fields that the tokens depend on."""

@@ -22,8 +22,9 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 """For a model without a template. It is exported with the tokenizer, so that inference sees the same text."""
-ANOTHER_TEMPLATE = "--recipe.chat_template can replace the template."
+TEMPLATE_ADVICE = "--recipe.chat_template can replace the template."
 
+_WRAPPED = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
 STAND_IN = re.compile(r"Zq[a-z]+\d*qZ")
 
 
@@ -91,6 +92,29 @@ class Chat:
         user, answer = Turn("user", stand_in("user")), Turn("assistant", stand_in("answer"))
         self.style, frame = self._find_style(user, answer)
         self.control = ControlTokens(tokenizer, frame=frame)
+        self._source = str(tokenizer.chat_template)
+        self.has_think_tags, self._has_own_thoughts = "</think>" in self._source, False
+        with suppress(TemplateRefuses):
+            thinking = self.render(Conversation((user, replace(answer, thought=stand_in("thought")))))
+            self._has_own_thoughts = stand_in("thought") in thinking and not self.has_think_tags
+
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """With what a file spells for one family of models in the form that this template knows."""
+
+        def adapt(turn: Turn) -> Turn:
+            if turn.role == "developer" and "developer" not in self._source:
+                return replace(turn, role="system")
+            if (
+                turn.role == "tool"
+                and "<tool_response>" in self._source
+                and (found := _WRAPPED.fullmatch(turn.content))
+            ):
+                return replace(turn, content=found[1].strip())
+            if self._has_own_thoughts and (parts := turn.thought_and_answer)[0]:
+                return replace(turn, thought=parts[0], content=parts[1])
+            return turn
+
+        return replace(conversation, turns=tuple(map(adapt, conversation.turns)))
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
         messages = [self._message(turn) for turn in conversation.turns]
@@ -123,18 +147,18 @@ class Chat:
         if calls:
             plain = self.ending(False)
             closing = last.removesuffix(plain.trailer) if last.endswith(plain.closing + plain.trailer) else last
-            is_closed = not plain.added
+            has_end_token = not plain.added
         else:
             first = self.control.pattern.search(last)
             if first and re.search(r"\w", self._added.sub("", last[first.end() :])):
                 closing = last[: first.end()]  # the rest opens another turn, asked for or not
             else:  # without an end-of-text token that only the last turn has
-                closing = both if self._closes(both := self.shared(last, going_on)) else last
-            is_closed = self._closes(closing)
+                closing = both if self._has_control_token(both := self.shared(last, going_on)) else last
+            has_end_token = self._has_control_token(closing)
         closing = closing.rstrip()
         # Where nothing closes a turn, as with GLM, the model stops by opening the next.
         opening = re.match(rf"\s*(?:{self.control.pattern.pattern})", going_on.removeprefix(closing))
-        added = opening[0] if opening and not is_closed else ""
+        added = opening[0] if opening and not has_end_token else ""
         return Ending(closing + added, last[len(closing) :], added)
 
     def _tails(self, calls: bool) -> tuple[str, str]:
@@ -152,7 +176,7 @@ class Chat:
             going_on = STAND_IN.split(self.render(conversation, prompt=True).rpartition(own)[2])[0]
         return finished.rpartition(own)[2], going_on
 
-    def _closes(self, text: str) -> bool:
+    def _has_control_token(self, text: str) -> bool:
         return bool(self.control.pattern.search(text))
 
     def _find_style(self, user: Turn, answer: Turn) -> tuple[Style, str]:
@@ -168,7 +192,7 @@ class Chat:
             if user.content in frame and answer.content in frame and "'text'" not in frame:
                 break
         else:
-            raise UsageError(f"A question and its answer cannot be rendered: {problem}. {ANOTHER_TEMPLATE}")
+            raise UsageError(f"A question and its answer cannot be rendered: {problem}. {TEMPLATE_ADVICE}")
         call = stand_in_call(0)
         for as_text, as_none in product((False, True), repeat=2):
             self.style = Style(parts, as_text, as_none)

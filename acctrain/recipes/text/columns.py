@@ -29,7 +29,7 @@ GENERATING = {
     "response": ("response", "completion", "answer", "output"),
     "text": ("text", "content", "document"),
 }
-_ELSE = {"text": ("comment_text",), "label": ("score", "similarity", "rating", "tags", "categories", "topics")}
+_ELSE = {"text": ("comment_text",), "label": ("score", "similarity", "rating", "stars", "tags", "categories", "topics")}
 """Names that count only where the table has no usual one."""
 _FORMS = (("messages",), ("prompt", "response"), ("text",))
 
@@ -154,10 +154,11 @@ def _find_ticks(table: Table, given: str | int | None, flag: str) -> Ticks | Non
         cells = [as_text(row.values[column]).strip() for row in table.sample]
         bad = sum(_tick(cell) is None for cell in cells)
         is_id = fold(table.columns[column]) in ("", "id", "index", "unnamed:0")
-        return not is_id and bad <= max(len(cells) // 20, len(cells) > 3) and bad < sum(map(bool, cells)) / 2
+        return not is_id and bad <= max(len(cells) // 20, len(cells) > 3) and bad <= sum(map(bool, cells)) // 2
 
     ticked = [Field.of(table, column) for column in range(len(table.columns)) if is_ticked(column)]
-    return Ticks.among(ticked) if len(ticked) > 1 and not table.matching(_ELSE["label"]) else None
+    filled = sum(any(field.text(row).strip() for row in table.sample) for field in ticked)
+    return Ticks.among(ticked) if filled > 1 and not table.matching(_ELSE["label"]) else None
 
 
 def _find(
@@ -175,8 +176,8 @@ def _find(
         if field is None:
             continue
         for other in found:
-            shared = set(found[other].parts) & set(field.parts)
-            if found[other].parts == field.parts or (role == "label" and any(not isinstance(p, str) for p in shared)):
+            shared = found[other].places & field.places
+            if found[other].parts == field.parts or (role == "label" and shared):
                 raise UsageError(
                     f"{table.name}: the column {field.name!r} cannot be both the {other} and the {role}. "
                     f"Set {flag.format(other)} and {flag.format(role)} to different columns."

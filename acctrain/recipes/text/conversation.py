@@ -1,6 +1,7 @@
 """One type for a conversation, and reading each of the forms that people write one in."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,12 +16,13 @@ _ROLES = {
         "system": "system",
         "developer": "developer",
         "user": "user human prompter",
-        "assistant": "assistant gpt chatgpt bot ai model function_call tool_call",
+        "assistant": "assistant gpt chatgpt bing bard bot ai model function_call tool_call",
         "tool": "tool function observation function_response tool_response ipython",
     }.items()
     for alias in aliases.split()
 }
-_THOUGHTS, _WEIGHTS = ("reasoning_content", "reasoning", "thinking"), ("weight", "train", "loss")
+_THOUGHTS, _WEIGHTS = ("reasoning_content", "reasoning", "thinking"), ("weight", "train", "loss", "loss_mask")
+_INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>|(.*?)^</think>", re.DOTALL | re.MULTILINE)
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
@@ -39,6 +41,14 @@ class Turn:
     calls: tuple[Call, ...] = ()
     scored: bool = True  # it means something for the assistant alone
     extras: dict[str, Any] = field(default_factory=dict)  # what else a template may read, such as a name
+
+    @property
+    def thought_and_answer(self) -> tuple[str, str]:
+        """A thought in the content starts with <think>, or ends with </think> at the start of a line."""
+        found = _INLINE_THOUGHT.match(self.content) if self.role == "assistant" and not self.thought else None
+        if found is None:
+            return self.thought.strip(), self.content.strip()
+        return (found[1] or found[2] or "").strip(), self.content[found.end() :].strip()
 
     @property
     def says_something(self) -> bool:
@@ -66,22 +76,7 @@ def read_conversation(row: Row, columns: Columns) -> Conversation:
 
 def _read(row: Row, columns: Columns) -> Conversation:
     values = {role: field.value(row) for role, field in columns.items()}
-    if "messages" in columns:
-        turns = _turns(values["messages"])
-    else:
-        asked = _side(values["prompt"], "user", row, columns["prompt"].name)
-        context = values.get("context")
-        context = context if isinstance(context, list) else [context]
-        if about := [text for item in context if (text := row.spell(item, "context")).strip()]:
-            asked[-1:] = [
-                replace(last, content="\n\n".join(filter(None, [last.content, *about]))) for last in asked[-1:]
-            ]
-        answered = (
-            _side(values["response"], "assistant", row, columns["response"].name) if "response" in columns else []
-        )
-        if asked and answered[: len(asked)] == asked:  # a response that is the whole conversation again
-            answered = answered[len(asked) :]
-        turns = [*_turns(values.get("history"), pairs=True), *asked, *answered]
+    turns = _turns(values["messages"]) if "messages" in columns else _exchange(row, columns, values)
     if "system" in columns and (system := columns["system"].text(row)).strip():
         if not turns or turns[0].role != "system":
             turns.insert(0, Turn("system", system))
@@ -90,17 +85,45 @@ def _read(row: Row, columns: Columns) -> Conversation:
                 f"it has a system turn, and another text in the column {columns['system'].name!r}. Keep one, or give "
                 "none as the system column."
             )
-    return Conversation(tuple(_linked(turns)), _tools(values.get("tools")))
+    tools = _tools(values.get("tools"))
+    if tools and turns and turns[0].role == "system" and _lists(turns[0].content, tools):
+        tools = None  # as in Hermes' files, the system turn has them already
+    return Conversation(tuple(_linked(turns)), tools)
 
 
-def _side(value: Any, role: str, row: Row, column: str) -> list[Turn]:
-    """A prompt or a response: a text, a message or a list of them. JSON in a text stays text, unless it has roles."""
-    parsed = structured(value)
-    items = parsed if isinstance(parsed, list) else [parsed]
+def _exchange(row: Row, columns: Columns, values: dict[str, Any]) -> list[Turn]:
+    """From a prompt, and perhaps its history, its context and a response."""
+    asked = _spelt_turns(values["prompt"]) or [
+        Turn("user", "" if values["prompt"] == [] else columns["prompt"].text(row))
+    ]
+    answered = _spelt_turns(values.get("response"))
+    if [turn for turn in answered if turn.role != "system" or turn in asked][: len(asked)] == asked:
+        return answered  # the response is the whole conversation
+    if "response" in columns and (
+        not answered or (isinstance(values["response"], str) and answered[0].role != "assistant")
+    ):
+        answered = [Turn("assistant", "" if values["response"] == [] else columns["response"].text(row))]
+    context = values.get("context")
+    texts = [row.spell(item, "context") for item in (context if isinstance(context, list) else [context])]
+    asked[-1] = replace(asked[-1], content="\n\n".join([text for text in (asked[-1].content, *texts) if text.strip()]))
+    history = _turns(values.get("history"), pairs=True) if asked[-1].says_something else []
+    return [*history, *asked, *answered]
+
+
+def _lists(text: str, tools: list[Any]) -> bool:
+    names = [str(tool.get("function", tool).get("name")) for tool in tools]
+    return "parameters" in text and all(f'"{name}"' in text or f"'{name}'" in text for name in names)
+
+
+def _spelt_turns(value: Any) -> list[Turn]:
+    """Those of a prompt or a response that is a message or a list of them. Nothing for a text, even one in JSON."""
+    if isinstance(value, dict) and _is_message(_fields(value)):
+        return _turns([value])
+    items = structured(value)
+    if not isinstance(items, list):
+        return []
     has_roles = all(isinstance(item, dict) and _is_message(_fields(item)) for item in items)
-    if isinstance(value, list) or (has_roles and items and (isinstance(parsed, list) or isinstance(value, dict))):
-        return _turns(items)
-    return [Turn(role, row.spell(value, column))]
+    return _turns(items) if has_roles or isinstance(value, list) else []
 
 
 def _turns(value: Any, *, pairs: bool = False) -> list[Turn]:
@@ -198,6 +221,7 @@ def _call(item: Any) -> Call:
     fields = _fields(item) if isinstance(item, dict) else {}
     function = _fields(fields["function"]) if isinstance(fields.get("function"), dict) else fields
     arguments: Any = _take(function, "arguments", "parameters", "input", "args") or {}
+    arguments = _without_nulls(arguments)  # Parquet gives each object the keys of all the others
     arguments = structured(json.loads(arguments, strict=False) if _is_json_text(arguments) else arguments)
     if not (isinstance(function.get("name"), str) and function["name"] and isinstance(arguments, dict)):
         raise _Malformed(f"a tool call needs a name, and arguments that are a JSON object, but found {item!r:.150}.")
@@ -229,7 +253,7 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return value
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _linked(turns: list[Turn]) -> Iterator[Turn]:

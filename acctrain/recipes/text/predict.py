@@ -75,7 +75,7 @@ def predict(
     known += [
         name for field in (*task["columns"].values(), *given.values()) for name in names_in(field) if not name.isdigit()
     ]
-    forms = {"labelled": classifying, "documents": task.get("documents", False)}
+    forms = {"labelled": classifying and header and "reading" in task, "documents": task.get("documents", False)}
     table = open_table(source, encoding=encoding, header=header, split="test", known=known, flag_prefix="--", **forms)
     if output is not None and output.exists() and any(map(output.samefile, table.files)):
         raise UsageError(f"{output} is the input. Give --output another name.")
@@ -112,6 +112,7 @@ def _find_columns(table: Table, task: dict[str, Any], given: dict[str, str]) -> 
     }
     if not classifying and not (given | as_trained).keys() & {"prompt"}:  # they go with the form that was trained on
         as_trained = {role: name for role, name in as_trained.items() if role not in ("context", "history")}
+    as_trained |= dict.fromkeys(task.get("left_out", ()), "none")
     names = {role: given.get(role, as_trained.get(role)) for role in roles}
     if classifying:
         columns = for_classifying(table, names, _FLAG, pairs="pair" in roles)
@@ -124,14 +125,17 @@ def _find_columns(table: Table, task: dict[str, Any], given: dict[str, str]) -> 
             log.warning(
                 "The model was trained on the %s %r, and gets the column %r alone.", role, name, columns[role].name
             )
-    if "system" in trained and "system" not in columns and "prompt" in columns:
-        log.warning("The model was trained with a system prompt, and %s has none. See --system-column.", table.name)
+    for role in ("system", "context", "tools") if "prompt" in columns else ("tools",):
+        if role in trained and role not in columns and role not in given:
+            log.warning(
+                "The model was trained with a %s column, and %s has none. See %s.", role, table.name, _FLAG.format(role)
+            )
     answers = {
         role: Field.of(table, table.find_named(name, ""))
         for role in ("response", "label")
         if table.has(name := trained.get(role, ""))
     }
-    warn_of_unused(table, columns | answers, _FLAG, known=True)
+    warn_of_unused(table, columns | answers, _FLAG, left_out=task.get("left_out", ()), known=True)
     return columns
 
 
@@ -201,10 +205,10 @@ def _generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_
         if chat is None:
             text, _ = prepared_document(columns["text"].text(row), control, control_tokens)
             return control.encode([text], add_special_tokens=True)[0][0] if text.strip() else []
-        conversation = read_conversation(row, columns)
+        conversation = chat.adapted(read_conversation(row, columns))
         while conversation.turns and conversation.turns[-1].role == "assistant":  # The answer to be compared with.
             conversation = conversation.before(-1)
-        if not speakers_of(conversation, columns):
+        if not speakers_of(conversation):
             return []
         try:
             text = chat.render(conversation if control_tokens else escaped(conversation, control), prompt=True)

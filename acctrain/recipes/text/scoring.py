@@ -17,9 +17,6 @@ from typing import Any, NamedTuple
 from acctrain.recipes.text.chat import STAND_IN, Chat, TemplateRefuses, stand_in, stand_in_call, stand_in_tools
 from acctrain.recipes.text.conversation import Conversation, Turn
 
-_THINK = "<think>\n"
-_INLINE_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
-
 
 class Unverified(Exception):
     """What the template made of this conversation's own texts is not what it should be."""
@@ -54,7 +51,6 @@ class Scorer:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self._frame = lru_cache(4096)(self._find_frame)
-        self._knows_thoughts = "</think>" in str(chat.tokenizer.chat_template)
 
     def examples(self, conversation: Conversation) -> tuple[list[Exchanges], set[str]]:
         """The examples in the conversation's order, and what there is to say about them."""
@@ -95,23 +91,24 @@ class Scorer:
         prompt, finished = self.chat.render(conversation.before(-1), prompt=True), self.chat.render(conversation)
         if not prompt.endswith(frame.header + frame.prefill):
             raise Unverified
-        opened = prompt[: len(prompt) - len(frame.prefill)]
+        bare = prompt.removesuffix(frame.prefill)
         if finished.startswith(prompt) and not frame.prefill.isspace():
-            opened = prompt
-        thought, answer = _thought_and_answer(turn)
-        start = len(opened) if finished.startswith(opened) else _after_header(finished, frame.header, answer)
+            bare = prompt
+        thought, answer = turn.thought_and_answer
+        start = len(bare) if finished.startswith(bare) else _after_header(finished, frame.header, answer)
         completion = self._closed(finished[start:], turn)
-        is_open = prompt.rstrip().endswith("<think>")
-        if thought and _squeezed(thought) not in _squeezed(completion):
-            # DeepSeek's templates take the thought out of every finished turn, and the model still has to write one.
-            if self._knows_thoughts and "</think>" not in prompt[-len(frame.header + frame.prefill) :] + completion:
-                return (
-                    prompt if is_open else opened
-                ), f"{'' if is_open else _THINK}{thought}\n</think>\n\n{completion}"
+        if thought and _squeezed(thought) in _squeezed(completion):
+            return bare, completion
+
+        # DeepSeek's templates take the thought out of every finished turn, and the model still has to write one.
+        if thought and self.chat.has_think_tags and "</think>" not in frame.header + frame.prefill + completion:
+            written = f"{thought}\n</think>\n\n{completion.lstrip()}"
+            return (prompt, written) if prompt.rstrip().endswith("<think>") else (bare, f"<think>\n{written}")
+        if thought:
             remarks.add("whose thoughts the chat template leaves out")
-        is_closed = len(re.findall(r"<[^<>]+>", frame.prefill)) > 1 or frame.prefill.startswith("</")
-        has_own_thought = bool(thought) and _squeezed(thought) in _squeezed(completion)
-        return (prompt if is_closed and not has_own_thought else opened), completion
+        # A prompt may write an empty thought for the model. One that only opens a thought does not fit a plain answer.
+        skips_thinking = len(re.findall(r"<[^<>]+>", frame.prefill)) > 1 or frame.prefill.startswith("</")
+        return (prompt if skips_thinking else bare), completion
 
     def _closed(self, completion: str, turn: Turn) -> str:
         """Up to the token that the model stops with."""
@@ -120,7 +117,9 @@ class Scorer:
 
     def _verify(self, earlier: tuple[Turn, ...], turn: Turn, completion: str, frame: _Frame) -> None:
         """All that the assistant says has to be scored, and nothing that anybody else does."""
-        rest, (thought, answer) = _squeezed(completion), _thought_and_answer(turn)
+        rest, (thought, answer) = _squeezed(completion), turn.thought_and_answer
+        if "</think>" in answer and answer not in completion:  # the template took a mention of it for a thought's end
+            raise Unverified
         called = [text for call in turn.calls for text in (call.name, *_texts(call.arguments))]
         for text in (answer, *called):
             if not any(_squeezed(spelling) in rest for spelling in _spellings(text)):
@@ -168,12 +167,12 @@ class Scorer:
                 if shape.role in ("system", "developer"):
                     unseen.append(f"{shape.role} turn")
                 elif number >= since:
-                    raise TemplateRefuses(f"the chat template leaves out a {shape.role} turn, which an answer is to")
+                    raise TemplateRefuses(f"the chat template leaves out the {shape.role} turn before an answer")
         return _Frame(header, asked[len(header) :], self._closed(own, turn), tuple(unseen))
 
 
 def _shape(turn: Turn) -> _Shape:
-    thought, answer = _thought_and_answer(turn)
+    thought, answer = turn.thought_and_answer
     return _Shape(turn.role, bool(answer), "apart" if turn.thought else "inline" if thought else "", len(turn.calls))
 
 
@@ -192,12 +191,6 @@ def _twins(shapes: tuple[_Shape, ...]) -> Iterator[Turn]:
             call = waiting.pop(0)
             turn = replace(turn, extras={"tool_call_id": call.id, "name": call.name})
         yield turn
-
-
-def _thought_and_answer(turn: Turn) -> tuple[str, str]:
-    found = _INLINE_THOUGHT.fullmatch(turn.content) if turn.role == "assistant" and "</think>" in turn.content else None
-    thought, answer = found.groups() if found and not turn.thought else (turn.thought, turn.content)
-    return thought.strip(), answer.strip()
 
 
 def _after_header(finished: str, header: str, answer: str) -> int:

@@ -12,7 +12,7 @@ from acctrain import UsageError
 from acctrain.files import Table
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.cache import Notes, Record, digest_of, in_chunks
-from acctrain.recipes.text.chat import ANOTHER_TEMPLATE, Chat, TemplateRefuses
+from acctrain.recipes.text.chat import TEMPLATE_ADVICE, Chat, TemplateRefuses
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.control import ControlTokens
 from acctrain.recipes.text.conversation import Conversation, Turn, read_conversation
@@ -39,8 +39,8 @@ def encode_chats(
     def usable() -> Iterator[tuple[list[Exchanges], Conversation, str]]:
         for row in table.rows():
             notes["rows"] += 1
-            conversation = read_conversation(row, columns)
-            speakers = speakers_of(conversation, columns)
+            conversation = chat.adapted(read_conversation(row, columns))
+            speakers = speakers_of(conversation)
             if "assistant" not in speakers or all(speaker == "assistant" for speaker in speakers):
                 notes.add("dropped", f"without a {'prompt' if 'assistant' in speakers else 'response'}", row.where)
                 continue
@@ -48,7 +48,7 @@ def encode_chats(
             try:
                 examples, remarks = scorer.examples(safe)
             except TemplateRefuses as error:
-                raise UsageError(f"{row.where}: {error}. {ANOTHER_TEMPLATE}") from None
+                raise UsageError(f"{row.where}: {error}. {TEMPLATE_ADVICE}") from None
             except Unverified:
                 notes.add("dropped", "whose answer the chat template alters, or mixes with other turns", row.where)
                 continue
@@ -80,10 +80,11 @@ def encode_chats(
         yield records
 
 
-def speakers_of(conversation: Conversation, columns: Columns) -> list[str]:
-    """The roles that say something. A system column alone asks nothing."""
+def speakers_of(conversation: Conversation) -> list[str]:
+    """The roles that say something. A system turn does not make up for a blank question."""
     roles = [turn.role for turn in conversation.turns if turn.says_something]
-    return [role for role in roles if role != "system" or "system" not in columns]
+    is_blank = "user" not in roles and any(turn.role == "user" for turn in conversation.turns)
+    return [role for role in roles if role == "assistant" or not is_blank]
 
 
 def _marks(spans: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> np.ndarray:
