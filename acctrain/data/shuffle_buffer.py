@@ -113,11 +113,12 @@ class _Inputs:
         source, state = self._shuffle.ex_iterable, self._shuffle._state_dict
         sizes: list[list[int]] = []  # of the items so far, as runs of [size, times]
         if state and state["rewind"]:
-            sizes = copy.deepcopy(state["rewind"]["sizes"])
-            source.load_state_dict(state["rewind"]["source"])
+            sizes, source_state = copy.deepcopy(state["rewind"])
+            source.load_state_dict(source_state)
 
-        def place() -> dict[str, Any]:
-            return {"sizes": copy.deepcopy(sizes), "source": source.state_dict() if state else None}
+        def place() -> tuple[Any, Any]:
+            """A tuple, since datasets 4 merges a loaded dict or list into the one that is there."""
+            return copy.deepcopy(sizes), source.state_dict() if state else None
 
         mark = rows = 0
         self._marks[mark], items = place(), self._read()
