@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from acctrain.recipe import Recipe
     from acctrain.trainer import Trainer, launch, train
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "Callback",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acctrain.weights import Blocks, is_distributed, local
+from acctrain.shards import Blocks, is_distributed, local
 
 _SHARD = "__shard__"  # the key under which a rank's rows of a distributed tensor stand
 

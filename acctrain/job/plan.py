@@ -14,8 +14,8 @@ from acctrain.deadline.decision import Plan
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.errors import UsageError
 from acctrain.launching.launcher import is_dedicated
+from acctrain.shards import local
 from acctrain.update.state import TrainState
-from acctrain.weights import local
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 
 from acctrain.parallel.group import ProcessGroup
-from acctrain.weights import Weights, checksum
+from acctrain.shards import checksum
+from acctrain.weights import Weights
 
 _INTERNAL = frozenset(vars(nn.Module()))
 _SCALARS = (bool, int, float, str, type(None))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from acctrain.parallel.group import ProcessGroup
-from acctrain.weights import Weights, checksum
+from acctrain.shards import checksum
+from acctrain.weights import Weights
 
 logger = logging.getLogger(__name__)
 

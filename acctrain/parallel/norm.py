@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from acctrain.weights import local
+from acctrain.shards import local
 
 _FEW = 1 << 14  # values; below this, the number of calls matters more than their speed
 

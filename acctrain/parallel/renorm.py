@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acctrain.weights import Weights, first_row, local, renormed_tables
+from acctrain.shards import first_row, local
+from acctrain.weights import Weights, renormed_tables
 
 Rows = dict[str, list[int]]
 

@@ -18,7 +18,8 @@ from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.norm import squared_norm, sum_of_squares
 from acctrain.parallel.shared_sum import SharedSum
 from acctrain.parallel.strategy import Strategy, Sum
-from acctrain.weights import checksum, laid_out_like, sparse_tables
+from acctrain.shards import checksum, laid_out_like
+from acctrain.weights import sparse_tables
 
 _ALIGNMENT = 16
 

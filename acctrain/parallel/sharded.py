@@ -12,7 +12,8 @@ from acctrain.errors import UsageError
 from acctrain.metrics import Scores, Totals
 from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.strategy import Strategy, Sum, threads_each
-from acctrain.weights import Weights, checksum, is_distributed, plain_name, unwrap, whole
+from acctrain.shards import checksum, is_distributed, whole
+from acctrain.weights import Weights, plain_name, unwrap
 
 
 class Sharded(Strategy):

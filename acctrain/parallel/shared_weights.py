@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acctrain.weights import Weights, laid_out_like, optimized, renormed_tables, sparse_tables
+from acctrain.shards import laid_out_like
+from acctrain.weights import Weights, optimized, renormed_tables, sparse_tables
 
 
 def share_memory(weights: list[Tensor], optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor
 from acctrain.config.settings import TrainConfig
 from acctrain.errors import UsageError
 from acctrain.metrics import Evaluation
+from acctrain.shards import is_distributed, refilled
 from acctrain.update.ema import Ema
-from acctrain.weights import Weights, is_distributed, refilled
+from acctrain.weights import Weights
 
 logger = logging.getLogger(__name__)
 

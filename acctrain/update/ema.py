@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from acctrain.weights import Weights, local, refilled
+from acctrain.shards import local, refilled
+from acctrain.weights import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from acctrain.errors import UsageError
+from acctrain.shards import Blocks, fill, is_distributed, local
 from acctrain.update.sparse import step_with_sparse
-from acctrain.weights import Blocks, Weights, fill, is_distributed, local, optimized
+from acctrain.weights import Weights, optimized
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,153 @@
+"""An exported model's answers to rows: labels, scores or responses."""
+
+import logging
+from collections.abc import Callable, Iterator
+from itertools import groupby, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from acctrain import UsageError
+from acctrain.errors import require
+from acctrain.files import Row
+from acctrain.recipes.text.batches import Example
+from acctrain.recipes.text.chat import Chat, TemplateRefuses, stop_ids
+from acctrain.recipes.text.columns import (
+    Columns,
+)
+from acctrain.recipes.text.control import ControlTokens
+from acctrain.recipes.text.conversation import read_conversation
+from acctrain.recipes.text.labelled import classifier_collator, texts_of, tokenize
+from acctrain.recipes.text.models import context_length, fit_out, load, quietly
+from acctrain.recipes.text.passes import class_logits
+from acctrain.recipes.text.scoring import Scorer
+from acctrain.recipes.text.sequences import escaped, prepared_document, speakers_of
+
+log = logging.getLogger(__name__)
+
+Answerer = Callable[[list[Row]], list[list[Any]]]
+"""From some rows to the values to add to each."""
+ADDED = {
+    "single_label_classification": ("predicted_label", "confidence"),
+    "multi_label_classification": ("predicted_labels", "confidence"),
+    "regression": ("predicted_score",),
+}
+_CLASSIFIED_AT_ONCE, _GENERATED_AT_ONCE = 32, 8
+
+
+def _load(kind: Any, model_dir: Path) -> tuple[Any, Any]:
+    if (model_dir / "adapter_config.json").is_file():
+        require("peft", "lora")
+    model = load(kind, str(model_dir), dtype=torch.float32)
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    return model.to(device).eval(), load(AutoTokenizer, str(model_dir))
+
+
+def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answerer:
+    model, tokenizer = _load(AutoModelForSequenceClassification, model_dir)
+    collate = classifier_collator(model.config, tokenizer)
+    fit_out(model, packed=collate.packed)
+    max_length, problem, names = task["max_length"], model.config.problem_type, model.config.id2label
+
+    def read_off(logits: torch.Tensor) -> list[Any]:
+        if problem == "regression":
+            return [float(f"{logits.item():.6g}")]
+        if problem == "single_label_classification":
+            confidence, label = logits.softmax(0).max(0)
+            return [names[label.item()], round(confidence.item(), 4)]
+        scores = logits.sigmoid()
+        chosen = (scores > torch.tensor(task.get("thresholds", 0.5))).nonzero()[:, 0].tolist()
+        chosen.sort(key=lambda label: -scores[label])
+        labels = [names[label] for label in chosen]
+        return [
+            task["separator"].join(labels) if task["separator"] else labels,
+            [round(scores[n].item(), 4) for n in chosen],
+        ]
+
+    @torch.inference_mode()
+    def answer(rows: list[Row]) -> list[list[Any]]:
+        answers: list[list[Any]] = [[None] * len(ADDED[problem]) for _ in rows]
+        texts = {index: found for index, row in enumerate(rows) if (found := texts_of(row, columns))}
+        encoded = dict(zip(texts, tokenize(tokenizer, list(texts.values()), max_length), strict=True))
+        _warn([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a label")
+        _warn([rows[index] for index in encoded if encoded[index][2]], f"judged on the first {max_length} tokens")
+        for batch in _similar_lengths({index: ids for index, (ids, _, _) in encoded.items()}, _CLASSIFIED_AT_ONCE):
+            examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
+            logits = class_logits(model, send_to_device(collate(examples), model.device)).cpu()
+            for index, own in zip(batch, logits, strict=True):
+                answers[index] = read_off(own)
+        return answers
+
+    return answer
+
+
+def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_tokens: int) -> Answerer:
+    model, tokenizer = _load(AutoModelForCausalLM, model_dir)
+    limit = context_length(model.config, tokenizer)
+    ends = stop_ids(model, tokenizer, chatting="text" not in columns)
+    chat = None if "text" in columns else Chat(tokenizer)
+    control, control_tokens = chat.control if chat else ControlTokens(tokenizer), task.get("control_tokens", True)
+    opening = Scorer(chat).opening() if chat and "reading" in task else ""
+    opening_ids = control.encode([opening])[0][0] if opening.strip() else []
+
+    def prompt_of(row: Row) -> list[int]:
+        if chat is None:
+            text, _ = prepared_document(columns["text"].text(row), control, control_tokens)
+            return control.encode([text], add_special_tokens=True)[0][0] if text.strip() else []
+        conversation = chat.adapted(read_conversation(row, columns))
+        while conversation.turns and conversation.turns[-1].role == "assistant":  # The answer to be compared with.
+            conversation = conversation.before(-1)
+        if not speakers_of(conversation):
+            return []
+        try:
+            text = chat.render(conversation if control_tokens else escaped(conversation, control), prompt=True)
+        except TemplateRefuses as error:
+            raise UsageError(f"{row.where}: {error}.") from None
+        return control.encode([text])[0][0]
+
+    def generate(prompts: list[list[int]], room: int) -> Iterator[tuple[str, bool]]:
+        """Each response, and whether it ended by itself."""
+        inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
+        with quietly():
+            outputs = model.generate(
+                **inputs, max_new_tokens=room, do_sample=False, eos_token_id=ends, pad_token_id=tokenizer.pad_token_id
+            )
+        for output in outputs[:, inputs["input_ids"].shape[1] :].tolist():
+            said = output[len(opening_ids) :] if output[: len(opening_ids)] == opening_ids else output
+            text = tokenizer.decode(list(takewhile(lambda token: token not in ends, said)), skip_special_tokens=True)
+            text = text.strip().removesuffix(chat.ending(False).closing).strip() if chat else text
+            yield text, any(token in ends for token in output)
+
+    def answer(rows: list[Row]) -> list[list[Any]]:
+        answers: list[list[Any]] = [[None] for _ in rows]
+        prompts = {index: ids for index, row in enumerate(rows) if 0 < len(ids := prompt_of(row)) < limit}
+        unanswered = [row for index, row in enumerate(rows) if index not in prompts]
+        _warn(unanswered, f"blank or beyond the model's {limit} tokens, so left without a response")
+        cut_off: list[Row] = []
+        for batch in _similar_lengths(prompts, _GENERATED_AT_ONCE):
+            # A prompt near the model's limit has less room to answer in, and must not shorten its neighbours.
+            for room, group in groupby(batch, lambda index: min(max_new_tokens, limit - len(prompts[index]))):
+                indices = list(group)
+                for index, (text, ended) in zip(
+                    indices, generate([prompts[index] for index in indices], room), strict=True
+                ):
+                    answers[index] = [text]
+                    cut_off += [] if ended else [rows[index]]
+        _warn(cut_off, "the response was cut off by --max-new-tokens or the model's limit")
+        return answers
+
+    return answer
+
+
+def _similar_lengths(sequences: dict[int, list[int]], size: int) -> list[list[int]]:
+    order = sorted(sequences, key=lambda index: len(sequences[index]))
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _warn(rows: list[Row], problem: str) -> None:
+    if rows:
+        log.warning("%s%s: %s.", rows[0].where, f" and {len(rows) - 1} more" if len(rows) > 1 else "", problem)

@@ -1,0 +1,72 @@
+"""Single tensors, whether a rank holds all of one or only some of its rows."""
+
+import torch
+from torch import Tensor
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, of which each rank holds some rows."""
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, outside autograd."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts together, outside autograd. Every rank must call it."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def first_row(tensor: Tensor) -> int:
+    """Where this rank's part starts."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return -(-len(tensor) // mesh.size()) * mesh.get_local_rank() if mesh else 0
+
+
+class Blocks(list[Tensor]):
+    """A tensor, in the blocks of rows that several ranks held."""
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        parts, offset = [], 0
+        for block in self:
+            parts.append(block[max(start - offset, 0) : max(stop - offset, 0)])
+            offset += len(block)
+        return torch.cat(parts)
+
+
+def fill(target: Tensor, values: Tensor | Blocks) -> Tensor:
+    """Copy this rank's part of `values` into `target`, however either is split."""
+    part, start = local(target), first_row(target)
+    if isinstance(values, Tensor) and not is_distributed(target):
+        part.copy_(values)
+        return target
+    part.copy_((values if isinstance(values, Blocks) else Blocks([values])).rows(start, start + len(part)))
+    return target
+
+
+def refilled(target: Tensor | None, values: Tensor | Blocks) -> Tensor:
+    """`fill`, or a copy of `values` for a buffer that has been replaced by one of another kind."""
+    if isinstance(values, Tensor) and (
+        target is None or (target.shape, target.is_floating_point()) != (values.shape, values.is_floating_point())
+    ):
+        return values.to(target.device if target is not None else "cpu", copy=True)
+    assert target is not None
+    return fill(target, values)
+
+
+def laid_out_like(memory: Tensor, tensor: Tensor) -> Tensor:
+    """A view of flat `memory` with the shape and order of `tensor`. Fused optimizers need their tensors to match."""
+    return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+
+def checksum(tensor: Tensor) -> int:
+    """A cheap, exact digest of a tensor's bits, the same on every device."""
+    flat = local(tensor).to_dense().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
+    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    words = len(raw) // 8 * 8
+    return int(raw[:words].view(torch.int64).sum() + raw[words:].sum())
