@@ -1,6 +1,6 @@
 """One reader and one writer for users' files. Values stay as typed, and a doubt is an error, never a guess."""
 
-from acctrain.files.fields import Field, find_field, names_in
+from acctrain.files.fields import Field, find_field, is_compound, names_in
 from acctrain.files.literals import structured
 from acctrain.files.opening import open_table
 from acctrain.files.rows import MAX_ROW_CHARACTERS, Row, as_text, fold
@@ -15,6 +15,7 @@ __all__ = [
     "as_text",
     "find_field",
     "fold",
+    "is_compound",
     "names_in",
     "open_table",
     "structured",

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -81,7 +81,7 @@ def find_field(
     table: Table, role: str, usual: Sequence[str], given: str | None, flag: str, *, required: bool = True
 ) -> Field | None:
     """As `Table.find`. A column's own name always wins over what it would mean as a path or a template."""
-    if given is None or table.has(given) or not re.search(r"[{.\[]", given):
+    if given is None or table.has(given) or not is_compound(given):
         column = table.find(role, usual, given, flag, required=required)
         return None if column is None else Field.of(table, column)
     if "{" not in given:
@@ -93,10 +93,16 @@ def find_field(
     return Field(given, tuple(parts))
 
 
-def names_in(given: str) -> list[str]:
-    """The columns that `given` may name."""
-    names = [given, *re.findall(r"\{([^{}]+)\}", given)]
-    return [*dict.fromkeys(names + [re.split(r"[.\[]", name)[0] for name in names])]
+def is_compound(given: str) -> bool:
+    """Whether it could be a path or a template."""
+    return bool(re.search(r"[{.\[]", given))
+
+
+def names_in(fields: Iterable[str]) -> list[str]:
+    """The columns that these may name, other than by position."""
+    names = [name for given in fields for name in (given, *re.findall(r"\{([^{}]+)\}", given))]
+    names += [re.split(r"[.\[]", name)[0] for name in names]
+    return [name for name in names if not name.isdigit()]
 
 
 def _parse(template: str, flag: str) -> list[tuple[str, str | None]]:

@@ -1,6 +1,5 @@
 """Labelled texts that are no table: fastText's lines, and a folder of documents for each class."""
 
-import glob
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,16 +23,6 @@ def read_fasttext(path: Path, options: Options) -> Part:
             yield number, Blank() if line.isspace() else [_LABEL.sub("", line).strip(), _LABEL.findall(line) or None]
 
     return Part(str(path), "line", ["text", "label"], records)
-
-
-def list_files(folder: Path) -> list[Path]:
-    """Those in and under a folder, but for hidden ones and notes about the data."""
-    names = sorted(map(Path, glob.glob("**/*", root_dir=folder, recursive=True)))
-    return [
-        folder / name
-        for name in names
-        if name.stem.lower() not in ("readme", "license") and name.parts[0] != "__MACOSX" and (folder / name).is_file()
-    ]
 
 
 def is_document(path: Path) -> bool:

@@ -13,7 +13,7 @@ from acctrain.errors import UsageError, silenced
 from acctrain.files.arrow import HELD_OUT, read_hub_dataset, read_parquet, read_saved_dataset
 from acctrain.files.delimited import read_delimited, read_text_or_delimited
 from acctrain.files.json_records import read_json
-from acctrain.files.labelled import is_document, is_fasttext, list_files, read_documents, read_fasttext
+from acctrain.files.labelled import is_document, is_fasttext, read_documents, read_fasttext
 from acctrain.files.rows import Options, Part, fold
 from acctrain.files.table import Table
 from acctrain.files.text import read_plain
@@ -102,7 +102,11 @@ def _read_file(path: Path, options: Options) -> Part:
 
 def _documents(folder: Path, options: Options, *, by_class: bool) -> list[Path]:
     """Nothing for a folder that holds tables."""
-    everything = list_files(folder) if folder.is_dir() else []
+    everything = [
+        folder / name
+        for name in _files_under(folder)
+        if name.stem.lower() not in ("readme", "license") and name.parts[0] != "__MACOSX"
+    ]
     files, others = [*filter(is_document, everything)], [*filterfalse(is_document, everything)]
     nested = [file for file in files if file.parent != folder]
     if any(_suffix(file) in READERS for file in others if file.parent != folder or not nested):
@@ -137,18 +141,21 @@ def _find_files(path: Path) -> list[Path]:
 
 def _list_folder(folder: Path) -> list[Path]:
     """The data files in and under a folder, without hidden files, Excel's lock files and notes about the data."""
-    names = sorted(map(Path, glob.glob("**/*", root_dir=folder, recursive=True)))
     names = [
         name
-        for name in names
-        if _suffix(name) in READERS
-        and not name.name.lower().startswith(("~$", "readme", "license"))
-        and (folder / name).is_file()
+        for name in _files_under(folder)
+        if _suffix(name) in READERS and not name.name.lower().startswith(("~$", "readme", "license"))
     ]
     if not names:
         raise UsageError(f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx or text file.")
     _refuse_mixed_splits(folder, names)
     return [folder / name for name in names]
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """By their names within it, in order, without hidden ones. Nothing for a path that is no folder."""
+    names = glob.glob("**/*", root_dir=folder, recursive=True) if folder.is_dir() else []
+    return [name for name in sorted(map(Path, names)) if (folder / name).is_file()]
 
 
 def _refuse_mixed_splits(folder: Path, names: list[Path]) -> None:

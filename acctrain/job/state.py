@@ -76,5 +76,6 @@ def load_for_use(saved: Checkpoint | None, state: TrainState) -> None:
     """Make a built recipe ready to be scored or exported. Every rank must call it."""
     if saved:
         restore(saved, state, training=False)
-    train = state.data.train
-    DataCheck(state, saved).run(train if size_of(train) else None, math.inf, training=False)
+    if saved or state.group.size > 1:  # else there is nothing to compare the data with
+        train = state.data.train
+        DataCheck(state, saved).run(train if size_of(train) else None, math.inf, training=False)

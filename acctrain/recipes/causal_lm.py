@@ -83,7 +83,7 @@ class CausalLM(TextRecipe):
 
     def build_model(self) -> nn.Module:
         model = load_for_training(AutoModelForCausalLM, self.model, packed=packs_for_generating(self._config))
-        ends = stop_ids(model, self._tokenizer, chatting="text" not in self._columns)
+        ends = stop_ids(model, self._tokenizer, None if "text" in self._columns else Chat(self._tokenizer))
         try:
             model.generation_config.validate(strict=True)
         except ValueError:  # transformers loads such settings, but would refuse to save them after the training

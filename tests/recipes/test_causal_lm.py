@@ -21,16 +21,6 @@ def chat(*turns):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
 
 
-@pytest.fixture(scope="module")
-def decoder(tmp_path_factory):
-    return save_decoder(tmp_path_factory.mktemp("decoder"))
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-
-
 @pytest.fixture
 def read(decoder, tmp_path):
     def read(rows, **fields):

@@ -30,17 +30,6 @@ CALLING = CHAT_TEMPLATE.replace(
 ).replace("{% for", "{{ tools[0].function.name if tools else '' }}{% for")
 
 
-@pytest.fixture(scope="module")
-def decoder(tmp_path_factory):
-    return save_decoder(tmp_path_factory.mktemp("decoder"))
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache/acctrain"
-
-
 @pytest.fixture
 def read(decoder, tmp_path):
     def read(*rows, **fields):

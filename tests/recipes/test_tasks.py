@@ -13,7 +13,7 @@ import torch
 from harness import TRAIN, assert_close, exported, launcher, result_of, run
 from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import f1_score
-from tiny_models import save_decoder, save_encoder, write_csv, write_jsonl
+from tiny_models import save_decoder, write_csv, write_jsonl
 from torch.nn import functional as F
 from transformers import pipeline
 
@@ -32,16 +32,6 @@ ROWS = [
     ("five", ["c"]),
     ("six", ["b", "c"]),
 ]
-
-
-@pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
-    return save_encoder(tmp_path_factory.mktemp("encoder"))
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture

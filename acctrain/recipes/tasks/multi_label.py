@@ -11,28 +11,20 @@ from torch import Tensor, nn
 
 from acctrain import Gather, Mean
 from acctrain.recipes.tasks.cells import split_all
-from acctrain.recipes.tasks.classes import Merge, number_classes
-from acctrain.recipes.tasks.task import (
-    ROWS_SHOWN,
-    Task,
-    Weights,
-    by_label,
-    class_weights,
-    counts_by_file,
-    describe_classes,
-)
+from acctrain.recipes.tasks.classes import Merge
+from acctrain.recipes.tasks.classifying import Classifying, by_label
+from acctrain.recipes.tasks.task import ROWS_SHOWN, Weights
 from acctrain.recipes.tasks.thresholds import choose_thresholds
 
 
-class MultiLabel(Task):
+class MultiLabel(Classifying):
     """A code stands for a set of labels."""
 
     name, problem_type = "multi-label", "multi_label_classification"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
         labels = split_all(dict.fromkeys(cell for cells in files for cell in cells), separator)
-        self._classes = number_classes(counts_by_file(files, labels), merge)
-        self.outputs = self._classes.names[: self._classes.trained]
+        super().__init__(files, labels, merge)
         self.codes = {cell: code for code, cell in enumerate(labels)}
         self._sets = [sorted({self._classes.numbers[label] for label in own}) for own in labels.values()]
         self.thresholds = torch.zeros(len(self.outputs))  # on the logits
@@ -45,7 +37,7 @@ class MultiLabel(Task):
     def fit(self, codes: np.ndarray, weights: Weights) -> None:
         counts = self._counts(codes)[: len(self.outputs)]
         self._odds = (counts + 0.5) / (len(codes) - counts + 0.5)
-        self._weights = class_weights(weights, self._classes, np.sqrt(1 / self._odds))
+        self._weights = self._class_weights(weights, np.sqrt(1 / self._odds))
 
     def initialize(self, head: nn.Linear) -> None:
         """A new layer starts at each label's frequency, and not at a half."""
@@ -87,9 +79,6 @@ class MultiLabel(Task):
                 if confidence[index]
             ],
         }
-
-    def describe(self, codes: np.ndarray) -> dict[str, Any]:
-        return describe_classes(self._classes, self._counts(codes))
 
     def show(self, code: int) -> str:
         return ", ".join(self._classes.names[label] for label in self._sets[code])

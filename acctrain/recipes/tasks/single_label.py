@@ -10,19 +10,12 @@ from torch import Tensor
 
 from acctrain import Gather, Mean
 from acctrain.recipes.tasks.cells import LISTED, BadLabel, listed, split_all
-from acctrain.recipes.tasks.classes import Merge, number_classes
-from acctrain.recipes.tasks.task import (
-    ROWS_SHOWN,
-    Task,
-    Weights,
-    by_label,
-    class_weights,
-    counts_by_file,
-    describe_classes,
-)
+from acctrain.recipes.tasks.classes import Merge
+from acctrain.recipes.tasks.classifying import Classifying, by_label
+from acctrain.recipes.tasks.task import ROWS_SHOWN, Weights
 
 
-class SingleLabel(Task):
+class SingleLabel(Classifying):
     name, problem_type = "single-label", "single_label_classification"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool) -> None:
@@ -33,16 +26,15 @@ class SingleLabel(Task):
         for cell, own in labels.items():
             if len(own) != 1:
                 raise BadLabel(cell, f"has {len(own)} labels, not one. Mend it, or add --recipe.task multi-label")
-        self._classes = number_classes(counts_by_file(files, labels), merge)
-        self.outputs = self._classes.names[: self._classes.trained]
+        super().__init__(files, labels, merge)
         self.codes = {cell: self._classes.numbers[label] for cell, (label,) in labels.items()}
 
     def strata(self, codes: np.ndarray) -> np.ndarray:
         return codes
 
     def fit(self, codes: np.ndarray, weights: Weights) -> None:
-        counts = np.maximum(np.bincount(codes, minlength=len(self.outputs)), 1)
-        self._weights = class_weights(weights, self._classes, counts.mean() / counts)
+        counts = np.maximum(self._counts(codes), 1)
+        self._weights = self._class_weights(weights, counts.mean() / counts)
 
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
         known = codes < len(self.outputs)
@@ -76,8 +68,8 @@ class SingleLabel(Task):
             ],
         }
 
-    def describe(self, codes: np.ndarray) -> dict[str, Any]:
-        return describe_classes(self._classes, np.bincount(codes))
-
     def show(self, code: int) -> str:
         return self._classes.names[code]
+
+    def _counts(self, codes: np.ndarray) -> np.ndarray:
+        return np.bincount(codes, minlength=len(self.outputs))

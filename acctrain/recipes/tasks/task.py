@@ -1,16 +1,11 @@
 """What the three tasks have in common."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-
-from acctrain import UsageError
-from acctrain.recipes.tasks.classes import Classes
 
 Weights = bool | Literal["balanced"] | dict[str, float]
 ROWS_SHOWN = 20
@@ -52,49 +47,3 @@ class Task(ABC):
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
         """The output layer's parameters that the export has other values for."""
         return {}
-
-
-def counts_by_file(files: list[Counter[str]], labels: Mapping[str, list[str]]) -> list[Counter[str]]:
-    counts = [Counter[str]() for _ in files]
-    for cells, own in zip(files, counts, strict=True):
-        for cell, count in cells.items():
-            own.update(dict.fromkeys(labels[cell], count))
-    return counts
-
-
-def class_weights(weights: Weights, classes: Classes, balanced: np.ndarray) -> Tensor | None:
-    if not isinstance(weights, dict):
-        return torch.tensor(balanced, dtype=torch.float32) if weights else None
-    chosen = torch.ones(classes.trained)
-    for label, weight in weights.items():
-        if classes.numbers.get(label, classes.trained) >= classes.trained or not 0 < weight < np.inf:
-            raise UsageError(
-                f"--recipe.class_weights has {label}: {weight}. Give weights above 0, for some of the labels "
-                f"{', '.join(classes.names[: min(classes.trained, 30)])}."
-            )
-        chosen[classes.numbers[label]] = weight
-    return chosen
-
-
-def by_label(names: list[str], support: np.ndarray, chosen: np.ndarray, hits: np.ndarray) -> dict[str, Any]:
-    """As in scikit-learn, the macro average is over the classes that occur or are predicted."""
-    present = np.flatnonzero(support + chosen)
-    f1 = 2 * hits / np.maximum(support + chosen, 1)
-    return {
-        "macro_f1": float(f1[present].mean()) if len(present) else 0.0,
-        "Scores by class": [
-            {
-                "label": names[label],
-                "examples": int(support[label]),
-                "precision": float(hits[label] / max(chosen[label], 1)),
-                "recall": float(hits[label] / max(support[label], 1)),
-                "f1": float(f1[label]),
-            }
-            for label in sorted(present, key=lambda label: f1[label])
-        ],
-    }
-
-
-def describe_classes(classes: Classes, counts: np.ndarray) -> dict[str, Any]:
-    facts: dict[str, Any] = {"labels": dict(zip(classes.names[: classes.trained], counts.tolist(), strict=False))}
-    return facts | ({"labels_only_in_eval": unseen} if (unseen := classes.names[classes.trained :]) else {})

@@ -16,9 +16,7 @@ from acctrain.errors import require
 from acctrain.files import Row
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.chat import Chat, TemplateRefuses, stop_ids
-from acctrain.recipes.text.columns import (
-    Columns,
-)
+from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.control import ControlTokens
 from acctrain.recipes.text.conversation import read_conversation
 from acctrain.recipes.text.labelled import classifier_collator, texts_of, tokenize
@@ -88,8 +86,8 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
 def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_tokens: int) -> Answerer:
     model, tokenizer = _load(AutoModelForCausalLM, model_dir)
     limit = context_length(model.config, tokenizer)
-    ends = stop_ids(model, tokenizer, chatting="text" not in columns)
     chat = None if "text" in columns else Chat(tokenizer)
+    ends = stop_ids(model, tokenizer, chat)
     control, control_tokens = chat.control if chat else ControlTokens(tokenizer), task.get("control_tokens", True)
     opening = Scorer(chat).opening() if chat and "reading" in task else ""
     opening_ids = control.encode([opening])[0][0] if opening.strip() else []

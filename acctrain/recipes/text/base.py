@@ -100,20 +100,13 @@ class TextRecipe(Recipe):
             log.warning("%d of the evaluation examples are also in the training data.", self._overlap)
 
         vocabulary = sorted(self._tokenizer.get_vocab().items())
-        parts = [
-            tables[0].fingerprint,
-            places[0],
-            options,
-            vocabulary,
-            [len(self._train), int(self._train.labels.max())],
-        ]
+        sizes = [len(self._train), int(self._train.labels.max())]
+        parts = [tables[0].fingerprint, places[0], options, vocabulary, sizes]
         if self._first_reading:
             self._compare_readings()
-        fingerprint = (
-            f"{digest_of(*parts):016x}"
-            if self._first_reading
-            else f"{_READING}:{digest_of(*parts, self._meaning):016x}"
-        )
+            fingerprint = f"{digest_of(*parts):016x}"
+        else:
+            fingerprint = f"{_READING}:{digest_of(*parts, self._meaning):016x}"
         collator = self._collator()
         return Data(
             self._train,
@@ -180,7 +173,7 @@ class TextRecipe(Recipe):
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
         named = [str(value) for field, value in vars(self).items() if field.endswith("_column") and value is not None]
-        known = [*self._KNOWN_COLUMNS, *(name for given in named for name in names_in(given) if not name.isdigit())]
+        known = [*self._KNOWN_COLUMNS, *names_in(named)]
         return open_table(source, encoding=self.encoding, header=self.header, split=split, known=known, **options)
 
     def _load_tokenizer(self) -> None:

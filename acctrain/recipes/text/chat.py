@@ -219,8 +219,8 @@ class Chat:
         return json.dumps(call.arguments, ensure_ascii=False) if self.style.arguments_as_text else call.arguments
 
 
-def stop_ids(model: Any, tokenizer: Any, *, chatting: bool) -> list[int]:
+def stop_ids(model: Any, tokenizer: Any, chat: Chat | None) -> list[int]:
     """The ids that end generation: the model's own, and those that training puts at the end of a response."""
-    taught = tokenizer.convert_tokens_to_ids(Chat(tokenizer).stop_tokens() if chatting else [tokenizer.eos_token])
+    taught = tokenizer.convert_tokens_to_ids(chat.stop_tokens() if chat else [tokenizer.eos_token])
     own = model.generation_config.eos_token_id
     return list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), *taught]))

@@ -55,19 +55,23 @@ def known_names(usual: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(chain(*usual.values()))
 
 
+def used_columns(columns: Columns) -> set[int]:
+    return {column for field in columns.values() for column in field.columns}
+
+
 @dataclass(frozen=True)
 class Ticks(Field):
     """A column for each label, which says whether a row has it."""
 
-    labels: tuple[tuple[str, Field], ...]
+    labels: tuple[Field, ...]
 
     @staticmethod
     def among(fields: list[Field]) -> "Ticks":
         parts = tuple(part for field in fields for part in field.parts)
-        return Ticks(",".join(field.name for field in fields), parts, tuple((field.name, field) for field in fields))
+        return Ticks(",".join(field.name for field in fields), parts, tuple(fields))
 
     def value(self, row: Row) -> Any:
-        cells = {name: field.text(row).strip() for name, field in self.labels}
+        cells = {field.name: field.text(row).strip() for field in self.labels}
         for name, cell in cells.items():
             if _tick(cell) is None:
                 raise UsageError(
@@ -88,10 +92,10 @@ def for_classifying(table: Table, given: Given, flag: str = "--recipe.{}_column"
         role: names if table.matching(names) else names + _ELSE.get(role, ()) for role, names in CLASSIFYING.items()
     }
     ticks = _find_ticks(table, given["label"], flag.format("label")) if "label" in given else None
-    if ticks is None:
-        return _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",))
-    roles.remove("label")
-    return _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",)) | {"label": ticks}
+    if ticks:
+        roles.remove("label")
+    found = _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",))
+    return found | {"label": ticks} if ticks else found
 
 
 def for_generating(table: Table, given: Given, flag: str = "--recipe.{}_column") -> Columns:
@@ -134,7 +138,7 @@ def _find_besides(table: Table, role: str, given: str | int | None, found: Colum
         return {role: field} if field else {}
     if not fits or (role == "context" and found["prompt"].is_template):
         return {}
-    (names, is_like), used = BESIDES[role], set[int]().union(*(field.columns for field in found.values()))
+    (names, is_like), used = BESIDES[role], used_columns(found)
     for column in (column for name in names for column in table.matching([name]) if column not in used):
         if all(is_like(value) for row in table.sample if (value := row.values[column]) not in (None, "")):
             return {role: Field.of(table, column)}

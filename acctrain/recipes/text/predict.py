@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from acctrain import UsageError
-from acctrain.files import Field, Table, find_field, names_in, open_table, write_table
+from acctrain.files import Field, Table, find_field, is_compound, names_in, open_table, write_table
 from acctrain.recipes.text.answers import ADDED, classifier, generator
 from acctrain.recipes.text.base import TASK_FILE
 from acctrain.recipes.text.cache import in_chunks
@@ -52,9 +51,7 @@ def predict(
     classifying = task["task"] == "text-classification"
     given = {name.removesuffix("_column"): value for name, value in named_columns.items() if value is not None}
     known = [*known_names(CLASSIFYING if classifying else GENERATING)]
-    known += [
-        name for field in (*task["columns"].values(), *given.values()) for name in names_in(field) if not name.isdigit()
-    ]
+    known += names_in([*task["columns"].values(), *given.values()])
     forms = {"labelled": classifying and header and "reading" in task, "documents": task.get("documents", False)}
     table = open_table(source, encoding=encoding, header=header, split="test", known=known, flag_prefix="--", **forms)
     if output is not None and output.exists() and any(map(output.samefile, table.files)):
@@ -120,5 +117,5 @@ def _find_columns(table: Table, task: dict[str, Any], given: dict[str, str]) -> 
 def _has(table: Table, name: str) -> bool:
     """Whether the table has the column, path or template of that name."""
     with suppress(UsageError):
-        return name in table.columns or (bool(re.search(r"[{.\[]", name)) and bool(find_field(table, "", (), name, "")))
+        return name in table.columns or (is_compound(name) and bool(find_field(table, "", (), name, "")))
     return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from acctrain.errors import silenced
 from acctrain.files import Row, Table, fold, structured
-from acctrain.recipes.text.columns import BESIDES, Columns
+from acctrain.recipes.text.columns import BESIDES, Columns, used_columns
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def warn_of_unused(
 
     With `known`, only for those whose name says that they are input. Returns their names.
     """
-    used = set[int]().union(*(field.columns for field in columns.values()))
+    used = used_columns(columns)
     passed_over = used | {column for role in left_out for column in table.matching(BESIDES[role][0])}
     passed_over |= {*table.matching(["rejected", *named])}
     unused = [

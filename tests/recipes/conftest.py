@@ -1,0 +1,18 @@
+import pytest
+from tiny_models import save_decoder, save_encoder
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    return save_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/acctrain"
