@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from acctrain.data.datasets import Data
     from acctrain.errors import RunFailed, UsageError
     from acctrain.folder.result import Result
-    from acctrain.metrics import Gather, Mean
-    from acctrain.recipe import Recipe
+    from acctrain.metrics import Gather, Mean, WholeBatch
+    from acctrain.own_loop.callback import DeadlineCallback
+    from acctrain.own_loop.deadline import Deadline
+    from acctrain.position import progress
+    from acctrain.recipe import Recipe, Turn
     from acctrain.trainer import Trainer, launch, train
 
 __version__ = "1.1.0"
@@ -19,6 +22,8 @@ __version__ = "1.1.0"
 __all__ = [
     "Callback",
     "Data",
+    "Deadline",
+    "DeadlineCallback",
     "Gather",
     "HogwildConfig",
     "Mean",
@@ -28,8 +33,11 @@ __all__ = [
     "RunFailed",
     "TrainConfig",
     "Trainer",
+    "Turn",
     "UsageError",
+    "WholeBatch",
     "launch",
+    "progress",
     "train",
 ]
 
@@ -41,8 +49,11 @@ _HOMES = {
     "data.datasets": ["Data"],
     "errors": ["RunFailed", "UsageError"],
     "folder.result": ["Result"],
-    "metrics": ["Gather", "Mean"],
-    "recipe": ["Recipe"],
+    "metrics": ["Gather", "Mean", "WholeBatch"],
+    "own_loop.callback": ["DeadlineCallback"],
+    "own_loop.deadline": ["Deadline"],
+    "position": ["progress"],
+    "recipe": ["Recipe", "Turn"],
     "trainer": ["Trainer", "launch", "train"],
 }
 

@@ -1,4 +1,4 @@
-"""The three places where a script can step into a run."""
+"""The places where a script can step into a run."""
 
 from pathlib import Path
 from typing import Any
@@ -15,3 +15,10 @@ class Callback:
 
     def on_save(self, trainer: Any, path: Path) -> None:
         """Once a checkpoint is safely on disk. It is written in the background, so `trainer.step` may be ahead."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """State of the callback's own to checkpoint. The main process's copy is saved."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned, on every process."""

@@ -1,11 +1,10 @@
 """What a loss returns, and how those values add up exactly across batches and processes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from acctrain.errors import UsageError
@@ -18,15 +17,41 @@ class Mean:
     total: Tensor | float
     count: Tensor | float
 
+    def detached(self) -> "Mean":
+        return Mean(*(value.detach() if isinstance(value, Tensor) else value for value in (self.total, self.count)))
+
 
 @dataclass(slots=True)
 class Gather:
-    """One row for each example. Evaluation collects the rows in dataset order for `Recipe.summarize`."""
+    """A tensor with a row for each example, or a list with an item for each, such as a generated text.
 
-    tensor: Tensor
+    Evaluation collects them in dataset order for `Recipe.summarize`.
+    """
+
+    tensor: Any
 
 
-Scores = dict[str, Mean | Gather]
+class WholeBatch:
+    """A value that compares examples, as a contrastive loss does. Each tensor has a row for each example.
+
+    `function` gets the rows of the whole batch, in its order, and returns a scalar or a `Mean`. The gradient is that
+    of one pass over the whole batch, however the batch is split among passes and processes.
+    """
+
+    def __init__(self, function: Callable[..., Any], *tensors: Tensor) -> None:
+        if not callable(function) or not tensors:
+            raise UsageError("WholeBatch takes a function, then its tensors, as in WholeBatch(info_nce, left, right).")
+        for number, tensor in enumerate(tensors, 1):
+            if not isinstance(tensor, Tensor) or not tensor.ndim:
+                kind = "scalar" if isinstance(tensor, Tensor) else type(tensor).__name__
+                raise UsageError(
+                    f"WholeBatch takes tensors with a row for each example, but number {number} is a {kind}. "
+                    "Bind what belongs to no example, such as a temperature, to the function with functools.partial."
+                )
+        self.function, self.tensors = function, tensors
+
+
+Scores = dict[str, Mean | Gather | WholeBatch]
 
 
 def read_scores(output: Any, examples: int) -> Scores:
@@ -36,15 +61,16 @@ def read_scores(output: Any, examples: int) -> Scores:
     named = output if isinstance(output, Mapping) else {"loss": output}
     if "loss" not in named or isinstance(named["loss"], Gather):
         raise UsageError(f'loss() returned the keys {list(named)}. One must be "loss", holding a scalar or a Mean.')
-    scores: Scores = {}
-    for name, value in named.items():
-        if isinstance(value, Gather):
-            scores[name] = Gather(torch.atleast_1d(torch.as_tensor(value.tensor)))
-        elif isinstance(value, Mean):
-            scores[name] = Mean(_scalar(name, value.total), _scalar(name, value.count))
-        else:
-            scores[name] = Mean(_scalar(name, value) * examples, examples)
-    return scores
+    return {
+        name: value if isinstance(value, Gather | WholeBatch) else read_mean(name, value, examples)
+        for name, value in named.items()
+    }
+
+
+def read_mean(name: str, value: Any, examples: int) -> Mean:
+    if isinstance(value, Mean):
+        return Mean(_scalar(name, value.total), _scalar(name, value.count))
+    return Mean(_scalar(name, value) * examples, examples)
 
 
 def _scalar(name: str, value: Any) -> Any:
@@ -75,7 +101,7 @@ class Totals(dict[str, tuple[float, float]]):
             so_far = self.get(name)
             self[name] = (so_far[0] + total, so_far[1] + count) if so_far else (total, count)
 
-    def add_scores(self, scores: Mapping[str, Mean | Gather]) -> None:
+    def add_scores(self, scores: Mapping[str, Any]) -> None:
         """Add one batch's means. Reading them waits for the device."""
         for name, score in scores.items():
             if isinstance(score, Mean):

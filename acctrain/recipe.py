@@ -1,6 +1,7 @@
-"""The base class of every recipe."""
+"""The base class of every recipe, and the form of optimizers that take turns."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,11 +14,28 @@ from acctrain.errors import UsageError
 from acctrain.weights import save_weights
 
 
+@dataclass(frozen=True)
+class Turn:
+    """An optimizer, or a list of them, with a loss of its own. `build_optimizer` returns a dict of turns by name.
+
+    In each step the turns see the same batch, in the dict's order, and each sees the weights that the one before left.
+    """
+
+    optimizer: Any
+    loss: Callable[[Any, Any], Any]
+    """Like `Recipe.loss`. Only the parameters of this turn's optimizer learn from it."""
+    _: KW_ONLY
+    every: int = 1
+    """With 5, the turn is taken in every fifth step."""
+
+
 class Recipe:
     """A model, its data and its loss. Subclass it as a dataclass: each field becomes a `--recipe.NAME` flag."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The recipe's own defaults for `TrainConfig`. Make it a property to let them depend on the fields."""
+
+    _splits_exactly: ClassVar[bool] = False  # for the built-in recipes, whose tests show it
 
     def build_data(self) -> Data:
         """Read the data. It runs first and on every process, the main one ahead, so that one can fill a cache."""
@@ -30,13 +48,16 @@ class Recipe:
     def loss(self, model: Any, batch: Any) -> Any:
         """Score a batch, for training and for evaluation; `model.training` tells which.
 
-        Return a scalar (a mean over the batch's examples), a `Mean`, or a dict of those and of `Gather`s with the
-        key "loss".
+        Return a scalar (a mean over the batch's examples), a `Mean`, a `WholeBatch`, or a dict of those and of
+        `Gather`s with the key "loss".
         """
         raise UsageError(f"{type(self).__name__} needs a loss(self, model, batch) method.")
 
-    def build_optimizer(self, model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-        """AdamW, with weight decay on matrices but not on biases and norms."""
+    def build_optimizer(self, model: nn.Module, config: TrainConfig) -> Any:
+        """Return an optimizer, a list of them that share the parameters out, or a dict of `Turn`s.
+
+        The default is AdamW, with weight decay on matrices but not on biases and norms.
+        """
         parameters = list(model.parameters())
         groups: dict[float, list[nn.Parameter]] = {}
         for parameter in parameters:
@@ -45,8 +66,16 @@ class Recipe:
         options = [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
         return torch.optim.AdamW(options, lr=config.lr, fused=fused)
 
+    def build_schedule(self, optimizer: torch.optim.Optimizer, steps: int | None) -> Any:
+        """Return a function from progress (0 to 1) to a factor on the rate, or a torch `LRScheduler`.
+
+        It is called for each optimizer. `steps` is None when only time bounds the run. The default, None, leaves the
+        rate to the settings `schedule` and `warmup`.
+        """
+        return None
+
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        """Finish the evaluation of one set, given a float for each `Mean` and a tensor for each `Gather`.
+        """Finish the evaluation of one set, given a float for each `Mean` and the rows of each `Gather`.
 
         Returned numbers join the metrics. A returned list of dicts becomes a table in `acctrain report`.
         """

@@ -1,4 +1,9 @@
-"""Single tensors, whether a rank holds all of one or only some of its rows."""
+"""Tensors, whether a rank holds all of one or only some of its rows."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,3 +75,18 @@ def checksum(tensor: Tensor) -> int:
     raw = raw.clone() if raw.storage_offset() % 8 else raw
     words = len(raw) // 8 * 8
     return int(raw[:words].view(torch.int64).sum() + raw[words:].sum())
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A deep copy, with each tensor in a dict, list or tuple replaced."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_tensors(function, value) for key, value in tree.items()}
+    if type(tree) is OrderedDict:
+        ordered = copy.copy(tree)  # with the versions that a module's `state_dict` carries
+        ordered.update(map_tensors(function, dict(tree)))
+        return ordered
+    if type(tree) in (list, tuple):
+        return type(tree)(map_tensors(function, value) for value in tree)
+    return copy.deepcopy(tree)

@@ -23,6 +23,7 @@ from acctrain.export.model import export_model, merged_into
 from acctrain.folder.layout import RunFolder
 from acctrain.folder.result import Result
 from acctrain.job.building import build
+from acctrain.job.callbacks import Callbacks
 from acctrain.job.closing import close_job, record_failure
 from acctrain.job.job import Job
 from acctrain.job.opening import NothingToDo, open_job
@@ -151,12 +152,15 @@ class Trainer:
     def _open(self, resources: ExitStack) -> Job | NothingToDo:
         clock = make_clock(self._start, self._config, asks_slurm=self._group.is_main)
         with self._group.heartbeat.untimed():
-            job = open_job(self._recipe, self._given, self._group, self._folder, clock, self._state, resources)
+            callbacks = Callbacks(self._callbacks, self)
+            job = open_job(
+                self._recipe, self._given, callbacks, self._group, self._folder, clock, self._state, resources
+            )
         self._state = job.state
         if isinstance(job, NothingToDo):
             self._last_step = job.result.step
         else:
-            self._job, job.notify = job, self._notify if self._callbacks else None
+            self._job = job
         return job
 
     def _built(self) -> TrainState:
@@ -173,7 +177,7 @@ class Trainer:
         return self._state
 
     def _warn_if_untrained(self, use: str) -> None:
-        if self._built().progress.step or self._job or self.model in _TRAINED:
+        if self._built().progress.step or self._job or self.model in _TRAINED or self._config.init_from:
             return
         with showing_warnings(self._group.rank):
             logger.warning(
@@ -182,15 +186,6 @@ class Trainer:
                 use,
                 self._folder.shown,
             )
-
-    def _notify(self, event: str, value: Any) -> None:
-        modules = self._built().weights.modules.values()
-        modes = [module.training for module in modules]
-        for callback in self._callbacks:
-            getattr(callback, event)(self, dict(value) if isinstance(value, dict) else value)
-        if not self.model.training:  # a callback has sampled or scored, and left the model in evaluation mode
-            for module, training in zip(modules, modes, strict=True):
-                module.training = training
 
 
 def train(recipe: Recipe, config: TrainConfig | None = None) -> Result:

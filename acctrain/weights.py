@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from acctrain.shards import checksum, fill, local, refilled, whole
+from acctrain.shards import Blocks, checksum, fill, local, refilled, whole
 
 
 def plain_name(name: str) -> str:
@@ -35,7 +35,7 @@ class Weights:
         self.model = model
         parameters, persistent = dict(model.named_parameters()), model.state_dict(keep_vars=True)
         left_out = {name for name, p in parameters.items() if not (keep_frozen or p.requires_grad)}
-        self.kept = [plain_name(name) for name in parameters if name not in left_out]
+        self.left_out = {plain_name(name) for name in left_out}  # of checkpoints, since `build_model` brings them back
         self.frozen_checksum = sum(checksum(parameters[name]) for name in left_out)
         self.modules = {plain_name(f"{path}." if path else ""): module for path, module in model.named_modules()}
         shown = {plain_name(name) for name, _ in model.named_buffers() if name in persistent}
@@ -48,6 +48,10 @@ class Weights:
     def parameters(self) -> dict[str, nn.Parameter]:
         """Looked up on first use, since placing the model may replace them."""
         return {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
+
+    @property
+    def kept(self) -> list[str]:
+        return [name for name in self.parameters if name not in self.left_out]
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up afresh, since a forward pass may replace a buffer, give it another shape or add one."""
@@ -129,13 +133,18 @@ class Weights:
         trainable = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
         return {"model": self.saved(), "requires_grad": dict(trainable.items() - self._built_trainable.items())}
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load(self, values: Mapping[str, Tensor | Blocks]) -> None:
+        """What is loaded is no longer as `build_model` made it, so checkpoints hold it from now on."""
         tensors = self.all()
-        for name, value in saved["model"].items():
+        self.left_out -= values.keys()
+        for name, value in values.items():
             if name in self.parameters:
                 fill(tensors[name], value)
             elif (buffer := refilled(tensors.get(name), value)) is not tensors.get(name):
                 self.set_buffer(name, buffer.to(self._device))
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.load(saved["model"])
         for name, trainable in saved.get("requires_grad", {}).items():  # what a callback has frozen or thawed
             self.parameters[name].requires_grad_(trainable)
             self._built_trainable[name] = not trainable

@@ -1,12 +1,9 @@
 """What has to stay the same for a job to carry a run on."""
 
-import logging
 from typing import Any
 
 from acctrain.errors import Refusal
 from acctrain.folder.layout import START_AFRESH
-
-logger = logging.getLogger(__name__)
 
 TRUST_DATA = "--check-data false (check_data=False in Python)"
 
@@ -21,13 +18,19 @@ _NOTABLE = (
     "ema_warmup",
     "best_metric",
     "precision",
+    "init_from",
 )
+_OF_A_FINISHED_RUN = (*_NOTABLE, "seed", "batch_size", "epochs", "steps", "time_budget", "patience")
 
 
 def check_identity(saved: dict[str, Any], current: dict[str, Any], *, training: bool, trusts_data: bool) -> None:
     """Refuse to mix two runs. To evaluate or export, the model has to fit, and any data that labels may come from."""
     for field in ("seed", "batch_size", "data size") if training else ():
         _check(field, saved[field], current[field])
+    if training:
+        _check("data's drop_last", saved.get("drop_last", False), current["drop_last"])
+        if saved.get("data weights") != current["data weights"]:
+            raise _changed("weighting of the data")
     if saved["data fingerprint"] != current["data fingerprint"] and not trusts_data:
         raise changed_data()
     for name in saved["model"] | current["model"]:
@@ -48,11 +51,16 @@ def changed_data(causes: str = "") -> Refusal:
     )
 
 
-def mention_changes(saved: dict[str, Any], current: dict[str, Any]) -> None:
-    pairs = {name: (saved.get(name), current.get(name)) for name in _NOTABLE}
+def changed_settings(saved: dict[str, Any], current: dict[str, Any], *, finished: bool) -> dict[str, tuple[Any, Any]]:
+    """Those of `current` that bear on the result, each with its value then and now."""
+    names = _OF_A_FINISHED_RUN if finished else _NOTABLE
+    pairs = {name: (saved.get(name), current[name]) for name in names if name in current}
     pairs |= {f"recipe.{name}": (saved["recipe"].get(name, value), value) for name, value in current["recipe"].items()}
-    if changes := [f"{name} ({old} before, {new} now)" for name, (old, new) in pairs.items() if old != new]:
-        logger.warning("The settings differ from those that the run has had so far: %s.", ", ".join(changes))
+    return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
+
+
+def describe_changes(changes: dict[str, tuple[Any, Any]]) -> str:
+    return ", ".join(f"{name} ({old} before, {new} now)" for name, (old, new) in changes.items())
 
 
 def _check(field: str, old: Any, new: Any) -> None:

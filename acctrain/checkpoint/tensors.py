@@ -1,27 +1,14 @@
 """Nested tensors on their way to a checkpoint's files and back."""
 
-import copy
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from acctrain.shards import Blocks, is_distributed, local
+from acctrain.shards import Blocks, is_distributed, local, map_tensors
 
 _SHARD = "__shard__"  # the key under which a rank's rows of a distributed tensor stand
-
-
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A deep copy, with each tensor in a dict, list or tuple replaced."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    if type(tree) is dict:
-        return {key: map_tensors(function, value) for key, value in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(map_tensors(function, value) for value in tree)
-    return copy.deepcopy(tree)
 
 
 class Snapshots:

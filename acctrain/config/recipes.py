@@ -35,6 +35,8 @@ def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, An
     )
     values = {name: _plain(getattr(recipe, name), folder) for name in fields}
     settings = plain(config) | {"recipe": {"class": _reference(type(recipe), folder), **values}}
+    if config.init_from:
+        settings["init_from"] = os.path.abspath(os.path.expanduser(config.init_from))
     del settings["resume"]  # it is about one job, and repeating `false` would set the run aside again
     if os.path.isabs(config.output_dir or ""):
         del settings["output_dir"]

@@ -110,6 +110,8 @@ class TrainConfig:
     """Fail when one process spends this long on one batch or callback."""
     resume: bool = True
     """Carry on from the folder's newest checkpoint. false starts afresh, and moves the old run into a subfolder."""
+    init_from: Path | str | None = None
+    """A run folder or an export whose weights start a new run. A run that resumes does not need it any more."""
     check_data: bool | None = None
     """false takes your word that the data is the same on every process, and as it was at the checkpoint."""
     exact_resume: bool | None = None

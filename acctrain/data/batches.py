@@ -1,8 +1,9 @@
 """From a batch's indices to this rank's micro-batches."""
 
+import copy
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,13 +23,23 @@ class MicroBatch:
     examples: list[Any] | None = None  # when they have been read already
     collated: Any = None
     counts: bool = True  # False for a filler, which only keeps the ranks' collectives in step
+    places: Sequence[int] = ()  # within the whole batch
 
     def halves(self) -> list["MicroBatch"]:
         middle = (len(self.indices) + 1) // 2
         return [
-            MicroBatch(self.indices[part], derive(self.seed, number), self.examples and self.examples[part])
+            MicroBatch(
+                self.indices[part],
+                derive(self.seed, number),
+                self.examples and self.examples[part],
+                places=self.places[part],
+            )
             for number, part in enumerate((slice(middle), slice(middle, None)))
         ]
+
+    def copy(self) -> "MicroBatch":
+        """For a pass that is not the last over these examples, since a loss may edit its batch."""
+        return replace(self, collated=_copied(self.collated))
 
 
 @dataclass(slots=True)
@@ -38,6 +49,7 @@ class Batch:
     micro_batches: list[MicroBatch]
     examples: int  # in the whole batch
     dataset: Any = field(default=None, repr=False)
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,15 +76,15 @@ class Batcher:
 
         def micro_batch(piece: Sequence[int], counts: bool = True) -> MicroBatch:
             own = examples and [examples[place] for place in piece]
-            return MicroBatch([indices[place] for place in piece], derive(seed, piece[0]), own, counts=counts)
+            return MicroBatch([indices[place] for place in piece], derive(seed, piece[0]), own, None, counts, piece)
 
         if self.processes == 1:
-            return Batch([micro_batch(piece) for piece in pieces], len(indices), dataset)
+            return Batch([micro_batch(piece) for piece in pieces], len(indices), dataset, seed)
         assigned = assign([cost(piece, lengths, data.packed) for piece in pieces], self.processes)
         own = [micro_batch(pieces[number]) for number in assigned[self.rank]]
         if self.in_lockstep:
             own += [micro_batch(pieces[-1], counts=False) for _ in range(max(map(len, assigned)) - len(own))]
-        return Batch(own, len(indices), dataset)
+        return Batch(own, len(indices), dataset, seed)
 
     def collated(self, batch: Batch) -> Batch:
         """The same batch, with all its reading done."""
@@ -95,17 +107,33 @@ class Batcher:
         collated = self.data.collate(examples)
         if any(map(operator.is_not, given, examples)):
             micro.indices = _reordered(micro.indices, given, examples)
+            micro.places = micro.places and _reordered(micro.places, given, examples)
         return collated
 
 
 def _reordered(indices: Sequence[int], before: list[Any], after: list[Any]) -> Sequence[int]:
-    """Follow a collate function that has sorted its examples in place, so that `Gather`'s rows find their places."""
+    """Follow a collate function that has sorted its examples in place, so that rows find their places."""
     if sorted(map(id, before)) != sorted(map(id, after)):
         return indices
     places = defaultdict[int, list[int]](list)
     for example, index in zip(before, indices, strict=True):
         places[id(example)].append(index)
     return [places[id(example)].pop(0) for example in after]
+
+
+def _copied(batch: Any) -> Any:
+    """`copy.deepcopy` would take along the whole storage of a view, and whatever an object refers to."""
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    if isinstance(batch, np.ndarray):
+        return batch.copy()
+    if isinstance(batch, MutableMapping):
+        other = copy.copy(batch)
+        other.update({key: _copied(value) for key, value in batch.items()})
+        return other
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_copied, batch))
+    return batch
 
 
 def read(dataset: Any, indices: Sequence[int]) -> list[Any]:

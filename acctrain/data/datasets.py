@@ -6,7 +6,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from acctrain.data.sampling import Mix
 from acctrain.errors import UsageError
+
+_MIX_STREAMS = "To mix streams, use datasets.interleave_datasets."
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,8 @@ class Data:
     """What `Recipe.build_data` returns: datasets, never loaders. The trainer orders, batches and shares them out."""
 
     train: Any
-    """A map-style dataset (a list, torch's, Hugging Face's) or an iterable one. None for a recipe with `rollouts`."""
+    """A map-style dataset (a list, torch's, Hugging Face's) an iterable one, or with `weights` a dict of map-style
+    ones. None for a recipe with `rollouts`."""
     _: KW_ONLY
     eval: Any = None
     """One dataset, or a dict of them. A set `name` reports `eval/name/loss`; the set "" reports `eval/loss`."""
@@ -28,8 +32,16 @@ class Data:
     """A cap on the tokens of a forward pass, padding included. A longer example gets a pass to itself."""
     fingerprint: str | None = None
     """Any text that changes when the training data does. Without it, a resume compares a sample of the examples."""
+    weights: Any = None
+    """How often to draw: a number for each training example, or a dict with each training dataset's share."""
+    drop_last: bool = False
+    """Whether to leave out an epoch's last training batch when it is short."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.train, Mapping) and isinstance(self.weights, Mapping):
+            object.__setattr__(self, "train", _mixed(self.train))
+        if self.weights is not None and (self.train is None or is_stream(self.train)):
+            raise UsageError(f"Data(weights=...) needs training data with an index. {_MIX_STREAMS}")
         if self.train is not None:
             _validate(self.train, "training")
         for name, dataset in eval_sets(self).items():
@@ -61,13 +73,26 @@ def size_of(dataset: Any) -> int | None:
     return None if dataset is None or is_stream(dataset) else len(dataset)
 
 
+def _mixed(parts: Mapping[str, Any]) -> Mix:
+    if not parts:
+        raise UsageError("The training data is an empty dict. Give it a dataset for each name.")
+    for name, part in parts.items():
+        _validate(part, f"training {name!r}")
+        if is_stream(part):
+            raise UsageError(f"The training data {name!r} is a stream, and a mix needs an index. {_MIX_STREAMS}")
+    return Mix(parts)
+
+
 def _validate(dataset: Any, role: str) -> None:
     if isinstance(dataset, DataLoader):
         raise UsageError(f"The {role} data is a DataLoader. Pass loader.dataset, and its collate_fn as collate=.")
     if isinstance(dataset, str | bytes) or (is_stream(dataset) and not isinstance(dataset, Iterable)):
         raise UsageError(f"The {role} data is a {type(dataset).__name__}. Pass a list of examples or a dataset.")
     if isinstance(dataset, Mapping) and 0 not in dataset:
-        raise UsageError(f"The {role} data is a dict with the keys {list(dataset)[:8]}. Pass one dataset of examples.")
+        mix = " To mix several, give weights= as a dict too." if role == "training" else ""
+        raise UsageError(
+            f"The {role} data is a dict with the keys {list(dataset)[:8]}. Pass one dataset of examples.{mix}"
+        )
     if hasattr(dataset, "iloc"):
         raise UsageError(
             f'The {role} data is a pandas table, which is indexed by column. Pass table.to_dict("records").'

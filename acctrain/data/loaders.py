@@ -7,9 +7,10 @@ from typing import Any
 
 from acctrain.config.settings import TrainConfig
 from acctrain.data.batches import Batch, Batcher, MicroBatch
-from acctrain.data.order import derive, seed_generators, shuffled
+from acctrain.data.order import derive, seed_generators
 from acctrain.data.prefetch import prefetched
-from acctrain.data.stream import Stream
+from acctrain.data.sampling import Sampler
+from acctrain.data.stream import Stream, no_full_batch
 from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.errors import UsageError
 from acctrain.parallel.group import ProcessGroup
@@ -57,14 +58,20 @@ class Loader:
     def _load(self, step: int) -> Batch:
         raise NotImplementedError
 
+    def _count_batches(self, examples: int) -> int:
+        full, rest = divmod(examples, self._config.batch_size)
+        if self._batcher.data.drop_last and not full:
+            raise no_full_batch(self._config.batch_size)
+        return full + (rest > 0 and not self._batcher.data.drop_last)
+
 
 class IndexedLoader(Loader):
     """A step's batch is a function of its number, so there is no position to save."""
 
-    def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
+    def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup, sampler: Sampler) -> None:
         super().__init__(batcher, config, group)
-        self._size = len(self._dataset)
-        self.steps_per_epoch = self._steps = math.ceil(self._size / config.batch_size)
+        self._sampler = sampler
+        self.steps_per_epoch = self._steps = self._count_batches(sampler.size)
         self._ahead: Generator[Batch, None, None] | None = None
 
     def close(self) -> None:
@@ -81,7 +88,8 @@ class IndexedLoader(Loader):
     def _make(self, step: int) -> Batch:
         seed, batch_size = self._config.seed, self._config.batch_size
         epoch, number = divmod(step, self._steps)
-        indices = shuffled(seed, epoch, self._size, number * batch_size, min((number + 1) * batch_size, self._size))
+        stop = min((number + 1) * batch_size, self._sampler.size)
+        indices = self._sampler.indices(seed, epoch, number * batch_size, stop)
         return self._batcher.cut(self._dataset, indices, derive(seed, "step", step))
 
 
@@ -90,10 +98,10 @@ class StreamLoader(Loader):
 
     def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
         super().__init__(batcher, config, group)
-        self._stream = Stream(self._dataset, config.batch_size, config.seed)
+        self._stream = Stream(self._dataset, config.batch_size, config.seed, drop_last=batcher.data.drop_last)
         self._examples: list[Any] = []
         if isinstance(self._dataset, Sized) and len(self._dataset):
-            self.steps_per_epoch = math.ceil(len(self._dataset) / config.batch_size)
+            self.steps_per_epoch = self._count_batches(len(self._dataset))
 
     def prepare(self) -> None:
         self._examples = self._group.broadcast(self._stream.place.batch)
@@ -145,4 +153,5 @@ class RolloutLoader(Loader):
             self._rollouts = iter(self._start(seed))
         if (collated := next(self._rollouts, None)) is None:
             raise UsageError("rollouts() ended before the run did. Make it yield for as long as it is asked.")
-        return Batch([MicroBatch([0], seed + 1, collated=collated)], examples=self._group.size)
+        micro = MicroBatch([0], seed + 1, collated=collated, places=[self._group.rank])
+        return Batch([micro], self._group.size, seed=derive(self._config.seed, "step", step))

@@ -39,15 +39,19 @@ def shuffled(seed: int, epoch: int, size: int, start: int, stop: int) -> list[in
 
 @lru_cache(maxsize=4)
 def _block(seed: int, epoch: int, size: int, offset: int) -> list[int]:
+    return permuted(seed, epoch, size, np.arange(offset, min(offset + _BLOCK, size))).tolist()
+
+
+def permuted(seed: int, epoch: int, size: int, places: np.ndarray) -> np.ndarray:
     """A Feistel network permutes a power of two; applying it again to values beyond `size` keeps it a permutation."""
     keys = [np.uint64(derive(seed, "order", epoch, round_)) for round_ in range(_ROUNDS)]
     bits = max((size - 1).bit_length(), 4)
-    values = np.arange(offset, min(offset + _BLOCK, size), dtype=np.uint64)
+    values = places.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
         values[pending] = _feistel(values[pending], keys, bits)
         pending = pending[values[pending] >= size]
-    return values.tolist()
+    return values.astype(np.int64)
 
 
 def _feistel(values: np.ndarray, keys: list[np.uint64], bits: int) -> np.ndarray:

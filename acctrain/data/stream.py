@@ -41,7 +41,8 @@ class Stream:
     A read may be cut short at any point, so `place` changes only once one has ended.
     """
 
-    def __init__(self, dataset: Any, batch_size: int, seed: int) -> None:
+    def __init__(self, dataset: Any, batch_size: int, seed: int, *, drop_last: bool = False) -> None:
+        self._fewest = batch_size if drop_last else 1
         self._dataset, self._batch_size, self._seed = _rewindable(dataset), batch_size, seed
         self._seekable, self._rewinds = is_seekable(dataset), self._dataset is not dataset
         self._examples: Iterator[Any] = iter(())
@@ -50,6 +51,8 @@ class Stream:
     def start(self) -> None:
         self.place = self._begin(0)
         if not self.place.batch:
+            if self._fewest > 1:
+                raise no_full_batch(self._batch_size)
             raise UsageError("The training dataset is empty. Check the file or the filter that build_data uses.")
 
     def mark_trained(self) -> None:
@@ -136,7 +139,14 @@ class Stream:
     def _read(self, epoch: int, position: int) -> Place:
         bookmark = copy.deepcopy(self._dataset.state_dict()) if self._seekable and position else None
         seed_generators(derive(self._seed, "stream", epoch, position))
-        return Place(epoch, position, bookmark, list(islice(self._examples, self._batch_size)))
+        batch = list(islice(self._examples, self._batch_size))
+        return Place(epoch, position, bookmark, batch if len(batch) >= self._fewest else [])
+
+
+def no_full_batch(batch_size: int) -> UsageError:
+    return UsageError(
+        f"The training data has fewer than {batch_size} examples, so drop_last leaves no batch. Lower batch_size."
+    )
 
 
 def _rewindable(dataset: Any) -> Any:

@@ -77,6 +77,15 @@ class Interrupts:
         finally:
             self._interruptible = False
 
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """A part of an attempt that is never given up halfway, such as a collective."""
+        interruptible, self._interruptible = self._interruptible, False
+        try:
+            yield
+        finally:
+            self._interruptible = interruptible
+
     @property
     def signalled(self) -> bool:
         return self._signalled_at < math.inf

@@ -5,7 +5,7 @@ import html
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from acctrain.folder.atomic import read_json, write_json
 
@@ -38,9 +38,13 @@ class Result:
     """The error of a failed run, or the reason given to `request_stop`."""
     rank: int | None = None
     """The process that failed."""
+    reused: bool = field(default=False, compare=False)
+    """Whether the folder's run had finished already, so that this job trained nothing and hands back its result."""
+    ignored_settings: dict[str, Any] = field(default_factory=dict)
+    """The settings of a `reused` result's job that the run never had. The metrics say nothing about them."""
 
     def _repr_html_(self) -> str:
-        values = {name: value for name, value in vars(self).items() if name != "metrics" and value not in (None, [])}
+        values = {name: value for name, value in vars(self).items() if name != "metrics" and (value or name == "step")}
         rows = (
             f"<tr><th>{html.escape(name)}</th><td>{html.escape(format_value(value))}</td></tr>"
             for name, value in (values | self.metrics).items()

@@ -12,6 +12,7 @@ from acctrain.config.settings import TrainConfig, resolve
 from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.order import seed_generators
 from acctrain.errors import UsageError
+from acctrain.job.initial import initial_weights
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe
 from acctrain.update.state import TrainState
@@ -42,7 +43,8 @@ def build(
     model = attempt(recipe.build_model, nn.Module)
     if not all(group.all_gather(model is not None)):
         return None
-    return TrainState(recipe, config, data, model, group)
+    initial = initial_weights(config.init_from, model) if config.init_from and not saved else {}
+    return TrainState(recipe, config, data, model, group, initial)
 
 
 def _check(config: TrainConfig, data: Data, group: ProcessGroup) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from time import monotonic
@@ -18,11 +17,13 @@ from acctrain.deadline.interrupts import Request
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.errors import UsageError
 from acctrain.folder.layout import RunFolder
+from acctrain.job.callbacks import Callbacks
 from acctrain.job.same_data import DataCheck
 from acctrain.job.state import collect, identity, tensor_owners, validate
 from acctrain.metrics import Evaluation
 from acctrain.monitor.monitor import Monitor, Silent
 from acctrain.update.evaluation import Evaluator
+from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
 from acctrain.update.step import TrainStep
 
@@ -38,6 +39,8 @@ class Job:
         loader: Loader,
         data_check: DataCheck,
         scheduler: Scheduler,
+        schedule: Schedule,
+        callbacks: Callbacks,
         folder: RunFolder,
         settings: dict[str, Any],
         saved: Checkpoint | None,
@@ -45,11 +48,11 @@ class Job:
     ) -> None:
         self.state, self.loader, self.scheduler, self.folder, self.settings = state, loader, scheduler, folder, settings
         self.group, self.progress, self.evaluator = state.group, state.progress, Evaluator(state)
-        self.notify: Callable[[str, Any], None] | None = None  # calls the callbacks' method of that name
+        self._schedule, self._callbacks = schedule, callbacks
         self.latest: Evaluation | None = None
         self._data_check = data_check
         self._stalled: str | None = None  # on rank 0, why the wait for a stream's next batch was given up
-        step = TrainStep(state, loader, scheduler.plan)
+        step = TrainStep(state, loader, scheduler.plan, schedule)
         self.monitor = Monitor(state, scheduler, folder, settings, bool(saved)) if self.group.is_main else Silent()
         resources.callback(self.monitor.close)
         self._own_state = step.scaler, self.monitor
@@ -95,11 +98,12 @@ class Job:
             stoppable += (update.stoppable + monotonic() - reading) / len(updates)
             progress.count_step()
             progress.reach(*self.loader.position(progress.step))
+            self.state.move_to(self.scheduler.plan.fraction_done(progress.step, decision.budget_used))
             self.state.skips.count(progress.step, update.grad_norm, self.scheduler.plan.steps)
             self.monitor.updated(update, seconds / len(updates))
-            if self.notify:
+            if self._callbacks:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
-                self.notify("on_step", metrics | {"train/grad_norm": update.grad_norm})
+                self._callbacks.notify(self.state, "on_step", metrics | {"train/grad_norm": update.grad_norm})
         if not updates:
             _warn_of_stall("a batch of training data", loading.total - loaded)
             return False
@@ -127,10 +131,12 @@ class Job:
                 self.monitor.evaluated(evaluation.metrics)
                 if scheduled:
                     self._check_metric(evaluation)
-                    self.state.best.offer(evaluation)
+                    if self.state.best.metric:
+                        with self.state.optimizers.evaluating():
+                            self.state.best.offer(evaluation)
+                    self._schedule.evaluated(evaluation.metrics)
                     self.progress.mark_evaluated()
-                if self.notify:
-                    self.notify("on_eval", evaluation.metrics)
+                self._callbacks.notify(self.state, "on_eval", evaluation.metrics)
         self._time(evaluation)
         return evaluation
 
@@ -162,20 +168,22 @@ class Job:
         return self.group.broadcast("signal" if self.group.interrupts.signalled else deadline)
 
     def _state_dict(self) -> dict[str, Any]:
+        self.state.notice_thawing()
         self.state.strategy.check_replicas()
+        callbacks = self._callbacks.state_dict()
         entries = collect([*tensor_owners(self.state), self.state.attributes])
         if self.group.is_main:
             owners = self.state.user_state, self.state.skips, self.progress, self.loader, self._data_check
-            entries |= collect([*owners, *self._own_state])
+            entries |= collect([*owners, self.state.modes, self._schedule, *self._own_state]) | callbacks
             entries |= {"identity": identity(self.state), "settings": self.settings}
+            entries["run/fraction"] = self.state.position.fraction
         return entries
 
     def _announce(self, committed: list[str]) -> None:
         for name in committed:
             self.scheduler.costs.took("save", self.writer.seconds)
             self.monitor.saved(name)
-            if self.notify:
-                self.notify("on_save", self.catalog.store.get(name))
+            self._callbacks.notify(self.state, "on_save", self.catalog.store.get(name))
 
     def _time(self, evaluation: Evaluation | None) -> None:
         if evaluation or not self.group.interrupts.signalled:

@@ -6,15 +6,16 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import changed_data, mention_changes
+from acctrain.checkpoint.identity import changed_data, changed_settings, describe_changes
 from acctrain.config.recipes import run_settings
 from acctrain.config.settings import TrainConfig, cancelled, resolve
+from acctrain.config.settings import given as chosen
 from acctrain.data.loaders import Loader
 from acctrain.deadline.clock import Clock
 from acctrain.errors import Refusal, UsageError
@@ -22,6 +23,8 @@ from acctrain.folder.atomic import write_text
 from acctrain.folder.layout import START_AFRESH, RunFolder
 from acctrain.folder.result import Result, write_result
 from acctrain.job.building import build
+from acctrain.job.callbacks import Callbacks
+from acctrain.job.initial import check_source
 from acctrain.job.job import Job
 from acctrain.job.plan import make_scheduler
 from acctrain.job.same_data import DataCheck
@@ -32,6 +35,7 @@ from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
 from acctrain.update.evaluation import Evaluator
+from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -47,6 +51,7 @@ class NothingToDo(NamedTuple):
 def open_job(
     recipe: Recipe,
     given: TrainConfig,
+    callbacks: Callbacks,
     group: ProcessGroup,
     folder: RunFolder,
     clock: Clock,
@@ -55,6 +60,8 @@ def open_job(
 ) -> Job | NothingToDo:
     """Every rank must call it. `built` is a state that the trainer already has."""
     config, catalog = resolve(given, recipe.defaults), Catalog(folder)
+    if config.init_from and Path(config.init_from).expanduser().exists():
+        check_source(config.init_from, folder)
     _take_folder(folder, config, group, resources)
     last = group.on_main(folder.read_result)
     finished = last if last and last.status == "finished" else None
@@ -63,8 +70,16 @@ def open_job(
             f"{folder.shown} holds a run that has already finished. To use it, name it as output_dir. {START_AFRESH}"
         )
     if finished and not group.on_main(catalog.names):
-        return NothingToDo(_already_finished(finished, folder, group), None)
+        # The recipe's defaults may depend on its data, which is not built, so only what was given is compared.
+        asked = {
+            name: value
+            for name, value in run_settings(recipe, config, folder.path).items()
+            if name in ("recipe", *chosen(given))
+        }
+        return NothingToDo(_already_finished(finished, group.on_main(folder.read_config), asked, folder, group), None)
     saved = read_newest(catalog, group)
+    if config.init_from and not saved:
+        check_source(config.init_from)  # before the data is built, which may take long
     check_trackers(config.log_with or ())
 
     # Build the recipe, and bring it to where the run stands.
@@ -77,7 +92,7 @@ def open_job(
     settings = run_settings(recipe, state.config, folder.path)
     if saved:
         restore(saved, state, training=True)
-        mention_changes(saved["settings"], settings)
+        callbacks.load_state_dict(saved)
     else:
         state.start_counting()
     loader = resources.enter_context(closing(state.make_loader()))
@@ -87,21 +102,27 @@ def open_job(
     if not data_check.run(examples, clock.left(), training=True):
         return _cut_short(last, saved, clock, folder, group)
     state.progress.reach(*loader.position(state.progress.step))
-    scheduler = make_scheduler(state, loader.steps_per_epoch, clock, folder.read_journal() if saved else {})
+    journal = folder.read_journal() if saved else {}
+    scheduler = make_scheduler(state, loader.steps_per_epoch, clock, journal)
     if finished and finished.step == state.progress.step:
         converged = state.best.out_of_patience
         if group.on_main(lambda: scheduler.is_finished(converged=converged) and folder.model.exists()):
             if data_check.same_eval_data is False:
                 finished = _scored_again(finished, state, clock, folder)
-            return NothingToDo(_already_finished(finished, folder, group), state)
+            then = saved["settings"] if saved else {}
+            return NothingToDo(_already_finished(finished, then, settings, folder, group), state)
+    if saved and (changes := changed_settings(saved["settings"], settings, finished=False)):
+        logger.warning("The settings differ from those that the run has had so far: %s.", describe_changes(changes))
     if data_check.same_eval_data is not True:
         state.best.doubt(changed=data_check.same_eval_data is False)
     state.ema.warn_of_initial_weights(scheduler.plan.length)
-    if not saved:
+    callbacks.warn_of_half_state()
+    schedule = Schedule(state, scheduler.plan.length, saved, chosen(given))
+    if group.broadcast(all(job["num_processes"] != group.size for job in journal.get("jobs", ()))):
         check_splitting_quickly(state, examples)
 
     # From here on, the job writes to its folder.
-    job = Job(state, loader, data_check, scheduler, folder, settings, saved, resources)
+    job = Job(state, loader, data_check, scheduler, schedule, callbacks, folder, settings, saved, resources)
     if group.is_main:
         folder.result.unlink(missing_ok=True)  # should this job be killed, it would tell of the one before
         catalog.discard_after(state.progress.step)
@@ -167,7 +188,18 @@ def _scored_again(result: Result, state: TrainState, clock: Clock, folder: RunFo
     return replace(result, metrics=metrics, dropped=["evaluation"])
 
 
-def _already_finished(result: Result, folder: RunFolder, group: ProcessGroup) -> Result:
+def _already_finished(
+    result: Result, then: dict[str, Any], now: dict[str, Any], folder: RunFolder, group: ProcessGroup
+) -> Result:
+    changes = changed_settings(then, now, finished=True) if then else {}
+    result = replace(result, reused=True, ignored_settings={name: new for name, (_, new) in changes.items()})
+    if changes:
+        message = (
+            f"NOT TRAINED with these settings: {describe_changes(changes)}. {folder.shown} holds a run that has "
+            "already finished with the earlier ones, and the model and the metrics are that run's."
+        )
+        logger.warning("%s %s", message, START_AFRESH)
+        return replace(result, message=message)
     if group.is_main:
         say(
             f"This run has already finished, at step {result.step}, and nothing was changed. The model is in "

@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import math
 import random
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,28 +16,87 @@ from acctrain.data.batches import MicroBatch, read
 from acctrain.data.digest import digest
 from acctrain.data.order import seed_generators, shuffled
 from acctrain.launching.fork import ForkFailed, in_a_fork
-from acctrain.metrics import Totals
+from acctrain.metrics import Totals, WholeBatch
+from acctrain.parallel.attributes import remember_attributes
 from acctrain.update.state import TrainState
+from acctrain.weights import evaluating, renormed_tables
 
 logger = logging.getLogger(__name__)
 
 _EXAMPLES, _TOLERANCE = 8, 2e-3
 _QUICK_SECONDS, _QUICK_PARAMETERS = 1.0, 10**7
+_LARGE_SECONDS, _LARGE_EXAMPLES, _VALUE_TOLERANCE = 5.0, 4, 0.02
+
+Loss = Callable[[Any, Any], Any]
 
 
 def check_splitting(state: TrainState, dataset: Any) -> None:
     """For a trial: it leaves the model in evaluation mode."""
-    _warn(_split_error(state, dataset))
+    _warn(_worst(_split_error, state, dataset))
 
 
 def check_splitting_quickly(state: TrainState, dataset: Any) -> None:
-    """For a job that does split its batches, if a fork can tell within a moment."""
+    """For a job that does split its batches. Every rank must call it.
+
+    A large model's loss is compared, and not its gradient. Where it can, a fork does the work, and leaves no mark.
+    """
     config, group = state.config, state.group
     splits = group.size > 1 or state.data.length or (config.micro_batch_size or config.batch_size) < config.batch_size
-    can_fork = group.device.type == "cpu" and not state.strategy.lockstep
-    if group.is_main and dataset is not None and splits and can_fork and state.weights.count() <= _QUICK_PARAMETERS:
-        with suppress(ForkFailed):
-            _warn(in_a_fork(lambda: _split_error(state, dataset), _QUICK_SECONDS))
+    if dataset is None or not splits or state.recipe._splits_exactly or not (group.is_main or state.strategy.lockstep):
+        return
+    if group.device.type != "cpu" or state.strategy.lockstep:
+        with _leaving_no_mark(state):
+            _warn(_worst(_value_error, state, dataset))
+        return
+    is_small = state.weights.count() <= _QUICK_PARAMETERS
+    measure, seconds = (_split_error, _QUICK_SECONDS) if is_small else (_value_error, _LARGE_SECONDS)
+    with suppress(ForkFailed):
+        _warn(in_a_fork(lambda: _worst(measure, state, dataset), seconds))
+
+
+def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState, dataset: Any) -> float:
+    return max(measure(state, dataset, objective.loss) for objective in state.optimizers.objectives)
+
+
+@contextmanager
+def _leaving_no_mark(state: TrainState) -> Iterator[None]:
+    """As far as that can be done in the process itself."""
+    restorers = [state.weights.remember_buffers(), *map(remember_attributes, (state.recipe, *state.model.modules()))]
+    own = copy.deepcopy(state.recipe.state_dict())
+    tables = {name: state.weights.parameters[name] for name in renormed_tables(state.model)}
+    with state.weights.swapped(tables):
+        yield
+    for restore in restorers:
+        restore()
+    if own:
+        state.recipe.load_state_dict(own)
+
+
+def _value_error(state: TrainState, dataset: Any, loss: Loss) -> float:
+    """How far the loss of a few examples in one pass is from that of the same examples in two, or else 0."""
+    size = min(len(dataset), _LARGE_EXAMPLES, 2 * (state.config.micro_batch_size or _LARGE_EXAMPLES))
+    seed_generators(0)
+    examples = read(dataset, shuffled(0, 0, len(dataset), 0, size))
+
+    def tolerant(model: nn.Module, batch: Any) -> Any:
+        try:
+            return loss(model, batch)
+        except Exception:  # it may need training mode or gradients, and training will raise any real error
+            return math.nan
+
+    def value(piece: int) -> float:
+        totals, own = Totals(), copy.deepcopy(examples)
+        for start in range(0, size, piece):
+            totals.add_scores(state.forward(own, MicroBatch(range(start, min(start + piece, size)), seed=0), tolerant))
+        return totals.means().get("loss", math.nan)  # a WholeBatch has none
+
+    with evaluating(state.model):
+        whole, drew = value(size), _generators() != _generators(seed=0)
+        if drew or math.isnan(whole):
+            return 0.0
+        again, split = value(size), value(max(size // 2, 1))
+    error, noise = (abs(whole - other) / max(abs(whole), abs(other), 1e-30) for other in (split, again))
+    return error if error > _VALUE_TOLERANCE > 10 * noise else 0.0
 
 
 def _warn(error: float) -> None:
@@ -43,13 +104,13 @@ def _warn(error: float) -> None:
         logger.warning(
             "The gradient depends on how a batch is split (by %.1f%% here), so the result changes with the number of "
             "processes and micro_batch_size. A bare scalar must be a mean over examples. For a mean over tokens or by "
-            "class weights, or a sum, return Mean(total, count). A loss that compares a batch's examples has this "
-            "trait too.",
+            "class weights, or a sum, return Mean(total, count). For a loss that compares examples, return "
+            "WholeBatch(function, *tensors).",
             100 * error,
         )
 
 
-def _split_error(state: TrainState, dataset: Any) -> float:
+def _split_error(state: TrainState, dataset: Any, loss: Loss) -> float:
     """How far the gradient of a few examples in one pass is from that of the same examples in pairs, or else 0."""
     size = min(len(dataset), _EXAMPLES)
     examples, piece = read(dataset, shuffled(0, 0, len(dataset), 0, size)), 2 if size > 2 else 1
@@ -59,11 +120,11 @@ def _split_error(state: TrainState, dataset: Any) -> float:
             module.dropout = 0.0
         else:
             module.training = False
-    if (whole := _gradient(state, examples, size)) is None:  # a loss that has no gradient in evaluation mode
+    if (whole := _gradient(state, examples, size, loss)) is None:  # a loss that has no gradient in evaluation mode
         state.model.training = True
-        whole = _gradient(state, examples, size)
+        whole = _gradient(state, examples, size, loss)
     drew = _generators() != _generators(seed=0)
-    again, split = _gradient(state, examples, size), _gradient(state, examples, piece)
+    again, split = _gradient(state, examples, size, loss), _gradient(state, examples, piece, loss)
     if not (whole and again and split):
         return 0.0
 
@@ -77,14 +138,16 @@ def _split_error(state: TrainState, dataset: Any) -> float:
     return error if (error := distance(split[1])) > tolerance else 0.0
 
 
-def _gradient(state: TrainState, examples: list[Any], piece: int) -> tuple[float, Tensor] | None:
+def _gradient(state: TrainState, examples: list[Any], piece: int, loss: Loss) -> tuple[float, Tensor] | None:
     """The mean loss and its gradient, from passes over `piece` examples each."""
     parameters = [parameter for parameter in state.weights.parameters.values() if parameter.requires_grad]
     for parameter in parameters:
         parameter.grad = None
     totals, examples = Totals(), copy.deepcopy(examples)  # collate may edit them
     for start in range(0, len(examples), piece):
-        scores: Any = state.forward(examples, MicroBatch(range(start, min(start + piece, len(examples))), seed=0))
+        scores: Any = state.forward(examples, MicroBatch(range(start, min(start + piece, len(examples))), seed=0), loss)
+        if isinstance(scores["loss"], WholeBatch):
+            return None
         totals.add_scores(scores)
         if scores["loss"].count and getattr(scores["loss"].total, "requires_grad", False):
             scores["loss"].total.backward()

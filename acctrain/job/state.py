@@ -8,11 +8,13 @@ from typing import Any, Protocol
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.identity import check_identity
-from acctrain.checkpoint.tensors import map_tensors
 from acctrain.data.datasets import size_of
+from acctrain.errors import UsageError
 from acctrain.job.same_data import DataCheck
 from acctrain.parallel.group import ProcessGroup
+from acctrain.shards import map_tensors
 from acctrain.update.non_finite import check_finite
+from acctrain.update.optimizers import each_optimizer
 from acctrain.update.state import TrainState
 
 
@@ -27,7 +29,7 @@ def collect(owners: Iterable[Owner]) -> dict[str, Any]:
 
 def tensor_owners(state: TrainState) -> list[Owner]:
     """Those of whose state every rank may hold a part. All other state is rank 0's."""
-    return [state.weights, state.optimizer, state.ema, state.best]
+    return [state.weights, state.optimizers, state.ema, state.best]
 
 
 def identity(state: TrainState) -> dict[str, Any]:
@@ -36,7 +38,10 @@ def identity(state: TrainState) -> dict[str, Any]:
         "batch_size": state.config.batch_size,
         "data size": size_of(state.data.train),
         "data fingerprint": state.data.fingerprint,
-        "optimizer": type(state.optimizer.inner).__name__,
+        "data weights": state.sampler and state.sampler.identity,
+        "drop_last": bool(state.data.drop_last),
+        "optimizer": state.optimizers.kind,
+        "optimizer has modes": state.optimizers.has_modes,
         "frozen weights": state.weights.frozen_checksum,
         "reshaped buffers": state.weights.reshaped_buffers(),
         "model": {name: list(tensor.shape) for name, tensor in state.weights.all().items()},
@@ -46,7 +51,8 @@ def identity(state: TrainState) -> dict[str, Any]:
 def validate(state: TrainState, snapshot: Mapping[str, Any]) -> None:
     for name, value in snapshot["model"].items():
         map_tensors(partial(check_finite, name, is_learned=name in state.weights.parameters), value)
-    map_tensors(partial(check_finite, "the optimizer's state", is_learned=True), snapshot["optimizer"]["state"])
+    for entries in each_optimizer(snapshot):
+        map_tensors(partial(check_finite, "the optimizer's state", is_learned=True), entries["optimizer"]["state"])
 
 
 def read_newest(catalog: Catalog, group: ProcessGroup) -> Checkpoint | None:
@@ -58,10 +64,16 @@ def read_newest(catalog: Catalog, group: ProcessGroup) -> Checkpoint | None:
 def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> None:
     """Unless `training`, only what evaluation needs."""
     check_identity(saved["identity"], identity(state), training=training, trusts_data=state.config.check_data is False)
-    if training:
-        state.optimizer.load_state_dict(saved)
+    if training or (state.optimizers.has_modes and saved["identity"]["optimizer"] == state.optimizers.kind):
+        state.optimizers.load_state_dict(saved)
+    elif saved["identity"].get("optimizer has modes"):
+        raise UsageError(
+            f"The run's weights can only be read through its optimizer, {saved['identity']['optimizer']}. "
+            "Let build_optimizer return that."
+        )
     for owner in (
         state.weights,
+        state.modes,
         state.attributes,
         state.ema,
         state.best,
@@ -70,6 +82,7 @@ def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> N
         state.skips,
     ):
         owner.load_state_dict(saved)
+    state.move_to(saved.get("run/fraction", 0.0))
 
 
 def load_for_use(saved: Checkpoint | None, state: TrainState) -> None:

@@ -2,11 +2,12 @@
 
 import logging
 import math
+from collections.abc import Collection
 from contextlib import closing
 from time import monotonic
 from typing import Any
 
-from acctrain.config.settings import TrainConfig
+from acctrain.config.settings import TrainConfig, given
 from acctrain.config.units import parse_duration
 from acctrain.data.datasets import size_of
 from acctrain.data.loaders import Loader
@@ -21,6 +22,7 @@ from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe
 from acctrain.update.evaluation import Evaluator
+from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
 from acctrain.update.step import TrainStep
 
@@ -45,7 +47,7 @@ def try_out(recipe: Recipe, config: TrainConfig) -> dict[str, Any]:
         facts["evaluation_seconds"] = _trial_evaluation(state) if sizes else None
         with closing(state.make_loader()) as loader:
             loader.open(None)
-            facts |= _trial_steps(state, loader)
+            facts |= _trial_steps(state, loader, given(config))
     return facts | {"warnings": warnings}
 
 
@@ -57,16 +59,15 @@ def _trial_evaluation(state: TrainState) -> float:
     return evaluator.estimate
 
 
-def _trial_steps(state: TrainState, loader: Loader) -> dict[str, Any]:
+def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str]) -> dict[str, Any]:
     config, progress = state.config, state.progress
     plan = make_scheduler(state, loader.steps_per_epoch, make_clock(None, config, asks_slurm=False), {}).plan
     state.ema.warn_of_initial_weights(plan.length)
-    train_step = TrainStep(state, loader, plan)
+    train_step = TrainStep(state, loader, plan, Schedule(state, plan.length, None, chosen))
     seconds: list[float] = []
     updates: list[Any] = []
-    while (
-        not progress.exhausted and len(updates) < _TRIAL_STEPS and (len(updates) < 2 or sum(seconds) < _TRIAL_SECONDS)
-    ):
+    most = min(_TRIAL_STEPS, max(plan.length, 1))  # a scheduler may refuse to step beyond the run's end
+    while not progress.exhausted and len(updates) < most and (len(updates) < 2 or sum(seconds) < _TRIAL_SECONDS):
         start = monotonic()
         updates.append(train_step(progress.step, Decision("train")))
         seconds.append(monotonic() - start)

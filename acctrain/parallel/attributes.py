@@ -1,7 +1,7 @@
 """State that modules keep outside their `state_dict`, as in `self.calls += 1` or `self.hidden = hidden.detach()`."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 
 from acctrain.parallel.group import ProcessGroup
-from acctrain.shards import checksum
+from acctrain.shards import checksum, map_tensors
 from acctrain.weights import Weights
 
 _INTERNAL = frozenset(vars(nn.Module()))
@@ -63,6 +63,28 @@ class Attributes:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if ranks := saved.get("attributes"):
             self.apply(ranks[self._group.rank if len(ranks) == self._group.size else 0])
+
+
+def remember_attributes(owner: object) -> Callable[[], None]:
+    """A function that puts an object's attributes back, and the contents of the plain ones, and removes new ones."""
+    slots = [getattr(owner, "__dict__", {}), *([owner._buffers] if isinstance(owner, nn.Module) else [])]
+    objects = [(slot, dict(slot)) for slot in slots if isinstance(slot, dict)]
+    contents = [
+        (value, map_tensors(lambda tensor: tensor.detach().clone(), value))
+        for _, held in objects
+        for key, value in held.items()
+        if key not in _INTERNAL and _is_plain(value)
+    ]
+
+    def restore() -> None:
+        for slot, held in objects:
+            slot.clear()
+            slot.update(held)
+        for target, value in contents:
+            if _signature(target) != _signature(value):
+                _refilled(target, value)
+
+    return restore
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -30,15 +30,18 @@ def connect(accelerator: Accelerator | None) -> Accelerator:
     _refuse_unsupported(accelerator)
     if accelerator is None:
         accelerator = _new_accelerator()
-    started = int(os.environ.get("WORLD_SIZE", 1))
-    if started > 1 and accelerator.num_processes != started:
-        raise UsageError(
-            f"The launcher started {started} processes, but they are not connected: each would train alone. Let the "
-            "Trainer make the Accelerator, or use Accelerator(cpu=True), and make no PartialState before it."
-        )
+    check_connected(accelerator.num_processes, "Let the Trainer make the Accelerator, or use Accelerator(cpu=True)")
     if accelerator.num_processes == 1:
         _check_alone()
     return accelerator
+
+
+def check_connected(processes: int, advice: str) -> None:
+    if (started := int(os.environ.get("WORLD_SIZE", 1))) > 1 and processes != started:
+        raise UsageError(
+            f"The launcher started {started} processes, but they are not connected: each would train alone. "
+            f"{advice}, and make no PartialState before it."
+        )
 
 
 def _new_accelerator() -> Accelerator:

@@ -53,7 +53,8 @@ class Hogwild(Single):
         self._shared: list[Tensor] = []
 
     def check(self, workload: Workload) -> None:
-        optimizer, device = type(workload.optimizer), self.group.device
+        device = self.group.device
+        unknown = [type(optimizer).__name__ for optimizer in workload.optimizers if type(optimizer) not in _OPTIMIZERS]
         obstacles = {
             "several launched processes. Launch one; it starts the workers itself": self.group.size > 1,
             f"the device {device}. Launch with --cpu": device.type != "cpu",
@@ -61,15 +62,21 @@ class Hogwild(Single):
             "loader_workers. Set it to 0; each worker loads its own batches": self.config.loader_workers > 0,
             "fp16. Use bf16 or fp32": workload.precision == "fp16",
             "a recipe that has state to checkpoint: each worker would change its own copy": workload.recipe_state(),
-            f"the optimizer {optimizer.__name__}. Use SGD, RMSprop, Adam or AdamW": optimizer not in _OPTIMIZERS,
+            f"the optimizer {' or '.join(unknown)}. Use SGD, RMSprop, Adam or AdamW": unknown,
+            "optimizers that take turns: the workers' turns would come in any order": workload.takes_turns,
+            "a torch scheduler. Let build_schedule return a function of progress": workload.has_lr_scheduler,
         }
         for obstacle, present in obstacles.items():
             if present:
                 raise UsageError(f"hogwild.workers cannot be used with {obstacle}.")
 
     def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
-        self._step, self._wants_pause, self._made = step, wants_pause, 0
-        self._shared = share_memory([*self._weights.saved().values(), *workload.averages], workload.optimizer)
+        self._workload, self._step, self._wants_pause, self._made = workload, step, wants_pause, 0
+        self._fork_workers()
+
+    def _fork_workers(self) -> None:
+        workload, self._forked_with = self._workload, self._conditions()
+        self._shared = share_memory([*self._weights.saved().values(), *workload.averages()], workload.optimizers)
         self._tensors, self._attributes = SharedTensors(self._weights), workload.attributes
         # A fork needs no pickling, so it serves notebooks and scripts without a main guard alike.
         context = multiprocessing.get_context("fork")
@@ -84,6 +91,9 @@ class Hogwild(Single):
 
     def train(self, first: int, decision: Decision) -> list[Update]:
         """Run one round, and return its updates in the order of their steps."""
+        if self._conditions() != self._forked_with:
+            self.close()
+            self._fork_workers()
         counters, workers = self._counters, len(self._workers)
         most = max(workers, self._made // 4)  # early rounds are short, so that callbacks see a short run before its end
         self._tensors.publish_parameters()  # an evaluation or a callback may have replaced some
@@ -131,6 +141,15 @@ class Hogwild(Single):
     def describe(self) -> str:
         lock = "with" if self.config.hogwild.lock else "without"
         return f"{counted(self.concurrent_updates, 'Hogwild worker')}, {lock} the lock"
+
+    def _conditions(self) -> list[Any]:
+        """What a callback may change, and only a new worker can learn of."""
+        groups = [group for optimizer in self._workload.optimizers for group in optimizer.param_groups]
+        return [
+            [parameter.requires_grad for parameter in self._weights.parameters.values()],
+            [module.training for module in self._weights.modules.values()],
+            [repr(group | {"params": len(group["params"])}) for group in groups],
+        ]
 
     def _adopt(self, buffers: dict[str, Tensor], attributes: Changes) -> None:
         """Take over, from the worker with the latest update, the state that shared memory cannot hold."""

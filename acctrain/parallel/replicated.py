@@ -4,6 +4,7 @@ Unlike under DDP, no collective hides in a forward or backward pass. A rank may 
 parameters unused, or start again after running out of memory, and nobody waits for it in vain.
 """
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -44,6 +45,14 @@ class Replicated(Strategy):
         for name, parameter in parameters.items():
             if parameter.grad is not (view := self._views.get(name)):
                 parameter.grad = view
+
+    def drop_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._used:
+                self._used.remove(name)
+                self._views[name].zero_()
+            elif name not in self._views:
+                self._weights.parameters[name].grad = None
 
     def reading_weights(self) -> AbstractContextManager[None]:
         return self._renorms.recording(undo=True) if self._renorms.tables else nullcontext()

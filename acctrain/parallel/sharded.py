@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from acctrain.errors import UsageError
-from acctrain.metrics import Scores, Totals
+from acctrain.metrics import Mean, Scores, Totals
 from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.strategy import Strategy, Sum, threads_each
 from acctrain.shards import checksum, is_distributed, whole
@@ -23,19 +25,41 @@ class Sharded(Strategy):
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
+        if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+            raise UsageError(
+                f"The parameter {scalars[0]} has no dimension, so it cannot be sharded. Give it the shape (1,), "
+                "or train without sharding."
+            )
         self._root, self.checkpoint_writers = _Root(model), self.group.size
         mesh = DeviceMesh.from_group(dist.new_group(timeout=FOREVER), self.group.device.type)
         self._edited: set[str] = set()  # by this update's passes
         self._units = [*_blocks(model), self._root]
         for block in self._units[:-1]:
             fully_shard(block, mesh=mesh)
+            block.register_forward_hook(self._refuse_second_derivatives)
         fully_shard(self._root, mesh=mesh, reshard_after_forward=True)
 
     def forward(self, loss: Callable[[nn.Module], Scores]) -> Scores:
+        self._trains = torch.is_grad_enabled()
         total = self._root(loss)
         scores, self._root.scores = self._root.scores, {}
-        scores["loss"].total = total  # type: ignore[union-attr]
+        if isinstance(mean := scores["loss"], Mean):
+            mean.total = total
         return scores
+
+    def _refuse_second_derivatives(self, _block: nn.Module, _inputs: Any, output: Any) -> None:
+        """FSDP takes the first backward pass through a block for the last, and silently loses part of the gradient."""
+
+        def check(_gradient: torch.Tensor) -> None:
+            if torch.is_grad_enabled() and self._trains:
+                raise UsageError(
+                    "The loss takes a gradient with create_graph=True, as a gradient penalty does, and a sharded "
+                    "model cannot differentiate that. Train without sharding."
+                )
+
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn:
+                tensor.register_hook(check)
 
     @contextmanager
     def reading_weights(self) -> Iterator[None]:
@@ -108,7 +132,7 @@ class _Root(nn.Module):
 
     def forward(self, loss: Callable[[nn.Module], Scores]) -> Any:
         self.scores = loss(self.model)
-        return self.scores["loss"].total  # type: ignore[union-attr]
+        return getattr(self.scores["loss"], "total", None)
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:

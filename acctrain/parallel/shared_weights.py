@@ -12,11 +12,14 @@ from acctrain.shards import laid_out_like
 from acctrain.weights import Weights, optimized, renormed_tables, sparse_tables
 
 
-def share_memory(weights: list[Tensor], optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Share the weights and the optimizer's state, step counts included. Return those tensors."""
-    _create_state(optimizer)
-    state = [value for values in optimizer.state.values() for value in values.values() if isinstance(value, Tensor)]
-    tensors = weights + state
+def share_memory(weights: list[Tensor], optimizers: list[torch.optim.Optimizer]) -> list[Tensor]:
+    """Share the weights and the optimizers' state, step counts included. Return those tensors."""
+    tensors = list(weights)
+    for optimizer in optimizers:
+        _create_state(optimizer)
+        tensors += [
+            value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)
+        ]
     for tensor in tensors:
         if tensor.numel():
             # An anonymous mapping has no name, so nothing is left behind however the processes end.
@@ -120,9 +123,12 @@ def _create_state(optimizer: torch.optim.Optimizer) -> None:
         parameter.grad = None
     for parameter in fresh:
         parameter.grad = torch.zeros_like(parameter)
+    rates = [group["lr"] for group in optimizer.param_groups]
     for group in optimizer.param_groups:
-        group["lr"] = 0.0  # the schedule sets it for each update
+        group["lr"] = 0.0
     optimizer.step()
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
     for parameter in fresh:
         parameter.grad = None
         for value in optimizer.state[parameter].values():

@@ -28,12 +28,14 @@ Step = Callable[[int, Decision], Update | None]
 class Workload(NamedTuple):
     """What is to be trained, as far as a strategy needs to know."""
 
-    optimizer: torch.optim.Optimizer
-    averages: Iterable[Tensor]
+    optimizers: list[torch.optim.Optimizer]
+    averages: Callable[[], Iterable[Tensor]]
     precision: str
     streams: bool
     recipe_state: Callable[[], Mapping[str, Any]]
     attributes: Attributes
+    takes_turns: bool
+    has_lr_scheduler: bool = False
 
 
 class Sum(NamedTuple):
@@ -85,6 +87,11 @@ class Strategy(ABC):
     def zero_gradients(self) -> None:
         for parameter in self._weights.parameters.values():
             parameter.grad = None
+
+    def drop_gradients(self, names: Iterable[str]) -> None:
+        """Before `sum_gradients`: as if the passes had not reached these parameters."""
+        for name in names:
+            self._weights.parameters[name].grad = None
 
     @abstractmethod
     def sum_gradients(self, totals: Totals | None) -> Sum | None:

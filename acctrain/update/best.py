@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 class Best:
     def __init__(self, config: TrainConfig, weights: Weights, ema: Ema) -> None:
         self._config, self._current, self._ema = config, weights, ema
-        direction, _, self.metric = (config.best_metric or "").partition(":")  # the metric is "" for none
-        self._sign = 1 if direction == "max" else -1
+        self.direction, _, self.metric = (config.best_metric or "").partition(":")  # the metric is "" for none
+        self._sign = 1 if self.direction == "max" else -1
         self.evaluation: Evaluation | None = None
         self.weights: dict[str, Tensor] | None = None
         self.in_doubt = self.is_stale = False  # whether `evaluation` may be, and is, of other data than the job has
@@ -39,12 +39,15 @@ class Best:
 
     def offer(self, evaluation: Evaluation) -> None:
         """Keep the current (averaged) weights if `evaluation`, which is theirs, is the best so far."""
-        if not self.metric:
-            return
         self._evaluations_since += 1
         to_beat = self._sign * self.evaluation.metrics[self.metric] if self.evaluation else -math.inf
         if self._sign * evaluation.metrics[self.metric] > (-math.inf if math.isnan(to_beat) else to_beat):
             self.evaluation, self.weights, self._evaluations_since = evaluation, self._copy(), 0
+
+    def extend(self) -> None:
+        """Take in the parameters that have just been thawed, while they are still those that scored best."""
+        if self.weights:
+            self.weights = self._copy() | self.weights
 
     def doubt(self, *, changed: bool) -> None:
         """The evaluation data has changed, or may have. Patience with other data does not count."""

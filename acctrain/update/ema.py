@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from acctrain.shards import local, refilled
 from acctrain.weights import Weights
@@ -22,13 +23,16 @@ class Ema:
     def __init__(self, weights: Weights, decay: float | None, *, warmup: bool) -> None:
         """Without a decay, it averages nothing."""
         self._weights, self._decay, self._warmup, self._warned = weights, decay or 0.0, warmup, False
-        # In half precision, a step of (1 - decay) would be rounded away.
-        self.averages = {
-            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-            for name, tensor in (weights.saved() if decay else {}).items()
-            if tensor.is_floating_point()
-            and (name in weights.parameters or name.endswith(("running_mean", "running_var")))
-        }
+        self.averages: dict[str, Tensor] = {}
+        self.extend()
+
+    def extend(self) -> None:
+        """Start an average for each tensor of a checkpoint that has none."""
+        for name, tensor in (self._weights.saved() if self._decay else {}).items():
+            is_quantity = name in self._weights.parameters or name.endswith(("running_mean", "running_var"))
+            if is_quantity and tensor.is_floating_point() and name not in self.averages:
+                # In half precision, a step of (1 - decay) would be rounded away.
+                self.averages[name] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
     def update(self, step: int) -> None:
         if not self.averages:
@@ -61,5 +65,7 @@ class Ema:
         return {"ema": self.averages or None}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.extend()
         for name, average in self.averages.items():
-            self.averages[name] = refilled(average, (saved["ema"] or {}).get(name, saved["model"][name]))
+            if name in saved["model"]:
+                self.averages[name] = refilled(average, (saved["ema"] or {}).get(name, saved["model"][name]))

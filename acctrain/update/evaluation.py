@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, islice
 from numbers import Real
 from time import monotonic
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.datasets import size_of
@@ -20,9 +20,11 @@ from acctrain.data.order import derive, seed_generators
 from acctrain.data.prefetch import prefetched
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
-from acctrain.metrics import Evaluation, Gather, Totals
+from acctrain.metrics import Evaluation, Gather, Mean, Scores, Totals, WholeBatch
+from acctrain.update.gathered import Piece, in_order, piece_of
 from acctrain.update.memory import MemoryGuard
 from acctrain.update.state import TrainState
+from acctrain.update.whole_batch import Rows, compare, joined, rows_of
 from acctrain.weights import evaluating
 
 _SAMPLE_SECONDS, _SAMPLE_BATCHES = 1.0, 3
@@ -33,13 +35,15 @@ class _Part:
     """What one rank found in one evaluation set."""
 
     totals: Totals = field(default_factory=Totals)
-    rows: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=lambda: defaultdict(list))  # with their places
+    gathered: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
+    rows: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))  # of each WholeBatch
 
 
 class Evaluator:
     def __init__(self, state: TrainState) -> None:
         self._state, self._group, config = state, state.group, state.config
-        self._memory = MemoryGuard(can_retry=not state.strategy.lockstep)
+        self._memory = MemoryGuard()
+        self._wholes: dict[tuple[str, str], WholeBatch] = {}  # by set and name, for their functions
         self._batch_size = max(
             config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size)
         )
@@ -92,9 +96,11 @@ class Evaluator:
             own = group.interrupts.attempt(
                 score_all, seconds=seconds, grace=grace, interruptible=not state.strategy.lockstep
             )
-        everyone, skipped = zip(*group.all_gather((own, self._skipped[0])), strict=True)
-        evaluation = None
-        if None not in everyone and not any(skipped):
+            everyone, skipped = zip(*group.all_gather((own, self._skipped[0])), strict=True)
+            if is_whole := None not in everyone and not any(skipped):
+                self._compare_rows(everyone)
+        evaluation, self._wholes = None, {}
+        if is_whole:
             seconds -= monotonic() - start
             evaluation = group.interrupts.attempt(lambda: summarize_all(step, everyone), seconds=seconds, grace=grace)
             evaluation = evaluation if all(group.all_gather(evaluation is not None)) else None
@@ -126,7 +132,7 @@ class Evaluator:
         with closing(self._batches(name, dataset)) as stream:
             for number, batch in enumerate(self._in_lockstep(stream) if lockstep else stream):
                 # A stream's batch is a dataset of its own, whose places count from 0.
-                self._add(part, batch, 0 if size else number * self._batch_size)
+                self._add(name, part, batch, 0 if size else number * self._batch_size)
                 self._group.heartbeat.beat()
                 left = max(batches - number - 1, 0)
                 if number == 0:
@@ -172,30 +178,53 @@ class Evaluator:
                 return
             yield batcher.cut(chunk, range(len(chunk)), derive(seed, start))
 
-    def _add(self, part: _Part, batch: Batch, offset: int) -> None:
-        found: list[tuple[MicroBatch, Any]] = []
+    def _add(self, name: str, part: _Part, batch: Batch, offset: int) -> None:
+        state = self._state
 
-        def passes(micro_batches: Iterable[MicroBatch]) -> None:
-            found.extend((micro, self._state.forward(batch.dataset, micro)) for micro in micro_batches)
+        def passes(micro_batches: Iterable[MicroBatch]) -> list[tuple[MicroBatch, Scores]]:
+            return [(micro, state.forward(batch.dataset, micro, state.recipe.loss)) for micro in micro_batches]
 
-        self._memory.run(passes, batch.micro_batches, found.clear)
-        for micro, scores in found:
+        for micro, scores in self._memory.run(passes, batch.micro_batches, lambda: not state.strategy.lockstep):
+            self._wholes |= {(name, key): score for key, score in scores.items() if isinstance(score, WholeBatch)}
             if not micro.counts:
                 continue
             part.totals.add_scores(scores)
-            for name, score in scores.items():
+            for key, score in scores.items():
                 if isinstance(score, Gather):
-                    rows = score.tensor.detach().to("cpu", copy=True)
-                    places = micro.indices if len(rows) == len(micro.indices) else [micro.indices[0]] * len(rows)
-                    part.rows[name].append((torch.tensor(places, dtype=torch.int64) + offset, rows))
+                    part.gathered[key].append(piece_of(key, score.tensor, [index + offset for index in micro.indices]))
+                elif isinstance(score, WholeBatch):
+                    part.rows[key].append(rows_of(key, score, [index + offset for index in micro.indices]).on_cpu())
+
+    def _compare_rows(self, everyone: Sequence[list[_Part]]) -> None:
+        """Add each `WholeBatch` to the totals, over `batch_size` examples at a time. Every rank must call it."""
+        state, device = self._state, self._group.device
+
+        def score(key: str, whole: WholeBatch, tensors: list[Any], _model: Any) -> Scores:
+            return {
+                "loss": Mean(0.0, 0),
+                key: compare(key, whole, [one.to(device) for one in tensors], len(tensors[0])),
+            }
+
+        for name, *parts in zip(state.eval_sets, *everyone, strict=True):
+            for key in dict.fromkeys(key for part in parts for key in part.rows):
+                totals = Totals()
+                if (whole := self._wholes.get((name, key))) and (self._group.is_main or state.strategy.lockstep):
+                    tensors = joined(key, [rows for part in parts for rows in part.rows[key]], torch.device("cpu"))
+                    for number, batch in enumerate(
+                        zip(*(one.split(state.config.batch_size) for one in tensors), strict=True)
+                    ):
+                        seed_generators(derive(state.config.seed, key, number), device)
+                        totals.add_scores(state.with_model(partial(score, key, whole, list(batch))))
+                        self._group.heartbeat.beat()
+                parts[0].totals.add(self._group.broadcast(totals))
 
     def _summarize(self, name: str, parts: list[_Part], evaluation: Evaluation) -> None:
-        totals, pieces = Totals.of(part.totals for part in parts), defaultdict[str, list[tuple[Tensor, Tensor]]](list)
+        pieces = defaultdict[str, list[Piece]](list)
         for part in parts:
-            for key, rows in part.rows.items():
-                pieces[key] += rows
-        means = totals.means()
-        given = means | {key: _in_order(key, rows) for key, rows in pieces.items()}
+            for key, own in part.gathered.items():
+                pieces[key] += own
+        means = Totals.of(part.totals for part in parts).means()
+        given = means | {key: in_order(own) for key, own in pieces.items()}
         summary = self._state.recipe.summarize(given)
         if not isinstance(summary, Mapping):
             raise UsageError(f"summarize returned a {type(summary).__name__}. It must return a dict of metrics.")
@@ -204,13 +233,3 @@ class Evaluator:
                 evaluation.metrics[f"eval/{name}/{key}" if name else f"eval/{key}"] = float(value)
             elif isinstance(value, list) and all(isinstance(row, dict) for row in value):
                 evaluation.tables[f"{key} ({name})" if name else key] = value
-
-
-def _in_order(name: str, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
-    if len(shapes := {tuple(rows.shape[1:]) for _, rows in pieces}) > 1:
-        raise UsageError(
-            f"The rows of Gather {name!r} differ in shape between batches: {sorted(shapes)[:3]}. Pad them."
-        )
-    places, rows = (torch.cat(column) for column in zip(*pieces, strict=True))
-    rows = rows.float() if rows.dtype in (torch.bfloat16, torch.float16) else rows
-    return rows[places.argsort(stable=True)]

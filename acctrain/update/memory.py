@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 
@@ -11,25 +12,27 @@ from acctrain.errors import RunFailed
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class MemoryGuard:
     """Halves micro-batches until they fit, and remembers the size that did."""
 
-    def __init__(self, *, can_retry: bool) -> None:
-        self._can_retry = can_retry
+    def __init__(self) -> None:
         self._most = math.inf
         self._running = 0
 
     def run(
-        self, work: Callable[[Iterable[MicroBatch]], None], micro_batches: list[MicroBatch], undo: Callable[[], None]
-    ) -> None:
+        self, work: Callable[[Iterable[MicroBatch]], T], micro_batches: list[MicroBatch], undo: Callable[[], bool]
+    ) -> T:
+        """`undo` takes back what a failed try has done, or returns False if that cannot be."""
         while True:
             try:
                 return work(self._fitting(micro_batches))
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
                     raise
-                if self._running <= 1 or not self._can_retry:
+                if self._running <= 1 or not undo():
                     advice = (
                         "Lower micro_batch_size" if self._running > 1 else "Use shorter examples or a smaller model"
                     )
@@ -41,7 +44,6 @@ class MemoryGuard:
             logger.warning(
                 "Out of memory: going on with micro-batches of at most %d.", self._most, extra={"any_rank": True}
             )
-            undo()
 
     def _fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
         for micro in micro_batches:

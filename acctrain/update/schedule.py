@@ -1,6 +1,24 @@
-"""The learning rate, as a function of progress."""
+"""The learning rate: a function of progress, a torch scheduler, or whatever a callback has set."""
 
+import copy
+import inspect
+import logging
 import math
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from acctrain.data.digest import digest
+from acctrain.errors import UsageError
+from acctrain.hooks import overridden
+from acctrain.recipe import Recipe
+from acctrain.update.optimizer import Optimizer
+from acctrain.update.state import TrainState
+
+logger = logging.getLogger(__name__)
 
 _WSD_DECAY = 0.2
 
@@ -10,6 +28,8 @@ def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float
 
     Warm-up is read at the update's end and decay at its start, so neither the first update nor the last is wasted.
     """
+    if not end:  # the run's length is unknown
+        return 1.0
     if start < warmup:
         return min(end / warmup, 1.0)
     decayed = min((start - warmup) / (1 - warmup), 1.0)
@@ -21,3 +41,175 @@ def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float
         case "wsd":
             return min((1 - decayed) / _WSD_DECAY, 1.0)
     return 1.0
+
+
+class Schedule:
+    """Of all the optimizers."""
+
+    def __init__(
+        self, state: TrainState, length: float, saved: Mapping[str, Any] | None, given: Collection[str]
+    ) -> None:
+        """Once the optimizers have their state back. `given` names the settings that the user chose."""
+        self._state, self._steps = state, math.ceil(length) if length < math.inf else None
+        self._given = [name for name in ("schedule", "warmup") if name in given]
+        then = saved.get("schedules", {}) if saved else {}
+        self._rates = [self._build(one, then.get(number, {})) for number, one in enumerate(state.optimizers.all)]
+        self._schedulers = [rate for rate in self._rates if isinstance(rate, _Scheduled)]
+        if self._schedulers:
+            state.strategy.check(state.workload()._replace(has_lr_scheduler=True))
+
+    def set_rates(self, start: float, end: float) -> float:
+        """For the update that takes the run's progress from `start` to `end`. Returns the first group's."""
+        for rate in self._rates:
+            if isinstance(rate, _Scaled):
+                rate.set(start, end)
+        return float(self._state.optimizers.all[0].inner.param_groups[0]["lr"])
+
+    def updated(self) -> None:
+        for rate in self._schedulers:
+            rate.step()
+
+    def evaluated(self, metrics: Mapping[str, float]) -> None:
+        for rate in self._schedulers:
+            if isinstance(rate.scheduler, ReduceLROnPlateau):
+                rate.scheduler.step(metrics[self._state.best.metric])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"schedules": {number: rate.state_dict() for number, rate in enumerate(self._rates)}}
+
+    def _build(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> "_Scaled | _Scheduled":
+        state, config, groups = self._state, self._state.config, optimizer.inner.param_groups
+        if optimizer.came_with_a_scheduler:
+            raise UsageError(
+                "build_optimizer makes a torch scheduler, which the trainer could neither step nor checkpoint. Return "
+                "it from the recipe's build_schedule(self, optimizer, steps), and do not step it yourself."
+            )
+        resumed = [dict(group) for group in groups]
+        for group, peak in zip(groups, optimizer.peak_rates, strict=False):  # a scheduler takes these for its start
+            group["lr"] = peak
+            if "scheduler" in saved:
+                group.pop("initial_lr", None)
+        built = self._ask_recipe(optimizer)
+        if isinstance(built, LRScheduler):
+            self._check(built, optimizer)
+            return _Scheduled(built, saved, resumed, state.progress.step)
+        for group, then in zip(groups, resumed, strict=True):
+            group["lr"] = then["lr"]
+        if built:
+            return _Scaled(optimizer, partial(_users_factor, built), saved)
+        if optimizer.has_modes and config.schedule != "constant" and "schedule" not in self._given:
+            logger.warning(
+                "%s is meant to run at a constant rate, and the schedule is %s. Set schedule to constant.",
+                type(optimizer.inner).__name__,
+                config.schedule,
+            )
+        return _Scaled(optimizer, partial(rate_factor, config.schedule, config.warmup), saved)
+
+    def _ask_recipe(self, optimizer: Optimizer) -> Any:
+        method = overridden(self._state.recipe, Recipe, "build_schedule")
+        if not method or not _is_about_an_optimizer(method):
+            own = self._state.recipe.build_schedule
+            if inspect.ismethod(own) and own.__func__ is not Recipe.build_schedule:
+                logger.warning("The trainer does not call build_schedule, as its arguments are not (optimizer, steps).")
+            return None
+        built = method(optimizer.inner, self._steps)
+        if not (built is None or isinstance(built, LRScheduler) or callable(built)):
+            raise UsageError(
+                f"build_schedule returned a {type(built).__name__}. It must return a function from progress to a "
+                "factor, a torch LRScheduler, or None."
+            )
+        if built is not None and self._given:
+            logger.warning("The recipe's build_schedule sets the rate, so %s has no effect.", " or ".join(self._given))
+            self._given = []
+        return built
+
+    def _check(self, scheduler: LRScheduler, optimizer: Optimizer) -> None:
+        best = self._state.best
+        if scheduler.optimizer is not optimizer.inner:
+            raise UsageError(
+                "build_schedule returned the scheduler of another optimizer. Use the one that it is given."
+            )
+        if isinstance(scheduler, ReduceLROnPlateau):
+            if not best.metric:
+                raise UsageError("ReduceLROnPlateau needs a metric to watch. Add best_metric, such as min:eval/loss.")
+            worst = math.inf if best.direction == "min" else -math.inf
+            scheduler.load_state_dict({"mode": best.direction, "best": worst})
+
+
+class _Scaled:
+    """Each group's peak rate times a factor. A group whose rate other code has set keeps that rate."""
+
+    def __init__(self, optimizer: Optimizer, factor: Callable[[float, float], float], saved: Mapping[str, Any]) -> None:
+        self._optimizer, self._factor = optimizer, factor
+        self._held: set[int] = set(saved["held"]) if saved.get("peaks") == optimizer.peak_rates else set()
+        self._set = [group["lr"] for group in optimizer.inner.param_groups]
+
+    def set(self, start: float, end: float) -> None:
+        self._notice_changes()
+        factor = self._factor(start, end)
+        for number, group in enumerate(self._optimizer.inner.param_groups):
+            if number not in self._held:
+                group["lr"] = self._set[number] = self._optimizer.peak_rates[number] * factor
+
+    def state_dict(self) -> dict[str, Any]:
+        self._notice_changes()
+        return {"held": sorted(self._held), "peaks": self._optimizer.peak_rates}
+
+    def _notice_changes(self) -> None:
+        groups = self._optimizer.inner.param_groups
+        if len(groups) > len(self._set):
+            self._optimizer.adopt_groups()
+            self._set += [group["lr"] for group in groups[len(self._set) :]]
+        for number, group in enumerate(groups):
+            # By identity, since a rate that is set to what it was has been chosen too.
+            if group["lr"] is not self._set[number] and number not in self._held:
+                if not self._held:
+                    logger.info("Other code has set the learning rate. That rate stands, in place of the schedule's.")
+                self._held.add(number)
+
+
+class _Scheduled:
+    """A torch scheduler, which alone sets the rates."""
+
+    def __init__(self, scheduler: Any, saved: Mapping[str, Any], groups: list[dict[str, Any]], steps: int) -> None:
+        """It takes up the `saved` state and `groups` if it was built alike, and else goes over the `steps` so far."""
+        self.scheduler, self._has_stepped, now = scheduler, False, scheduler.optimizer.param_groups
+        self._built = digest([scheduler.state_dict(), [(group["lr"], group.get("max_lr")) for group in now]])
+        if saved.get("built") == self._built:
+            scheduler.load_state_dict(copy.deepcopy(saved["scheduler"]))
+        elif not isinstance(scheduler, ReduceLROnPlateau):
+            for _ in range(steps):
+                self.step()
+            return
+        elif "scheduler" not in saved:
+            return
+        for group, then in zip(now, groups, strict=True):
+            group.update(then)
+
+    def step(self) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            return
+        if self._has_stepped:
+            self.scheduler.step()
+            return
+        self._has_stepped = True
+        with warnings.catch_warnings():  # the optimizer may rightly not have stepped yet
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            self.scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"built": self._built, "scheduler": self.scheduler.state_dict()}
+
+
+def _is_about_an_optimizer(method: Callable[..., Any]) -> bool:
+    """Unlike, say, a diffusion model's own `build_schedule(beta_start, beta_end)`."""
+    first = next(iter(inspect.signature(method).parameters)).lower()
+    return "opt" in first or first in ("o", "_", "args")
+
+
+def _users_factor(function: Callable[[float], float], start: float, _end: float) -> float:
+    if not 0 <= (factor := float(function(min(start, 1.0)))) < math.inf:
+        raise UsageError(
+            f"The function from build_schedule gave {factor} at the progress {start:g}. It must be 0 or more."
+        )
+    return factor

@@ -1,8 +1,9 @@
-"""A recipe, built: its model on the device, with the optimizer and the averaged and best weights."""
+"""A recipe, built: its model on the device, with the optimizers and the averaged and best weights."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch import nn
 
 from acctrain.config.settings import TrainConfig
 from acctrain.data.batches import Batcher, MicroBatch
-from acctrain.data.datasets import Data, eval_sets, is_stream
+from acctrain.data.datasets import Data, eval_sets, is_stream, size_of
 from acctrain.data.loaders import IndexedLoader, Loader, RolloutLoader, StreamLoader
 from acctrain.data.order import seed_generators
+from acctrain.data.sampling import make_sampler
 from acctrain.deadline.progress import Progress
 from acctrain.errors import UsageError
 from acctrain.metrics import Scores, read_scores
@@ -22,19 +24,32 @@ from acctrain.parallel.attributes import Attributes
 from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.strategy import Workload
+from acctrain.position import Position, move_to
 from acctrain.recipe import Recipe
+from acctrain.shards import Blocks
 from acctrain.stopwatch import Stopwatch
 from acctrain.update.best import Best
 from acctrain.update.ema import Ema
+from acctrain.update.modes import Modes
 from acctrain.update.non_finite import Skips
-from acctrain.update.optimizer import Optimizer
+from acctrain.update.optimizers import Optimizers
 from acctrain.update.precision import DTYPES, choose_precision
 from acctrain.weights import renormed_tables
 
+logger = logging.getLogger(__name__)
+
 
 class TrainState:
-    def __init__(self, recipe: Recipe, config: TrainConfig, data: Data, model: nn.Module, group: ProcessGroup) -> None:
-        """Every rank must call it, with its own copy of the model."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        config: TrainConfig,
+        data: Data,
+        model: nn.Module,
+        group: ProcessGroup,
+        initial: Mapping[str, torch.Tensor | Blocks],
+    ) -> None:
+        """Every rank must call it, with its own copy of the model. `initial` weights replace the model's."""
         self.recipe, self.config, self.data, self.eval_sets, self.group = recipe, config, data, eval_sets(data), group
         self.precision = choose_precision(config.precision, group.accelerator.mixed_precision, group.device)
         self.strategy = strategy = choose_strategy(config, group)
@@ -42,14 +57,24 @@ class TrainState:
         self.batcher = Batcher(
             data, config.micro_batch_size, group.rank, group.size, strategy.lockstep, self.has_batch_norm
         )
+        self.sampler = make_sampler(data.train, data.weights) if size_of(data.train) else None
+        if len(set(group.all_gather(self.sampler and self.sampler.identity))) > 1:
+            raise UsageError("build_data returned different weights on different processes. They must be the same.")
         self.loading = Stopwatch()
 
         self.weights = strategy.place(model, keep_frozen=recipe.checkpoints_frozen_weights())
         self.model = self.weights.model
-        self.model.train()
+        self.weights.load(initial)
+        self.modes = Modes(self.weights)
         if not any(parameter.requires_grad for parameter in self.weights.parameters.values()):
             raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
-        self.optimizer = Optimizer(recipe.build_optimizer(self.model, config), self.weights, group.device)
+        built = recipe.build_optimizer(self.model, config)
+        self.optimizers = Optimizers(built, recipe.loss, self.weights, group.device)
+        if self.optimizers.takes_turns and self.eval_sets and type(recipe).loss is Recipe.loss:
+            raise UsageError(
+                "Evaluation calls the recipe's loss(self, model, batch), and the turns' only train. Add it."
+            )
+        self._frozen = {name for name, parameter in self.weights.parameters.items() if not parameter.requires_grad}
         self.ema = Ema(self.weights, config.ema_decay, warmup=bool(config.ema_warmup))
         self.best = Best(config, self.weights, self.ema)
         self.start_counting()
@@ -57,8 +82,36 @@ class TrainState:
 
     def start_counting(self) -> None:
         self.progress, self.skips = Progress(), Skips()
+        self.move_to(0.0)
 
-    def forward(self, dataset: Any, micro: MicroBatch) -> Scores:
+    def move_to(self, fraction: float) -> None:
+        """Say where the run stands between two updates."""
+        self.position = Position(self.progress.step, min(fraction, 1.0))
+        move_to(self.position)
+
+    def notice_thawing(self) -> None:
+        """Before a parameter that was frozen has changed: from now on it is checkpointed, averaged and kept as best."""
+        if not (thawed := {name for name in self._frozen if self.weights.parameters[name].requires_grad}):
+            return
+        self._frozen -= thawed
+        if thawed & self.weights.left_out:
+            self.weights.left_out -= thawed
+            self.ema.extend()
+            self.best.extend()
+        if idle := thawed & self.optimizers.outside(self.optimizers.all):
+            logger.warning(
+                "The parameter %s has been thawed, but no optimizer holds it, so it does not learn. Give the optimizer "
+                "the frozen parameters too: it passes them over until they thaw.",
+                min(idle),
+            )
+
+    def forward(
+        self,
+        dataset: Any,
+        micro: MicroBatch,
+        loss: Callable[[Any, Any], Any],
+        then: Callable[[Scores], Scores] = lambda scores: scores,
+    ) -> Scores:
         """One forward pass. Its random numbers depend on the micro-batch alone, not on who runs it or when."""
         device = self.group.device
         with self.loading:
@@ -66,31 +119,43 @@ class TrainState:
         if device.type != "cpu":
             batch = send_to_device(batch, device, non_blocking=device.type == "cuda")
         seed_generators(micro.seed, device)
-        with nullcontext() if self.precision == "fp32" else torch.autocast(device.type, DTYPES[self.precision]):
-            return self.strategy.forward(lambda model: read_scores(self.recipe.loss(model, batch), len(micro.indices)))
+        return self.with_model(lambda model: then(read_scores(loss(model, batch), len(micro.indices))))
 
-    def holding(self, *, best: bool) -> AbstractContextManager[None]:
+    def with_model(self, score: Callable[[nn.Module], Scores]) -> Scores:
+        """Under autocast, and with a sharded model's weights at hand."""
+        device = self.group.device
+        with nullcontext() if self.precision == "fp32" else torch.autocast(device.type, DTYPES[self.precision]):
+            return self.strategy.forward(score)
+
+    @contextmanager
+    def holding(self, *, best: bool) -> Iterator[None]:
         """Swap in the best weights if asked and there are any, or else the averaged ones if there are any.
 
         Tables with a `max_norm` are put back afterwards too, since looking rows up changes them.
         """
+        move_to(self.position)
         tables = {name: self.weights.parameters[name] for name in renormed_tables(self.model)}
-        return self.weights.swapped(tables | ((best and self.best.weights) or self.ema.averages))
+        chosen = (best and self.best.weights) or self.ema.averages
+        with self.optimizers.evaluating(), self.weights.swapped(tables | chosen):
+            yield
 
     def make_loader(self) -> Loader:
         if self.data.train is None:
             return RolloutLoader(self.batcher, self.config, self.group, partial(self.recipe.rollouts, self.model))
-        return (StreamLoader if is_stream(self.data.train) else IndexedLoader)(self.batcher, self.config, self.group)
+        if self.sampler is None:
+            return StreamLoader(self.batcher, self.config, self.group)
+        return IndexedLoader(self.batcher, self.config, self.group, self.sampler)
 
     def workload(self) -> Workload:
         streams = self.data.train is not None and is_stream(self.data.train)
         return Workload(
-            self.optimizer.inner,
-            self.ema.averages.values(),
+            [optimizer.inner for optimizer in self.optimizers.all],
+            self.ema.averages.values,
             self.precision,
             streams,
             self.recipe.state_dict,
             self.attributes,
+            self.optimizers.takes_turns,
         )
 
 

@@ -1,52 +1,65 @@
 """One update: batch, passes, sum, check, clip, step, average. It is the same under every strategy."""
 
 import math
-from collections.abc import Callable, Iterable
 
-from torch import Tensor
-
-from acctrain.data.batches import Batch, MicroBatch
+from acctrain.data.batches import Batch
 from acctrain.data.loaders import Loader
 from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.deadline.decision import Decision, Plan
-from acctrain.errors import UsageError
-from acctrain.metrics import Mean, Totals, Update
+from acctrain.metrics import Totals, Update
+from acctrain.position import Position, move_to
 from acctrain.recipe import Recipe
 from acctrain.stopwatch import Stopwatch
-from acctrain.update.memory import MemoryGuard
 from acctrain.update.non_finite import LossScaler
-from acctrain.update.schedule import rate_factor
+from acctrain.update.optimizers import Objective
+from acctrain.update.passes import Passes
+from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
 
 
 class TrainStep:
-    def __init__(self, state: TrainState, loader: Loader, plan: Plan) -> None:
-        self._state, self._loader, self._plan = state, loader, plan
+    def __init__(self, state: TrainState, loader: Loader, plan: Plan, schedule: Schedule) -> None:
+        self._state, self._loader, self._plan, self._schedule = state, loader, plan, schedule
+        self._passes = Passes(state)
         self.scaler = LossScaler(enabled=state.precision == "fp16")
-        self._memory = MemoryGuard(can_retry=not state.strategy.lockstep)
         # Half a step would leave collectives unmatched, or a recipe's own state half changed.
         self._interruptible = not state.strategy.lockstep and type(state.recipe).state_dict is Recipe.state_dict
-        self._restore_buffers: Callable[[], None] = lambda: None
-        self._reading, self._passes, self._backward_passes = Stopwatch(), Stopwatch(), Stopwatch()
+        self._reading, self._passing = Stopwatch(), Stopwatch()
+        self._held: Batch | None = None  # for the later turns of a step
 
     def __call__(self, step: int, decision: Decision) -> Update | None:
         """Make the update, unless a signal or the deadline cuts it short. Every rank must call it."""
-        state, strategy, config = self._state, self._state.strategy, self._state.config
+        optimizers = self._state.optimizers
         self._loader.prepare()
-        self.begin()
+        move_to(Position(step, min(self._plan.fraction_done(step, decision.budget_used), 1.0)))
+        updates, due = [], optimizers.due(step)
+        for objective in due:
+            update = self._update(objective, step, decision, first=objective is due[0], last=objective is due[-1])
+            if update is None:
+                return None
+            updates.append(update)
+        self._held = None
+        self._schedule.updated()
+        return _of_turns(due, updates) if optimizers.takes_turns else updates[0]
+
+    def _update(self, objective: Objective, step: int, decision: Decision, *, first: bool, last: bool) -> Update | None:
+        """On one loss. Once a step's first turn has changed the weights, the others cannot be given up."""
+        state, strategy, config, passes = self._state, self._state.strategy, self._state.config, self._passes
+        passes.begin(objective, self.scaler.scale)
 
         # The batch, and a forward and a backward pass for each of this rank's micro-batches.
-        with strategy.reading_weights(), self._passes:
+        with strategy.reading_weights(), self._passing:
             own = state.group.interrupts.attempt(
-                lambda: self.accumulate(self._batch(step)),
+                lambda: passes.run(self._batch(step) if first or not self._held else self._held),
                 seconds=decision.seconds,
                 grace=SIGNAL_GRACE,
-                interruptible=self._interruptible,
+                interruptible=self._interruptible and first,
             )
+        passes.end(gave_up=own is None)
 
         # The sum over all ranks: of the gradients, the losses and their counts.
         if (summed := strategy.sum_gradients(own)) is None:
-            self._restore_buffers()
+            passes.restore_buffers()
             return None
         loss, count = summed.totals.get("loss", (0.0, 0.0))
         divisor = count * (self.scaler.scale * summed.factor)  # from what the parameters hold to the mean gradient
@@ -54,82 +67,47 @@ class TrainStep:
 
         # The check. An overflow in fp16 is tried again at a lower scale; any other non-finite update is skipped.
         if self.scaler.backs_off(step, loss, summed.squared_norm):
-            self._restore_buffers()
-            return self(step, decision)
+            passes.restore_buffers()
+            return self._update(objective, step, decision, first=first, last=last)
         with strategy.writing_weights(summed.totals):
-            lr = state.optimizer.set_rate(self._rate_factor(step, decision))
+            lr = self._schedule.set_rates(
+                self._plan.fraction_done(step, decision.budget_used),
+                self._plan.fraction_done(step + 1, decision.budget_used + decision.budget_per_step),
+            )
             if not math.isfinite(loss + count + norm):
-                self._restore_buffers()
+                passes.restore_buffers()
                 norm = math.nan
             elif count:
                 # Clip, step and average. Clipping only enlarges the divisor, so the gradients are divided once.
                 clipping = max((norm + 1e-6) / config.max_grad_norm, 1.0) if config.max_grad_norm else 1.0
-                state.optimizer.step(divisor * clipping)
-                state.ema.update(step)
+                for optimizer in objective.optimizers:
+                    optimizer.step(divisor * clipping)
+                if last:
+                    state.ema.update(step)
         return Update(summed.totals, self._loader.batch(step).examples, lr, norm, self._stoppable())
 
-    def begin(self) -> None:
-        """Forward passes change buffers, such as BatchNorm's, so keep a copy to go back to."""
-        self._restore_buffers = self._state.weights.remember_buffers()
-        self._backward_passes.total = 0.0
-        self._state.strategy.zero_gradients()
-
-    def accumulate(self, batch: Batch) -> Totals:
-        """Leave the gradient of this rank's summed loss in the parameters."""
-        means: list[dict[str, Mean]] = []
-
-        def passes(micro_batches: Iterable[MicroBatch]) -> None:
-            for micro in micro_batches:
-                scores = self._state.forward(batch.dataset, micro)
-                self._backward(scores["loss"], self.scaler.scale if micro.counts else 0.0)  # type: ignore[arg-type]
-                if micro.counts:  # a Gather may hold logits, which would pile up over the passes
-                    means.append({name: value for name, value in scores.items() if isinstance(value, Mean)})
-
-        def start_over() -> None:
-            means.clear()
-            self._restore_buffers()
-            self._state.strategy.zero_gradients()
-
-        try:
-            self._memory.run(passes, batch.micro_batches, start_over)
-        except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
-                raise
-            raise UsageError(
-                "BatchNorm cannot train on a lone example, and this batch leaves one. Choose a batch_size and a "
-                "micro_batch_size that leave no remainder of 1, or drop an example."
-            ) from error
-        totals = Totals()
-        for scores in means:
-            totals.add_scores(scores)
-        return totals
-
     def _batch(self, step: int) -> Batch:
-        state = self._state
+        state, takes_turns = self._state, self._state.optimizers.takes_turns
         with self._reading, state.loading:
-            if self._interruptible or state.data.train is None:
-                return self._loader.batch(step)
-            # The passes cannot be given up, so all reading, which may stall, comes before them.
-            return state.group.all_or_none(lambda: state.batcher.collated(self._loader.batch(step)))
+            if not (self._interruptible or state.data.train is None):
+                # The passes cannot be given up, so all reading, which may stall, comes before them.
+                batch = state.group.all_or_none(lambda: state.batcher.collated(self._loader.batch(step)))
+            else:
+                batch = state.batcher.collated(self._loader.batch(step)) if takes_turns else self._loader.batch(step)
+        self._held = batch if takes_turns else None
+        return batch
 
     def _stoppable(self) -> float:
         """A backward pass is one call into compiled code."""
-        return self._passes.last - self._backward_passes.total if self._interruptible else self._reading.last
+        return self._passing.last - self._passes.backward.total if self._interruptible else self._reading.last
 
-    def _backward(self, loss: Mean, weight: float) -> None:
-        count, total = loss.count, loss.total
-        has_gradient = isinstance(total, Tensor) and total.requires_grad
-        may_skip = not self._state.strategy.lockstep  # else the others' backward passes would wait for this one
-        if may_skip and (getattr(count, "is_cpu", True) or not has_gradient) and count == 0:
-            return
-        if not has_gradient:
-            raise UsageError(
-                "The loss does not depend on the model's parameters. Look for .item(), .detach() or no_grad."
-            )
-        with self._backward_passes:
-            (total if weight == 1 else total * weight).backward()  # type: ignore[union-attr]
 
-    def _rate_factor(self, step: int, decision: Decision) -> float:
-        start = self._plan.fraction_done(step, decision.budget_used)
-        end = self._plan.fraction_done(step + 1, decision.budget_used + decision.budget_per_step)
-        return rate_factor(self._state.config.schedule, self._state.config.warmup, start, end) if end else 1.0
+def _of_turns(objectives: list[Objective], updates: list[Update]) -> Update:
+    """Each turn's values go under its name. The first that is taken in every step gives the loss and the norm."""
+    main = next(update for objective, update in zip(objectives, updates, strict=True) if objective.every == 1)
+    totals = Totals({"loss": main.totals.get("loss", (0.0, 0.0))})
+    for objective, update in zip(objectives, updates, strict=True):
+        named = update.totals | {"grad_norm": (update.grad_norm, 1)}
+        totals.add({f"{objective.name}/{name}": value for name, value in named.items()})
+    norm = math.nan if any(math.isnan(update.grad_norm) for update in updates) else main.grad_norm
+    return main._replace(totals=totals, grad_norm=norm, stoppable=updates[0].stoppable)

@@ -34,6 +34,8 @@ _READING = 2
 class TextRecipe(Recipe):
     """The base of the built-in text recipes."""
 
+    _splits_exactly = True
+
     train: str
     """The training data: a file, a glob, a folder or the name of a Hugging Face dataset."""
     eval: str | None = None

@@ -1,0 +1,111 @@
+"""The weights that `init_from` names."""
+
+import logging
+import pickle
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from acctrain.checkpoint.catalog import Catalog
+from acctrain.checkpoint.format import Checkpoint
+from acctrain.errors import Refusal, UsageError
+from acctrain.folder.layout import RunFolder
+from acctrain.shards import Blocks, checksum
+from acctrain.weights import Weights, plain_name, unwrap
+
+logger = logging.getLogger(__name__)
+
+Found = dict[str, Tensor | Blocks]
+
+
+def check_source(source: Path | str, folder: RunFolder | None = None) -> Path:
+    if not (path := Path(source).expanduser()).exists():
+        raise UsageError(f"init_from names {source}, which does not exist. Give a run folder, or an exported model.")
+    if folder and path.resolve() in (folder.path.resolve(), folder.model.resolve()):
+        raise Refusal(f"init_from names this run's own folder, {source}. Give the new run another output_dir.")
+    return path
+
+
+def initial_weights(source: Path | str, model: nn.Module) -> Found:
+    """The tensors of `source` that fit the model by name and shape. The others are named in a warning."""
+    path, weights = check_source(source), Weights(unwrap(model))
+    found, vouched = (
+        _of_run(RunFolder(path), weights) if Catalog(RunFolder(path)).names() else (_of_export(path), set())
+    )
+    tensors = weights.all()
+    first_names = {id(tensor): name for name, tensor in tensors.items()}  # a file may know a tied weight by any
+    names = {
+        plain_name(name): first_names.get(id(one)) for name, one in weights.model.state_dict(keep_vars=True).items()
+    }
+    fitting = {
+        own: value for name, value in found.items() if (own := names.get(name)) and _shape(value) == tensors[own].shape
+    }
+    if not fitting.keys() & weights.parameters.keys():
+        raise UsageError(
+            f"No weight of {source} fits this model: it has {_some(found)}, and the model has {_some(tensors)}. "
+            "init_from needs the same names and shapes. For LoRA adapters, give their run folder; to start a built-in "
+            "recipe from an exported model, use --recipe.model."
+        )
+    fresh = [name for name in tensors if name not in fitting and name not in vouched]
+    unused = [name for name in found if names.get(name) not in fitting]
+    if fresh or unused:
+        parts = [f"left as built: {_some(fresh)}"] * bool(fresh) + [f"not used: {_some(unused)}"] * bool(unused)
+        logger.warning("Only some weights of %s fit this model, by name and shape; %s.", source, "; ".join(parts))
+    else:
+        logger.info("Starting from the weights of %s.", source)
+    return fitting
+
+
+def _of_run(folder: RunFolder, weights: Weights) -> tuple[Found, set[str]]:
+    """Those that the run would export, and the names of the frozen ones that the model already shares with it."""
+    catalog, instead = Catalog(folder), f"Give its export, {folder.shown / 'model'}, which acctrain export writes."
+    try:
+        saved = Checkpoint(catalog.store.get(str(catalog.newest_whole())))
+        found = saved["model"] | (saved["best"] or saved["ema"] or {})
+    except (Refusal, ImportError, AttributeError, pickle.UnpicklingError) as error:
+        reason = str(error).partition(", so ")[0].rstrip(".")
+        raise UsageError(f"init_from cannot read the checkpoint of {folder.shown}: {reason}. {instead}") from None
+    identity = saved["identity"]
+    if identity.get("optimizer has modes") and not (saved["best"] or saved["ema"]):
+        result = folder.read_result()
+        if not result or result.model_step != saved["run/step"]:
+            raise UsageError(f"{folder.shown} has a schedule-free optimizer, and no export of its last step. {instead}")
+        return _of_export(folder.model), set()
+    left_out = (identity["model"].keys() - found.keys()) & weights.parameters.keys()
+    # The checksum is of all that the run left out at its start, and it may have come to keep some of those since.
+    is_comparable = left_out and not saved.get("requires_grad") and not saved["settings"].get("init_from")
+    if is_comparable and sum(checksum(weights.parameters[name]) for name in left_out) != identity["frozen weights"]:
+        raise UsageError(
+            f"{folder.shown} was trained on top of frozen weights that its checkpoints leave out, and this model has "
+            f"others. Build it on the same base. {instead.replace('Give', 'Or give')}"
+        )
+    return found, left_out
+
+
+def _of_export(path: Path) -> Found:
+    files = [path] if path.is_file() else sorted(path.glob("*.safetensors")) or sorted(path.glob("model/*.safetensors"))
+    if not files:
+        raise UsageError(f"init_from names {path}, which holds neither a run's checkpoints nor a .safetensors file.")
+    found: Found = {}
+    for file in files:
+        try:
+            tensors = load_file(file)
+        except (SafetensorError, OSError) as error:
+            raise UsageError(f"init_from cannot read {file} as safetensors: {error}.") from None
+        if found.keys() & tensors.keys():
+            raise UsageError(f"{path} holds several models, such as {file.name}. Let init_from name one file.")
+        found |= tensors
+    return found
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (sum(map(len, value)), *value[0].shape[1:]) if isinstance(value, Blocks) else tuple(value.shape)
+
+
+def _some(names: Iterable[str] | Mapping[str, Any]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -1,0 +1,1 @@
+"""The deadline alone, for a loop that the user keeps."""
