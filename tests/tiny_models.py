@@ -90,3 +90,13 @@ def write_csv(path: Path, rows) -> str:
 def write_jsonl(path: Path, rows) -> str:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def save_t5(folder: Path) -> str:
+    tokenizer = _tokenizer(model_input_names=["input_ids", "attention_mask"])
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A <eos>", special_tokens=[("<eos>", 2)]
+    )
+    sizes = {"vocab_size": len(_VOCABULARY), "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
+    config = transformers.T5Config(**sizes, pad_token_id=1, eos_token_id=2, decoder_start_token_id=1, dropout_rate=0.0)
+    return _save(transformers.AutoModelForSeq2SeqLM, config, tokenizer, folder)

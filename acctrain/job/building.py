@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from accelerate.utils import patch_environment
 from torch import nn
 
 from acctrain.checkpoint.format import Checkpoint
@@ -40,7 +41,9 @@ def build(
         return None
     config = resolve(given, recipe.defaults)  # a recipe's defaults may depend on its data
     _check(config, data, group)
-    model = attempt(recipe.build_model, nn.Module)
+    # Under a launcher that shards, transformers would leave the weights of the ranks above 0 without memory.
+    with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        model = attempt(recipe.build_model, nn.Module)
     if not all(group.all_gather(model is not None)):
         return None
     initial = initial_weights(config.init_from, model) if config.init_from and not saved else {}

@@ -42,16 +42,17 @@ def check_splitting_quickly(state: TrainState, dataset: Any) -> None:
     """
     config, group = state.config, state.group
     splits = group.size > 1 or state.data.length or (config.micro_batch_size or config.batch_size) < config.batch_size
-    if dataset is None or not splits or state.recipe._splits_exactly or not (group.is_main or state.strategy.lockstep):
+    if dataset is None or not splits or state.recipe._splits_exactly:
         return
     if group.device.type != "cpu" or state.strategy.lockstep:
-        with _leaving_no_mark(state):
+        with _leaving_no_mark(state), state.strategy.reading_weights():
             _warn(_worst(_value_error, state, dataset))
         return
     is_small = state.weights.count() <= _QUICK_PARAMETERS
     measure, seconds = (_split_error, _QUICK_SECONDS) if is_small else (_value_error, _LARGE_SECONDS)
-    with suppress(ForkFailed):
-        _warn(in_a_fork(lambda: _worst(measure, state, dataset), seconds))
+    if group.is_main:
+        with suppress(ForkFailed):
+            _warn(in_a_fork(lambda: _worst(measure, state, dataset), seconds))
 
 
 def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState, dataset: Any) -> float:

@@ -81,7 +81,8 @@ class Deadline:
         requests = [request for request in group.all_gather(group.interrupts.request) if request]
         if requests:
             self.reason = "signal" if any(request.stop_reason == "signal" for request in requests) else "time_limit"
-            self._explain(group)
+            if group.is_main:
+                self._explain()
         return bool(requests)
 
     @contextmanager
@@ -103,9 +104,9 @@ class Deadline:
         if self._longest_save:
             self._costs.took("save", self._longest_save)
 
-    def _explain(self, group: ProcessGroup) -> None:
+    def _explain(self) -> None:
         clock, costs = self._clock, self._costs
-        with showing_warnings(group.rank):
+        with showing_warnings():
             if self.reason == "signal":
                 logger.info("Stopping on a signal.")
                 return

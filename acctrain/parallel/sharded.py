@@ -32,7 +32,7 @@ class Sharded(Strategy):
             )
         self._root, self.checkpoint_writers = _Root(model), self.group.size
         mesh = DeviceMesh.from_group(dist.new_group(timeout=FOREVER), self.group.device.type)
-        self._edited: set[str] = set()  # by this update's passes
+        self._edited: set[str] = set()  # by a pass
         self._units = [*_blocks(model), self._root]
         for block in self._units[:-1]:
             fully_shard(block, mesh=mesh)
@@ -63,7 +63,6 @@ class Sharded(Strategy):
 
     @contextmanager
     def reading_weights(self) -> Iterator[None]:
-        self._edited.clear()
         with ExitStack() as hooks, self._renorms.recording(undo=False):
             for unit in self._units if self._is_checking else ():
                 self._watch(unit, hooks)

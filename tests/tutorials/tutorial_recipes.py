@@ -532,7 +532,7 @@ class MatrixFactorization(nn.Module):
 class RatingsWithStepLr(Tutorial):
     """It brings its own scheduler."""
 
-    excuse = "schedule"
+    excuse = "Return it from the recipe's build_schedule"
 
     def build_data(self):
         return split(TensorDataset(torch.randint(10, (N,)), torch.randint(12, (N,)), torch.randint(1, 6, (N,)).float()))

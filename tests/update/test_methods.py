@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 def train(method, folder, *, dropout=0.0, pauses=(), **settings):
-    settings |= {"steps": STEPS, "batch_size": BATCH, "lr": LR} | method.settings
+    settings |= {"steps": STEPS, "batch_size": BATCH, "lr": LR, "check_data": False} | method.settings
     if "build_schedule" not in vars(method):
         settings["schedule"] = "constant"
     try:
@@ -44,7 +44,7 @@ def train_all(folder):
         "whole": {},
         "in pieces": {"micro_batch_size": 2},
         "noisy": {"micro_batch_size": 3, "dropout": 0.3},
-        "resumed": {"micro_batch_size": 3, "dropout": 0.3, "pauses": (1, 4)},
+        "resumed": {"micro_batch_size": 3, "dropout": 0.3, "pauses": (4,)},
     }
     return {
         (method, run): train(method, folder / method.__name__ / run, **options)

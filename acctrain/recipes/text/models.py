@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -46,8 +45,7 @@ def load(kind: Any, name: str, **options: Any) -> Any:
     """`kind.from_pretrained`, with one clear error for a name that leads nowhere or to the wrong sort of model."""
     folder = Path(os.path.expanduser(name))
     try:
-        # Under FSDP, transformers would leave the new layers of every rank but 0 without memory.
-        with quietly(), patch.dict(os.environ, FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        with quietly():
             # An exported adapter records this name, and must find its base from any working folder.
             return kind.from_pretrained(str(folder.absolute()) if folder.is_dir() else name, **options)
     except (OSError, ValueError, SafetensorError) as error:
