@@ -30,7 +30,7 @@ class Saves(acctrain.Callback):
 
         def plain() -> None:
             with (self.folder / f"plain-{trainer.step}.pt").open("wb") as file:
-                torch.save([trainer.model.state_dict(), job.state.optimizer.inner.state_dict()], file)
+                torch.save([trainer.model.state_dict(), job.state.optimizers.all[0].inner.state_dict()], file)
                 os.fsync(file.fileno())
 
         saves = {

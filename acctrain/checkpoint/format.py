@@ -1,6 +1,7 @@
-"""Format 1: which file holds which entry of the named state.
+"""Format 2: which file holds which entry of the named state. Format 1 is read too.
 
-Entries named `run/...`, `identity` and `settings` are JSON, in `state.json`. The others are in a file for each rank.
+Entries named `run/...`, `identity` and `settings` are in `state.json`. The others are in a JSON file for each rank,
+which points into that rank's safetensors files. A user's object that fits neither is pickled, in a file of its own.
 `torch.distributed.checkpoint` is not used, because its index is a pickle of torch's own classes.
 """
 
@@ -13,8 +14,10 @@ from typing import Any
 import torch
 
 from acctrain.checkpoint import manifest
+from acctrain.checkpoint.encoding import decode, encode
+from acctrain.checkpoint.tensor_files import TensorReader, TensorWriter
 from acctrain.checkpoint.tensors import join_ranks
-from acctrain.folder.atomic import sync
+from acctrain.folder.atomic import follow_umask, read_json, sync
 
 _SUMMARY, _RUN = "state.json", "run/"
 
@@ -28,42 +31,89 @@ def split(entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def write_rank(folder: Path, rank: int, tree: dict[str, Any]) -> dict[str, Any]:
-    """Returns the file's line in the manifest."""
-    with (path := folder / f"rank-{rank:05d}.pt").open("wb") as file:
-        torch.save(tree, file)
-    sync(path)
-    return {path.name: manifest.describe(path)}
+    """Returns the files' lines in the manifest."""
+    tensors, objects = TensorWriter(folder, prefix := f"rank-{rank:05d}"), list[Any]()
+
+    def pickle(value: Any) -> int:
+        objects.append(value)
+        return len(objects) - 1
+
+    text = json.dumps(encode(tree, tensors.store, pickle), allow_nan=False)
+    (paths := [folder / f"{prefix}.json"])[0].write_text(text, encoding="utf-8")
+    if objects:
+        paths.append(folder / f"{prefix}.pickle")
+        with paths[-1].open("wb") as file:
+            torch.save(objects, file)
+    files = tensors.write()
+    for path in paths:
+        sync(path)
+        files[path.name] = manifest.describe(path)
+    return files
 
 
 def write_summary(folder: Path, summary: str, files: dict[str, Any]) -> None:
     """Last of all, once the ranks' `files` are written."""
     (folder / _SUMMARY).write_text(summary, encoding="utf-8")
+    follow_umask(folder)
     manifest.write_manifest(folder, files | {_SUMMARY: manifest.describe(folder / _SUMMARY)})
 
 
 class Checkpoint(Mapping[str, Any]):
     """Every entry. Tensors are memory-mapped, so an owner copies what it keeps.
 
-    The ranks' files are read on first use: they may hold objects whose classes exist only once the recipe is built.
+    An entry is read on first use: it may hold objects whose classes exist only once the recipe is built.
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._summary = folder, json.loads((folder / _SUMMARY).read_bytes())
-        self._summary |= {_RUN + name: value for name, value in self._summary.pop("run").items()}
-
-    @cached_property
-    def _ranks(self) -> dict[str, Any]:
-        files = sorted(self._folder.glob("rank-*.pt"))
-        return join_ranks([torch.load(file, "cpu", mmap=True, weights_only=False) for file in files])
+        self._entries = json.loads((folder / _SUMMARY).read_bytes())
+        self._entries |= {_RUN + name: value for name, value in self._entries.pop("run").items()}
+        # Only what the manifest vouches for: a killed job's other ranks may have left more.
+        listed = [folder / name for name in sorted(read_json(folder / manifest.MANIFEST)["files"])]
+        kinds: dict[str, Any] = {".json": _Rank, ".pt": _RankOfFormat1}
+        self._ranks = [kinds[path.suffix](path) for path in listed if path.match("rank-*") and path.suffix in kinds]
 
     def __getitem__(self, name: str) -> Any:
-        return self._summary[name] if name in self._summary else self._ranks[name]
+        if name not in self._entries:
+            if name not in self._ranks[0].tree:
+                raise KeyError(name)
+            self._entries[name] = join_ranks([rank.entry(name) for rank in self._ranks if name in rank.tree])
+        return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._summary | self._ranks)
+        return iter(self._entries | self._ranks[0].tree)
 
     def __len__(self) -> int:
-        return len(self._summary | self._ranks)
+        return len(self._entries | self._ranks[0].tree)
 
     def __bool__(self) -> bool:
         return True
+
+
+class _Rank:
+    def __init__(self, path: Path) -> None:
+        self._path, self._tensors = path, TensorReader(path.parent)
+
+    @cached_property
+    def tree(self) -> dict[str, Any]:
+        return json.loads(self._path.read_bytes())
+
+    def entry(self, name: str) -> Any:
+        return decode(self.tree[name], self._tensors.fetch, lambda number: self._objects[number])
+
+    @cached_property
+    def _objects(self) -> list[Any]:
+        return torch.load(self._path.with_suffix(".pickle"), "cpu", mmap=True, weights_only=False)
+
+
+class _RankOfFormat1:
+    """One pickle holds all of a rank's entries."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def tree(self) -> dict[str, Any]:
+        return torch.load(self._path, "cpu", mmap=True, weights_only=False)
+
+    def entry(self, name: str) -> Any:
+        return self.tree[name]

@@ -1,21 +1,26 @@
 """The manifest that makes a checkpoint whole: its format version, and each file's size and checksum."""
 
+import hashlib
 import json
 import zlib
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from acctrain.errors import Refusal
 from acctrain.folder.atomic import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
-def describe(path: Path) -> dict[str, Any]:
-    """A CRC finds accidents as well as a hash does, and is quick enough for the seconds after a SIGTERM."""
-    crc = 0
-    with path.open("rb") as file:
+def describe(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """The checksum is there to find accidents, and has to be quick enough for the seconds after a SIGTERM."""
+    with path.open("rb", buffering=0) as file:
+        if version > 1:
+            return {"size": path.stat().st_size, "xxh3": hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()}
+        crc = 0
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return {"size": path.stat().st_size, "crc32": crc}
@@ -38,7 +43,7 @@ def check_format(checkpoint: Path, manifest: Any) -> None:
 def find_damage(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it is whole."""
     match read_json(checkpoint / MANIFEST):
-        case {"format_version": 1, "files": dict(files), "crc32": digest} if digest == _digest(files):
+        case {"format_version": 1 | 2 as version, "files": dict(files), "crc32": digest} if digest == _digest(files):
             pass
         case _:
             return f"{MANIFEST} is missing or damaged"
@@ -47,7 +52,7 @@ def find_damage(checkpoint: Path) -> str | None:
             return f"{name} is missing"
         if (size := (checkpoint / name).stat().st_size) != expected["size"]:
             return f"{name} has {size} bytes, not {expected['size']}"
-        if describe(checkpoint / name) != expected:
+        if describe(checkpoint / name, version) != expected:
             return f"{name} fails its checksum"
     return None
 

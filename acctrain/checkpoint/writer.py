@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from acctrain.checkpoint import format
 from acctrain.checkpoint.catalog import Catalog, checkpoint_name
 from acctrain.checkpoint.tensors import Snapshots
@@ -24,10 +26,11 @@ class CheckpointWriter:
         self._snapshots = Snapshots()
         self._saves = 0
         self._thread: threading.Thread | None = None
+        self._landed = threading.Event()  # the checkpoint is safe, though older ones may still be being deleted
         self._closed = False
         self._error: Exception | None = None
         self._committed: list[str] = []
-        self.seconds = 0.0  # that the last checkpoint took
+        self.seconds = self._pruning = 0.0  # that the last checkpoint took
 
     @property
     def busy(self) -> bool:
@@ -41,9 +44,12 @@ class CheckpointWriter:
         if self._group.rank >= self._writers:
             return
         summary, tree = format.split(entries)
+        self._landed.clear()
         self._in_background(self._write, checkpoint_name(step), self._snapshots.take(tree, background), summary, start)
         if not background:
-            self.wait()
+            self._landed.wait()
+            if self._error:
+                raise self._error
 
     def warm_up(self, entries: Mapping[str, Any]) -> None:
         """Fault the snapshot's memory in while training goes on, so that the first save is as quick as later ones."""
@@ -86,13 +92,18 @@ class CheckpointWriter:
             if rank:
                 self._parts.set(f"{self._saves}/{rank}", json.dumps(files))
             else:
-                self._catalog.prune(self._keep)
-                self.seconds = time.monotonic() - start
+                self.seconds = time.monotonic() - start + self._pruning
                 self._committed.append(name)
+                self._landed.set()
+                start = time.monotonic()
+                self._catalog.prune(self._keep)
+                self._pruning = time.monotonic() - start
         except Exception as error:
             self._error = _explained(error, self._catalog.folder.checkpoints / name)
             if rank:
                 self._parts.set(f"{self._saves}/{rank}", json.dumps(str(self._error)))
+        finally:
+            self._landed.set()
 
     def _await_part(self, rank: int) -> dict[str, Any]:
         while not self._parts.check([key := f"{self._saves}/{rank}"]):
@@ -105,12 +116,12 @@ class CheckpointWriter:
 
 
 def _explained(error: Exception, path: Path) -> Exception:
-    # torch.save reports a failed write as an error of its own, with the real one behind it.
-    cause = next((cause for cause in (error, error.__context__) if isinstance(cause, OSError)), None)
+    # torch.save reports a failed write as an error of its own, with the real one behind it. safetensors has only words.
+    cause = next((cause for cause in (error, error.__context__) if isinstance(cause, OSError | SafetensorError)), None)
     if cause is None:
         return error
     failure = RunFailed(
-        f"Could not write the checkpoint {path}: {cause.strerror}. Earlier checkpoints are intact. "
+        f"Could not write the checkpoint {path}: {getattr(cause, 'strerror', cause)}. Earlier checkpoints are intact. "
         "Free some disk space or fix the folder's permissions, then run the same command."
     )
     failure.__cause__ = cause

@@ -220,6 +220,8 @@ def _validated(name: str, value: Any) -> Any:
         if name in ("time_limit", "time_budget", "hang_timeout"):
             seconds = parse_duration(value)
             return seconds if isinstance(value, timedelta) else value
+        if name in ("output_dir", "init_from") and re.match(r"[a-zA-Z][\w+.-]+:/", str(value)):
+            raise ValueError("it is a URL, and only folders are supported. Mount the store, or copy the folder")
         if name.endswith("_every"):
             Interval.parse(value)
             return int(value) if str(value).isdigit() else value

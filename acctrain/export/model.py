@@ -1,16 +1,16 @@
 """Writing the model that a run is for."""
 
 import math
-import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from torch import nn
 
 from acctrain.data.order import seed_generators
 from acctrain.errors import RunFailed
+from acctrain.folder.atomic import follow_umask
 from acctrain.update.state import TrainState
 from acctrain.weights import evaluating
 
@@ -34,7 +34,7 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
             try:
                 with staging(path) as folder, evaluating(model):
                     state.recipe.export(model, folder)
-                    _follow_umask(folder)
+                    follow_umask(folder)
             except OSError as error:
                 raise RunFailed(f"Could not write the model to {path}: {error}. Make room, then try again.") from error
         return True
@@ -42,18 +42,6 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
     with state.holding(best=True), group.heartbeat.untimed():
         whole_model = state.strategy.whole_model(build)
         return all(group.all_gather(group.interrupts.attempt(write, seconds=seconds, grace=math.inf)))
-
-
-def _follow_umask(folder: Path) -> None:
-    """safetensors writes through a temporary file, which only its owner may read."""
-    (probe := folder / ".mode").mkdir()  # asking `os.umask` would change it, under other threads
-    allowed = probe.stat().st_mode & 0o777
-    probe.rmdir()
-    for path in folder.rglob("*"):
-        status = path.lstat()
-        if status.st_mode == stat.S_IFREG | 0o600 and status.st_nlink == 1:
-            with suppress(OSError):  # as on a file system that has no modes
-                path.chmod(allowed & 0o666)
 
 
 @contextmanager

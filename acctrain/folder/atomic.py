@@ -4,8 +4,9 @@ import json
 import math
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -105,3 +106,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors writes through a temporary file, which only its owner may read."""
+    (probe := folder / ".mode").mkdir()  # asking `os.umask` would change it, under other threads
+    allowed = probe.stat().st_mode & 0o777
+    probe.rmdir()
+    for path in folder.rglob("*"):
+        status = path.lstat()
+        if status.st_mode == stat.S_IFREG | 0o600 and status.st_nlink == 1:
+            with suppress(OSError):  # as on a file system that has no modes
+                path.chmod(allowed & 0o666)

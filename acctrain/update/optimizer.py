@@ -96,9 +96,9 @@ class Optimizer:
                 self.peak_rates.append(then["added at the rate"])
 
         def load(parameter: Tensor, value: Any) -> Any:
-            if isinstance(value, Blocks) or (
-                is_distributed(parameter) and getattr(value, "shape", 0) == parameter.shape
-            ):
+            # State of the parameter's shape is sharded like it, and laid out like it, as a fused optimizer assumes.
+            is_dense = isinstance(value, Tensor) and value.ndim and value.layout == torch.strided
+            if isinstance(value, Blocks) or (is_dense and value.shape == parameter.shape):
                 dtype = value[0].dtype if isinstance(value, Blocks) else value.dtype
                 return fill(torch.empty_like(parameter, dtype=dtype, requires_grad=False), value)
             return copy.deepcopy(value)

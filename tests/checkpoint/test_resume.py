@@ -135,7 +135,7 @@ def damage(checkpoint, name, how):
     (checkpoint / name).write_bytes(data[: len(data) // 2] if how == "truncated" else data)
 
 
-@pytest.mark.parametrize("name", ["rank-00000.pt", "state.json", "manifest.json"])
+@pytest.mark.parametrize("name", ["rank-00000-0000.safetensors", "rank-00000.json", "state.json", "manifest.json"])
 @pytest.mark.parametrize("how", ["truncated", "flipped", "missing"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, capsys, name, how):
     settings = {"steps": 9, "save_every": 3, "log_every": 1}
@@ -152,7 +152,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, caps
 def test_without_a_whole_checkpoint_there_is_no_fresh_start(tmp_path, how):
     fit(Toy(), tmp_path, StopAt(5), steps=9, save_every=3)
     for checkpoint in (tmp_path / "checkpoints").iterdir():
-        shutil.rmtree(checkpoint) if how == "deleted" else damage(checkpoint, "rank-00000.pt", how)
+        shutil.rmtree(checkpoint) if how == "deleted" else damage(checkpoint, "rank-00000-0000.safetensors", how)
     with pytest.raises(UsageError, match="No whole checkpoint"):
         fit(Toy(), tmp_path, steps=9)
 
@@ -160,7 +160,7 @@ def test_without_a_whole_checkpoint_there_is_no_fresh_start(tmp_path, how):
 def test_a_newer_format_is_refused_and_kept(tmp_path):
     fit(Toy(), tmp_path, StopAt(5), steps=9, save_every=3)
     manifest = tmp_path / "checkpoints/step-00000005/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     before = contents(tmp_path)
     with pytest.raises(UsageError, match=r"newer format.*Upgrade"):
         fit(Toy(), tmp_path, steps=9, keep_checkpoints=1)

@@ -1,6 +1,7 @@
 """Settings: their units, and which level wins."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +69,10 @@ def test_bad_durations(text):
 def test_unset_cancels_hogwild_s_settings(given, workers, lock):
     config = resolve(TrainConfig(hogwild=given), {"hogwild": {"workers": 2, "lock": True}})
     assert (config.hogwild.workers, config.hogwild.lock) == (workers, lock)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run")])
+@pytest.mark.parametrize("name", ["output_dir", "init_from"])
+def test_a_url_is_not_taken_for_a_local_folder(name, url):
+    with pytest.raises(UsageError, match="it is a URL"):
+        TrainConfig(**{name: url})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from harness import TOY, TRAIN, Job, assert_close, exported, flags, launcher, on_ranks, result_of, rows_of, run
+from safetensors.torch import load_file
 from toys import Recorder, StopAt, Toy, batches_of, fit, plain_training, weights_of
 
 from acctrain import Callback, RunFailed, UsageError
@@ -93,9 +94,9 @@ def test_slow_data_preparation_is_no_hang(survived):
 def test_lasting_non_finite_losses_fail_the_run_and_reach_no_checkpoint(survived):
     folder = survived[0] / "nan-forever"
     assert result_of(folder)["stop_reason"] == "non_finite"
-    files = list(folder.glob("checkpoints/*/rank-*.pt"))
+    files = list(folder.glob("checkpoints/*/rank-*.safetensors"))
     assert files
-    assert all(value.isfinite().all() for file in files for value in torch.load(file)["model"].values())
+    assert all(value.isfinite().all() for file in files for value in load_file(file).values())
 
 
 def test_drift_names_the_parameter_and_is_not_saved(survived):

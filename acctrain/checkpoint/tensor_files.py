@@ -1,0 +1,68 @@
+"""A rank's tensors, in safetensors files of bounded size."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from acctrain.checkpoint import manifest
+from acctrain.folder.atomic import sync
+
+MOST_BYTES = 256 << 20  # of tensors in one file
+_WRITERS = 4  # so that one file is copied or checksummed while another waits for the disk
+
+
+class TensorWriter:
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._folder, self._prefix = folder, prefix
+        self._files: dict[str, dict[str, Tensor]] = {}
+        self._room = -1
+
+    def store(self, tensor: Tensor) -> dict[str, Any]:
+        """Returns where it is. One that is too large for a file is flattened, and cut into pieces."""
+        most = MOST_BYTES // tensor.itemsize
+        pieces = tensor.reshape(-1).split(most) if tensor.numel() > most else [tensor]
+        return {"shape": list(tensor.shape), "pieces": [self._place(piece) for piece in pieces]}
+
+    def write(self) -> dict[str, Any]:
+        """Returns the files' lines in the manifest."""
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            return dict(zip(self._files, pool.map(self._write, self._files), strict=True))
+
+    def _place(self, piece: Tensor) -> list[str]:
+        if piece.nbytes > self._room:
+            self._files[f"{self._prefix}-{len(self._files):04d}.safetensors"], self._room = {}, MOST_BYTES
+        name = next(reversed(self._files))
+        self._files[name][key := str(len(self._files[name]))] = piece
+        self._room -= piece.nbytes
+        return [name, key]
+
+    def _write(self, name: str) -> dict[str, Any]:
+        tensors, seen = {}, set()
+        for key, tensor in self._files[name].items():  # safetensors takes none that shares its memory, or has gaps
+            address = tensor.untyped_storage().data_ptr()
+            tensors[key] = (tensor.clone() if address in seen else tensor).resolve_neg().contiguous()
+            seen.add(address)
+        save_file(tensors, path := self._folder / name)
+        sync(path)
+        return manifest.describe(path)
+
+
+class TensorReader:
+    """The files are mapped into memory, so a rank reads only the rows that it copies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, dict[str, Tensor]] = {}
+
+    def fetch(self, place: dict[str, Any]) -> Tensor:
+        pieces = [self._file(name)[key] for name, key in place["pieces"]]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces).view(place["shape"])
+
+    def _file(self, name: str) -> dict[str, Tensor]:
+        if name not in self._files:
+            self._files[name] = load_file(self._folder / Path(name).name)
+        return self._files[name]
