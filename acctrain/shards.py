@@ -26,6 +26,15 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
+def sharded_like(tensor: Tensor, other: Any) -> Tensor:
+    """On the device of `other`, and if that is distributed, this rank's part."""
+    if not is_distributed(other):
+        return tensor.to(other.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.to(other.device), other.device_mesh, other.placements, src_data_rank=None)
+
+
 def first_row(tensor: Tensor) -> int:
     """Where this rank's part starts."""
     mesh = getattr(tensor, "device_mesh", None)

@@ -35,8 +35,8 @@ class Weights:
         self.model = model
         parameters, persistent = dict(model.named_parameters()), model.state_dict(keep_vars=True)
         left_out = {name for name, p in parameters.items() if not (keep_frozen or p.requires_grad)}
-        self.left_out = {plain_name(name) for name in left_out}  # of checkpoints, since `build_model` brings them back
-        self.frozen_checksum = sum(checksum(parameters[name]) for name in left_out)
+        self.checksums = {plain_name(name): checksum(parameters[name]) for name in left_out}
+        self.left_out = set(self.checksums)  # of checkpoints, since `build_model` brings them back
         self.modules = {plain_name(f"{path}." if path else ""): module for path, module in model.named_modules()}
         shown = {plain_name(name) for name, _ in model.named_buffers() if name in persistent}
         # Second names of tied buffers, and what `state_dict` leaves out.

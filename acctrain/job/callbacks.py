@@ -1,14 +1,16 @@
 """Calling a script's callbacks, and keeping their state."""
 
-import copy
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from acctrain.callback import Callback
 from acctrain.hooks import overridden
-from acctrain.shards import map_tensors, whole
+from acctrain.shards import is_distributed, map_tensors, sharded_like, whole
 from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -40,12 +42,26 @@ class Callbacks:
                 logger.warning("%s has no load_state_dict(state), so its state is not kept.", type(callback).__name__)
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call it. A copy of a sharded model's weights is saved whole."""
-        return {"callbacks": map_tensors(whole, {name: one.state_dict() for name, one in self._stateful.items()})}
+        """Every rank must call it. Sharded tensors, as a copy of the weights has them, are saved whole."""
+        states = {}
+        for name, callback in self._stateful.items():
+            own, sharded = callback.state_dict(), list[bool]()
+            states[name] = map_tensors(partial(_noting_shards, sharded), own), sharded
+        return {"callbacks": states}
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for name, own in saved.get("callbacks", {}).items():
+    def load_state_dict(self, saved: Mapping[str, Any], state: TrainState) -> None:
+        parameter = next(iter(state.weights.parameters.values()))
+        for name, (own, sharded) in saved.get("callbacks", {}).items():
             if name in self._stateful:
-                self._stateful[name].load_state_dict(copy.deepcopy(own))
+                self._stateful[name].load_state_dict(map_tensors(partial(_as_it_was, iter(sharded), parameter), own))
             else:
                 logger.warning("The checkpoint holds the state of the callback %s, which this job does not have.", name)
+
+
+def _noting_shards(sharded: list[bool], tensor: Tensor) -> Tensor:
+    sharded.append(is_distributed(tensor))
+    return whole(tensor)
+
+
+def _as_it_was(sharded: Iterator[bool], parameter: Tensor, tensor: Tensor) -> Tensor:
+    return sharded_like(tensor.clone(), parameter) if next(sharded) else tensor.clone()

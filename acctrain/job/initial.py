@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +41,17 @@ def initial_weights(source: Path | str, model: nn.Module) -> Found:
     names = {
         plain_name(name): first_names.get(id(one)) for name, one in weights.model.state_dict(keep_vars=True).items()
     }
+    names = {name.replace(".default.", "."): own for name, own in names.items()} | names  # as peft exports adapters
     fitting = {
         own: value for name, value in found.items() if (own := names.get(name)) and _shape(value) == tensors[own].shape
     }
     if not fitting.keys() & weights.parameters.keys():
+        trained = {name: parameter for name, parameter in weights.parameters.items() if parameter.requires_grad}
+        theirs, ours = ([f"{name} {list(_shape(one))}" for name, one in side.items()] for side in (found, trained))
         raise UsageError(
-            f"No weight of {source} fits this model: it has {_some(found)}, and the model has {_some(tensors)}. "
-            "init_from needs the same names and shapes. For LoRA adapters, give their run folder; to start a built-in "
-            "recipe from an exported model, use --recipe.model."
+            f"No weight of {source} fits this model by name and shape. It has {_some(theirs)}, and the model trains "
+            f"{_some(ours)}. Adapters fit only adapters of the same rank. To start a built-in recipe from a whole or "
+            "merged model, give its export as --recipe.model."
         )
     fresh = [name for name in tensors if name not in fitting and name not in vouched]
     unused = [name for name in found if names.get(name) not in fitting]
@@ -76,9 +79,8 @@ def _of_run(folder: RunFolder, weights: Weights) -> tuple[Found, set[str]]:
             raise UsageError(f"{folder.shown} has a schedule-free optimizer, and no export of its last step. {instead}")
         return _of_export(folder.model), set()
     left_out = (identity["model"].keys() - found.keys()) & weights.parameters.keys()
-    # The checksum is of all that the run left out at its start, and it may have come to keep some of those since.
-    is_comparable = left_out and not saved.get("requires_grad") and not saved["settings"].get("init_from")
-    if is_comparable and sum(checksum(weights.parameters[name]) for name in left_out) != identity["frozen weights"]:
+    theirs = identity.get("left-out weights", identity["frozen weights"])
+    if left_out and sum(checksum(weights.parameters[name]) for name in left_out) != theirs:
         raise UsageError(
             f"{folder.shown} was trained on top of frozen weights that its checkpoints leave out, and this model has "
             f"others. Build it on the same base. {instead.replace('Give', 'Or give')}"
@@ -106,6 +108,6 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (sum(map(len, value)), *value[0].shape[1:]) if isinstance(value, Blocks) else tuple(value.shape)
 
 
-def _some(names: Iterable[str] | Mapping[str, Any]) -> str:
+def _some(names: Iterable[str]) -> str:
     listed = list(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -134,7 +134,7 @@ class Job:
                     if self.state.best.metric:
                         with self.state.optimizers.evaluating():
                             self.state.best.offer(evaluation)
-                    self._schedule.evaluated(evaluation.metrics)
+                        self._schedule.evaluated(evaluation.metrics[self.state.best.metric])
                     self.progress.mark_evaluated()
                 self._callbacks.notify(self.state, "on_eval", evaluation.metrics)
         self._time(evaluation)

@@ -92,7 +92,7 @@ def open_job(
     settings = run_settings(recipe, state.config, folder.path)
     if saved:
         restore(saved, state, training=True)
-        callbacks.load_state_dict(saved)
+        callbacks.load_state_dict(saved, state)
     else:
         state.start_counting()
     loader = resources.enter_context(closing(state.make_loader()))

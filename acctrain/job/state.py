@@ -42,7 +42,8 @@ def identity(state: TrainState) -> dict[str, Any]:
         "drop_last": bool(state.data.drop_last),
         "optimizer": state.optimizers.kind,
         "optimizer has modes": state.optimizers.has_modes,
-        "frozen weights": state.weights.frozen_checksum,
+        "frozen weights": sum(state.weights.checksums.values()),
+        "left-out weights": sum(state.weights.checksums[name] for name in state.weights.left_out),
         "reshaped buffers": state.weights.reshaped_buffers(),
         "model": {name: list(tensor.shape) for name, tensor in state.weights.all().items()},
     }

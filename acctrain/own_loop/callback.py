@@ -38,7 +38,9 @@ class DeadlineCallback(TrainerCallback):
                 logger.warning("With save_only_model, the checkpoint at the deadline cannot resume the optimizer.")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._deadline.reached():
+        ends_an_epoch = not (state.epoch or 0) % 1
+        saves = {"epoch": ends_an_epoch, "best": ends_an_epoch or control.should_evaluate}
+        if self._deadline._reached(saves_first=saves.get(args.save_strategy, control.should_save)):
             control.should_training_stop = control.should_save = True
             control.should_evaluate = False
             self.reason = self._deadline.reason if state.global_step < state.max_steps else None

@@ -1,6 +1,7 @@
 """`Deadline`: the trainer's clock, margins and signals, around any Accelerate loop."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
@@ -20,6 +21,8 @@ from acctrain.parallel.connect import check_connected
 from acctrain.parallel.group import ProcessGroup
 
 logger = logging.getLogger(__name__)
+
+_AFTERWARDS = 1.0  # seconds, for what a script and its libraries do between the save and the exit
 
 
 class Deadline:
@@ -50,8 +53,8 @@ class Deadline:
         group = self._group = ProcessGroup(accelerator)
         with showing_warnings(group.rank):
             self._clock = Clock(self._start, self._time_limit, asks_slurm=group.is_main, exits=is_dedicated())
-        self._costs, self.reason = Costs(exit=self._clock.exit), None
-        self._asked, self._steps = self._clock.now(), 0
+        self._costs, self.reason = Costs(exit=self._clock.exit + _AFTERWARDS), None
+        self._asked, self._steps, self._saved_at, self._steps_between_saves = self._clock.now(), 0, 0, math.inf
         self._expect_saves_of(getattr(accelerator, "_models", ()))
         self._resources = resources = ExitStack()
         resources.enter_context(group.interrupts.handling_signals())
@@ -67,15 +70,23 @@ class Deadline:
 
     def reached(self) -> bool:
         """Whether to stop now. Every process must call it after each step, and gets the same answer."""
-        if (group := self._group) is None:
+        if self._group is None:
             raise UsageError("Call reached() inside the block: with Deadline(accelerator, ...) as deadline: ...")
+        # Regular saves are taken to keep their distance, more or less.
+        return self._reached(saves_first=self._steps + 2 - self._saved_at >= 0.8 * self._steps_between_saves)
+
+    def _reached(self, *, saves_first: bool) -> bool:
+        """`saves_first` says that to go on means a regular save, and then the last one."""
+        group = self._group
+        assert group is not None
         if self.reason:
             return True
         costs, now = self._costs, self._clock.now()
         # The first step may have compiled the model, so it counts only until there is a second.
         costs.step = max(now - self._asked, costs.step if self._steps > 1 else 0.0)
         self._asked, self._steps = now, self._steps + 1
-        if group.is_main and now + costs.step + costs.closing > self._clock.limit:
+        needed = costs.step + costs.closing + (self._longest_save or costs.save) * saves_first
+        if group.is_main and now + needed > self._clock.limit:
             group.interrupts.ask(Request("time_limit"))
         # A signal may come at any moment, so only what has been gathered counts.
         requests = [request for request in group.all_gather(group.interrupts.request) if request]
@@ -94,6 +105,9 @@ class Deadline:
 
     def _saved(self, seconds: float) -> None:
         self._asked += seconds  # it is no part of a step
+        if self._steps > self._saved_at:
+            self._steps_between_saves = min(self._steps_between_saves, self._steps - self._saved_at)
+        self._saved_at = self._steps
         self._longest_save = max(self._longest_save, seconds)
         self._costs.took("save", self._longest_save)
 

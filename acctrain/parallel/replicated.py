@@ -4,7 +4,7 @@ Unlike under DDP, no collective hides in a forward or backward pass. A rank may 
 parameters unused, or start again after running out of memory, and nobody waits for it in vain.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -64,10 +64,12 @@ class Replicated(Strategy):
             self._views.keys() - self._used,
             self._shared_buffers.news(),
             self._renorms.rows,
+            self._thawing(),
         )
-        parts, norms, unused, news, rows = zip(*self.group.all_gather(own), strict=True)
+        parts, norms, unused, news, rows, thawing = zip(*self.group.all_gather(own), strict=True)
         if None in parts:
             return None
+        norms += (self._follow_thawing(thawing),)
         for name in set.intersection(*unused):  # so that the optimizer passes them over
             self._weights.parameters[name].grad = None
         self._shared_buffers.broadcast(news, check=self._is_checking)
@@ -110,6 +112,27 @@ class Replicated(Strategy):
             # All hold the same sum now, so each measures a slice of it.
             total = sum_of_squares([buffer.tensor_split(group.size)[group.rank] for buffer, _ in self._buffers])
         return total + (squared_norm(self._sparse) if group.is_main else 0.0)
+
+    def _thawing(self) -> tuple[list[bool] | None, set[str]]:
+        """What the loss has changed, as a GAN's may: `requires_grad`, and so the gradients outside the buffer."""
+        parameters, sparse = self._weights.parameters, set(self._sparse)
+        trainable = [parameter.requires_grad for parameter in parameters.values()]
+        outside = parameters.keys() - self._views.keys()
+        strays = {name for name in outside if parameters[name].grad is not None and parameters[name] not in sparse}
+        return None if trainable == self._trainable else trainable, strays
+
+    def _follow_thawing(self, ranks: Sequence[tuple[list[bool] | None, set[str]]]) -> float:
+        """Sum those gradients one by one, and return their squared norm. A rank without a pass follows rank 0."""
+        parameters = self._weights.parameters
+        if any(trainable for trainable, _ in ranks):
+            for parameter, trainable in zip(parameters.values(), ranks[0][0] or self._trainable, strict=True):
+                parameter.requires_grad_(trainable)
+        strays = [parameters[name] for name in sorted(set().union(*(names for _, names in ranks)))]
+        for parameter in strays:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            with self.group.heartbeat.waiting():
+                dist.all_reduce(parameter.grad, group=self.group.tensors)
+        return squared_norm(strays)
 
     def _allocate(self) -> None:
         self.close()

@@ -65,7 +65,8 @@ class Passes:
             for micro, rows in cache.waiting:
                 self._backward(self._forward(batch, micro, partial(cache.second_pass, rows)), 1.0)
             after_first_passes()
-            cache.check_second_passes()
+            if self._state.strategy.weights_stand_still:
+                cache.check_second_passes()
         return [*means, cache.means]
 
     def _first_pass(self, batch: Batch, micro: MicroBatch) -> dict[str, Mean]:

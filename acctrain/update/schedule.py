@@ -1,21 +1,19 @@
-"""The learning rate: a function of progress, a torch scheduler, or whatever a callback has set."""
+"""The learning rate's schedule: the settings', or the recipe's own."""
 
-import copy
 import inspect
 import logging
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from acctrain.data.digest import digest
 from acctrain.errors import UsageError
 from acctrain.hooks import overridden
 from acctrain.recipe import Recipe
 from acctrain.update.optimizer import Optimizer
+from acctrain.update.rates import Rates, Scaled, Scheduled
 from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -54,30 +52,28 @@ class Schedule:
         self._given = [name for name in ("schedule", "warmup") if name in given]
         then = saved.get("schedules", {}) if saved else {}
         self._rates = [self._build(one, then.get(number, {})) for number, one in enumerate(state.optimizers.all)]
-        self._schedulers = [rate for rate in self._rates if isinstance(rate, _Scheduled)]
-        if self._schedulers:
+        if any(isinstance(rates, Scheduled) for rates in self._rates):
             state.strategy.check(state.workload()._replace(has_lr_scheduler=True))
 
     def set_rates(self, start: float, end: float) -> float:
         """For the update that takes the run's progress from `start` to `end`. Returns the first group's."""
-        for rate in self._rates:
-            if isinstance(rate, _Scaled):
-                rate.set(start, end)
+        for rates in self._rates:
+            rates.before_update(start, end)
         return float(self._state.optimizers.all[0].inner.param_groups[0]["lr"])
 
     def updated(self) -> None:
-        for rate in self._schedulers:
-            rate.step()
+        for rates in self._rates:
+            rates.after_update()
 
-    def evaluated(self, metrics: Mapping[str, float]) -> None:
-        for rate in self._schedulers:
-            if isinstance(rate.scheduler, ReduceLROnPlateau):
-                rate.scheduler.step(metrics[self._state.best.metric])
+    def evaluated(self, score: float) -> None:
+        """With the value of `best_metric`."""
+        for rates in self._rates:
+            rates.evaluated(score)
 
     def state_dict(self) -> dict[str, Any]:
         return {"schedules": {number: rate.state_dict() for number, rate in enumerate(self._rates)}}
 
-    def _build(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> "_Scaled | _Scheduled":
+    def _build(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> Rates:
         state, config, groups = self._state, self._state.config, optimizer.inner.param_groups
         if optimizer.came_with_a_scheduler:
             raise UsageError(
@@ -92,18 +88,18 @@ class Schedule:
         built = self._ask_recipe(optimizer)
         if isinstance(built, LRScheduler):
             self._check(built, optimizer)
-            return _Scheduled(built, saved, resumed, state.progress.step)
+            return Scheduled(optimizer, saved, built, resumed, state.progress.step)
         for group, then in zip(groups, resumed, strict=True):
             group["lr"] = then["lr"]
         if built:
-            return _Scaled(optimizer, partial(_users_factor, built), saved)
+            return Scaled(optimizer, saved, partial(_users_factor, built))
         if optimizer.has_modes and config.schedule != "constant" and "schedule" not in self._given:
             logger.warning(
                 "%s is meant to run at a constant rate, and the schedule is %s. Set schedule to constant.",
                 type(optimizer.inner).__name__,
                 config.schedule,
             )
-        return _Scaled(optimizer, partial(rate_factor, config.schedule, config.warmup), saved)
+        return Scaled(optimizer, saved, partial(rate_factor, config.schedule, config.warmup))
 
     def _ask_recipe(self, optimizer: Optimizer) -> Any:
         method = overridden(self._state.recipe, Recipe, "build_schedule")
@@ -134,71 +130,6 @@ class Schedule:
                 raise UsageError("ReduceLROnPlateau needs a metric to watch. Add best_metric, such as min:eval/loss.")
             worst = math.inf if best.direction == "min" else -math.inf
             scheduler.load_state_dict({"mode": best.direction, "best": worst})
-
-
-class _Scaled:
-    """Each group's peak rate times a factor. A group whose rate other code has set keeps that rate."""
-
-    def __init__(self, optimizer: Optimizer, factor: Callable[[float, float], float], saved: Mapping[str, Any]) -> None:
-        self._optimizer, self._factor = optimizer, factor
-        self._held: set[int] = set(saved["held"]) if saved.get("peaks") == optimizer.peak_rates else set()
-        self._set = [group["lr"] for group in optimizer.inner.param_groups]
-
-    def set(self, start: float, end: float) -> None:
-        self._notice_changes()
-        factor = self._factor(start, end)
-        for number, group in enumerate(self._optimizer.inner.param_groups):
-            if number not in self._held:
-                group["lr"] = self._set[number] = self._optimizer.peak_rates[number] * factor
-
-    def state_dict(self) -> dict[str, Any]:
-        self._notice_changes()
-        return {"held": sorted(self._held), "peaks": self._optimizer.peak_rates}
-
-    def _notice_changes(self) -> None:
-        groups = self._optimizer.inner.param_groups
-        if len(groups) > len(self._set):
-            self._optimizer.adopt_groups()
-            self._set += [group["lr"] for group in groups[len(self._set) :]]
-        for number, group in enumerate(groups):
-            # By identity, since a rate that is set to what it was has been chosen too.
-            if group["lr"] is not self._set[number] and number not in self._held:
-                if not self._held:
-                    logger.info("Other code has set the learning rate. That rate stands, in place of the schedule's.")
-                self._held.add(number)
-
-
-class _Scheduled:
-    """A torch scheduler, which alone sets the rates."""
-
-    def __init__(self, scheduler: Any, saved: Mapping[str, Any], groups: list[dict[str, Any]], steps: int) -> None:
-        """It takes up the `saved` state and `groups` if it was built alike, and else goes over the `steps` so far."""
-        self.scheduler, self._has_stepped, now = scheduler, False, scheduler.optimizer.param_groups
-        self._built = digest([scheduler.state_dict(), [(group["lr"], group.get("max_lr")) for group in now]])
-        if saved.get("built") == self._built:
-            scheduler.load_state_dict(copy.deepcopy(saved["scheduler"]))
-        elif not isinstance(scheduler, ReduceLROnPlateau):
-            for _ in range(steps):
-                self.step()
-            return
-        elif "scheduler" not in saved:
-            return
-        for group, then in zip(now, groups, strict=True):
-            group.update(then)
-
-    def step(self) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            return
-        if self._has_stepped:
-            self.scheduler.step()
-            return
-        self._has_stepped = True
-        with warnings.catch_warnings():  # the optimizer may rightly not have stepped yet
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            self.scheduler.step()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"built": self._built, "scheduler": self.scheduler.state_dict()}
 
 
 def _is_about_an_optimizer(method: Callable[..., Any]) -> bool:

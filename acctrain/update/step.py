@@ -80,6 +80,8 @@ class TrainStep:
             elif count:
                 # Clip, step and average. Clipping only enlarges the divisor, so the gradients are divided once.
                 clipping = max((norm + 1e-6) / config.max_grad_norm, 1.0) if config.max_grad_norm else 1.0
+                if state.weights.left_out:
+                    state.notice_thawing()
                 for optimizer in objective.optimizers:
                     optimizer.step(divisor * clipping)
                 if last:

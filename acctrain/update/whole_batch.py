@@ -48,7 +48,11 @@ def joined(name: str, parts: Sequence[Rows], device: torch.device) -> list[Tenso
             f"The rows of the WholeBatch for {name!r} differ in shape between passes: {sorted(shapes)[:2]}. "
             "Pool them, or pad them to a fixed length."
         )
-    order = torch.tensor([place for part in parts for place in part.places]).argsort(stable=True).to(device)
+    order = (
+        torch.tensor([place for part in parts for place in part.places], dtype=torch.int64)
+        .argsort(stable=True)
+        .to(device)
+    )
     columns = zip(*(part.tensors for part in parts), strict=True)
     return [torch.cat([piece.to(device) for piece in column])[order] for column in columns]
 
@@ -99,7 +103,10 @@ class GradientCache:
                 rows = rows._replace(tensors=leaves)
             if name == "loss" and not last:
                 self.waiting.append((micro, rows.tensors))
-            self._rows.setdefault(name, []).extend([rows] if micro.counts else [])
+            # A filler gives no row, but its backward pass has to take the same way as the other ranks'.
+            self._rows.setdefault(name, []).append(
+                rows if micro.counts else Rows([], [one[:0] for one in rows.tensors])
+            )
         ordinary = {name: score for name, score in scores.items() if name not in wholes}
         return {"loss": Mean(0.0, 0)} | ordinary | (self._compare(wholes) if last else {})
 
@@ -161,7 +168,7 @@ class GradientCache:
         return everyone
 
     def _anchor(self, tensors: Iterable[Tensor]) -> Tensor | float:
-        """In lockstep, every rank's backward pass has to reach the same parameters, a filler's too."""
+        """In lockstep, every rank's backward pass has to reach the same parameters, whatever the function uses."""
         return sum(0 * tensor.sum() for tensor in tensors if tensor.requires_grad) if self._lockstep else 0.0
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from toys import StopAt, Toy, fit, told, weights_of
 
 from acctrain import Callback, TrainConfig, Trainer
+from acctrain.shards import whole
 
 FIRST = {"steps": 6, "lr": 0.05, "seed": 1}
 
@@ -56,7 +57,8 @@ def test_a_second_stage_resumes_without_its_source_sharded_or_not(tmp_path):
 def test_frozen_weights_that_a_checkpoint_leaves_out_must_be_the_same(tmp_path):
     fit(Thawed(), tmp_path / "first", **FIRST)
     assert told(Thawed(), tmp_path / "same", init_from=tmp_path / "first", seed=1) == ""
-    assert "Build it on the same base" in told(Thawed(), tmp_path / "other", init_from=tmp_path / "first", seed=2)
+    for source in ("first", "same"):
+        assert "Build it on the same base" in told(Thawed(), tmp_path / "other", init_from=tmp_path / source, seed=2)
 
 
 def test_a_new_head_is_named_and_tied_weights_are_found(tmp_path):
@@ -128,7 +130,8 @@ class Counting(Callback):
 def counted(folder):
     paused = weights_of(fit(Toy(), folder, Counting(1), Counting(10), StopAt(2), steps=5).model)
     fit(Toy(), folder, StopAt(9), first := Counting(1), second := Counting(10), steps=5)
-    assert_identical(first.loaded, paused)
+    assert {type(tensor) for tensor in first.loaded.values()} == {type(tensor) for tensor in first.weights.values()}
+    assert_identical({name: whole(tensor) for name, tensor in first.loaded.items()}, paused)
     return first.total, second.total
 
 

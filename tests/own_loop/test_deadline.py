@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from harness import Job, launcher, run
+from transformers import TrainerControl
 
 from acctrain import Deadline, DeadlineCallback, UsageError
 
@@ -62,13 +64,7 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize(
     ("first_step", "pause", "save", "told", "earliest"),
-    [
-        (1, 0, 0, None, 985),
-        (400, 0, 0, None, 985),
-        (1, 100, 0, None, 885),
-        (1, 0, 100, None, 855),
-        (1, 0, 0, "200s", 725),
-    ],
+    [(1, 0, 0, None, 985), (400, 0, 0, None, 985), (1, 100, 0, None, 885), (1, 0, 100, None, 755), (1, 0, 0, 200, 525)],
 )
 def test_time_is_kept_for_the_longest_step_and_save(clock, first_step, pause, save, told, earliest):
     accelerator = Accelerator(cpu=True)
@@ -87,20 +83,40 @@ def test_time_is_kept_for_the_longest_step_and_save(clock, first_step, pause, sa
     assert (signal.getsignal(signal.SIGTERM), accelerator.save_state) == before
 
 
-def test_the_callback_learns_from_the_trainer_s_saves(clock):
-    args = SimpleNamespace(distributed_state=Accelerator(cpu=True), save_only_model=False)
-    state, control = SimpleNamespace(global_step=0, max_steps=9999), SimpleNamespace(should_training_stop=False)
-    callback = DeadlineCallback(1000)
-    callback.on_train_begin(args, state, control, model=torch.nn.Linear(1, 1))
-    while not control.should_training_stop:
-        clock.now += 1
-        callback.on_step_end(args, state, control)
-        if clock.now == 50:
-            clock.now += 100
-            callback.on_save(args, state, control)
-    callback.on_train_end(args, state, control)
-    assert 855 <= clock.now <= 860
-    assert (callback.reason, control.should_save) == ("time_limit", True)
+@pytest.mark.parametrize("every", range(20, 200, 9))
+@pytest.mark.parametrize("kind", ["save, then ask", "ask, then save", "callback"])
+def test_a_regular_save_just_before_the_last_one_does_not_overrun(clock, kind, every):
+    def save():
+        clock.now += 100
+
+    def own_loop():
+        with Deadline(accelerator, 1000) as deadline:
+            for step in count(1):
+                clock.now += 1
+                if kind == "save, then ask" and not step % every:
+                    accelerator.save_state()
+                if deadline.reached():
+                    return accelerator.save_state()
+                if kind == "ask, then save" and not step % every:
+                    accelerator.save_state()
+
+    def trainer_loop():
+        args = SimpleNamespace(distributed_state=accelerator, save_only_model=False, save_strategy="steps")
+        state, control = SimpleNamespace(global_step=0, max_steps=9999, epoch=0.5), TrainerControl()
+        (callback := DeadlineCallback(1000)).on_train_begin(args, state, control, model=torch.nn.Linear(1, 1))
+        while not control.should_training_stop:
+            clock.now, state.global_step = clock.now + 1, state.global_step + 1
+            control.should_save = not state.global_step % every
+            callback.on_step_end(args, state, control)
+            if control.should_save:
+                save()
+                callback.on_save(args, state, control)
+        callback.on_train_end(args, state, control)
+
+    accelerator = Accelerator(cpu=True)
+    accelerator.save_state = save
+    (trainer_loop if kind == "callback" else own_loop)()
+    assert 850 < clock.now < 990
 
 
 @pytest.mark.parametrize(

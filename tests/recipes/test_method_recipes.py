@@ -12,6 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 
 from acctrain import UsageError
 from acctrain.errors import collecting_warnings
+from acctrain.recipes.causal_lm import CausalLM
 
 WORDS = [f"{first}{second}{third}" for first in "abcd" for second in "abcde" for third in "abcde"]
 SHORT = {"steps": 6, "batch_size": 48, "lr": 1e-3, "precision": "fp32", "micro_batch_size": 10}
@@ -102,3 +103,16 @@ def test_a_bad_file_is_named(tmp_path, name, content):
     (tmp_path / "given").write_bytes(content)
     with pytest.raises(UsageError, match="given"):
         recipe(name, tmp_path / "given").build_data()
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_lora_adapters_start_a_second_stage(tmp_path, decoder, part):
+    def lora(rank):
+        return CausalLM(train=str(tmp_path / "rows.jsonl"), model=decoder, lora_rank=rank, merge_lora=False)
+
+    write_jsonl(tmp_path / "rows.jsonl", [{"prompt": word, "response": word[::-1]} for word in WORDS])
+    first = fit(lora(2), tmp_path / "first", steps=3, lr=0.01, precision="fp32").result
+    settings = {"init_from": tmp_path / "first" / part, "steps": 1, "lr": 0, "precision": "fp32"}
+    assert fit(lora(2), tmp_path / "second", **settings).result.metrics["eval/loss"] == first.metrics["eval/loss"]
+    with pytest.raises(UsageError, match=r"\[2, \d+\].*the model trains.*\[4, \d+\]"):
+        fit(lora(4), tmp_path / "third", **settings)

@@ -105,6 +105,17 @@ class Ranking(Contrastive):
         return WholeBatch(pairs, model.left(batch["x"]), batch["y"])
 
 
+class HeadInTheFunction(Contrastive):
+    def build_model(self):
+        model = super().build_model()
+        model.head = nn.Sequential(nn.Linear(4, 4))
+        return model
+
+    def loss(self, model, batch):
+        left, right = model.left(batch["x"]), model.right(batch["other"])
+        return WholeBatch(lambda left, right: info_nce(model.head(left), right), left, right)
+
+
 class OnlyAMetricCompares(Method):
     def loss(self, model, batch):
         logits = model(batch["x"])
@@ -153,6 +164,19 @@ class GradientPenalty(Adversarial):
             point = batch["x"].clone().requires_grad_()
             (slope,) = torch.autograd.grad(model.critic(point).sum(), point, create_graph=model.training)
         return super().loss(model, batch) + (slope.norm(dim=1) - 1).square().mean()
+
+
+class Toggling(Adversarial):
+    """Each loss freezes the part that it does not train."""
+
+    def loss(self, model, batch):
+        if model.training:
+            model.critic.requires_grad_(True)
+        return super().loss(model, batch)
+
+    def generator_loss(self, model, batch):
+        model.critic.requires_grad_(False)
+        return super().generator_loss(model, batch)
 
 
 class FeatureMatching(Adversarial):
@@ -249,6 +273,7 @@ class Thawed(Method):
 METHODS = [
     *(Contrastive, Ranking, OnlyAMetricCompares, TwoOptimizers, MuonAndAdamW, Factored, Adversarial, GradientPenalty),
     *(FeatureMatching, ScheduleFree, OneCycle, Chained, Plateau, RateFromACallback, Annealed, Distilled, Thawed),
+    *(HeadInTheFunction, Toggling),
 ]
 
 

@@ -12,6 +12,7 @@ from toys import StopAt, fit, weights_of
 from acctrain.errors import collecting_warnings
 
 WAYS = [("python", 1), ("torchrun", 2), ("torchrun", 3), ("fsdp", 2), ("fsdp", 3)]
+PARTS = 3  # launches for each way, so that none comes near its timeout
 
 every_way = pytest.mark.parametrize("way", WAYS, ids=str)
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -39,7 +40,7 @@ def train(method, folder, *, dropout=0.0, pauses=(), **settings):
     return Outcome(exported(folder), trainer.result.metrics, warnings)
 
 
-def train_all(folder):
+def train_all(folder, methods):
     runs = {
         "whole": {},
         "in pieces": {"micro_batch_size": 2},
@@ -48,7 +49,7 @@ def train_all(folder):
     }
     return {
         (method, run): train(method, folder / method.__name__ / run, **options)
-        for method in METHODS
+        for method in methods
         for run, options in runs.items()
     }
 
@@ -58,13 +59,15 @@ def outcome(tmp_path_factory):
     done = {}
 
     def get(way, method, run):
-        if way not in done:
-            how, processes = way
-            folder = tmp_path_factory.mktemp(how)
-            done[way] = None  # a launch that fails is not tried again for each test
-            done[way] = train_all(folder) if processes == 1 else on_ranks(processes, train_all, folder, how=how)[0]
-        found = done[way][method, run]
-        if (way[0], method) == ("fsdp", GradientPenalty):
+        (how, processes), part = way, METHODS.index(method) % PARTS
+        if (way, part) not in done:
+            arguments = tmp_path_factory.mktemp(how), METHODS[part::PARTS]
+            done[way, part] = None  # a launch that fails is not tried again for each test
+            done[way, part] = (
+                train_all(*arguments) if processes == 1 else on_ranks(processes, train_all, *arguments, how=how)[0]
+            )
+        found = done[way, part][method, run]
+        if (how, method) == ("fsdp", GradientPenalty):
             assert "a sharded model cannot differentiate" in found
             pytest.skip("refused, as it has to be")
         assert isinstance(found, Outcome), found

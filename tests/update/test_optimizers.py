@@ -112,6 +112,33 @@ def test_a_rate_that_a_callback_sets_stands_even_if_it_is_the_one_that_was_there
     assert rates(recipe := Fixed(), tmp_path, recipe, StopAt(1)) + rates(Fixed(), tmp_path) == [0.1] * STEPS
 
 
+class Keeping(OneCycle):
+    def build_optimizer(self, model, config):
+        self.optimizer = optim.SGD(model[3].parameters(), config.lr)
+        return self.optimizer
+
+
+def test_a_rate_that_a_callback_sets_stands_against_a_torch_scheduler(tmp_path):
+    recipe = with_methods(
+        Keeping, after_step=lambda _, step, __: step == 2 and recipe.optimizer.param_groups[0].update(lr=1e-5)
+    )
+    found = rates(recipe, tmp_path, recipe.callback(), StopAt(4)) + rates(Keeping(), tmp_path)
+    assert found == rates(Keeping(), tmp_path / "untouched")[:2] + [1e-5] * 6
+
+
+def test_a_group_that_a_torch_scheduler_does_not_know_is_refused(tmp_path):
+    def thaw(model, *_):
+        recipe.optimizer.add_param_group({"params": model[0].parameters()})
+
+    recipe = with_methods(Keeping, after_step=thaw)
+    assert "knows only the groups that it was built with" in told(recipe, tmp_path, recipe.callback())
+
+
+def test_a_scheduler_that_sets_its_own_rates_is_not_moved_by_another_lr(tmp_path):
+    found = rates(OneCycle(), tmp_path, StopAt(4)) + rates(OneCycle(), tmp_path, lr=9)
+    assert found == rates(OneCycle(), tmp_path / "unbroken")
+
+
 def test_plateau_lowers_the_rate_when_best_metric_stalls(tmp_path):
     class Stalling(Plateau):
         def summarize(self, metrics):

@@ -83,6 +83,13 @@ def test_it_works_with(tmp_path, monkeypatch, settings):
     torch.testing.assert_close(exported(tmp_path), plain_loop(Contrastive(), monkeypatch)[0], atol=tolerance, rtol=0)
 
 
+def test_hogwild_workers_may_move_the_weights_between_the_passes(tmp_path):
+    result = fit(
+        Contrastive(), tmp_path, **SETTINGS | {"steps": 200}, micro_batch_size=2, hogwild={"workers": 2}
+    ).result
+    assert result.metrics["eval/hits"] > 0.5
+
+
 @pytest.mark.parametrize(
     ("score", "message"),
     [
