@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acctrain.errors import UsageError
+
 
 def is_distributed(tensor: Tensor) -> bool:
     """Whether it is a DTensor, of which each rank holds some rows."""
@@ -98,4 +100,11 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
         return ordered
     if type(tree) in (list, tuple):
         return type(tree)(map_tensors(function, value) for value in tree)
-    return copy.deepcopy(tree)
+    copies: dict[int, Any] = {}
+    copied = copy.deepcopy(tree, copies)
+    if any(isinstance(inner, Tensor) and is_distributed(inner) for inner in copies.values()):
+        raise UsageError(
+            f"The state to checkpoint holds a sharded tensor inside a {type(tree).__name__}, where only one process's "
+            "part of it would be saved. Let state_dict return it in a dict, a list or a tuple."
+        )
+    return copied

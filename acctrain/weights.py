@@ -95,8 +95,8 @@ class Weights:
 
     @contextmanager
     def swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:
-        """Hold the values of `others`, and put the exact originals back whatever happens."""
-        weights = self.all()
+        """Hold the values of `others`, and put the exact originals back whatever happens, `requires_grad` too."""
+        weights, trainable = self.all(), {name: one.requires_grad for name, one in self.parameters.items()}
         fitting = [name for name, value in others.items() if name in weights and weights[name].shape == value.shape]
         originals = {name: local(weights[name]).to("cpu", copy=True) for name in fitting}
         try:
@@ -111,6 +111,8 @@ class Weights:
                 self.set_buffer(name, weights.get(name))
             for name, value in originals.items():
                 local(weights[name]).copy_(value)
+            for name, wanted in trainable.items():
+                self.parameters[name].requires_grad_(wanted)
 
     @property
     def _device(self) -> torch.device:

@@ -4,7 +4,6 @@ A value that JSON lacks is an object whose key "$" names its kind, as in {"$": "
 """
 
 import base64
-import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from pathlib import PosixPath
@@ -19,98 +18,149 @@ KIND = "$"
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered dict": OrderedDict, "counter": Counter}
 _TEXTS: dict[str, Any] = {"float": float, "complex": complex, "path": PosixPath}
-_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, Counter)} | {"": None}
+_CONTAINERS = {list, deque, defaultdict, *_SEQUENCES.values(), *_MAPPINGS.values()}
+_PLAIN_ARRAYS = "biufcUSMm"  # NumPy's kinds that hold no object
 _NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS | _TEXTS).items()}
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-def encode(value: Any, store: Callable[[Tensor], Any], pickle: Callable[[Any], Any]) -> Any:
-    """`store` takes each dense tensor, and `pickle` each object of another kind. Both return a reference to it."""
+class _Cycle(Exception):
+    pass
 
-    def tagged(kind: str, inner: Any, **more: Any) -> dict[str, Any]:
-        return {KIND: kind, "value": inner, **more}
 
-    def pairs(mapping: Any) -> list[Any]:
-        return [[walk(key), walk(item)] for key, item in mapping.items()]
+class Encoder:
+    """For one value. An object that it holds twice is written once, and then named by its number."""
 
-    def walk(value: Any) -> Any:
+    def __init__(self, store: Callable[[Tensor], Any], pickle: Callable[[Any], Any]) -> None:
+        """`store` takes each dense tensor, and `pickle` each object of another kind. Both return a reference to it."""
+        self._store, self._pickle = store, pickle
+        self._numbers: dict[int, int | None] = {}  # by id; None while the object is being written
+        self._written: list[Any] = []  # held, so that no id is used again
+
+    def encode(self, value: Any) -> Any:
+        try:
+            return self._walk(value)
+        except _Cycle:
+            return _tagged("pickled", self._pickle(value))
+
+    def _walk(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        if value is None or kind in (bool, str) or (kind in (int, float) and abs(value) < 2**1023):
             return value
+        if id(value) in self._numbers:
+            if (number := self._numbers[id(value)]) is None:
+                raise _Cycle
+            return _tagged("same", number)
+        self._numbers[id(value)] = None
+        node = self._container(value) if kind in _CONTAINERS else self._leaf(value)
+        self._numbers[id(value)] = len(self._written)
+        self._written.append(value)
+        return node
+
+    def _container(self, value: Any) -> Any:
+        kind, walk = type(value), self._walk
         if kind is list:
             return [walk(item) for item in value]
         if kind is dict and KIND not in value and all(type(key) is str for key in value):
             return {key: walk(item) for key, item in value.items()}
-        if (name := _NAMES.get(kind, "")) in _SEQUENCES:
-            return tagged(name, [walk(item) for item in value])
-        if name in _MAPPINGS:  # a module's `state_dict` has its versions as an attribute
-            return tagged(name, pairs(value), attributes=walk(dict(getattr(value, "__dict__", {}))))
-        if name in _TEXTS:
-            return tagged(name, str(value))
-        if kind is defaultdict and value.default_factory in _FACTORIES.values():
-            return tagged("default dict", pairs(value), factory=value.default_factory.__name__)
         if kind is deque:
-            return tagged("deque", walk(list(value)), most=value.maxlen)
+            return _tagged("deque", [walk(item) for item in value], most=value.maxlen)
+        if _NAMES.get(kind) in _SEQUENCES:
+            return _tagged(_NAMES[kind], [walk(item) for item in value])
+        if kind is defaultdict and value.default_factory not in _FACTORIES.values():
+            return self._leaf(value)
+        pairs = [[walk(key), walk(item)] for key, item in value.items()]
+        if kind is defaultdict:
+            return _tagged("default dict", pairs, factory=getattr(value.default_factory, "__name__", ""))
+        # A module's `state_dict` has its versions as an attribute.
+        return _tagged(_NAMES[kind], pairs, attributes=walk(dict(getattr(value, "__dict__", {}))))
+
+    def _leaf(self, value: Any) -> Any:
+        kind = type(value)
+        if _NAMES.get(kind) in _TEXTS:
+            return _tagged(_NAMES[kind], str(value))
+        if kind is int:
+            return _tagged("int", hex(value))
         if kind is bytes:
-            return tagged("bytes", base64.b64encode(value).decode())
+            return _tagged("bytes", base64.b64encode(value).decode())
         if kind is torch.dtype:
-            return tagged("dtype", str(value))
-        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcUSMm":
+            return _tagged("dtype", str(value))
+        if isinstance(value, np.generic) and value.dtype.kind in _PLAIN_ARRAYS:
+            array = np.asarray(value)
+            return _tagged("numpy", base64.b64encode(array.tobytes()).decode(), dtype=array.dtype.str)
+        if kind is np.ndarray and value.dtype.kind in _PLAIN_ARRAYS and value.itemsize:
             raw = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
-            shape = list(value.shape) if kind is np.ndarray else None
-            return tagged("array", store(raw), dtype=value.dtype.str, shape=shape)
-        return (kind is Tensor and of_tensor(value)) or tagged("pickled", pickle(value))
-
-    def of_tensor(tensor: Tensor) -> dict[str, Any] | None:
-        if tensor.is_quantized or tensor.is_nested or tensor.is_meta:
-            return None
-        if tensor.layout == torch.sparse_coo:
-            tensor = tensor.coalesce()
-            return tagged("sparse", walk([tensor.indices(), tensor.values(), list(tensor.shape)]))
-        if tensor.layout != torch.strided:
-            return None
-        if tensor.is_complex():
-            return tagged("complex tensor", store(torch.view_as_real(tensor.resolve_conj())))
-        return tagged("tensor", store(tensor))
-
-    return walk(value)
+            return _tagged("array", self._store(raw), dtype=value.dtype.str, shape=list(value.shape))
+        if kind is Tensor and not (value.is_quantized or value.is_nested or value.is_meta):
+            tensor, flags = value.detach(), {"requires_grad": True} if value.requires_grad else {}
+            if tensor.layout == torch.sparse_coo:
+                tensor = tensor.coalesce()
+                parts = [self._walk(part) for part in (tensor.indices(), tensor.values())]
+                return _tagged("sparse", parts, shape=list(tensor.shape), **flags)
+            if tensor.layout == torch.strided and tensor.is_complex():
+                return _tagged("complex tensor", self._store(torch.view_as_real(tensor.resolve_conj())), **flags)
+            if tensor.layout == torch.strided:
+                return _tagged("tensor", self._store(tensor), **flags)
+        return _tagged("pickled", self._pickle(value))
 
 
-def decode(encoded: Any, fetch: Callable[[Any], Tensor], unpickle: Callable[[Any], Any]) -> Any:
-    def walk(node: Any) -> Any:
+def _tagged(kind: str, value: Any, **more: Any) -> dict[str, Any]:
+    return {KIND: kind, "value": value, **more}
+
+
+class Decoder:
+    """For one value."""
+
+    def __init__(self, fetch: Callable[[Any], Tensor], unpickle: Callable[[Any], Any]) -> None:
+        self._fetch, self._unpickle = fetch, unpickle
+        self._built: list[Any] = []  # in the order in which the encoder numbered them
+
+    def decode(self, node: Any) -> Any:
+        value: Any
         if isinstance(node, list):
-            return [walk(item) for item in node]
-        if not isinstance(node, dict):
+            value = [self.decode(item) for item in node]
+        elif not isinstance(node, dict):
             return node
-        if KIND not in node:
-            return {key: walk(item) for key, item in node.items()}
-        kind, value = node[KIND], node["value"]
+        elif KIND not in node:
+            value = {key: self.decode(item) for key, item in node.items()}
+        elif node[KIND] == "same":
+            return self._built[node["value"]]
+        else:
+            value = self._tagged(node[KIND], node["value"], node)
+            value = value.requires_grad_() if node.get("requires_grad") else value
+        self._built.append(value)
+        return value
+
+    def _tagged(self, kind: str, value: Any, node: dict[str, Any]) -> Any:
         if kind in _SEQUENCES:
-            return _SEQUENCES[kind](walk(value))
-        if kind in _MAPPINGS:
-            mapping = _MAPPINGS[kind](dict(walk(value)))
-            getattr(mapping, "__dict__", {}).update(walk(node["attributes"]))
+            return _SEQUENCES[kind]([self.decode(item) for item in value])
+        if kind in _MAPPINGS or kind == "default dict":
+            items = {self.decode(key): self.decode(item) for key, item in value}
+            if kind == "default dict":
+                return defaultdict(_FACTORIES[node["factory"]], items)
+            getattr(mapping := _MAPPINGS[kind](items), "__dict__", {}).update(self.decode(node["attributes"]))
             return mapping
         match kind:
             case "tensor":
-                return fetch(value)
+                return self._fetch(value)
             case "complex tensor":
-                return torch.view_as_complex(fetch(value).clone())
+                return torch.view_as_complex(self._fetch(value).clone())
             case "sparse":
-                return torch.sparse_coo_tensor(*walk(value), check_invariants=True).coalesce()
+                indices, values = map(self.decode, value)
+                return torch.sparse_coo_tensor(indices, values, node["shape"], check_invariants=True).coalesce()
             case "array":
-                array = np.frombuffer(bytearray(fetch(value).numpy()), node["dtype"])
-                return array[0] if node["shape"] is None else array.reshape(node["shape"])
-            case "default dict":
-                return defaultdict(_FACTORIES[node["factory"]], walk(value))
+                return np.frombuffer(bytearray(self._fetch(value).numpy()), node["dtype"]).reshape(node["shape"])
+            case "numpy":
+                return np.frombuffer(base64.b64decode(value), node["dtype"])[0]
             case "deque":
-                return deque(walk(value), node["most"])
+                return deque(map(self.decode, value), node["most"])
+            case "int":
+                return int(value, 16)
             case "bytes":
                 return base64.b64decode(value)
             case "dtype":
                 return _DTYPES[value]
             case "pickled":
-                return unpickle(value)
+                return self._unpickle(value)
         return _TEXTS[kind](value)
-
-    return walk(encoded)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from acctrain.checkpoint import manifest
-from acctrain.checkpoint.encoding import decode, encode
+from acctrain.checkpoint.encoding import Decoder, Encoder
 from acctrain.checkpoint.tensor_files import TensorReader, TensorWriter
 from acctrain.checkpoint.tensors import join_ranks
 from acctrain.folder.atomic import follow_umask, read_json, sync
@@ -38,7 +38,7 @@ def write_rank(folder: Path, rank: int, tree: dict[str, Any]) -> dict[str, Any]:
         objects.append(value)
         return len(objects) - 1
 
-    text = json.dumps(encode(tree, tensors.store, pickle), allow_nan=False)
+    text = json.dumps({name: Encoder(tensors.store, pickle).encode(value) for name, value in tree.items()})
     (paths := [folder / f"{prefix}.json"])[0].write_text(text, encoding="utf-8")
     if objects:
         paths.append(folder / f"{prefix}.pickle")
@@ -59,12 +59,18 @@ def write_summary(folder: Path, summary: str, files: dict[str, Any]) -> None:
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Every entry. Tensors are memory-mapped, so an owner copies what it keeps.
+    """Every entry. Most tensors are memory-mapped, so an owner copies what it keeps.
 
     An entry is read on first use: it may hold objects whose classes exist only once the recipe is built.
     """
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.release()
+
+    def release(self) -> None:
+        """Let go of all that has been read, once the owners have their copies."""
+        folder = self._folder
         self._entries = json.loads((folder / _SUMMARY).read_bytes())
         self._entries |= {_RUN + name: value for name, value in self._entries.pop("run").items()}
         # Only what the manifest vouches for: a killed job's other ranks may have left more.
@@ -98,7 +104,7 @@ class _Rank:
         return json.loads(self._path.read_bytes())
 
     def entry(self, name: str) -> Any:
-        return decode(self.tree[name], self._tensors.fetch, lambda number: self._objects[number])
+        return Decoder(self._tensors.fetch, lambda number: self._objects[number]).decode(self.tree[name])
 
     @cached_property
     def _objects(self) -> list[Any]:

@@ -12,6 +12,7 @@ from acctrain.checkpoint import manifest
 from acctrain.folder.atomic import sync
 
 MOST_BYTES = 256 << 20  # of tensors in one file
+_MOST_TENSORS = 10_000  # in one file, since safetensors bounds its header
 _WRITERS = 4  # so that one file is copied or checksummed while another waits for the disk
 
 
@@ -33,7 +34,7 @@ class TensorWriter:
             return dict(zip(self._files, pool.map(self._write, self._files), strict=True))
 
     def _place(self, piece: Tensor) -> list[str]:
-        if piece.nbytes > self._room:
+        if piece.nbytes > self._room or len(next(reversed(self._files.values()))) == _MOST_TENSORS:
             self._files[f"{self._prefix}-{len(self._files):04d}.safetensors"], self._room = {}, MOST_BYTES
         name = next(reversed(self._files))
         self._files[name][key := str(len(self._files[name]))] = piece
@@ -52,7 +53,7 @@ class TensorWriter:
 
 
 class TensorReader:
-    """The files are mapped into memory, so a rank reads only the rows that it copies."""
+    """The files are mapped into memory, so a rank reads only the rows that it copies. Only a cut tensor is copied."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

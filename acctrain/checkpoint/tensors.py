@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acctrain.checkpoint import tensor_files
 from acctrain.shards import Blocks, is_distributed, local, map_tensors
 
 _SHARD = "__shard__"  # the key under which a rank's rows of a distributed tensor stand
@@ -29,9 +30,18 @@ class Snapshots:
                 if buffer is None or (buffer.shape, buffer.dtype) != (part.shape, part.dtype):
                     buffer = self._buffers[number] = torch.empty(part.shape, dtype=part.dtype)
                 part = buffer.copy_(part)
-            return {_SHARD: part} if is_distributed(tensor) else part
+            return {_SHARD: _in_blocks(part)} if is_distributed(tensor) else part
 
         return map_tensors(snapshot, tree)
+
+
+def _in_blocks(part: Tensor) -> list[Tensor]:
+    """Of rows, each small enough for a file, so that no reader has to join what it does not need."""
+    return list(part.split(max(tensor_files.MOST_BYTES * len(part) // max(part.nbytes, 1), 1)))
+
+
+def _listed(shard: Tensor | list[Tensor]) -> list[Tensor]:
+    return shard if isinstance(shard, list) else [shard]  # format 1 has one block for each rank
 
 
 def join_ranks(trees: list[Any]) -> Any:
@@ -40,5 +50,5 @@ def join_ranks(trees: list[Any]) -> Any:
     if type(first) is not dict:
         return first
     if _SHARD in first:
-        return Blocks(tree[_SHARD] for tree in trees)
+        return Blocks(block for tree in trees for block in _listed(tree[_SHARD]))
     return {key: join_ranks([tree[key] for tree in trees if key in tree]) for key in first}

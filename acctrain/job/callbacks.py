@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acctrain.callback import Callback
 from acctrain.hooks import overridden
-from acctrain.shards import is_distributed, map_tensors, sharded_like, whole
+from acctrain.shards import map_tensors, sharded_like, whole
 from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Callbacks:
 
 
 def _noting_shards(sharded: list[bool], tensor: Tensor) -> Tensor:
-    sharded.append(is_distributed(tensor))
+    sharded.append(any(placement.is_shard() for placement in getattr(tensor, "placements", ())))
     return whole(tensor)
 
 

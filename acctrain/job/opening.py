@@ -123,6 +123,8 @@ def open_job(
 
     # From here on, the job writes to its folder.
     job = Job(state, loader, data_check, scheduler, schedule, callbacks, folder, settings, saved, resources)
+    if saved:
+        saved.release()
     if group.is_main:
         folder.result.unlink(missing_ok=True)  # should this job be killed, it would tell of the one before
         catalog.discard_after(state.progress.step)

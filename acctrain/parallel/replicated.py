@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from acctrain.config.settings import TrainConfig
-from acctrain.errors import RunFailed
+from acctrain.errors import RunFailed, UsageError
 from acctrain.metrics import Totals
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.norm import squared_norm, sum_of_squares
@@ -69,7 +69,7 @@ class Replicated(Strategy):
         parts, norms, unused, news, rows, thawing = zip(*self.group.all_gather(own), strict=True)
         if None in parts:
             return None
-        norms += (self._follow_thawing(thawing),)
+        norms += (self._follow_thawing(thawing, parts),)
         for name in set.intersection(*unused):  # so that the optimizer passes them over
             self._weights.parameters[name].grad = None
         self._shared_buffers.broadcast(news, check=self._is_checking)
@@ -121,12 +121,18 @@ class Replicated(Strategy):
         strays = {name for name in outside if parameters[name].grad is not None and parameters[name] not in sparse}
         return None if trainable == self._trainable else trainable, strays
 
-    def _follow_thawing(self, ranks: Sequence[tuple[list[bool] | None, set[str]]]) -> float:
-        """Sum those gradients one by one, and return their squared norm. A rank without a pass follows rank 0."""
+    def _follow_thawing(self, ranks: Sequence[tuple[list[bool] | None, set[str]]], totals: Sequence[Totals]) -> float:
+        """Sum those gradients one by one, and return their squared norm. A rank without a pass follows the rest."""
         parameters = self._weights.parameters
         if any(trainable for trainable, _ in ranks):
-            for parameter, trainable in zip(parameters.values(), ranks[0][0] or self._trainable, strict=True):
-                parameter.requires_grad_(trainable)
+            busy = [own or self._trainable for (own, _), scored in zip(ranks, totals, strict=True) if scored]
+            for name, *wanted in zip(parameters, *busy, strict=True):
+                if len(set(wanted)) > 1:
+                    raise UsageError(
+                        f"The loss has frozen or thawed {name} on only some processes. That must not depend on the "
+                        "examples: go by acctrain.progress(), or do it in a callback."
+                    )
+                parameters[name].requires_grad_(wanted[0])
         strays = [parameters[name] for name in sorted(set().union(*(names for _, names in ranks)))]
         for parameter in strays:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

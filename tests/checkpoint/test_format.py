@@ -1,9 +1,11 @@
 """Format 2: what goes in comes out, in files of bounded size, and only a user's own classes are pickled."""
 
 import json
+import math
 import shutil
 from collections import Counter, OrderedDict, defaultdict, deque
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +71,24 @@ def test_tensors_arrays_and_containers_need_no_pickle(tmp_path):
     assert [(type(value), repr(value)) for value in found] == [(type(value), repr(value)) for value in values]
     assert of_module._metadata == {"": {"version": 2}}
     assert not list(tmp_path.glob("*.pickle"))
+
+
+def test_what_a_replay_buffer_shares_is_written_once_and_stays_shared(tmp_path):
+    frames, scale = [np.full(1000, number) for number in range(50)], torch.ones(1, requires_grad=True)
+    stacks = [frames[start : start + 4] for start in range(47)]
+    buffer = round_trip(tmp_path, deque((now, np.str_(""), np.int64(7), then, scale) for now, then in pairwise(stacks)))
+    assert buffer[0][3] is buffer[1][0] and buffer[0][0][1] is buffer[1][0][0] and buffer[9][4].requires_grad
+    assert (buffer[45][3][3][0], *buffer[45][1:3]) == (49, "", 7)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.1 * 50 * 8000
+    assert not list(tmp_path.glob("*.pickle"))
+
+
+def test_a_cycle_a_huge_number_and_very_many_arrays_come_back(tmp_path):
+    (cycle := deque()).append(cycle)
+    assert (found := round_trip(tmp_path, [np.ones(1), cycle])[1])[0] is found
+    assert round_trip(tmp_path, [1 << 20_000, -math.inf]) == [1 << 20_000, -math.inf]
+    assert [array[0] for array in round_trip(tmp_path, list(np.arange(20_001)[:, None]))] == list(range(20_001))
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
 
 
 def test_no_file_holds_more_than_the_bound(tmp_path, monkeypatch):

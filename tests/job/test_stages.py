@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import deque
 
 import pytest
 from harness import assert_close, assert_identical, contents, exported, on_ranks
@@ -121,7 +122,7 @@ class Counting(Callback):
         self.total, self.weights = self.total + self.by, trainer.model.state_dict()
 
     def state_dict(self):
-        return {"total": self.total, "weights": self.weights}
+        return {"total": self.total, "weights": self.weights, "mean": self.weights["0.bias"].mean()}
 
     def load_state_dict(self, state):
         self.total, self.loaded = state["total"], state["weights"]
@@ -132,9 +133,15 @@ def counted(folder):
     fit(Toy(), folder, StopAt(9), first := Counting(1), second := Counting(10), steps=5)
     assert {type(tensor) for tensor in first.loaded.values()} == {type(tensor) for tensor in first.weights.values()}
     assert_identical({name: whole(tensor) for name, tensor in first.loaded.items()}, paused)
-    return first.total, second.total
+    hidden = Counting(1)
+    hidden.state_dict = lambda: {"last": deque([hidden.weights])}
+    return first.total, second.total, "sharded tensor inside a deque" in told(Toy(), folder / "hidden", hidden, steps=1)
 
 
 def test_callbacks_get_their_own_state_back_on_every_rank(tmp_path):
-    assert [counted(tmp_path / "one"), *on_ranks(2, counted, tmp_path / "sharded", how="fsdp")] == [(5, 50)] * 3
+    assert [counted(tmp_path / "one"), *on_ranks(2, counted, tmp_path / "sharded", how="fsdp")] == [
+        (5, 50, False),
+        (5, 50, True),
+        (5, 50, True),
+    ]
     assert "state of the callback Counting 2, which" in told(Toy(), tmp_path / "one", Counting(1), steps=6)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from harness import assert_close, assert_identical, exported
+from harness import assert_close, assert_identical, exported, on_ranks
 from methods import (
     BATCH,
     LR,
@@ -25,7 +25,7 @@ from methods import (
 )
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from toys import Recorder, StopAt, Toy, fit, told
+from toys import Recorder, StopAt, Toy, fit, rank, told
 
 import acctrain
 from acctrain import Callback, Recipe, TrainConfig, Trainer, Turn
@@ -259,3 +259,24 @@ def test_a_turn_that_is_not_finite_is_skipped_and_the_others_are_taken(tmp_path)
     first, last = recorder.weights[1], recorder.weights[STEPS]
     assert [name.partition(".")[0] for name in first if not first[name].equal(last[name])] == ["critic"] * 4
     assert result.metrics["train/skipped"] == STEPS / 2
+
+
+class Freezing(Toy):
+    when = staticmethod(lambda model: model.training)
+
+    def loss(self, model, batch):
+        model[0].requires_grad_(self.when(model))
+        return super().loss(model, batch)
+
+
+def freezing_in_the_loss(folder):
+    by_rank = type("ByRank", (Freezing,), {"when": staticmethod(lambda _: rank() == 0)})
+    return told(Freezing(eval_size=1), folder / "by mode", steps=4, eval_every=1), told(by_rank(), folder / "by rank")
+
+
+def test_a_loss_may_freeze_by_mode_but_not_on_one_rank_alone(tmp_path):
+    by_mode, by_rank = on_ranks(2, freezing_in_the_loss, tmp_path)[0]
+    fit(Toy(eval_size=1), tmp_path / "plain", steps=4)
+    assert_close(exported(tmp_path / "by mode"), exported(tmp_path / "plain"))
+    assert by_mode == ""
+    assert "frozen or thawed 0.weight on only some processes" in by_rank
