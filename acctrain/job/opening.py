@@ -70,12 +70,7 @@ def open_job(
             f"{folder.shown} holds a run that has already finished. To use it, name it as output_dir. {START_AFRESH}"
         )
     if finished and not group.on_main(catalog.names):
-        # The recipe's defaults may depend on its data, which is not built, so only what was given is compared.
-        asked = {
-            name: value
-            for name, value in run_settings(recipe, config, folder.path).items()
-            if name in ("recipe", *chosen(given))
-        }
+        asked = _given_settings(recipe, given, folder)
         return NothingToDo(_already_finished(finished, group.on_main(folder.read_config), asked, folder, group), None)
     saved = read_newest(catalog, group)
     if config.init_from and not saved:
@@ -188,6 +183,16 @@ def _scored_again(result: Result, state: TrainState, clock: Clock, folder: RunFo
             say(format_metrics(evaluation.metrics))
         return replace(result, metrics=metrics | evaluation.metrics)
     return replace(result, metrics=metrics, dropped=["evaluation"])
+
+
+def _given_settings(recipe: Recipe, given: TrainConfig, folder: RunFolder) -> dict[str, Any]:
+    """Without the recipe's defaults, which may depend on data that has not been built."""
+    names = ("recipe", *chosen(given))
+    return {
+        name: value
+        for name, value in run_settings(recipe, resolve(given, recipe.defaults), folder.path).items()
+        if name in names
+    }
 
 
 def _already_finished(
