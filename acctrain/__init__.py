@@ -1,4 +1,7 @@
-"""Training on borrowed time. The names in `__all__` are the public interface; every submodule is private."""
+"""Training on borrowed time. The names in `__all__` are the public interface; every submodule is private.
+
+`DeadlineCallback` is public too. It stands apart so that `import *` does not import transformers.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,7 +14,7 @@ if TYPE_CHECKING:
     from acctrain.errors import RunFailed, UsageError
     from acctrain.folder.result import Result
     from acctrain.metrics import Gather, Mean, WholeBatch
-    from acctrain.own_loop.callback import DeadlineCallback
+    from acctrain.own_loop.callback import DeadlineCallback as DeadlineCallback
     from acctrain.own_loop.deadline import Deadline
     from acctrain.position import progress
     from acctrain.recipe import Recipe, Turn
@@ -23,7 +26,6 @@ __all__ = [
     "Callback",
     "Data",
     "Deadline",
-    "DeadlineCallback",
     "Gather",
     "HogwildConfig",
     "Mean",
@@ -66,4 +68,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "DeadlineCallback"]

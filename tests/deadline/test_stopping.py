@@ -122,7 +122,7 @@ def test_a_time_budget_anneals_and_finishes_across_a_pause(tmp_path):
     assert falling == sorted(falling, reverse=True)
     assert rates[0] < 0.5 < max(rates)
     assert rates[-1] < 0.2
-    assert fit(Toy(), tmp_path, **settings).result == result
+    assert fit(Toy(step_seconds=0.02), tmp_path, **settings).result == result
 
 
 def test_an_evaluation_that_cannot_finish_is_dropped_and_reported(tmp_path, capsys):
