@@ -1,7 +1,7 @@
-"""The errors that acctrain raises on purpose, and its warnings."""
+"""The errors that acctrain raises on purpose, its warnings, and wording for both."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -39,6 +39,16 @@ class Abandoned(BaseException):
 
 def with_notes(error: BaseException) -> str:
     return " ".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def first_few(items: Iterable[object], shown: int) -> str:
+    """As in "a, b and 3 more"."""
+    texts = [*map(str, items)]
+    return ", ".join(texts[:shown]) + (f" and {len(texts) - shown:,} more" if len(texts) > shown else "")
 
 
 def require(module: str, extra: str, package: str | None = None) -> ModuleType:

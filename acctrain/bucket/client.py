@@ -16,7 +16,7 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from acctrain.config.units import format_duration
 from acctrain.config.url import Url
-from acctrain.errors import Refusal, RunFailed, UsageError, require
+from acctrain.errors import Refusal, RunFailed, UsageError, first_line, require
 
 PATIENCE = 10.0  # seconds for a small request, with the client's own retries
 
@@ -42,7 +42,7 @@ class Bucket:
         try:
             self._plain, self._root = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
         except (ImportError, ValueError, OSError) as error:
-            raise UsageError(f"Cannot open {url}: {_first_line(error)}. Give a URL such as s3://bucket/run.") from None
+            raise UsageError(f"Cannot open {url}: {_reason(error)}. Give a URL such as s3://bucket/run.") from None
         if get_loop().get_exception_handler() is None:
             get_loop().set_exception_handler(_ignore_dropped_connections)
         self._fs = self._plain if self._plain.async_impl else AsyncFileSystemWrapper(self._plain, asynchronous=True)
@@ -190,7 +190,7 @@ class Bucket:
         if isinstance(errors := future.exception(), BaseExceptionGroup):
             error = errors.exceptions[0]
             lasting = isinstance(error, PermissionError | FileNotFoundError) or "Credential" in type(error).__name__
-            raise BucketError(_first_line(error), lasting=lasting) from error
+            raise BucketError(_reason(error), lasting=lasting) from error
         return answers
 
 
@@ -200,5 +200,5 @@ def _ignore_dropped_connections(loop: asyncio.AbstractEventLoop, context: dict[s
         loop.default_exception_handler(context)
 
 
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+def _reason(error: BaseException) -> str:
+    return first_line(error).rstrip(".") or type(error).__name__

@@ -12,7 +12,7 @@ from typing import Any
 
 from acctrain.cli.settings import add_recipe_arguments, read_command_line
 from acctrain.config.units import format_duration
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, first_few
 from acctrain.folder.atomic import to_json
 from acctrain.folder.result import format_value
 from acctrain.memory import format_bytes
@@ -72,5 +72,4 @@ def _show(value: Any) -> str:
     items = (
         [f"{key}: {_show(item)}" for key, item in value.items()] if isinstance(value, dict) else list(map(_show, value))
     )
-    more = [f"and {len(items) - _MOST_SHOWN} more"] if len(items) > _MOST_SHOWN else []
-    return ", ".join(items[:_MOST_SHOWN] + more) or "none"
+    return first_few(items, _MOST_SHOWN) or "none"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from traceback import format_exception_only
 
 from acctrain.data.batches import Batcher, MicroBatch, read
+from acctrain.errors import first_few
 
 _MOST_NAMED = 64
 
@@ -28,5 +29,4 @@ def unreadable(batcher: Batcher, indices: Sequence[int]) -> dict[int, str]:
 
 
 def name_examples(indices: Sequence[int]) -> str:
-    more = f" and {len(indices) - _MOST_NAMED} more" if len(indices) > _MOST_NAMED else ""
-    return f"example{'s' * (len(indices) != 1)} {', '.join(map(str, indices[:_MOST_NAMED]))}{more}"
+    return f"example{'s' * (len(indices) != 1)} {first_few(indices, _MOST_NAMED)}"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, first_few
 from acctrain.files.arrow import HELD_OUT
 
 log = logging.getLogger(__name__)
@@ -42,9 +42,8 @@ def choose_split(source: str, files: Sequence[Name], split: str) -> dict[Name, P
     if (wanted := "train" if split == "train" else _held_out(splits)) is None:
         raise UsageError(f"{source} has no held-out pictures in folders by class. Give labelled pictures.")
     if split == "train":
-        if outside := [name for name in files if name[:-1] not in splits]:
-            more = f" and {len(outside) - 1:,} more" * (len(outside) > 1)
-            log.warning("%s: passed over what is in no split's folder: %s%s.", source, "/".join(outside[0]), more)
+        if outside := ["/".join(name) for name in files if name[:-1] not in splits]:
+            log.warning("%s: passed over what is in no split's folder: %s.", source, first_few(outside, 1))
         if _held_out(splits) is None:
             log.info("%s: its held-out pictures are not in folders by class, so they are not scored.", source)
     else:

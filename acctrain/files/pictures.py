@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, first_few
 from acctrain.files.class_folders import Name, choose_split, classes_of, has_held_out_folder
 from acctrain.files.fields import Field
 from acctrain.files.opening import open_table
@@ -150,8 +150,8 @@ def open_pictures(
     if split == "train" and (outer := names & {name.rpartition("/")[0] for name in names}):
         log.warning("%s: the folders within the class %r are classes of their own.", source, min(outer))
     if album.others and not (split == "eval" and has_held_out_folder(album.pictures)):  # which were named before
-        count, tables = len(album.others), _tables_in(album)
-        passed = "/".join((tables or album.others)[0]) + f" and {count - 1:,} more" * (count > 1)
+        tables = _tables_in(album)
+        passed = first_few(map("/".join, dict.fromkeys([*tables, *album.others])), 1)
         advice = " The folders are the labels. If that table has them, give it instead." * (
             bool(tables) and split != "test"
         )

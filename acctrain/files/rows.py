@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, first_few
 
 MAX_ROW_CHARACTERS = 10_000_000
 
@@ -87,9 +87,8 @@ def fold(name: str) -> str:
 
 def list_columns(columns: Sequence[str]) -> str:
     """Number the columns for a message. In a file without a header they are whole sentences, so they are cut."""
-    shown = [repr(name if len(name) <= 40 else f"{name[:37]}...") for name in columns[:30]]
-    rest = f" and {len(columns) - len(shown)} more" if len(columns) > len(shown) else ""
-    return ", ".join(f"{position} {name}" for position, name in enumerate(shown, 1)) + rest
+    cut = (name if len(name) <= 40 else f"{name[:37]}..." for name in columns)
+    return first_few((f"{position} {name!r}" for position, name in enumerate(cut, 1)), 30)
 
 
 def refuse_long_row(where: str) -> NoReturn:

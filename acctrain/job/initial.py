@@ -2,7 +2,7 @@
 
 import logging
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from acctrain.checkpoint.identity import frozen_types
 from acctrain.config.settings import TrainConfig
 from acctrain.config.url import Url, locate
 from acctrain.data.order import seed_generators
-from acctrain.errors import Refusal, UsageError, silenced
+from acctrain.errors import Refusal, UsageError, first_few, silenced
 from acctrain.folder.layout import RunFolder
 from acctrain.recipe import Recipe
 from acctrain.shards import Blocks
@@ -72,14 +72,15 @@ def initial_weights(folder: RunFolder, model: nn.Module, checksums: Mapping[Tens
         trained = {name: parameter for name, parameter in weights.parameters.items() if parameter.requires_grad}
         theirs, ours = ([f"{name} {list(_shape(one))}" for name, one in side.items()] for side in (found, trained))
         raise UsageError(
-            f"No weight of {source} fits this model by name and shape. It has {_some(theirs)}, and the model trains "
-            f"{_some(ours)}. Adapters fit only adapters of the same rank. To start a built-in recipe from a whole or "
-            "merged model, give its export as --recipe.model."
+            f"No weight of {source} fits this model by name and shape. It has {first_few(theirs, 3)}, and the model "
+            f"trains {first_few(ours, 3)}. Adapters fit only adapters of the same rank. To start a built-in recipe "
+            "from a whole or merged model, give its export as --recipe.model."
         )
     fresh = [name for name in tensors if name not in fitting and name not in vouched]
     unused = [name for name in found if names.get(name) not in fitting]
     if fresh or unused:
-        parts = [f"left as built: {_some(fresh)}"] * bool(fresh) + [f"not used: {_some(unused)}"] * bool(unused)
+        sides = {"left as built": fresh, "not used": unused}
+        parts = [f"{fate}: {first_few(some, 3)}" for fate, some in sides.items() if some]
         logger.warning("Only some weights of %s fit this model, by name and shape; %s.", source, "; ".join(parts))
     else:
         logger.info("Starting from the weights of %s.", source)
@@ -152,8 +153,3 @@ def _of_export(path: Path, source: Path | str) -> Found:
 
 def _shape(value: Any) -> tuple[int, ...]:
     return (sum(map(len, value)), *value[0].shape[1:]) if isinstance(value, Blocks) else tuple(value.shape)
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -11,6 +11,7 @@ import transformers
 from safetensors import SafetensorError
 
 from acctrain import UsageError
+from acctrain.errors import first_line
 from acctrain.recipes.common.stored import reading_lazily
 
 
@@ -36,10 +37,9 @@ def load(kind: Any, name: str, **options: Any) -> Any:
             # An exported adapter records this name, and must find its base from any working folder.
             return kind.from_pretrained(str(folder.absolute()) if folder.is_dir() else name, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot load the model {name!r}. Give the name of a Hugging Face model for this task, or a folder "
-            f"written by save_pretrained. transformers says: {reason}"
+            f"written by save_pretrained. transformers says: {first_line(error)}"
         ) from error
 
 

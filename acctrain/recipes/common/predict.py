@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from acctrain import UsageError
 from acctrain.config.recipes import BUILT_IN
-from acctrain.errors import require
+from acctrain.errors import first_few, require
 from acctrain.files import Row, Table, find_field, is_compound, names_in, open_table, write_table
 from acctrain.recipes.common.cache import in_chunks
 from acctrain.recipes.common.models import load
@@ -110,7 +110,7 @@ def load_exported(kind: Any, model_dir: Path) -> Any:
 
 def warn_of_rows(rows: list[Row], problem: str) -> None:
     if rows:
-        log.warning("%s%s: %s.", rows[0].where, f" and {len(rows) - 1} more" if len(rows) > 1 else "", problem)
+        log.warning("%s: %s.", first_few((row.where for row in rows), 1), problem)
 
 
 def _has(table: Table, name: str) -> bool:

@@ -4,12 +4,12 @@ import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
 from acctrain import UsageError
+from acctrain.errors import first_few
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +57,14 @@ def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
         log.warning(
             "Merged labels that differ only in %s: %s. To keep them apart, add --recipe.merge_labels false.",
             "their spelling" if merge == "numbers" else "case or spaces",
-            _some(merged),
+            first_few(merged, 8),
         )
     if lone := [repr(names[group]) for group in trained if spellings[group].total() == 1]:
-        log.warning("Labels with a single example, which is trained on and never held out: %s.", _some(lone))
+        log.warning("Labels with a single example, which is trained on and never held out: %s.", first_few(lone, 8))
     if unseen:
         log.warning(
             "Labels seen only in evaluation: %s. Their rows count as mistakes, and are left out of the loss.",
-            _some(repr(names[group]) for group in unseen),
+            first_few((repr(names[group]) for group in unseen), 8),
         )
     alike = defaultdict(list)
     for group in spellings:
@@ -73,7 +73,7 @@ def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
         log.warning(
             "Labels that look like one number, and are kept apart as typed: %s. "
             "To merge them, add --recipe.merge_labels numbers.",
-            _some(same),
+            first_few(same, 8),
         )
     groups = trained + unseen
     numbers = {label: number for number, group in enumerate(groups) for label in spellings[group]}
@@ -83,8 +83,3 @@ def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
 def _as_number(label: str) -> str:
     """One spelling for all those of a number."""
     return format(Decimal(label).normalize() + 0, "f") if re.fullmatch(r"[+-]?\d{1,12}(\.\d{0,12})?", label) else label
-
-
-def _some(items: Iterable[str], shown: int = 8) -> str:
-    items = list(items)
-    return ", ".join(items[:shown]) + (f" and {len(items) - shown:,} more" if len(items) > shown else "")

@@ -9,6 +9,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn.attention import varlen
 
+from acctrain.errors import first_line
 from acctrain.recipes.text.plain_attention import Weighting, plain_attention
 from acctrain.recipes.text.stream import Stream, stream_of
 
@@ -84,8 +85,7 @@ def _try_out(layer: _Layer) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # such as a GPU that is too old, or a signature that has changed again
-        reason = str(failure).strip().partition("\n")[0]
-        return f"does not run here ({type(failure).__name__}: {reason})"
+        return f"does not run here ({type(failure).__name__}: {first_line(failure)})"
     return None if error <= _TOLERANCE else f"differs from plain attention by {error:.0%}"
 
 
