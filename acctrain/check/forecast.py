@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from acctrain import memory
-from acctrain.check.rehearsal import NoForecast, Parts, rehearse
+from acctrain.check.rehearsal import Parts, rehearse
 from acctrain.checkpoint.snapshots import copy_is_modest
 from acctrain.config.settings import TrainConfig
 from acctrain.config.units import Interval
 from acctrain.data.datasets import Data
+from acctrain.launching.fork import ForkFailed
 from acctrain.memory import format_bytes
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe
@@ -34,7 +35,7 @@ class Layout:
 
 
 class Forecast:
-    """Of the memory that training happens in: a GPU's, or else the machine's. It may raise `NoForecast`."""
+    """Of the memory that training happens in: a GPU's, or else the machine's. It may raise `ForkFailed`."""
 
     def __init__(
         self, recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGroup, layout: Layout, limit: float | None
@@ -95,7 +96,7 @@ class Forecast:
             is_new = bool(more_fields) or "background_saves" not in more_settings
             try:
                 tried = self._rehearse(settings | more_settings, fields | more_fields) if is_new else parts
-            except NoForecast:  # as without the extra that it needs
+            except ForkFailed:  # as without the extra that it needs
                 continue
             peak = self._peak(tried, self._layout.shards, replace(self._config, **settings | more_settings))
             if peak < 0.97 * least or peak <= self.limit:

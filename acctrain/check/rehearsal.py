@@ -20,7 +20,7 @@ from acctrain.deadline.decision import Decision
 from acctrain.job.building import Builder
 from acctrain.job.plan import expected_bytes, make_scheduler
 from acctrain.job.state import collect
-from acctrain.launching.fork import ForkFailed, can_isolate_forks, in_a_fork
+from acctrain.launching.fork import in_a_fork
 from acctrain.launching.heartbeat import Heartbeat
 from acctrain.memory import private_bytes
 from acctrain.metrics import Totals
@@ -37,10 +37,6 @@ from acctrain.update.step import TrainStep
 
 _STEPS = 2  # the optimizer's state appears at the end of the first
 _PATIENCE = 3600.0  # `build_model` may have a model to download
-
-
-class NoForecast(Exception):
-    """The recipe does not run on hollow tensors, or in a fork."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Parts:
 
 
 def rehearse(recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGroup, fields: Mapping[str, Any]) -> Parts:
-    """With `fields` set on the recipe, which has built its `data`. It raises `NoForecast` on any error."""
+    """With `fields` set on the recipe, which has built its `data`. It raises `ForkFailed` on any error."""
 
     def work() -> Parts:
         _hide_devices()
@@ -84,19 +80,7 @@ def rehearse(recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGrou
             strategy = _Watched(builder.config, alone, hollow)
             return _measure(builder.build_state(data, strategy), strategy, hollow)
 
-    def outcome() -> Parts | str:
-        try:
-            return work()
-        except Exception as error:
-            return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-    try:
-        parts = in_a_fork(outcome, _PATIENCE)
-    except ForkFailed:
-        raise NoForecast("it got stuck or died" if can_isolate_forks() else "it needs Linux") from None
-    if isinstance(parts, str):
-        raise NoForecast(parts)
-    return parts
+    return in_a_fork(work, _PATIENCE)
 
 
 def _hide_devices() -> None:

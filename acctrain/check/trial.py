@@ -10,7 +10,6 @@ from time import monotonic
 from typing import Any
 
 from acctrain.check.forecast import Forecast, Layout
-from acctrain.check.rehearsal import NoForecast
 from acctrain.config.settings import TrainConfig, given
 from acctrain.config.units import parse_duration
 from acctrain.data.datasets import Data, eval_sets, size_of
@@ -23,6 +22,7 @@ from acctrain.job.plan import make_scheduler
 from acctrain.job.scoring import Scoring
 from acctrain.job.splitting import check_splitting
 from acctrain.launching.cpu import reusing_memory
+from acctrain.launching.fork import ForkFailed
 from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.connect import connect
@@ -54,7 +54,7 @@ def try_out(
         layout = Layout(size, size if sharded else strategy.checkpoint_writers, processes or group.local_size)
         try:
             forecast = Forecast(recipe, builder.config, data, group, layout, memory)
-        except NoForecast as error:  # the trial will raise the recipe's own errors
+        except ForkFailed as error:  # the trial will raise the recipe's own errors
             forecast, cause = None, str(error)
         needs: dict[str, Any] = forecast.facts() if forecast else {"peak_memory": None, "memory_limit": None}
 

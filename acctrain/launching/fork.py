@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 import torch
 
+from acctrain.errors import first_line
 from acctrain.launching.cpu import die_with_parent
 
 T = TypeVar("T")
@@ -35,21 +36,23 @@ class ForkFailed(Exception):
 def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
     """What `work` returns in a fork, which prints nothing and is gone on return."""
     if not can_isolate_forks():
-        raise ForkFailed
+        raise ForkFailed("it needs Linux")
     ours, theirs = Pipe(duplex=False)
     with ours:
         with theirs:
             try:
                 pid = os.fork()
-            except OSError:
-                raise ForkFailed from None
+            except OSError as error:
+                raise ForkFailed(error.strerror) from None
             if not pid:
                 _serve(work, theirs)
         try:
             _await_answer(ours, psutil.Process(pid), monotonic() + seconds)
-            return pickle.loads(ours.recv_bytes())
+            if isinstance(answer := pickle.loads(ours.recv_bytes()), ForkFailed):
+                raise answer
+            return answer
         except (EOFError, psutil.Error):
-            raise ForkFailed from None
+            raise ForkFailed("it died") from None
         finally:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
@@ -88,7 +91,7 @@ def _await_answer(connection: Connection, child: psutil.Process, deadline: float
         if activity != before:
             since = monotonic()
         if monotonic() > min(deadline, since + (_LOCKED_SECONDS if _is_locked(child) else _STUCK_SECONDS)):
-            raise ForkFailed
+            raise ForkFailed("it got stuck")
 
 
 def _is_locked(child: psutil.Process) -> bool:
@@ -114,6 +117,8 @@ def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:
         # OpenMP would hang in this thread, whose pool was left behind. A new thread gets a new pool.
         pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
         connection.send_bytes(pickle.dumps(pool.submit(work).result()))
+    except Exception as error:
+        connection.send_bytes(pickle.dumps(ForkFailed(f"{type(error).__name__}: {first_line(error)}")))
     finally:
         os._exit(0)
 

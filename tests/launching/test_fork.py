@@ -39,3 +39,8 @@ def test_a_fork_that_takes_too_long_is_gone():
     with pytest.raises(ForkFailed):
         in_a_fork(lambda: sum(iter(int, 1)), seconds=0.1)
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_fork_that_raises_says_why():
+    with pytest.raises(ForkFailed, match="ZeroDivisionError: division by zero"):
+        in_a_fork(lambda: 1 / 0)
