@@ -13,12 +13,11 @@ from torch import Tensor
 
 from acctrain.check.hollow import Hollow
 from acctrain.check.read_only import forbid_writing
+from acctrain.check.steps import first_updates, plan_without_deadline
 from acctrain.config.settings import TrainConfig
 from acctrain.data.datasets import Data
-from acctrain.deadline.clock import Clock
-from acctrain.deadline.decision import Decision
 from acctrain.job.building import Builder
-from acctrain.job.plan import expected_bytes, make_scheduler
+from acctrain.job.plan import expected_bytes
 from acctrain.job.state import collect
 from acctrain.launching.fork import in_a_fork
 from acctrain.launching.heartbeat import Heartbeat
@@ -31,9 +30,7 @@ from acctrain.recipe import Recipe
 from acctrain.shards import map_tensors
 from acctrain.update.evaluation import Evaluator
 from acctrain.update.memory import layers_to_trim
-from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
-from acctrain.update.step import TrainStep
 
 _STEPS = 2  # the optimizer's state appears at the end of the first
 _PATIENCE = 3600.0  # `build_model` may have a model to download
@@ -119,20 +116,13 @@ def _alone(group: ProcessGroup) -> ProcessGroup:
 
 
 def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
-    config, progress = state.config, state.progress
     with (
         closing(state.make_loader()) as loader,
         torch.compiler.set_stance("force_eager"),
         state.reference.doing_without(),
     ):
         loader.open(None)
-        plan = make_scheduler(state, loader.steps_per_epoch, Clock(None, None, asks_slurm=False, exits=True), {}).plan
-        step = TrainStep(state, loader, plan, Schedule(state, plan.length, None, ()))
-        while not progress.exhausted and progress.step < min(_STEPS, max(plan.length, 1)):
-            step(progress.step, Decision("train"))
-            loader.advance()
-            progress.count_step()
-            progress.reach(*loader.position(progress.step))
+        list(first_updates(state, loader, plan_without_deadline(state, loader), _STEPS))
         if state.eval_sets:
             Evaluator(state).run(0, sample=True)
     parameters = state.weights.parameters.values()
@@ -143,7 +133,7 @@ def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
         built_whole=_bytes(parameters) - strategy.taken,
         gradients=_bytes(parameter for parameter in parameters if parameter.requires_grad),
         optimizer=_bytes_in(collect([state.optimizers, state.ema])),
-        best=_bytes(state.weights.saved().values()) if config.best_metric else 0,
+        best=_bytes(state.weights.saved().values()) if state.config.best_metric else 0,
         activations=strategy.activations,
         peak=hollow.peak,
         block=max(layers, default=0),

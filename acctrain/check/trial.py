@@ -6,32 +6,28 @@ import sys
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from acctrain.check.forecast import Forecast, Layout
+from acctrain.check.steps import first_updates, plan_without_deadline
 from acctrain.config.settings import TrainConfig, given
 from acctrain.config.units import parse_duration
 from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.loaders import Loader
-from acctrain.deadline.clock import Clock
-from acctrain.deadline.decision import Decision
 from acctrain.errors import collecting_warnings
 from acctrain.job.building import Builder
-from acctrain.job.plan import make_scheduler
 from acctrain.job.scoring import Scoring
 from acctrain.job.splitting import check_splitting
 from acctrain.launching.cpu import reusing_memory
 from acctrain.launching.fork import ForkFailed
+from acctrain.metrics import Update
 from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe
 from acctrain.update.evaluation import Evaluator
-from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
-from acctrain.update.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
@@ -109,23 +105,16 @@ def _trial_evaluation(state: TrainState) -> float:
 
 
 def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, is_lean: bool) -> dict[str, Any]:
-    config, progress = state.config, state.progress
-    plan = make_scheduler(
-        state, loader.steps_per_epoch, Clock(None, config.time_limit, asks_slurm=False, exits=True), {}
-    ).plan
+    config, progress, plan = state.config, state.progress, plan_without_deadline(state, loader)
     state.ema.warn_of_initial_weights(plan.length)
-    train_step = TrainStep(state, loader, plan, Schedule(state, plan.length, None, chosen))
     (scoring := Scoring(state, loader, plan)).score_next_batch()  # for the first loss, and the time
     seconds: list[float] = []
-    updates: list[Any] = []
-    most = min(_TRIAL_STEPS, max(plan.length, 1))  # a scheduler may refuse to step beyond the run's end
-    while not progress.exhausted and len(updates) < most and (len(updates) < 2 or sum(seconds) < _TRIAL_SECONDS):
-        start = monotonic()
-        updates.append(train_step(progress.step, Decision("train")))
-        seconds.append(monotonic() - start)
-        loader.advance()
-        progress.count_step()
-        progress.reach(*loader.position(progress.step))
+    updates: list[Update] = []
+    for update, took in first_updates(state, loader, plan, _TRIAL_STEPS, chosen):
+        updates.append(update)
+        seconds.append(took)
+        if len(updates) > 1 and sum(seconds) >= _TRIAL_SECONDS:
+            break
     if any(math.isnan(update.grad_norm) for update in updates):
         logger.warning("A trial step had a non-finite loss or gradient. Check the data and the loss, or lower lr.")
     if state.data.train is not None and not progress.exhausted:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -138,3 +139,19 @@ def test_a_large_job_s_trial_keeps_no_gradient_and_has_the_same_first_loss(capsy
     assert set(states) == {0}
     assert lean["first_loss"] == usual["first_loss"]
     assert "would_fit" not in lean and not lean["warnings"]
+
+
+class SlowStream(Recipe):
+    def build_data(self):
+        return Data(time.sleep(0.05) or torch.ones(2) for _ in range(100))
+
+    def build_model(self):
+        return nn.Linear(2, 1)
+
+    def loss(self, model, batch):
+        return model(batch).mean()
+
+
+def test_the_time_of_a_step_includes_reading_a_stream(capsys):
+    assert main(["check", "test_forecast:SlowStream", "--json", "--steps", "3", "--batch-size", "2"]) == 0
+    assert json.loads(capsys.readouterr().out)["seconds_per_step"] >= 0.1

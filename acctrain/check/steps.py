@@ -1,0 +1,33 @@
+"""The first updates of a job that has no folder and no deadline, for the trial and the rehearsal."""
+
+from collections.abc import Collection, Iterator
+from time import monotonic
+
+from acctrain.data.loaders import Loader
+from acctrain.deadline.clock import Clock
+from acctrain.deadline.decision import Decision, Plan
+from acctrain.job.plan import make_scheduler
+from acctrain.metrics import Update
+from acctrain.update.schedule import Schedule
+from acctrain.update.state import TrainState
+from acctrain.update.step import TrainStep
+
+
+def plan_without_deadline(state: TrainState, loader: Loader) -> Plan:
+    return make_scheduler(state, loader.steps_per_epoch, Clock(None, None, asks_slurm=False, exits=True), {}).plan
+
+
+def first_updates(
+    state: TrainState, loader: Loader, plan: Plan, most: int, chosen: Collection[str] = ()
+) -> Iterator[tuple[Update, float]]:
+    """Each with its seconds. `chosen` names the settings that the user gave. Every rank must call it."""
+    progress, step = state.progress, TrainStep(state, loader, plan, Schedule(state, plan.length, None, chosen))
+    most = int(min(most, max(plan.length, 1)))  # a scheduler may refuse to step beyond the run's end
+    while not progress.exhausted and progress.step < most:
+        start = monotonic()
+        update = step(progress.step, Decision("train"))
+        assert update is not None
+        loader.advance()  # where a stream is read
+        progress.count_step()
+        progress.reach(*loader.position(progress.step))
+        yield update, monotonic() - start
