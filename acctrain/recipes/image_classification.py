@@ -45,7 +45,7 @@ from acctrain.recipes.tasks.choice import choose
 from acctrain.recipes.tasks.classes import Merge
 from acctrain.recipes.tasks.single_label import SingleLabel
 from acctrain.recipes.tasks.task import Task, Weights
-from acctrain.recipes.text.columns import Columns
+from acctrain.recipes.text.columns import COLUMN_FLAG, Columns
 from acctrain.recipes.text.labelled import label_of
 
 log = logging.getLogger(__name__)
@@ -148,7 +148,7 @@ class ImageClassification(FileRecipe):
         return super()._open(source, split, opener=open_pictures)
 
     def _find_columns(self, table: Table) -> Columns:
-        return find_columns(table, {"image": self.image_column, "label": self.label_column}, "--recipe.{}_column")
+        return find_columns(table, {"image": self.image_column, "label": self.label_column}, COLUMN_FLAG)
 
     def _survey(self, tables: list[Table], columns: list[Columns]) -> None:
         folders = [table for table in tables if isinstance(table, PictureFolder)]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from acctrain import UsageError
 from acctrain.files import Field, Table, structured
 from acctrain.recipes.entities.spans import holds_spans
-from acctrain.recipes.text.columns import Columns, Given, find_required, in_two_roles
+from acctrain.recipes.text.columns import COLUMN_FLAG, Columns, Given, find_required, in_two_roles
 
 USUAL = {
     "tokens": ("tokens", "words", "token", "word"),
@@ -13,14 +13,14 @@ USUAL = {
     "text": ("text", "sentence", "content", "document", "body"),
     "spans": ("spans", "entities", "ents", "annotations", "annotation", "labels", "label"),
 }
-_FLAG = "--recipe.{}_column"
 
 
 def find_columns(table: Table, given: Given) -> Columns:
     """Tokens and tags, or else a text and spans."""
     named = [role for role in USUAL if given[role] is not None]
     if {"tokens", "tags"}.intersection(named) and "spans" in named:
-        raise UsageError(f"Give either {_FLAG.format(named[-2].replace('text', 'tags'))} or {_FLAG.format('spans')}.")
+        other = named[-2].replace("text", "tags")
+        raise UsageError(f"Give either {COLUMN_FLAG.format(other)} or {COLUMN_FLAG.format('spans')}.")
     with_spans = [column for column in table.matching(USUAL["spans"]) if _holds_spans(table, column)]
     has_text = given["text"] is not None or table.matching([*USUAL["text"], "data"])
     tags = [column for column in table.matching(USUAL["tags"]) if _holds_tags(table, column)]
@@ -42,11 +42,11 @@ def find_columns(table: Table, given: Given) -> Columns:
         raise UsageError(f"{error}{advice}") from None
     (role, first), (other, second) = found.items()
     if first.parts == second.parts:
-        raise in_two_roles(table, first, role, other, _FLAG)
+        raise in_two_roles(table, first, role, other, COLUMN_FLAG)
     return found
 
 
-def find_text(table: Table, given: Given, flag: str = _FLAG) -> Field:
+def find_text(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Field:
     """Label Studio keeps it in `data.text`, and early versions of doccano in `data`."""
     if given["text"] is None and not table.matching(USUAL["text"]) and table.has("data"):
         with suppress(UsageError):
@@ -59,7 +59,7 @@ def find_tokens(table: Table, given: Given, flag: str) -> Field:
     return _find(table, "tokens", given, flag=flag)
 
 
-def _find(table: Table, role: str, given: Given, likely: list[int] | None = None, flag: str = _FLAG) -> Field:
+def _find(table: Table, role: str, given: Given, likely: list[int] | None = None, flag: str = COLUMN_FLAG) -> Field:
     """If the values of some columns with usual names fit the role, only those are `likely`."""
     usual = [table.columns[column] for column in likely] if likely else USUAL[role]
     return find_required(table, role, usual, given[role], flag)

@@ -6,14 +6,21 @@ from typing import Any
 
 from acctrain import UsageError
 from acctrain.files import Field, Row, Table, structured
-from acctrain.recipes.text.columns import BESIDES, GENERATING, Columns, Given, find_required, for_generating
+from acctrain.recipes.text.columns import (
+    BESIDES,
+    COLUMN_FLAG,
+    GENERATING,
+    Columns,
+    Given,
+    find_required,
+    for_generating,
+)
 from acctrain.recipes.text.conversation import read_conversation
 
 ANSWERS = {
     "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred"),
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected"),
 }
-_FLAG = "--recipe.{}_column"
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
 _FEWEST_WORDS = 2  # of a prompt that plain texts imply
 
@@ -59,15 +66,15 @@ def is_chat(columns: Columns) -> bool:
 
 def find_columns(table: Table, given: Given, *, plain: bool) -> Columns:
     """Unless `plain`, they are read as a conversation wherever the prompt can be told from the answer."""
-    found = {role: find_required(table, role, usual, given[role], _FLAG) for role, usual in ANSWERS.items()}
+    found = {role: find_required(table, role, usual, given[role], COLUMN_FLAG) for role, usual in ANSWERS.items()}
     besides, prompt = {role: given[role] for role in BESIDES}, _prompt_name(table, given["prompt"])
     if not prompt and not plain:
         plain = not any(has_turns(found["chosen"], row) for row in table.sample)
     if plain:
         if named := [role for role, name in besides.items() if name is not None and str(name).lower() != "none"]:
             raise UsageError(
-                f"{_FLAG.format(named[0])} needs a chat template and a prompt column, and {table.name} is read as "
-                f"plain text. Join the columns in {_FLAG.format('prompt')}, as in '{{system}}\\n{{prompt}}'."
+                f"{COLUMN_FLAG.format(named[0])} needs a chat template and a prompt column, and {table.name} is read "
+                f"as plain text. Join the columns in {COLUMN_FLAG.format('prompt')}, as in '{{system}}\\n{{prompt}}'."
             )
         besides = {}
     if prompt:
@@ -79,7 +86,7 @@ def find_columns(table: Table, given: Given, *, plain: bool) -> Columns:
         del found["messages"]
     roles = [role for role in ("prompt", *ANSWERS) if role in found]
     if len({found[role].parts for role in roles}) < len(roles):
-        raise UsageError(f"{table.name}: give {', '.join(map(_FLAG.format, roles))} different columns.")
+        raise UsageError(f"{table.name}: give {', '.join(map(COLUMN_FLAG.format, roles))} different columns.")
     if plain:
         return found
     if prompt and given["tools"] is None and "tools" not in found:
@@ -131,6 +138,6 @@ def _check_implied_prompts(table: Table, columns: Columns) -> None:
     if 2 * implied < len(starts):
         raise UsageError(
             f"{table.name} has no prompt column, and most of its chosen and rejected texts do not begin alike, so they "
-            f"hold no prompt either. Name one with {_FLAG.format('prompt')}. The columns are: "
+            f"hold no prompt either. Name one with {COLUMN_FLAG.format('prompt')}. The columns are: "
             f"{', '.join(table.columns)}."
         )

@@ -14,6 +14,9 @@ Columns = dict[str, Field]
 Given = Mapping[str, str | int | None]
 """From a role to the name, position, path or template that the user gave for it."""
 
+COLUMN_FLAG = "--recipe.{}_column"
+"""How messages spell the flag of a role in training."""
+
 _FIRST_OF_PAIR = ("sentence1", "premise", "question1", "text1", "text_a")
 CLASSIFYING = {
     "text": (
@@ -99,7 +102,7 @@ def in_two_roles(table: Table, field: Field, role: str, other: str, flag: str) -
     )
 
 
-def for_classifying(table: Table, given: Given, flag: str = "--recipe.{}_column", *, pairs: bool = False) -> Columns:
+def for_classifying(table: Table, given: Given, flag: str = COLUMN_FLAG, *, pairs: bool = False) -> Columns:
     """Find the roles that are keys of `given`. Unless `pairs`, a named text gets no second text unasked."""
     roles = [role for role in given if role != "pair" or pairs or given["pair"] is not None or given["text"] is None]
     usual = {
@@ -112,7 +115,7 @@ def for_classifying(table: Table, given: Given, flag: str = "--recipe.{}_column"
     return found | {"label": ticks} if ticks else found
 
 
-def for_generating(table: Table, given: Given, flag: str = "--recipe.{}_column") -> Columns:
+def for_generating(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Columns:
     """Find the first form that was named or that the table has (messages, prompt and response, or text).
 
     Then find what goes with it, for those roles of `BESIDES` that are keys of `given`.

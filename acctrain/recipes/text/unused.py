@@ -7,7 +7,7 @@ from typing import Any
 
 from acctrain.errors import silenced
 from acctrain.files import Row, Table, fold, structured
-from acctrain.recipes.text.columns import BESIDES, Columns, used_columns
+from acctrain.recipes.text.columns import BESIDES, COLUMN_FLAG, Columns, used_columns
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.
 def warn_of_unused(
     table: Table,
     columns: Columns,
-    flag: str = "--recipe.{}_column",
+    flag: str = COLUMN_FLAG,
     *,
     left_out: Collection[str] = (),
     named: Collection[str] = (),

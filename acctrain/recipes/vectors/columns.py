@@ -12,6 +12,7 @@ from acctrain.files import Field, Row, Table, as_text, find_field, fold, structu
 from acctrain.recipes.tasks.cells import number
 from acctrain.recipes.text.columns import (
     CLASSIFYING,
+    COLUMN_FLAG,
     Columns,
     Given,
     for_classifying,
@@ -20,7 +21,6 @@ from acctrain.recipes.text.columns import (
     used_columns,
 )
 
-_FLAG = "--recipe.{}_column"
 # Of each role's lists, the first with a name that the table has counts.
 USUAL = {
     "anchor": (
@@ -94,7 +94,7 @@ def find_columns(table: Table, given: Given) -> Columns:
     """Pairs if a flag or the columns' names say so, and else labelled texts."""
     of_pairs = [role for role in ("anchor", "positive", "negative") if given[role] is not None]
     if of_pairs and given["text"] is not None:
-        raise UsageError(f"Give either {_FLAG.format(of_pairs[0])} or {_FLAG.format('text')}, not both.")
+        raise UsageError(f"Give either {COLUMN_FLAG.format(of_pairs[0])} or {COLUMN_FLAG.format('text')}, not both.")
     if given["text"] is None and given["anchor"] is None and table.has("text") and table.has("text_pair"):
         return _of_pairs(table, {**given, "anchor": "text"})
     anchors, positives = (table.matching(usual_names(table, role)) for role in ("anchor", "positive"))
@@ -103,14 +103,18 @@ def find_columns(table: Table, given: Given) -> Columns:
     try:
         return for_classifying(table, {"text": given["text"], "label": given["label"]})
     except UsageError as error:
-        advice = f" For pairs, use {_FLAG.format('anchor')} and {_FLAG.format('positive')}."
+        advice = f" For pairs, use {COLUMN_FLAG.format('anchor')} and {COLUMN_FLAG.format('positive')}."
         raise UsageError(f"{error}{advice if given['text'] is None else ''}") from None
 
 
 def _of_pairs(table: Table, given: Given) -> Columns:
     found: Columns = {}
     for role in ("anchor", "positive", "negative", "label"):
-        name, flag, used = None if given[role] is None else str(given[role]), _FLAG.format(role), used_columns(found)
+        name, flag, used = (
+            None if given[role] is None else str(given[role]),
+            COLUMN_FLAG.format(role),
+            used_columns(found),
+        )
         if role in ("negative", "label") and name is not None and name.lower() == "none" and not table.has(name):
             continue
         if role == "negative":
@@ -121,7 +125,7 @@ def _of_pairs(table: Table, given: Given) -> Columns:
         found |= {role: field} if field else {}
     for (role, field), (other, again) in combinations(found.items(), 2):
         if any(field.parts == one.parts for one in (again.fields if isinstance(again, Several) else [again])):
-            raise in_two_roles(table, field, role, other, _FLAG)
+            raise in_two_roles(table, field, role, other, COLUMN_FLAG)
     if "label" not in found and given["label"] is None:
         _refuse_unnamed_scores(table, used_columns(found))
     return found
@@ -133,14 +137,16 @@ def _negatives(table: Table, given: str | None, used: set[int]) -> Field | None:
         fields = [Field.of(table, column) for column in columns if column not in used]
     else:
         names = [given] if table.has(given) or "{" in given else given.split(",")
-        fields = [*filter(None, (find_field(table, "negative", (), name, _FLAG.format("negative")) for name in names))]
+        fields = [
+            *filter(None, (find_field(table, "negative", (), name, COLUMN_FLAG.format("negative")) for name in names))
+        ]
     parts = tuple(part for field in fields for part in field.parts)
     return Several(",".join(field.name for field in fields), parts, tuple(fields)) if fields else None
 
 
 def _refuse_unnamed_scores(table: Table, used: set[int]) -> None:
     """A column of verdicts or of scores may have any name, and without it every pair would count as a match."""
-    flag = _FLAG.format("label")
+    flag = COLUMN_FLAG.format("label")
     for column, name in enumerate(table.columns):
         if column not in used and not _OF_IDS.search(fold(name)) and (row := _first_doubt(table, column)):
             raise UsageError(
