@@ -17,7 +17,7 @@ from acctrain.bucket.client import Bucket, Watch
 from acctrain.checkpoint.manifest import MANIFEST
 from acctrain.folder import atomic
 from acctrain.folder.layout import CHECKPOINT
-from acctrain.folder.store import LocalStore
+from acctrain.folder.store import Store
 
 _FILE = re.compile(r"(manifest|state)\.json|rank-[\d-]+\.(json|safetensors|pickle|pt)")
 
@@ -95,7 +95,7 @@ class RemoteCheckpoints:
             self._files -= group
 
 
-class BucketStore(LocalStore):
+class BucketStore(Store):
     """The working copy's checkpoints, and those that the bucket held at the start, which are downloaded on demand."""
 
     def __init__(

@@ -26,7 +26,7 @@ from acctrain.errors import CutShort, UsageError
 from acctrain.folder import atomic
 from acctrain.folder.layout import CHECKPOINT, Limits, RunFolder, not_a_run
 from acctrain.folder.result import Result, write_result
-from acctrain.folder.store import LocalStore
+from acctrain.folder.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -304,7 +304,7 @@ class BucketFolder(RunFolder):
             if self._stopped and self.stop.exists():
                 self._bucket.delete([self.stop.name], watch)
         self._lease.release(watch)
-        self.store, self._limits = LocalStore(self.checkpoints), Limits()
+        self.store, self._limits = Store(self.checkpoints), Limits()
 
     @property
     def _outage(self) -> float:
@@ -326,7 +326,7 @@ class BucketFolder(RunFolder):
         )
 
     def _local_checkpoints(self) -> list[str]:
-        return sorted(filter(CHECKPOINT.fullmatch, LocalStore(self.checkpoints).list()), key=step_of)
+        return sorted(filter(CHECKPOINT.fullmatch, Store(self.checkpoints).list()), key=step_of)
 
     def _download(self, names: list[str]) -> None:
         self._bucket.download({name: self.path / name for name in names}, self._watch, self._limits.hang_timeout)

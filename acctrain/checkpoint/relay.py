@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from acctrain.folder.atomic import sync
 from acctrain.folder.layout import RunFolder
-from acctrain.folder.store import LocalStore, Store
+from acctrain.folder.store import Store
 from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.group import ProcessGroup
 
@@ -22,7 +22,7 @@ class Relay:
     def __init__(self, folder: RunFolder, group: ProcessGroup, purpose: str) -> None:
         """Find out which ranks cannot see rank 0's files. Every rank must call it."""
         self._group = group
-        self.store: Store = folder.store
+        self.store = folder.store
         self.far: dict[int, bool] = {}  # for each such rank, whether it is the one that receives for its machine
         self._own: Path | None = None
         if not folder.is_remote or group.size == 1:
@@ -43,7 +43,7 @@ class Relay:
         if group.is_main:
             mark.unlink()
         else:
-            self.store = LocalStore(checkpoints)
+            self.store = Store(checkpoints)
         if self.far:  # of its own, since a thread uses it while the ranks train
             self._channel = dist.new_group(backend="gloo", timeout=FOREVER)
 

@@ -15,7 +15,7 @@ from acctrain.config.url import Url
 from acctrain.errors import Refusal, UsageError
 from acctrain.folder import atomic, lock
 from acctrain.folder.result import Result, read_result, write_result
-from acctrain.folder.store import LocalStore, Store
+from acctrain.folder.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class RunFolder:
         self.trackers = self.path / "trackers"
         self.stop = self.path / "STOP"
         self.lock = self.path / ".lock"
-        self.store: Store = LocalStore(self.checkpoints)
+        self.store = Store(self.checkpoints)
 
     def exists(self) -> bool:
         return self.path.exists()

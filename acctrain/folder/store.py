@@ -1,33 +1,16 @@
 """Where checkpoints are kept."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from acctrain.folder import atomic
 
 
-class Store(Protocol):
+class Store:
     """Sets of files, by name. A set is there whole or not at all."""
 
-    def list(self) -> list[str]: ...
-
-    def put(self, name: str, *, commit: bool) -> AbstractContextManager[Path]:
-        """A local folder to fill. Several ranks may put into one set; one of them, the last to leave, commits it."""
-
-    def get(self, name: str) -> Path:
-        """A local folder that holds the files."""
-
-    def read(self, name: str, file: str) -> Any:
-        """One small JSON file of a set, without the others. None if it is missing or unreadable."""
-
-    def delete(self, name: str) -> None: ...
-
-    def rename(self, name: str, new_name: str) -> None: ...
-
-
-class LocalStore:
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -36,6 +19,7 @@ class LocalStore:
 
     @contextmanager
     def put(self, name: str, *, commit: bool) -> Iterator[Path]:
+        """A local folder to fill. Several ranks may put into one set; one of them, the last to leave, commits it."""
         if commit:
             with atomic.new_folder(self._root / name) as folder:
                 yield folder
@@ -48,9 +32,11 @@ class LocalStore:
         """For a store that has more to do then."""
 
     def get(self, name: str) -> Path:
+        """A local folder that holds the files."""
         return self._root / name
 
     def read(self, name: str, file: str) -> Any:
+        """One small JSON file of a set, without the others. None if it is missing or unreadable."""
         return atomic.read_json(self._root / name / file)
 
     def delete(self, name: str) -> None:
