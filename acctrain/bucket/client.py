@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -60,32 +61,17 @@ class Bucket:
 
     def names(self, watch: Watch | None = None) -> set[str]:
         """Of the files and folders at the top."""
-
-        async def request() -> list[str]:
-            with suppress(FileNotFoundError):
-                return await self._fs._ls(self._root, detail=False)
-            return []
-
-        return {path.rstrip("/").rpartition("/")[2] for path in self._run([request], watch)[0]}
+        paths = self._if_there(partial(self._fs._ls, self._root, detail=False), watch) or ()
+        return {path.rstrip("/").rpartition("/")[2] for path in paths}
 
     def files(self, folder: str, watch: Watch | None = None) -> list[str]:
         """Of all the files below `folder`, by their names from the top. No name leads out of a folder."""
-
-        async def request() -> list[str]:
-            with suppress(FileNotFoundError):
-                return await self._fs._find(self._path(folder))
-            return []
-
-        names = [path.removeprefix(self._root).removeprefix("/") for path in self._run([request], watch)[0]]
+        paths = self._if_there(partial(self._fs._find, self._path(folder)), watch) or ()
+        names = [path.removeprefix(self._root).removeprefix("/") for path in paths]
         return [name for name in names if not {"", ".."} & {*name.split("/")}]
 
     def read(self, name: str, watch: Watch | None = None) -> bytes | None:
-        async def request() -> bytes | None:
-            with suppress(FileNotFoundError):
-                return await self._fs._cat_file(self._path(name))
-            return None
-
-        return self._run([request], watch)[0]
+        return self._if_there(partial(self._fs._cat_file, self._path(name)), watch)
 
     def write(self, name: str, data: bytes, watch: Watch | None = None, *, exclusive: bool = False) -> bool:
         """False if it was to be `exclusive`, and somebody else was first."""
@@ -111,7 +97,7 @@ class Bucket:
             with suppress(FileNotFoundError):
                 await self._fs._rm_file(self._path(name))
 
-        self._run([lambda name=name: request(name) for name in names], watch)  # type: ignore[misc]
+        self._run([partial(request, name) for name in names], watch)
 
     def copy(self, names: Mapping[str, str], watch: Watch, patience: float) -> None:
         """From each key to its value, inside the store."""
@@ -120,7 +106,7 @@ class Bucket:
             await self._make_room(names[source])
             await self._fs._cp_file(self._path(source), self._path(names[source]))
 
-        self._run([lambda name=name: request(name) for name in names], watch, patience)  # type: ignore[misc]
+        self._run([partial(request, name) for name in names], watch, patience)
 
     def upload(self, files: Mapping[str, Path], watch: Watch, patience: float, moved: Callback | None = None) -> None:
         """Side by side. `moved` counts the bytes."""
@@ -134,7 +120,7 @@ class Bucket:
                 str(files[name]), self._path(name), callback=moved, **options.get(self._package, {})
             )
 
-        self._run([lambda name=name: request(name) for name in files], watch, patience, moved)  # type: ignore[misc]
+        self._run([partial(request, name) for name in files], watch, patience, moved)
 
     def download(self, files: Mapping[str, Path], watch: Watch, patience: float) -> None:
         """Side by side. A file that is not there is passed over."""
@@ -145,7 +131,7 @@ class Bucket:
             with suppress(FileNotFoundError):
                 await self._fs._get_file(self._path(name), str(files[name]), callback=moved)
 
-        self._run([lambda name=name: request(name) for name in files], watch, patience, moved)  # type: ignore[misc]
+        self._run([partial(request, name) for name in files], watch, patience, moved)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -154,6 +140,16 @@ class Bucket:
         """Only where folders are real. s3fs would make the bucket."""
         if self._fs is not self._plain:
             await self._fs._makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+
+    def _if_there(self, request: Callable[[], Awaitable[Any]], watch: Watch | None) -> Any:
+        """None where there is no such file or folder."""
+
+        async def tolerant() -> Any:
+            with suppress(FileNotFoundError):
+                return await request()
+            return None
+
+        return self._run([tolerant], watch)[0]
 
     def _run(
         self,
