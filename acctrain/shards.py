@@ -16,6 +16,11 @@ def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary array of numbers: not sparse, nested or quantized."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, outside autograd."""
     tensor = tensor.detach()

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from acctrain.shards import is_dense
+
 _LARGE = 1 << 15  # elements
 _CPU = torch.device("cpu")
 
@@ -100,7 +102,7 @@ class Hollow(TorchDispatchMode):
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return tensor.is_cpu and is_dense(tensor)
 
 
 def _asks_for_much(args: Any, kwargs: dict[str, Any]) -> bool:

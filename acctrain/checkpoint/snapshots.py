@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acctrain import memory
 from acctrain.checkpoint.tensors import as_saved
-from acctrain.shards import local, map_tensors
+from acctrain.shards import is_dense, local, map_tensors
 
 _SHARE = 0.1  # of a machine's memory, that copies may take unasked
 
@@ -106,4 +106,4 @@ class Snapshots:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Any other may be pickled, with its device and the whole of its storage."""
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    return type(tensor) is Tensor and is_dense(tensor)

@@ -8,6 +8,8 @@ import torch
 from accelerate.utils import honor_type, send_to_device
 from torch import Tensor
 
+from acctrain.shards import is_dense
+
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
@@ -26,8 +28,7 @@ def _pins(device: torch.device) -> bool:
 
 def _pinned(batch: Any) -> Any:
     if isinstance(batch, Tensor):
-        is_plain = type(batch) is Tensor and batch.layout == torch.strided and not batch.is_nested
-        if not (is_plain and batch.is_cpu) or batch.is_quantized or batch.is_pinned():
+        if not (type(batch) is Tensor and is_dense(batch) and batch.is_cpu) or batch.is_pinned():
             return batch
         return torch.empty_like(batch, pin_memory=True).copy_(batch)  # `pin_memory()` refuses an expanded tensor
     if isinstance(batch, MutableMapping):

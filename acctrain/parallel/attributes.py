@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 
 from acctrain.parallel.group import ProcessGroup
-from acctrain.shards import checksum, map_tensors
+from acctrain.shards import checksum, is_dense, map_tensors
 from acctrain.weights import Weights
 
 # transformers notes there that it has added hooks. They are neither saved nor undone, so the note must not be.
@@ -140,11 +139,7 @@ def _size(leaf: Any) -> float:
     if type(leaf) in _SCALARS:
         return len(leaf) if isinstance(leaf, str) else 8
     plain_array = isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject
-    plain_tensor = (
-        type(leaf) is Tensor
-        and leaf.layout == torch.strided
-        and not (leaf.is_meta or leaf.is_nested or leaf.is_quantized)
-    )
+    plain_tensor = type(leaf) is Tensor and is_dense(leaf) and not leaf.is_meta
     return leaf.nbytes if plain_array or plain_tensor else float("inf")
 
 
