@@ -3,7 +3,7 @@
 import json
 import logging
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 TASK_FILE = "acctrain.json"
 """Beside an exported model: the recipe and the columns that it was trained with."""
 FLAG = "--{}-column"
+_TOKENS_AT_ONCE = 2048
+
 Answerer = Callable[[list[Row]], list[list[Any]]]
 """From some rows to the values to add to each."""
 
@@ -95,6 +97,15 @@ def answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[R
     answer = answerer()
     for chunk in in_chunks(table.rows(blank=True), lambda row: sum(len(str(value)) for value in row.values)):
         yield from zip(chunk, answer(chunk), strict=True)
+
+
+def by_length(lengths: Mapping[int, int]) -> Iterator[list[int]]:
+    """The keys, in batches of like lengths and of a bounded number of tokens."""
+    waiting = sorted(lengths, key=lambda index: -lengths[index])
+    while waiting:
+        size = max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)
+        yield waiting[:size]
+        del waiting[:size]
 
 
 def load_exported(kind: Any, model_dir: Path) -> Any:

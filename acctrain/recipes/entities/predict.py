@@ -12,7 +12,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 from acctrain import UsageError
 from acctrain.files import Field, Row, Table, fold, structured
 from acctrain.recipes.common.models import load
-from acctrain.recipes.common.predict import FLAG, Answerer, Request, load_exported, warn_of_rows
+from acctrain.recipes.common.predict import FLAG, Answerer, Request, by_length, load_exported, warn_of_rows
 from acctrain.recipes.entities.columns import USUAL, find_text, find_tokens
 from acctrain.recipes.entities.examples import TagCollator
 from acctrain.recipes.entities.reading import Text, listed, warn_of_lone_tokens
@@ -22,8 +22,6 @@ from acctrain.recipes.entities.windows import tokenize, windows_of
 from acctrain.recipes.text.columns import Columns, known_names
 from acctrain.recipes.text.fitting import fit_out
 from acctrain.recipes.text.labelled import classifier_collator
-
-_TOKENS_AT_ONCE = 2048
 
 Finder = Callable[[Sequence[Text]], list[dict[Entity, float]]]
 
@@ -107,11 +105,8 @@ def _finder(request: Request) -> Finder:
     def find(texts: Sequence[Text]) -> list[dict[Entity, float]]:
         by_text = [list(windows_of(tokens, request.task["max_length"])) for tokens in tokenize(tokenizer, texts)]
         windows = [window for own in by_text for window in own]
-        waiting = sorted(range(len(windows)), key=lambda index: len(windows[index].example.ids))
         answers: dict[int, Answer] = {}
-        while waiting:
-            count = max(_TOKENS_AT_ONCE // len(windows[waiting[-1]].example.ids), 1)
-            taken, waiting[-count:] = waiting[-count:], []
+        for taken in by_length({index: len(window.example.ids) for index, window in enumerate(windows)}):
             batch = send_to_device(collate([windows[index].example for index in taken]), model.device)
             confidence, outputs = likeliest(token_logits(model, batch), batch)
             for index, *own in zip(taken, outputs.cpu().numpy(), confidence.cpu().numpy(), strict=True):

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from acctrain import UsageError
 from acctrain.files import Field, Row, Table, write_matrix
 from acctrain.recipes.common.models import load
-from acctrain.recipes.common.predict import FLAG, Answerer, Request, answered, load_exported, warn_of_rows
+from acctrain.recipes.common.predict import FLAG, Answerer, Request, answered, by_length, load_exported, warn_of_rows
 from acctrain.recipes.common.splits import Example
 from acctrain.recipes.text.columns import CLASSIFYING, find_required
 from acctrain.recipes.text.fitting import fit_out
@@ -25,7 +25,6 @@ from acctrain.recipes.vectors.prompts import unpooled_tokens
 log = logging.getLogger(__name__)
 
 _ROLES = ("text", "anchor", "positive")
-_TOKENS_AT_ONCE = 2048
 
 
 def predict(request: Request) -> None:
@@ -90,10 +89,7 @@ def _answerer(request: Request, role: str, field: Field) -> Answerer:
         warn_of_rows([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a vector")
         warn_of_rows([rows[index] for index in encoded if encoded[index][2]], f"cut to the first {max_length} tokens")
         vectors: dict[int, np.ndarray] = {}
-        waiting = sorted(encoded, key=lambda index: -len(encoded[index][0]))
-        while waiting:
-            size = max(_TOKENS_AT_ONCE // len(encoded[waiting[0]][0]), 1)
-            batch, waiting = waiting[:size], waiting[size:]
+        for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
             examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
             part = send_to_device(for_pooling(collate, examples, [skipped] * len(batch)), model.device)
             vectors.update(zip(batch, embed(model, part).cpu().numpy(), strict=True))
