@@ -25,10 +25,11 @@ def tokenized(data: Path) -> tuple[Any, list[dict[str, Any]], int]:
     """As in transformers' guide to token classification: only a word's first token has a label."""
     from transformers import AutoTokenizer
 
-    names = sorted({tag for sentence in sentences(data / FILE) for _, tag in sentence})
+    parsed = sentences(data / FILE)
+    names = sorted({tag for sentence in parsed for _, tag in sentence})
     tokenizer = AutoTokenizer.from_pretrained(MODEL, add_prefix_space=True)
     examples = []
-    for sentence in sentences(data / FILE):
+    for sentence in parsed:
         encoded = tokenizer([word for word, _ in sentence], is_split_into_words=True)
         words = encoded.word_ids()
         labels = [

@@ -21,7 +21,7 @@ from acctrain.folder.layout import RunFolder
 from acctrain.folder.result import format_value
 
 _ROLES = (*INPUT_ROLES, "label", "response", "tags", "spans", "negative", "chosen", "rejected")
-_COLUMNS = [f"{role}_column" for role in _ROLES]
+_READING = [*(f"{role}_column" for role in _ROLES), "encoding", "header"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", help="labelled rows, in any format that training reads")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     reading = parser.add_argument_group("how to read FILE", "By default, as the training data was read.")
-    for name in (*_COLUMNS, "encoding", "header"):
+    for name in _READING:
         spellings = dict.fromkeys([flag(f"recipe.{name}"), f"--recipe.{name}", flag(name)])
         reading.add_argument(*spellings, dest=name, metavar="X", type=boolean if name == "header" else str)
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"{folder.shown} has no checkpoint, so there is no model to score.")
     if not folder.config.exists():
         raise UsageError(f"{folder.shown} has lost its config.yaml, which names the recipe.")
-    reading = {name: value for name in (*_COLUMNS, "encoding", "header") if (value := vars(args)[name]) is not None}
+    reading = {name: value for name in _READING if (value := vars(args)[name]) is not None}
     if reading and args.file is None:
         raise UsageError(f"{flag(f'recipe.{min(reading)}')} says how to read FILE. Give one, or leave it out.")
     with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON

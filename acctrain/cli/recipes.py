@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, get_type_hints
 
 from acctrain.config.fields import check_names, coerce
-from acctrain.config.recipes import BUILT_IN, SCRIPT
+from acctrain.config.recipes import BUILT_IN, SCRIPT, recipe_fields
 from acctrain.errors import UsageError
 
 
@@ -46,10 +46,6 @@ def load_recipe_class(reference: str) -> Any:
         )
         raise UsageError(f"{source} defines {len(own)} recipes. {advice}")
     return found[own[0]]
-
-
-def recipe_fields(cls: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(cls) if field.init] if dataclasses.is_dataclass(cls) else []
 
 
 def is_required(field: dataclasses.Field[Any]) -> bool:

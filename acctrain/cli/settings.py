@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from acctrain.cli.recipes import flag, is_required, load_recipe_class, make_recipe, recipe_fields
+from acctrain.cli.recipes import flag, is_required, load_recipe_class, make_recipe
 from acctrain.config.fields import check_names, field_help
-from acctrain.config.recipes import BUILT_IN
+from acctrain.config.recipes import BUILT_IN, recipe_fields
 from acctrain.config.settings import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
 from acctrain.config.url import local_path
 from acctrain.errors import UsageError

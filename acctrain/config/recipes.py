@@ -29,16 +29,18 @@ def recipe_name(recipe: object) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(recipe).__name__).strip("_").lower()
 
 
+def recipe_fields(recipe: Any) -> list[dataclasses.Field[Any]]:
+    """The settings of a recipe, or of its class."""
+    return [field for field in dataclasses.fields(recipe) if field.init] if dataclasses.is_dataclass(recipe) else []
+
+
 def output_dir(recipe: object, config: TrainConfig) -> Path | Url:
     return locate(config.output_dir or Path("runs", recipe_name(recipe)))
 
 
 def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, Any]:
     """The contents of `config.yaml`. Paths hold from any working directory; those inside `folder` stay relative."""
-    fields = (
-        [field.name for field in dataclasses.fields(recipe) if field.init] if dataclasses.is_dataclass(recipe) else []
-    )
-    values = {name: _plain(getattr(recipe, name), folder) for name in fields}
+    values = {field.name: _plain(getattr(recipe, field.name), folder) for field in recipe_fields(recipe)}
     settings = plain(config) | {"recipe": {"class": _reference(type(recipe), folder), **values}}
     if config.init_from and not isinstance(locate(config.init_from), Url):
         settings["init_from"] = os.path.abspath(os.path.expanduser(config.init_from))

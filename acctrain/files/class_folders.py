@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 Name = tuple[str, ...]
 """A path, as its parts."""
 
-_UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
+UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
 _SPLIT = re.compile(
     rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|uation)?(?:set|data|images)?(?![a-z])", re.IGNORECASE
 )
@@ -39,12 +39,13 @@ def choose_split(source: str, files: Sequence[Name], split: str) -> dict[Name, P
         return {name: Place("", name[:-1]) for name in files}
     if split not in ("train", "eval"):
         return {name: splits.get(name[:-1], Place("", ())) for name in files}
-    if (wanted := "train" if split == "train" else _held_out(splits)) is None:
+    held_out = _held_out(splits)
+    if (wanted := "train" if split == "train" else held_out) is None:
         raise UsageError(f"{source} has no held-out pictures in folders by class. Give labelled pictures.")
     if split == "train":
         if outside := ["/".join(name) for name in files if name[:-1] not in splits]:
             log.warning("%s: passed over what is in no split's folder: %s.", source, first_few(outside, 1))
-        if _held_out(splits) is None:
+        if held_out is None:
             log.info("%s: its held-out pictures are not in folders by class, so they are not scored.", source)
     else:
         log.info("%s: the pictures of its split %r are scored.", source, wanted)
@@ -70,7 +71,7 @@ def class_names(folders: Collection[Name], known: Collection[str] = ()) -> dict[
     """A class is a folder's path, less the start and the end that all share, or less what makes it a `known` one."""
     wrapping = _shared([path for path in folders if path])
     labelled = [
-        path for path in folders if path and _UNLABELLED.isdisjoint(map(str.lower, path[wrapping:] or path[-1:]))
+        path for path in folders if path and UNLABELLED.isdisjoint(map(str.lower, path[wrapping:] or path[-1:]))
     ]
     start = _shared(labelled)
     inner = [path[start:] for path in labelled if path[start:]]

@@ -80,9 +80,14 @@ def are_numbers(cells: Sequence[str]) -> bool:
     return _share(cells, _NUMBER) > 0.9
 
 
+def has_iob_prefix(tag: str) -> bool:
+    """Other prefixes may be part of a bare name, as in E-MAIL."""
+    return tag.startswith(("B-", "I-"))
+
+
 def are_tags(cells: Sequence[str]) -> bool:
     """Beyond doubt: some are O, and some start with B- or I-."""
-    return "O" in cells and any(cell.startswith(("B-", "I-")) for cell in cells) and _share(cells, _TAG) > 0.7
+    return "O" in cells and any(map(has_iob_prefix, cells)) and _share(cells, _TAG) > 0.7
 
 
 def sentence_columns(names: Sequence[str]) -> list[int]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from acctrain.files.class_folders import UNLABELLED
 from acctrain.files.rows import MAX_ROW_CHARACTERS, Blank, Options, Part
 from acctrain.files.text import open_text, read_head, read_lines
 
-_UNLABELLED = ("unsup", "unlabeled", "unlabelled")
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 
 
@@ -38,7 +38,7 @@ def read_documents(folder: Path, files: list[Path], options: Options) -> Part:
             name = path.relative_to(folder)
             with open_text(path, options) as file:
                 text = file.read(MAX_ROW_CHARACTERS + 1).strip()
-            has_label = len(name.parts) > 1 and name.parts[0].lower() not in _UNLABELLED
+            has_label = len(name.parts) > 1 and name.parts[0].lower() not in UNLABELLED
             yield number, [str(name), text, name.parts[0] if has_label else None]
 
     return Part(str(folder), "file", ["file", "text", "label"], records, documents=True)

@@ -45,10 +45,9 @@ def open_source(source: Path | str, *, trusted: bool) -> RunFolder:
 
 def frozen_types_of(folder: RunFolder) -> list[str] | None:
     """As `frozen_types`, of a run's newest checkpoint. An export has none."""
-    catalog = Catalog(folder)
     with suppress(Refusal):  # `initial_weights` will say why
-        if catalog.names():
-            return frozen_types(Checkpoint(catalog.store.get(str(catalog.newest_whole())), trusted=folder.trusted))
+        if Catalog(folder).names():
+            return frozen_types(_newest(folder))
     return None
 
 
@@ -101,11 +100,15 @@ def rebuilt(recipe: Recipe, config: TrainConfig, source: str | None) -> Iterator
     yield from initial.items()
 
 
+def _newest(folder: RunFolder) -> Checkpoint:
+    return Checkpoint(folder.store.get(str(Catalog(folder).newest_whole())), trusted=folder.trusted)
+
+
 def _of_run(folder: RunFolder, weights: Weights) -> tuple[Found, set[str]]:
     """Those that the run would export, and the names of the frozen ones that the model already shares with it."""
-    catalog, instead = Catalog(folder), f"Give its export, {folder.shown / 'model'}, which acctrain export writes."
+    instead = f"Give its export, {folder.shown / 'model'}, which acctrain export writes."
     try:
-        saved = Checkpoint(catalog.store.get(str(catalog.newest_whole())), trusted=folder.trusted)
+        saved = _newest(folder)
         found = saved["model"] | (saved["best"] or saved["ema"] or {})
     except (Refusal, ImportError, AttributeError, pickle.UnpicklingError) as error:
         reason = str(error).partition(", so ")[0].rstrip(".")

@@ -23,7 +23,6 @@ from acctrain.recipes.common.base import FileRecipe
 from acctrain.recipes.common.cache import Notes, Record, digest_of
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized, load_pretrained
-from acctrain.recipes.common.predict import Request
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.pictures.batches import Collator, Pictures, pixel_values, sizing
@@ -120,9 +119,7 @@ class ImageClassification(FileRecipe):
     def describe(self) -> Mapping[str, Any]:
         return {**self._task.describe(self._train.labels), **super().describe()}
 
-    @staticmethod
-    def _predict(request: Request) -> None:
-        predict_pictures(request)
+    _predict = staticmethod(predict_pictures)
 
     def _fitted_settings(self) -> dict[str, Any]:
         batch_size = 16 if len(self._train) < 1000 else 32 if len(self._train) < 20_000 else 64

@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 from acctrain import UsageError
 from acctrain.errors import silenced
 from acctrain.files import Field, Row, Table, TokenCells, as_text, structured
+from acctrain.files.conll import has_iob_prefix
 from acctrain.recipes.common.cache import Notes
 from acctrain.recipes.entities.spans import REFUSALS, read_spans
-from acctrain.recipes.entities.tags import OUTSIDE, Entity, Tag, chunks, flaw_of, has_iob_prefix, parse_tag
+from acctrain.recipes.entities.tags import OUTSIDE, Entity, Tag, chunks, flaw_of, parse_tag
 from acctrain.recipes.text.columns import Columns
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def find_scheme(table: Table, columns: Columns) -> Scheme:
     seen: dict[str, Tag] = {}
 
     def prefixes_inside() -> Iterator[str]:
-        for tag in map(str.strip, chain.from_iterable(listed(row, columns["tags"]) for row in table.rows())):
+        for tag in chain.from_iterable(listed(row, columns["tags"]) for row in table.rows()):
             seen[tag] = parsed = parse_tag(tag)
             if parsed.prefix != OUTSIDE:
                 yield parsed.prefix

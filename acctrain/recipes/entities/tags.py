@@ -40,11 +40,6 @@ def parse_tag(tag: str) -> Tag:
     return Tag("", tag)
 
 
-def has_iob_prefix(tag: str) -> bool:
-    """Other prefixes may be part of a bare name, as in E-MAIL."""
-    return tag.startswith(("B-", "I-"))
-
-
 @lru_cache(4096)
 def flaw_of(tag: str) -> str | None:
     """Advice for what is no tag in any scheme."""
