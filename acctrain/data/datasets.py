@@ -17,7 +17,7 @@ class Data:
     """What `Recipe.build_data` returns: datasets, never loaders. The trainer orders, batches and shares them out."""
 
     train: Any
-    """A map-style dataset (a list, torch's, Hugging Face's) an iterable one, or with `weights` a dict of map-style
+    """A map-style dataset (a list, torch's, Hugging Face's), an iterable one, or with `weights` a dict of map-style
     ones. None for a recipe with `rollouts`."""
     _: KW_ONLY
     eval: Any = None

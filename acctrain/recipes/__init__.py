@@ -1,1 +1,1 @@
-"""The built-in recipes. Only they import transformers, datasets or peft."""
+"""The built-in recipes."""
