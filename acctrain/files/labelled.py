@@ -13,7 +13,7 @@ _LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 
 
 def is_fasttext(path: Path, options: Options) -> bool:
-    lines = [line for line in read_head(path, options).splitlines()[:50] if line.strip()]
+    lines = [line for line in read_head(path, options).lstrip().splitlines()[:50] if line.strip()]
     return bool(_LABEL.search(lines[0])) and 2 * sum(bool(_LABEL.search(line)) for line in lines) > len(lines)
 
 

@@ -341,3 +341,8 @@ def test_empty_rows_are_passed_over_unless_they_are_asked_for(table, tmp_path, n
     assert [row.text(0) for row in read.rows()] == ["a", "b"]
     assert [row.text(0) for row in read.rows(blank=True)] == ["", "a", "", "b"]
     assert all(len(row.values) == len(read.columns) for row in read.rows(blank=True))
+
+
+def test_a_text_file_may_start_with_many_blank_lines(tmp_path):
+    (tmp_path / "notes.txt").write_text("\n" * 60 + "__label__a one\n")
+    assert [row.values for row in open_table(tmp_path / "notes.txt", labelled=True).rows()] == [["one", ["a"]]]
