@@ -39,9 +39,9 @@ CONFIGS = {
 SETTINGS = {"steps": 6, "batch_size": 6, "lr": 1e-3, "precision": "fp32"}
 
 
-def save_base(folder, kind="dinov2"):
+def save_base(folder, kind="dinov2", **head):
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageClassification.from_config(CONFIGS[kind](num_labels=7))
+    model = transformers.AutoModelForImageClassification.from_config(CONFIGS[kind](**head or {"num_labels": 7}))
     for name, tensor in model.state_dict().items():
         if name.endswith(("lambda1", "running_mean", "running_var", ".bias", "normalization.weight")):
             tensor.uniform_(0.2, 0.6)
@@ -327,3 +327,10 @@ def test_refusals(tmp_path, photos, base, encoder, monkeypatch):
     refused("square RGB", model=str(tmp_path / "bgr"))
     monkeypatch.setitem(sys.modules, "PIL", None)
     refused(r"pip install pillow.*images")
+
+
+@pytest.mark.parametrize("names", [[*CLASSES], [*CLASSES][::-1], ["cat", "dog", "hen"]])
+def test_a_pretrained_head_is_kept_only_for_the_same_classes(tmp_path, photos, names):
+    base = save_base(tmp_path, id2label=dict(enumerate(names)))
+    model = built(model=base, train=str(photos))[0].build_model()
+    assert [bool(one.any()) for one in model.classifier.parameters()] == [names == [*CLASSES]] * 2

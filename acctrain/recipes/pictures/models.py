@@ -103,8 +103,11 @@ def usual_rate(config: Any) -> float:
     return 1e-5 if config.model_type.startswith("dinov2") else 1e-4 if config.model_type in _CONVOLUTIONAL else 5e-5
 
 
-def clear_new_head(model: Any) -> None:
-    """With random weights there, the first updates would only teach the rest to hide their noise."""
+def clear_new_head(model: Any, *, has_other_classes: bool) -> None:
+    """With random weights there, the first updates would only teach the rest to hide their noise.
+
+    A head that was trained for as many other classes fits, and has been loaded. It counts as new.
+    """
     base = set(model.base_model.modules())
     for module in model.modules():
         is_head = (
@@ -112,6 +115,10 @@ def clear_new_head(model: Any) -> None:
         )
         if is_head and source_of(module.weight) is None:
             nn.init.zeros_(module.weight)
+        elif is_head and has_other_classes:
+            fill(module)
+            for parameter in module.parameters():
+                nn.init.zeros_(parameter)
 
 
 class FrozenBatchNorm(nn.Module):
