@@ -196,6 +196,12 @@ def test_a_template_gets_the_tools_and_arguments_as_an_object(read, form):
     assert shown(read(CALLS[form], chat_template=CALLING)) == expected
 
 
+@pytest.mark.parametrize(("arguments", "is_kept"), [({"x": None}, False), ('{"x": null}', True)])
+def test_a_null_argument_is_kept_or_warned_of(read, caplog, arguments, is_kept):
+    recipe = read({"messages": [*chat("Q"), calling(arguments)]}, chat_template=CALLING)
+    assert ('"x": null' in shown(recipe), "with a null among" in caplog.text) == (is_kept, not is_kept)
+
+
 @pytest.mark.parametrize(
     ("row", "fields", "message"),
     [

@@ -31,6 +31,7 @@ class Call:
     name: str
     arguments: dict[str, Any]
     id: str = ""
+    had_nulls: bool = field(default=False, compare=False)  # which `arguments` lacks
 
 
 @dataclass(frozen=True)
@@ -220,12 +221,12 @@ def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
 def _call(item: Any) -> Call:
     fields = _fields(item) if isinstance(item, dict) else {}
     function = _fields(fields["function"]) if isinstance(fields.get("function"), dict) else fields
-    arguments: Any = _take(function, "arguments", "parameters", "input", "args") or {}
-    arguments = _without_nulls(arguments)  # Parquet gives each object the keys of all the others
-    arguments = structured(json.loads(arguments, strict=False) if _is_json_text(arguments) else arguments)
+    given = _take(function, "arguments", "parameters", "input", "args") or {}
+    kept = _without_nulls(given)  # Parquet gives each object the keys of all the others
+    arguments = structured(json.loads(kept, strict=False) if _is_json_text(kept) else kept)
     if not (isinstance(function.get("name"), str) and function["name"] and isinstance(arguments, dict)):
         raise _Malformed(f"a tool call needs a name, and arguments that are a JSON object, but found {item!r:.150}.")
-    return Call(function["name"], arguments, as_text(fields.get("id")))
+    return Call(function["name"], arguments, as_text(fields.get("id")), had_nulls=kept != given)
 
 
 def _is_json_text(value: Any) -> bool:

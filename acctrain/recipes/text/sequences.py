@@ -21,6 +21,7 @@ from acctrain.recipes.text.scoring import Exchanges, Scorer, Unverified
 # A tokenizer needs about 100 bytes for each character, so a long document goes to it in pieces that end with a line.
 _PIECE = re.compile(r".{1,100000}(?:[^\n]{0,10000}\n)?", re.DOTALL)
 _STAYS_TEXT = "whose text spells a control token, which stays text (--recipe.control_tokens true makes it the token)"
+_NULLS = "with a null among a tool call's arguments, left out like Parquet's padding (arguments as a JSON text keep it)"
 
 
 class Dropped(Exception):
@@ -48,6 +49,8 @@ def rendered(
         raise Dropped("whose answer the chat template alters, or mixes with other turns") from None
     if not examples:
         raise Dropped("without a response that is to be scored")
+    if any(call.had_nulls for turn in conversation.turns for call in turn.calls):
+        remarks.add(_NULLS)
     return examples, sorted(remarks) + [_STAYS_TEXT] * (safe != conversation)
 
 
