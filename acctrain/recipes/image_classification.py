@@ -90,7 +90,7 @@ class ImageClassification(FileRecipe):
         fit_to_size(model, self._inputs.size)
         freeze_batch_norm(model)
         if not is_quantized(self._config):  # only weights that are still in their files can be told from new ones
-            clear_new_head(model, has_other_classes=[*self._config.id2label.values()] != self._task.outputs)
+            clear_new_head(model, has_other_classes=self._config.id2label != dict(enumerate(self._task.outputs)))
         return speed_up(model)
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:

@@ -76,7 +76,7 @@ class TokenClassification(TextRecipe):
             **head_for(self._outputs),
         )
         head = getattr(model, "classifier", getattr(model, "score", None))
-        if isinstance(head, nn.Linear) and [*self._config.id2label.values()] != self._outputs:
+        if isinstance(head, nn.Linear) and self._config.id2label != dict(enumerate(self._outputs)):
             # A head that was trained for as many other tags fits, and would be loaded.
             fill(head)
             nn.init.normal_(head.weight, std=0.02)
