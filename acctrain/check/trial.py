@@ -113,7 +113,7 @@ def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, 
     for update, took in first_updates(state, loader, plan, _TRIAL_STEPS, chosen):
         updates.append(update)
         seconds.append(took)
-        if len(updates) > 1 and sum(seconds) >= _TRIAL_SECONDS:
+        if state.group.broadcast(len(updates) > 1 and sum(seconds) >= _TRIAL_SECONDS):
             break
     if any(math.isnan(update.grad_norm) for update in updates):
         logger.warning("A trial step had a non-finite loss or gradient. Check the data and the loss, or lower lr.")
