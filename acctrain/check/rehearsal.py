@@ -133,7 +133,7 @@ def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
         built_whole=_bytes(parameters) - strategy.taken,
         gradients=_bytes(parameter for parameter in parameters if parameter.requires_grad),
         optimizer=_bytes_in(collect([state.optimizers, state.ema])),
-        best=_bytes(state.weights.saved().values()) if state.config.best_metric else 0,
+        best=_bytes(state.weights.saved().values()) if state.best.metric else 0,
         activations=strategy.activations,
         peak=hollow.peak,
         block=max(layers, default=0),

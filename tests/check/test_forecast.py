@@ -16,9 +16,14 @@ from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
 
-from acctrain import Data, Recipe
+from acctrain import Data, Recipe, TrainConfig
 from acctrain.check.hollow import Hollow
+from acctrain.check.rehearsal import rehearse
 from acctrain.cli import main
+from acctrain.config.settings import resolve
+from acctrain.parallel.connect import connect
+from acctrain.parallel.group import ProcessGroup
+from acctrain.recipes.digits import Digits
 
 WIDE = f"{__file__}:Wide"
 
@@ -155,3 +160,9 @@ class SlowStream(Recipe):
 def test_the_time_of_a_step_includes_reading_a_stream(capsys):
     assert main(["check", "test_forecast:SlowStream", "--json", "--steps", "3", "--batch-size", "2"]) == 0
     assert json.loads(capsys.readouterr().out)["seconds_per_step"] >= 0.1
+
+
+def test_the_forecast_counts_no_best_weights_where_they_are_turned_off():
+    group, recipe = ProcessGroup(connect(None)), Digits()
+    config = resolve(TrainConfig(best_metric="none", precision="fp32"), {})
+    assert rehearse(recipe, config, recipe.build_data(), group, {}).best == 0
