@@ -110,11 +110,8 @@ def find_columns(table: Table, given: Given) -> Columns:
 def _of_pairs(table: Table, given: Given) -> Columns:
     found: Columns = {}
     for role in ("anchor", "positive", "negative", "label"):
-        name, flag, used = (
-            None if given[role] is None else str(given[role]),
-            COLUMN_FLAG.format(role),
-            used_columns(found),
-        )
+        name = None if given[role] is None else str(given[role])
+        flag, used = COLUMN_FLAG.format(role), used_columns(found)
         if role in ("negative", "label") and name is not None and name.lower() == "none" and not table.has(name):
             continue
         if role == "negative":
@@ -137,9 +134,8 @@ def _negatives(table: Table, given: str | None, used: set[int]) -> Field | None:
         fields = [Field.of(table, column) for column in columns if column not in used]
     else:
         names = [given] if table.has(given) or "{" in given else given.split(",")
-        fields = [
-            *filter(None, (find_field(table, "negative", (), name, COLUMN_FLAG.format("negative")) for name in names))
-        ]
+        flag = COLUMN_FLAG.format("negative")
+        fields = [*filter(None, (find_field(table, "negative", (), name, flag) for name in names))]
     parts = tuple(part for field in fields for part in field.parts)
     return Several(",".join(field.name for field in fields), parts, tuple(fields)) if fields else None
 
