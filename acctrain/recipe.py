@@ -138,6 +138,10 @@ class Recipe:
         """For the built-in recipes: the parameters that are held in fewer bits only because they are frozen."""
         return set()
 
+    def _word_table(self, model: nn.Module) -> nn.Embedding | None:
+        """For the built-in recipes: an embedding that the loss only looks rows up in."""
+        return None
+
     def _leaner_settings(self) -> list[dict[str, Any]]:
         """For the built-in recipes: values of fields that would save memory, the mildest first."""
         return []

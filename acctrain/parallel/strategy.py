@@ -112,6 +112,13 @@ class Strategy(ABC):
     def _move(self, model: nn.Module, precision: str) -> None:
         model.to(self.group.device)
 
+    @property
+    def takes_sparse_gradients(self) -> bool:
+        """Whether an embedding's may be made sparse at no cost, and stay so until the optimizer's step."""
+        modules = self._called.modules()
+        is_compiled = any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in modules)
+        return self.steps_here and not (self.holds_slices or is_compiled)
+
     def forward(self, loss: Callable[[nn.Module], Scores]) -> Scores:
         return loss(self._called)
 

@@ -4,6 +4,7 @@ The host waits for a GPU once, for the gradient's norm. Until then it only queue
 """
 
 import math
+from contextlib import nullcontext
 
 from acctrain.data.batches import Batch
 from acctrain.data.loaders import Loader
@@ -20,6 +21,7 @@ from acctrain.update.optimizers import Objective
 from acctrain.update.passes import Passes
 from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
+from acctrain.update.word_table import word_table
 
 
 class TrainStep:
@@ -37,6 +39,7 @@ class TrainStep:
         self._interruptible = not (state.strategy.lockstep or has_state)
         self._interruptible &= not state.config.max_skipped_examples  # the ranks agree on what they cannot read
         self._reading, self._passing, self._prefetching = Stopwatch(), Stopwatch(), Stopwatch()
+        self._table = None if has_callbacks else word_table(state)  # a callback may expect dense gradients
         self._held: Batch | None = None  # for the later turns of a step
 
     def __call__(self, step: int, decision: Decision) -> Update | None:
@@ -46,7 +49,8 @@ class TrainStep:
         move_to(Position(step, min(self._plan.fraction_done(step, decision.budget_used), 1.0)))
         updates, due = [], optimizers.due(step)
         for objective in due:
-            update = self._update(objective, step, decision, first=objective is due[0], last=objective is due[-1])
+            with self._table.sparse() if self._table else nullcontext():
+                update = self._update(objective, step, decision, first=objective is due[0], last=objective is due[-1])
             if update is None:
                 return None
             updates.append(update)
@@ -107,8 +111,9 @@ class TrainStep:
                 clipping = max((norm + 1e-6) / config.max_grad_norm, 1.0) if config.max_grad_norm else 1.0
                 if state.weights.left_out:
                     state.notice_thawing()
-                for optimizer in objective.optimizers:
-                    optimizer.step(divisor * clipping)
+                with self._table.stepping() if self._table else nullcontext():
+                    for optimizer in objective.optimizers:
+                        optimizer.step(divisor * clipping)
                 if last:
                     state.ema.update(step)
         return Update(summed.totals, self._loader.batch(step).examples, lr, norm, self._stoppable())

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from acctrain import UsageError
 from acctrain.errors import silenced
@@ -94,6 +95,12 @@ class TextRecipe(FileRecipe):
     def _batching(self) -> dict[str, Any]:
         collator = self._collator()
         return {"collate": collator, "length": token_count, "packed": collator.packed, "max_tokens": self._max_tokens()}
+
+    def _word_table(self, model: nn.Module) -> nn.Embedding | None:
+        """Of a model that is packed, since what the others do with theirs is not known."""
+        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        table = inner.get_input_embeddings() if inner and self._collator().packed else None
+        return table if type(table) is nn.Embedding else None
 
     def _sizes(self) -> dict[str, Any]:
         lengths = self._lengths()

@@ -17,8 +17,6 @@ def fit_out(model: Any, *, packed: bool) -> Any:
     """Add the fast paths. The model's state dict and the result of its ordinary forward pass stay as they are."""
     if packed:
         model.set_attn_implementation(IMPLEMENTATION)
-        model.get_input_embeddings().register_forward_pre_hook(_add_only_used_rows)
-        model.get_input_embeddings().register_forward_hook(_look_dense_again)
         for name, module in model.named_modules():
             if model.config.model_type in _LIKE_LLAMA and name.endswith(_NORMS):
                 module.register_forward_hook(_cast_once)
@@ -30,13 +28,3 @@ def _cast_once(norm: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor
     """Only linear layers read this output, and under autocast each would make and keep its own cast of it."""
     device = output.device.type
     return output.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else output
-
-
-def _add_only_used_rows(table: nn.Embedding, args: Any) -> None:
-    """A sparse gradient adds into an existing dense one in place, which spares filling and adding a whole table."""
-    table.sparse = table.weight.is_cpu and table.weight.grad is not None
-
-
-def _look_dense_again(table: nn.Embedding, args: Any, output: Any) -> None:
-    """The trainer would give a table that is marked sparse a different optimizer step."""
-    table.sparse = False

@@ -1,0 +1,86 @@
+"""AdamW on a word table, of whose rows a dataset uses few.
+
+A row that has never had a gradient has no moments either, so all that AdamW does to it is to decay it. The table's
+gradient is therefore made sparse, and the optimizer is given only the rows that have ever had one. Unlike with
+`sparse.py`, the weights and the state are those of an ordinary step.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acctrain.update.state import TrainState
+
+_FEWEST_WEIGHTS = 1 << 22
+_MOST_USED = 0.3  # of the rows; copying more of them out and back takes longer than stepping them all
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def word_table(state: TrainState) -> "WordTable | None":
+    """The recipe's, if it gains by this. A GPU steps a whole table at once, and would have to be waited for."""
+    if state.group.device.type != "cpu" or state.optimizers.takes_turns or not state.strategy.takes_sparse_gradients:
+        return None
+    if (module := state.recipe._word_table(state.model)) is None or module.sparse or not module.weight.requires_grad:
+        return None
+    uses = sum(parameter is module.weight for _, parameter in state.model.named_parameters(remove_duplicate=False))
+    if uses > 1 or module.weight.numel() < _FEWEST_WEIGHTS:
+        return None
+    for optimizer in (one.inner for one in state.optimizers.all if type(one.inner) is torch.optim.AdamW):
+        for group in optimizer.param_groups:
+            if module.weight in set(group["params"]) and not group["amsgrad"]:
+                return WordTable(module, optimizer, group)
+    return None
+
+
+class WordTable:
+    def __init__(self, module: nn.Embedding, optimizer: torch.optim.AdamW, group: dict[str, Any]) -> None:
+        """Once the optimizer has its state back."""
+        self._module, self._states, self._group = module, optimizer.state, group
+        self._used = torch.zeros(len(module.weight), dtype=torch.bool)
+        for name in _MOMENTS if self._states.get(module.weight) else ():
+            self._used |= self._states[module.weight][name].any(1)
+
+    @contextmanager
+    def sparse(self) -> Iterator[None]:
+        """Around an update. Outside it, the model is as it was built."""
+        self._module.sparse = True
+        try:
+            yield
+        finally:
+            self._module.sparse = False
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around the optimizer's step, with the gradient coalesced."""
+        weight = self._module.weight
+        if (gradient := weight.grad) is None:
+            return nullcontext()
+        self._used[gradient.indices()[0] if gradient.is_sparse else slice(None)] = True
+        if len(rows := self._used.nonzero()[:, 0]) <= _MOST_USED * len(weight):
+            return self._in_its_place(rows, gradient)
+        weight.grad = gradient.to_dense()
+        return nullcontext()
+
+    @contextmanager
+    def _in_its_place(self, rows: Tensor, gradient: Tensor) -> Iterator[None]:
+        weight, group, states = self._module.weight, self._group, self._states
+        part, state = weight.detach().index_select(0, rows), states[weight]
+        places = torch.searchsorted(rows, gradient.indices()[0])
+        part.grad = torch.zeros_like(part).index_copy_(0, places, gradient.values())
+        states[part] = {name: one.index_select(0, rows) if name in _MOMENTS else one for name, one in state.items()}
+        place = next(place for place, parameter in enumerate(group["params"]) if parameter is weight)
+        group["params"][place] = part
+        try:
+            yield
+        finally:
+            group["params"][place], stepped = weight, states.pop(part)
+        if group["weight_decay"]:
+            weight.detach().mul_(1 - group["lr"] * group["weight_decay"])
+        weight.detach().index_copy_(0, rows, part)
+        state["step"] = stepped["step"]
+        for name in _MOMENTS:
+            if name not in state:
+                state[name] = torch.zeros_like(weight)
+            state[name].index_copy_(0, rows, stepped[name])
