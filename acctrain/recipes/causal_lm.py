@@ -94,4 +94,4 @@ class CausalLM(LanguageModelRecipe):
         return encode_chats(table, columns, notes, Chat(tokenizer), length, control_tokens=bool(control))
 
     def _collator(self) -> Collator:
-        return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id)
+        return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id, causal=True)

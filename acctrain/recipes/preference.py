@@ -25,7 +25,6 @@ from acctrain.recipes.text.families import packs_for_generating
 from acctrain.recipes.text.language_model import LanguageModelRecipe
 from acctrain.recipes.text.predict import predict_responses
 from acctrain.recipes.text.sequences import show_scored
-from acctrain.recipes.text.token_cap import token_cap
 
 
 @dataclass(kw_only=True)
@@ -43,6 +42,7 @@ class Preference(LanguageModelRecipe):
     beta: float = 0.1
     """How strongly the model is held to the one that it started from."""
 
+    _USUAL_CAP = 1024
     _TASK = "preference"
     _KNOWN_COLUMNS = (*known_names(ANSWERS), *GENERATING["prompt"], *GENERATING["messages"])
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.0, "batch_size": 8}
@@ -164,6 +164,3 @@ class Preference(LanguageModelRecipe):
 
     def _collator(self) -> PairCollator:
         return PairCollator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id)
-
-    def _max_tokens(self) -> int:
-        return token_cap(self._config, usual=1024, checkpointed=self.activation_checkpointing)

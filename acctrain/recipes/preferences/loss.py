@@ -40,8 +40,6 @@ def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str,
         return scores | {"margins": Gather(margins)}
     if not (balances and (routed := output.router_logits)):
         return scores
-    if copies := getattr(batch["inputs"]["attention_mask"], "copies", None):
-        routed = [logits.flatten(0, -2).index_select(0, copies.spread) for logits in routed]
     return scores | with_balancing(model, total, routed, batch, pairs)
 
 

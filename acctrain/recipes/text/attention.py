@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from acctrain import UsageError
 from acctrain.recipes.text.plain_attention import Weighting, attend, plain_attention
-from acctrain.recipes.text.stream import Stream
+from acctrain.recipes.text.stream import Stream, take_rows
 from acctrain.recipes.text.varlen import can_use_varlen, varlen_attention
 
 IMPLEMENTATION = "acctrain_stream"
@@ -71,7 +71,7 @@ def _attention(
 @torch.compiler.disable  # Each stream has other lengths, and would be compiled anew.
 def _within_examples(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
     if (copies := stream.copies) is not None:
-        query, key, value = (tensor.index_select(0, copies.spread) for tensor in (query, key, value))
+        query, key, value = (take_rows(tensor, copies.spread) for tensor in (query, key, value))
         return _within_examples(query, key, value, stream._replace(copies=None), weighting).index_select(0, copies.kept)
     if can_use_varlen(query, key, value, stream, weighting):
         return varlen_attention(query, key, value, stream, weighting.scale)

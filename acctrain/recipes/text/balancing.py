@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acctrain import Mean, WholeBatch
+from acctrain.recipes.text.stream import take_rows
 
 
 def balancing_coefficient(model: Any) -> float:
@@ -31,7 +32,10 @@ def with_balancing(
     `count` is what the loss is a mean over, if not the marked tokens.
     """
     examples, top_k = len(batch["starts"]), model.num_experts_per_tok
-    probabilities = torch.stack([logits.flatten(0, -2) for logits in router_logits]).float().softmax(-1)
+    routed = [logits.flatten(0, -2) for logits in router_logits]
+    if copies := getattr(batch["inputs"]["attention_mask"], "copies", None):  # they count for each of their examples
+        routed = [take_rows(logits, copies.spread) for logits in routed]
+    probabilities = torch.stack(routed).float().softmax(-1)
     chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(top_k).indices, 1.0)
     is_real = (batch["owners"] < examples)[:, None]
 

@@ -1,16 +1,18 @@
 """Examples become a model's inputs: one stream without padding where that is proven exact, padded rows elsewhere."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from acctrain.recipes.common.splits import Example
-from acctrain.recipes.text.stream import stream_of
+from acctrain.recipes.text.stream import Copies, stream_of
 
 # A CPU compiles a kernel for each new shape of matrix product, so streams are filled up to a few recurring lengths.
 STREAM_STEP = 16
+_WORTH_SHARING = 0.03  # of a stream's tokens; attention has to copy each example together again
 
 
 def token_count(example: Example) -> int:
@@ -28,14 +30,19 @@ class Collator:
     positions_follow_padding: bool = False
     """RoBERTa numbers positions from the padding id upwards, and skips padding."""
     pad_left: bool = False
+    causal: bool = False
+    """Whether a token sees only those before it, so that what several examples begin with is needed only once."""
 
     _only_lays_out = True  # so a release that lays batches out otherwise has not changed a run's data
 
     def __call__(self, examples: list[Example]) -> dict[str, Any]:
         lengths = np.array([len(example.ids) for example in examples])
+        originals, spared = None, 0
         if self.packed:
-            shape = (1, -(-lengths.sum() // STREAM_STEP) * STREAM_STEP)
             starts = lengths.cumsum() - lengths
+            if self.causal and (originals := _originals(examples, starts)) is not None:
+                spared = len(originals) - len(np.unique(originals))
+            shape = (1, lengths.sum() + (spared - lengths.sum()) % STREAM_STEP)
         else:
             shape = (len(examples), lengths.max())
             starts = np.arange(len(examples)) * shape[1] + (shape[1] - lengths) * self.pad_left
@@ -57,15 +64,36 @@ class Collator:
             inputs["attention_mask"] = stream_of(lengths.tolist() + [filler] * (filler > 0))
         else:
             inputs["attention_mask"] = (owners < len(examples)).long()
-        return {
+        batch = {
             "inputs": inputs,
             "starts": torch.from_numpy(starts),
             "owners": owners.flatten(),  # each token's example; padding has the number after the last
             "marked": marks.flatten().nonzero()[:, 0],
             "labels": torch.tensor([example.label for example in examples]),
         }
+        return batch if originals is None else _without_copies(batch, originals)
 
     def _positions(self, ids: np.ndarray) -> np.ndarray:
         if self.positions_follow_padding:
             return (ids != self.pad_id).cumsum() * (ids != self.pad_id) + self.pad_id
         return np.arange(len(ids))
+
+
+def _originals(examples: list[Example], starts: np.ndarray) -> np.ndarray | None:
+    """For each token of the stream, the one that stands for all with the same text up to there. None if few share."""
+    originals, shared = np.arange(starts[-1] + len(examples[-1].ids)), 0
+    for one, other in pairwise(sorted(range(len(examples)), key=lambda number: examples[number].ids.tolist())):
+        size = min(len(examples[one].ids), len(examples[other].ids))
+        count = np.append(examples[one].ids[:size] != examples[other].ids[:size], True).argmax()
+        originals[starts[other] : starts[other] + count] = originals[starts[one] : starts[one] + count]
+        shared += count
+    return originals if shared >= _WORTH_SHARING * len(originals) else None
+
+
+def _without_copies(batch: dict[str, Any], originals: np.ndarray) -> dict[str, Any]:
+    """`starts` and `owners` go on counting every token. `before` has the token that predicts each marked one."""
+    inputs, filler = batch["inputs"], np.arange(len(originals), len(batch["owners"]))
+    kept, spread = map(torch.from_numpy, np.unique(np.append(originals, filler), return_inverse=True))
+    stream = inputs.pop("attention_mask")._replace(copies=Copies(kept, spread))
+    inputs = {name: tensor[:, kept] for name, tensor in inputs.items()} | {"attention_mask": stream}
+    return batch | {"inputs": inputs, "marked": spread[batch["marked"]], "before": spread[batch["marked"] - 1]}

@@ -124,8 +124,12 @@ def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _add_weight_gradient(total: Tensor | None, weight: Tensor, gradient: Tensor, chunk: Tensor) -> Tensor:
+    if total is not None and total.dtype == chunk.dtype:
+        return total.addmm_(gradient.T, chunk)
     part = torch.mm(gradient.T, chunk, out=_large(weight.shape, chunk.dtype, weight.device))
-    return _large(weight.shape, weight.dtype, weight.device).copy_(part) if total is None else total.add_(part)
+    if total is not None:
+        return total.add_(part)
+    return part if part.dtype == weight.dtype else _large(weight.shape, weight.dtype, weight.device).copy_(part)
 
 
 class _Head:

@@ -59,6 +59,7 @@ class LanguageModelRecipe(TextRecipe):
 
     _USUAL_LENGTH = 1024
     _USUAL_HELD_OUT = 100
+    _USUAL_CAP = 512  # tokens in a pass
     _keeps_fp32 = False  # a run keeps the type that it began with
 
     def __post_init__(self) -> None:
@@ -177,4 +178,5 @@ class LanguageModelRecipe(TextRecipe):
             self._tokenizer.chat_template = PLAIN_TEMPLATE
 
     def _max_tokens(self) -> int:
-        return token_cap(self._config, usual=512, checkpointed=self.activation_checkpointing)
+        checkpointed, trains_all = self.activation_checkpointing, not self.lora_rank
+        return token_cap(self._config, usual=self._USUAL_CAP, checkpointed=checkpointed, trains_all=trains_all)

@@ -12,7 +12,7 @@ from acctrain import Mean
 from acctrain.recipes.text.balancing import balancing_coefficient, with_balancing
 from acctrain.recipes.text.chunked_loss import TiedTable, chunked_cross_entropy, chunked_token_losses
 from acctrain.recipes.text.families import ENCODER_TAILS, logit_cap, logit_scale
-from acctrain.recipes.text.stream import Stream
+from acctrain.recipes.text.stream import Stream, take_rows
 
 log = logging.getLogger(__name__)
 _warn_once = cache(log.warning)
@@ -71,7 +71,7 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
     before = batch["before"] if "before" in batch else batch["marked"] - 1
 
     def scored(states: Tensor) -> Tensor:
-        return states.flatten(0, 1).index_select(0, before)
+        return take_rows(states.flatten(0, 1), before)
 
     if _is_packed(batch):
         weight, table = head.weight, model.get_input_embeddings()

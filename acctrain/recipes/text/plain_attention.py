@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from acctrain.recipes.text.dropout import dropout as cheap_dropout
+from acctrain.recipes.text.short_attention import short_attention
 from acctrain.recipes.text.stream import Stream
 
 # From this mean length on, a CPU is faster with one call an example than with masked rows.
@@ -37,6 +38,8 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, w
     if query.is_cpu and len(query) >= _LONG * len(stream.lengths):
         examples = zip(*(tensor[None].split(stream.lengths, dim=1) for tensor in inputs), strict=True)
         return torch.cat([attend(q, k, v, None, causal, reach, weighting) for q, k, v in examples], dim=1).squeeze(0)
+    if query.is_cpu and weighting.is_plain_softmax and max(stream.lengths) <= _WIDEST_BY_HAND:
+        return short_attention(query, key, value, stream, weighting.scale, weighting.dropout)
     query, key, value = (tensor.index_select(0, stream.tokens).unflatten(0, stream.owners.shape) for tensor in inputs)
     same_example = stream.owners[:, None, :, None] == stream.owners[:, None, None, :]
     return attend(query, key, value, same_example, causal, reach, weighting).flatten(0, 1).index_select(0, stream.slots)

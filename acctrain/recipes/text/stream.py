@@ -1,5 +1,7 @@
 """Examples laid end to end, and what attention must know to keep them apart."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,13 @@ class Copies(NamedTuple):
     """The positions in the stream that the model gets."""
     spread: Tensor
     """For each position in the stream, the place among those of its token."""
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """`tensor[rows]`. The gradients of a row that is taken several times add up in the same order in every run."""
+    if tensor.is_cpu:
+        return tensor.index_select(0, rows)
+    return torch.nn.functional.embedding(rows, tensor.flatten(1)).unflatten(1, tensor.shape[1:])
 
 
 class Stream(NamedTuple):
@@ -51,19 +60,37 @@ class Stream(NamedTuple):
 
 
 def stream_of(lengths: list[int]) -> Stream:
-    width = -(-max(lengths) // _WIDTH_STEP) * _WIDTH_STEP
-    used: list[int] = []
-    firsts = [0] * len(lengths)
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        row = next((row for row, taken in enumerate(used) if taken + lengths[index] <= width), len(used))
-        if row == len(used):
-            used.append(0)
-        firsts[index] = row * width + used[row]
-        used[row] += lengths[index]
-    slots = np.concatenate([np.arange(first, first + length) for first, length in zip(firsts, lengths, strict=True)])
-    tokens, owners = np.zeros(len(used) * width, np.int64), np.full(len(used) * width, -1)
-    tokens[slots], owners[slots] = np.arange(len(slots)), np.repeat(np.arange(len(lengths)), lengths)
+    [(tokens, owners)] = fill_rows(lengths, narrow=False)
+    slots = np.empty(sum(lengths), np.int64)
+    slots[tokens[owners >= 0]] = np.flatnonzero(owners >= 0)
     bounds = np.cumsum([0, *lengths], dtype=np.int32)
-    arrays = {"bounds": bounds, "owners": owners.reshape(-1, width), "tokens": tokens, "slots": slots}
+    arrays = {"bounds": bounds, "owners": owners, "tokens": tokens.ravel(), "slots": slots}
     tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
     return Stream(lengths, **tensors)
+
+
+def fill_rows(lengths: Sequence[int], *, narrow: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Put the examples, longest first, into rows. A `narrow` row just fits its first, and any other fits the longest.
+
+    For each width, two arrays of (rows, width): each slot's position in the stream, and its example or -1.
+    """
+    widths: list[int] = []
+    rooms: list[int] = []
+    ends = np.zeros(len(lengths), np.int64)  # counted along all rows
+    row_ends = [0]
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        row = next((row for row, room in enumerate(rooms) if room >= lengths[index]), len(rooms))
+        if row == len(rooms):
+            widths.append(widths[0] if row and not narrow else -(-lengths[index] // _WIDTH_STEP) * _WIDTH_STEP)
+            rooms.append(widths[row])
+            row_ends.append(row_ends[row] + widths[row])
+        rooms[row] -= lengths[index]
+        ends[index] = row_ends[row + 1] - rooms[row]
+    positions, examples = np.arange(sum(lengths)), np.repeat(np.arange(len(lengths)), lengths)
+    slots = positions + (ends - np.cumsum(lengths))[examples]
+    tokens, owners = np.zeros(sum(widths), np.int64), np.full(sum(widths), -1)
+    tokens[slots], owners[slots] = positions, examples
+    counts = Counter(widths)
+    cuts = np.cumsum([width * count for width, count in counts.items()])[:-1]
+    parts = zip(counts, np.split(tokens, cuts), np.split(owners, cuts), strict=True)
+    return [(own_tokens.reshape(-1, width), own_owners.reshape(-1, width)) for width, own_tokens, own_owners in parts]
