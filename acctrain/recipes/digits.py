@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -24,10 +26,10 @@ class Digits(Recipe):
     defaults: ClassVar[Mapping[str, Any]] = {"epochs": 40, "batch_size": 64, "lr": 3e-3, "warmup": 0.05}
 
     def build_data(self) -> Data:
-        from sklearn.datasets import load_digits
-
-        pixels, digits = load_digits(return_X_y=True)
-        images, labels = torch.tensor(pixels, dtype=torch.float32) / 8 - 1, torch.tensor(digits)
+        # Importing scikit-learn, to call `load_digits`, would take longer than the training.
+        file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+        rows = torch.from_numpy(np.loadtxt(str(file), delimiter=",", dtype=np.int64))
+        images, labels = rows[:, :-1] / 8 - 1, rows[:, -1]
         held_out = torch.arange(len(labels)) % 5 == 0
         return Data(
             TensorDataset(images[~held_out], labels[~held_out]), eval=TensorDataset(images[held_out], labels[held_out])
