@@ -45,6 +45,10 @@ class Weights:
         self._built = _layout(self.buffers())
         self._built_trainable = {plain_name(name): parameter.requires_grad for name, parameter in parameters.items()}
 
+    def note_trainable(self) -> None:
+        """After `build_optimizer`, which may freeze or thaw, and will again before a checkpoint is loaded."""
+        self._built_trainable = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
+
     def checksum(self, parameter: Tensor) -> int:
         """Before the model is placed."""
         return self._known[parameter] if parameter.is_meta else checksum(parameter)

@@ -82,6 +82,7 @@ class TrainState:
         if not any(parameter.requires_grad for parameter in self.weights.parameters.values()):
             raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
         built = recipe.build_optimizer(self.model, config)
+        self.weights.note_trainable()
         self.widen(name for name, parameter in self.weights.parameters.items() if parameter.requires_grad)
         self.optimizers = Optimizers(built, recipe.loss, self.weights, group.device)
         if self.optimizers.takes_turns and self.eval_sets and type(recipe).loss is Recipe.loss:
