@@ -12,6 +12,7 @@ from torch import Tensor
 
 from acctrain.errors import UsageError
 from acctrain.shards import Blocks, fill, is_distributed, local
+from acctrain.update.fused_adamw import step_directly, suits_the_kernel
 from acctrain.update.sparse import step_with_sparse
 from acctrain.update.whole_tensors import needs_whole_tensors, step_on_whole_tensors
 from acctrain.weights import Weights, optimized
@@ -36,6 +37,7 @@ class Optimizer:
         fused = all(group.get("fused") for group in groups) and not self._is_sharded
         divides = fused and getattr(self.inner, "_step_supports_amp_scaling", False)
         self._divisor = torch.ones((), dtype=torch.float32, device=device) if divides else None
+        self._suits_the_kernel = suits_the_kernel(self.inner, self._names)
 
     @property
     def names(self) -> list[str]:
@@ -57,7 +59,10 @@ class Optimizer:
                 (gradient.values() if gradient.is_sparse else gradient).div_(divisor)
             step_with_sparse(optimizer)
         elif self._divisor is not None:
-            optimizer.grad_scale = self._divisor.fill_(divisor)
+            self._divisor.fill_(divisor)
+            if self._suits_the_kernel and step_directly(optimizer, self._divisor):
+                return
+            optimizer.grad_scale = self._divisor
             try:
                 optimizer.step()
             finally:

@@ -1,6 +1,7 @@
 """The forward and backward passes that leave one loss's gradient, over this rank's examples, in the parameters."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -40,7 +41,7 @@ class Passes:
     def run(self, batch: Batch) -> Totals:
         """The gradient is that of the summed loss, times the scale."""
         try:
-            with trimming(self._trimmed):
+            with trimming(self._trimmed) if self._trimmed else nullcontext():
                 means = self._memory.run(partial(self._passes, batch), batch.micro_batches, self._start_over)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):

@@ -199,6 +199,35 @@ def test_the_best_weights_from_before_a_thaw_keep_the_layer_as_it_was(tmp_path):
     assert_identical(exported(tmp_path), recorder.weights[1])
 
 
+def test_a_layer_that_build_optimizer_froze_stays_thawed_after_a_resume(tmp_path):
+    class FrozenLater(Thawed):
+        build_model = Method.build_model
+
+        def build_optimizer(self, model, config):
+            model[0].requires_grad_(False)
+            return super().build_optimizer(model, config)
+
+    fit(recipe := FrozenLater(), tmp_path / "whole", recipe.callback(), **SETTINGS)
+    for stop in ([StopAt(4)], []):
+        fit(recipe := FrozenLater(), tmp_path / "parts", recipe.callback(), *stop, **SETTINGS)
+    assert_identical(exported(tmp_path / "parts"), exported(tmp_path / "whole"))
+
+
+def test_adamw_steps_alike_with_a_hook_and_without_and_the_hook_is_called(tmp_path):
+    calls = []
+
+    class Hooked(Toy):
+        def build_optimizer(self, model, config):
+            optimizer = super().build_optimizer(model, config)
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+            return optimizer
+
+    for name, recipe in {"plain": Toy(), "hooked": Hooked()}.items():
+        fit(recipe, tmp_path / name, steps=6, lr=0.1, weight_decay=0.1, max_grad_norm=0.1)
+    assert len(calls) == 6
+    assert_identical(exported(tmp_path / "plain"), exported(tmp_path / "hooked"))
+
+
 def test_a_thawed_layer_that_no_optimizer_holds_is_named(tmp_path):
     recipe = with_methods(Thawed, after_step=lambda model, *_: model.requires_grad_())
     assert "0.bias has been thawed, but no optimizer" in told(recipe, tmp_path, recipe.callback())
