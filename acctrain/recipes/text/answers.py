@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from acctrain import UsageError
 from acctrain.files import Row
 from acctrain.recipes.common.models import load, quietly
-from acctrain.recipes.common.predict import Answerer, load_exported, warn_of_rows
+from acctrain.recipes.common.predict import Answerer, by_length, load_exported, warn_of_rows
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.chat import Chat, TemplateRefuses, stop_ids
 from acctrain.recipes.text.columns import Columns
@@ -31,7 +31,7 @@ ADDED = {
     "multi_label_classification": ("predicted_labels", "confidence"),
     "regression": ("predicted_score",),
 }
-_CLASSIFIED_AT_ONCE, _GENERATED_AT_ONCE = 32, 8
+_GENERATED_AT_ONCE = 8
 
 
 def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answerer:
@@ -63,7 +63,7 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
         warn_of_rows([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a label")
         cut = [rows[index] for index in encoded if encoded[index][2]]
         warn_of_rows(cut, f"judged on the first {max_length} tokens")
-        for batch in similar_lengths({index: ids for index, (ids, _, _) in encoded.items()}, _CLASSIFIED_AT_ONCE):
+        for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
             examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
             logits = class_logits(model, send_to_device(collate(examples), model.device)).cpu()
             for index, own in zip(batch, logits, strict=True):
@@ -116,7 +116,7 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
         unanswered = [row for index, row in enumerate(rows) if index not in prompts]
         warn_of_rows(unanswered, f"blank or beyond the model's {limit} tokens, so left without a response")
         cut_off: list[Row] = []
-        for batch in similar_lengths(prompts, _GENERATED_AT_ONCE):
+        for batch in _similar_lengths(prompts):
             # A prompt near the model's limit has less room to answer in, and must not shorten its neighbours.
             for room, group in groupby(batch, lambda index: min(max_new_tokens, limit - len(prompts[index]))):
                 indices = list(group)
@@ -131,6 +131,6 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
     return answer
 
 
-def similar_lengths(sequences: dict[int, list[int]], size: int) -> list[list[int]]:
-    order = sorted(sequences, key=lambda index: len(sequences[index]))
-    return [order[start : start + size] for start in range(0, len(order), size)]
+def _similar_lengths(prompts: dict[int, list[int]]) -> list[list[int]]:
+    order = sorted(prompts, key=lambda index: len(prompts[index]))
+    return [order[start : start + _GENERATED_AT_ONCE] for start in range(0, len(order), _GENERATED_AT_ONCE)]
