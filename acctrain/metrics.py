@@ -83,7 +83,7 @@ def _scalar(name: str, value: Any) -> Any:
     found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
     raise UsageError(
         f"loss() returned {found} for {name!r}, where a scalar is needed. Return a mean over the examples, "
-        "Mean(values.sum(), count), or, for per-example values beside the loss, Gather(values)."
+        "Mean(values.sum(), count), or, for per-example values beside the loss, Gather(tensor)."
     )
 
 

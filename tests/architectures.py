@@ -107,6 +107,15 @@ def make_examples(lengths):
     ]
 
 
+def beginning_alike(examples):
+    """All share two tokens. The two longest share so many that some scored ones are among them."""
+    longest, *others = sorted(examples, key=lambda example: -len(example.ids))
+    for number, example in enumerate(others):
+        count = 2 if number else 2 * len(example.ids) // 3
+        example.ids[:count] = longest.ids[:count]
+    return examples
+
+
 def padded(examples, types=False):
     def pad(arrays, value):
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(a).long() for a in arrays], True, value)
@@ -157,9 +166,9 @@ class Comparison(NamedTuple):
 
 
 def compare(model, lengths):
-    examples, packed = make_examples(lengths), packs_for_generating(model.config)
+    examples, packed = beginning_alike(make_examples(lengths)), packs_for_generating(model.config)
     stock, ours = copy.deepcopy(model), fit_out(copy.deepcopy(model), packed=packed)
-    batch = Collator(packed, pad_id=1)(examples)
+    batch = Collator(packed, pad_id=1, causal=True)(examples)
     balanced = not isinstance(language_model_loss(ours, batch), Mean)
     from_padded = distance(ours, our_loss(ours, batch), stock, stock_loss(stock, examples, balanced=balanced))
     alone = sum(stock_loss(stock, [example], balanced=False) * int(example.marks.sum()) for example in examples)

@@ -11,6 +11,7 @@ from tiny_models import tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from acctrain.recipes.common.splits import Example
 from acctrain.recipes.text import chunked_loss
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.dropout import dropout
@@ -18,6 +19,8 @@ from acctrain.recipes.text.families import packs_for_classifying, packs_for_gene
 from acctrain.recipes.text.fitting import fit_out
 from acctrain.recipes.text.models import POSITIONS_FOLLOW_PADDING
 from acctrain.recipes.text.passes import class_logits, summed_token_loss
+from acctrain.recipes.text.short_attention import short_attention
+from acctrain.recipes.text.stream import stream_of
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "modernbert"]
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "gemma2", "granite"]
@@ -76,6 +79,45 @@ def test_token_loss_and_gradients_equal_the_padded_pass(kind, lengths, monkeypat
     batch = collate(examples)
     loss = summed_token_loss(ours, batch) / len(batch["marked"])
     assert_same_update(stock, stock_token_loss(stock, examples), ours, loss)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_what_examples_begin_with_is_computed_once_and_trains_as_if_it_were_not(seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(2, 12, 9)
+    examples = [
+        Example(random.integers(5, 7, size), (np.arange(size) > seed % 2).astype(np.uint8), 0) for size in sizes
+    ]
+    examples += examples[:1]
+    stock, ours, _ = build("llama", classifying=False, tie_word_embeddings=seed < 4)
+    batch = Collator(True, 1, causal=True)(examples)
+    beginnings = {tuple(example.ids[: end + 1]) for example in examples for end in range(len(example.ids))}
+    assert (batch["inputs"]["input_ids"] != 1).sum() == len(beginnings)
+    loss = summed_token_loss(ours, batch) / len(batch["marked"])
+    assert_same_update(stock, stock_token_loss(stock, examples), ours, loss)
+
+
+@pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 3), (True, 3)])
+@pytest.mark.parametrize("seed", range(3))
+def test_short_attention_is_attention_within_each_example_and_its_gradient_holds_under_dropout(seed, causal, reach):
+    torch.manual_seed(seed)
+    lengths = torch.randint(1, 70, (6,)).tolist()
+    stream = stream_of(lengths)._replace(causal=causal, reach=reach)
+    shapes = (6, 4), (2, 4), (2, 3)
+    inputs = [torch.randn(sum(lengths), *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    owners, places = torch.arange(6).repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
+    behind = places[:, None] - places
+    allowed = (owners[:, None] == owners) & (behind.abs() <= (reach or 99)) & ((behind >= 0) | (not causal))
+    by_head = (tensor.transpose(0, 1) for tensor in inputs)
+    expected = F.scaled_dot_product_attention(*by_head, allowed, scale=0.3, enable_gqa=True).transpose(0, 1)
+    torch.testing.assert_close(short_attention(*inputs, stream, 0.3, 0.0), expected)
+
+    def dropping(*inputs):
+        torch.manual_seed(0)
+        return short_attention(*inputs, stream, 0.3, 0.25)
+
+    assert not torch.allclose(dropping(*inputs), expected)
+    assert torch.autograd.gradcheck(dropping, inputs, fast_mode=True)
 
 
 @pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["short", "long"])

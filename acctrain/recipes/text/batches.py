@@ -84,7 +84,7 @@ def _originals(examples: list[Example], starts: np.ndarray) -> np.ndarray | None
     originals, shared = np.arange(starts[-1] + len(examples[-1].ids)), 0
     for one, other in pairwise(sorted(range(len(examples)), key=lambda number: examples[number].ids.tolist())):
         size = min(len(examples[one].ids), len(examples[other].ids))
-        count = np.append(examples[one].ids[:size] != examples[other].ids[:size], True).argmax()
+        count = int(np.append(examples[one].ids[:size] != examples[other].ids[:size], True).argmax())
         originals[starts[other] : starts[other] + count] = originals[starts[one] : starts[one] + count]
         shared += count
     return originals if shared >= _WORTH_SHARING * len(originals) else None
