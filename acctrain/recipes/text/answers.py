@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from acctrain import UsageError
 from acctrain.files import Row
+from acctrain.launching.cpu import reusing_memory
 from acctrain.recipes.common.models import load, quietly
 from acctrain.recipes.common.predict import Answerer, by_length, load_exported, warn_of_rows
 from acctrain.recipes.text.batches import Example
@@ -40,13 +41,15 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
     fit_out(model, packed=collate.packed)
     max_length, problem, names = task["max_length"], model.config.problem_type, model.config.id2label
 
-    def read_off(logits: torch.Tensor) -> list[Any]:
+    def read_off(logits: torch.Tensor) -> list[list[Any]]:
         if problem == "regression":
-            return [float(f"{logits.item():.6g}")]
+            return [[float(f"{score:.6g}")] for (score,) in logits.tolist()]
         if problem == "single_label_classification":
-            confidence, label = logits.softmax(0).max(0)
-            return [names[label.item()], round(confidence.item(), 4)]
-        scores = logits.sigmoid()
+            confidences, labels = (column.tolist() for column in logits.softmax(1).max(1))
+            return [[names[label], round(confidence, 4)] for label, confidence in zip(labels, confidences, strict=True)]
+        return [labels_of(scores) for scores in logits.sigmoid()]
+
+    def labels_of(scores: torch.Tensor) -> list[Any]:
         chosen = (scores > torch.tensor(task.get("thresholds", 0.5))).nonzero()[:, 0].tolist()
         chosen.sort(key=lambda label: -scores[label])
         labels = [names[label] for label in chosen]
@@ -56,6 +59,7 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
         ]
 
     @torch.inference_mode()
+    @reusing_memory()
     def answer(rows: list[Row]) -> list[list[Any]]:
         answers: list[list[Any]] = [[None] * len(ADDED[problem]) for _ in rows]
         texts = {index: found for index, row in enumerate(rows) if (found := texts_of(row, columns))}
@@ -66,8 +70,8 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
         for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
             examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
             logits = class_logits(model, send_to_device(collate(examples), model.device)).cpu()
-            for index, own in zip(batch, logits, strict=True):
-                answers[index] = read_off(own)
+            for index, own in zip(batch, read_off(logits), strict=True):
+                answers[index] = own
         return answers
 
     return answer
