@@ -44,6 +44,10 @@ class Trial:
         with (self.folder / "steps.jsonl").open("a") as file:
             print(json.dumps([seconds, peak]), file=file)
 
+    def record_batch_size(self, examples: float) -> None:
+        """For a peer whose steps hold another number of examples than the contest's."""
+        (self.folder / "batch_size").write_text(str(examples))
+
     def peer_arguments(self) -> dict[str, Any]:
         import torch
 
@@ -108,9 +112,9 @@ def main(contenders: Mapping[str, Contender], batch_size: int, flops_per_example
     trials: dict[str, list[tuple[float, float]]] = {name: [] for name in args.only}
     for seed in args.seeds:
         for name in args.only:
-            step_seconds, peak = _measure(name, contenders[name], args.data, seed)
-            trials[name].append((batch_size / step_seconds, peak / 1e9))
-            print(f"{name}, seed {seed}: {batch_size / step_seconds:.2f}/s, {peak / 1e9:.2f} GB", file=sys.stderr)
+            speed, peak = _measure(name, contenders[name], args.data, seed, batch_size)
+            trials[name].append((speed, peak / 1e9))
+            print(f"{name}, seed {seed}: {speed:.2f}/s, {peak / 1e9:.2f} GB", file=sys.stderr)
 
     flops, rate = flops_per_example(args.data), _matrix_product_rate()
     print(f"Precision: {'bf16' if _has_bf16() else 'fp32'}")
@@ -125,8 +129,8 @@ def main(contenders: Mapping[str, Contender], batch_size: int, flops_per_example
         )
 
 
-def _measure(name: str, contender: Contender, data: Path, seed: int) -> tuple[float, float]:
-    """The mean seconds a step, and the largest process's peak bytes."""
+def _measure(name: str, contender: Contender, data: Path, seed: int, batch_size: float) -> tuple[float, float]:
+    """The examples a second, and the largest process's peak bytes."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, sys.argv[0]]
         command += ["--data", str(data), "--only", name, "--seeds", str(seed), "--trial-folder", folder]
@@ -134,7 +138,9 @@ def _measure(name: str, contender: Contender, data: Path, seed: int) -> tuple[fl
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr[-4000:]}")
         times, peaks = zip(*map(json.loads, Path(folder, "steps.jsonl").read_text().splitlines()), strict=True)
-    return (times[-1] - times[contender.warmup - 1]) / contender.timed, peaks[-1]
+        if (recorded := Path(folder, "batch_size")).exists():
+            batch_size = float(recorded.read_text())
+    return batch_size * contender.timed / (times[-1] - times[contender.warmup - 1]), peaks[-1]
 
 
 def _peak_bytes(pid: int) -> int:

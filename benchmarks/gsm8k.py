@@ -25,7 +25,7 @@ def conversations(path: Path) -> list[dict[str, Any]]:
         ]
 
 
-def peer(trial: Trial, micro_batch: int = BATCH, **settings: Any) -> None:
+def peer(trial: Trial, micro_batch: int = BATCH, passes: int = 0, **settings: Any) -> None:
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -33,12 +33,15 @@ def peer(trial: Trial, micro_batch: int = BATCH, **settings: Any) -> None:
     examples = Dataset.from_list(conversations(trial.data / "train.jsonl")).shuffle(trial.seed).take(400)
     config = SFTConfig(
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=BATCH // micro_batch,
+        gradient_accumulation_steps=passes or BATCH // micro_batch,
         gradient_checkpointing=False,
         **settings,
         **trial.peer_arguments(),
     )
-    SFTTrainer(MODEL, config, train_dataset=examples, callbacks=[trial.peer_callback()]).train()
+    trainer = SFTTrainer(MODEL, config, train_dataset=examples, callbacks=[trial.peer_callback()])
+    if config.packing:
+        trial.record_batch_size(micro_batch * passes * len(examples) / len(trainer.train_dataset))
+    trainer.train()
 
 
 def ours(trial: Trial) -> None:
@@ -58,7 +61,11 @@ def flops_per_example(data: Path) -> float:
 
 
 def tuned(**settings: Any) -> Contender:
-    return Contender(partial(peer, **settings), 1, 15, KEEP_MEMORY)
+    return Contender(partial(peer, **settings), 2, 15, KEEP_MEMORY)
+
+
+# Rows of 512 tokens, three to a step, hold about eight examples. With one length, the model is compiled once.
+PACKED: dict[str, Any] = {"micro_batch": 1, "passes": 3, "packing": True, "max_length": 512}
 
 
 CONTENDERS = {
@@ -66,7 +73,9 @@ CONTENDERS = {
     "trl-1x8-malloc": tuned(micro_batch=1),
     "trl-2x4-flat-malloc": tuned(micro_batch=2, padding_free=True, max_length=None),
     "trl-2x4-rebalance-malloc": tuned(micro_batch=2, train_sampling_strategy="batch_rebalance"),
-    "acctrain": Contender(ours, 1, 15),
+    "trl-packed-malloc": tuned(**PACKED),
+    "trl-packed-compiled-malloc": tuned(**PACKED, pad_to_multiple_of=512, torch_compile=True),
+    "acctrain": Contender(ours, 2, 15),
 }
 
 if __name__ == "__main__":
