@@ -87,6 +87,8 @@ def _hide_devices() -> None:
 
 
 class _Watched(Strategy):
+    takes_sparse_gradients = False  # they cannot be hollow, and a word table's is dense once many rows are used
+
     def __init__(self, config: TrainConfig, group: ProcessGroup, hollow: Hollow) -> None:
         super().__init__(config, group)
         self._hollow = hollow

@@ -162,6 +162,23 @@ def test_the_time_of_a_step_includes_reading_a_stream(capsys):
     assert json.loads(capsys.readouterr().out)["seconds_per_step"] >= 0.1
 
 
+class Words(Wide):
+    def build_model(self):
+        return nn.Embedding(1 << 14, self.width)
+
+    def loss(self, model, batch):
+        return model(batch.long().repeat(4)).square().mean()
+
+    def _word_table(self, model):
+        return model
+
+
+def test_the_forecast_counts_the_whole_gradient_of_a_word_table():
+    group, recipe = ProcessGroup(connect(None)), Words()
+    parts = rehearse(recipe, resolve(TrainConfig(precision="fp32"), {}), recipe.build_data(), group, {})
+    assert parts.peak >= 4 * parts.gradients > 0
+
+
 def test_the_forecast_counts_no_best_weights_where_they_are_turned_off():
     group, recipe = ProcessGroup(connect(None)), Digits()
     config = resolve(TrainConfig(best_metric="none", precision="fp32"), {})
