@@ -16,6 +16,9 @@ from acctrain.update.state import TrainState
 
 _FEWEST_WEIGHTS = 1 << 22
 _MOST_USED = 0.3  # of the rows; copying more of them out and back takes longer than stepping them all
+# The fused kernel rounds otherwise in what is left over from its vectors. No weight may ever lie there, since a resumed
+# run no longer counts the rows whose gradients were all zero, and so has the others in other places.
+_VECTOR = 16
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -26,7 +29,7 @@ def word_table(state: TrainState) -> "WordTable | None":
     if (module := state.recipe._word_table(state.model)) is None or module.sparse or not module.weight.requires_grad:
         return None
     uses = sum(parameter is module.weight for _, parameter in state.model.named_parameters(remove_duplicate=False))
-    if uses > 1 or module.weight.numel() < _FEWEST_WEIGHTS:
+    if uses > 1 or module.weight.numel() < _FEWEST_WEIGHTS or module.weight.numel() % _VECTOR:
         return None
     for optimizer in (one.inner for one in state.optimizers.all if type(one.inner) is torch.optim.AdamW):
         for group in optimizer.param_groups:
@@ -66,10 +69,11 @@ class WordTable:
     @contextmanager
     def _in_its_place(self, rows: Tensor, gradient: Tensor) -> Iterator[None]:
         weight, group, states = self._module.weight, self._group, self._states
-        part, state = weight.detach().index_select(0, rows), states[weight]
+        padded = torch.cat([rows, rows.new_zeros(-len(rows) % _VECTOR)])
+        part, state = weight.detach().index_select(0, padded), states[weight]
         places = torch.searchsorted(rows, gradient.indices()[0])
         part.grad = torch.zeros_like(part).index_copy_(0, places, gradient.values())
-        states[part] = {name: one.index_select(0, rows) if name in _MOMENTS else one for name, one in state.items()}
+        states[part] = {name: one.index_select(0, padded) if name in _MOMENTS else one for name, one in state.items()}
         place = next(place for place, parameter in enumerate(group["params"]) if parameter is weight)
         group["params"][place] = part
         try:
@@ -78,9 +82,9 @@ class WordTable:
             group["params"][place], stepped = weight, states.pop(part)
         if group["weight_decay"]:
             weight.detach().mul_(1 - group["lr"] * group["weight_decay"])
-        weight.detach().index_copy_(0, rows, part)
+        weight.detach().index_copy_(0, rows, part[: len(rows)])
         state["step"] = stepped["step"]
         for name in _MOMENTS:
             if name not in state:
                 state[name] = torch.zeros_like(weight)
-            state[name].index_copy_(0, rows, stepped[name])
+            state[name].index_copy_(0, rows, stepped[name][: len(rows)])

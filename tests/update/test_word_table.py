@@ -80,6 +80,25 @@ def test_a_resumed_run_finds_the_used_rows_again(tmp_path):
     assert_identical(exported(tmp_path / "parts"), exported(tmp_path / "whole"))
 
 
+class Narrow(Words):
+    """Rows that fill no whole vectors. One of them is looked up only once, and to no effect."""
+
+    def build_model(self):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(ROWS, 36), nn.Linear(36, 1))
+
+    def loss_at(self, step, model, batch):
+        loss = (model((batch[0] * 3).long() + 5).mean(1) - batch[1]).square().mean()
+        return loss + 0 * model(torch.tensor(1)).sum() if step == 0 else loss
+
+
+def test_a_resume_is_exact_though_it_forgets_a_row_without_moments(tmp_path):
+    fit(Narrow(), tmp_path / "whole", steps=40)
+    fit(Narrow(), tmp_path / "parts", steps=2)
+    fit(Narrow(), tmp_path / "parts", steps=40)
+    assert_identical(exported(tmp_path / "parts"), exported(tmp_path / "whole"))
+
+
 def test_a_callback_sees_a_dense_gradient(tmp_path):
     class Looks(acctrain.Callback):
         def on_step(self, trainer, metrics):
