@@ -20,6 +20,7 @@ from functools import partial, wraps
 from itertools import count
 from pathlib import Path
 
+import accelerate
 import torch
 from torch import Tensor
 from torch.utils._device import _device_constructors
@@ -48,6 +49,8 @@ def install():
         for name in ("synchronize", "current_stream", "empty_cache"):
             setattr(torch.accelerator, name, getattr(module, name))
         torch.accelerator.get_memory_info = module.mem_get_info
+        if accelerate.__version__.startswith("1.15."):  # it knows devices only by name
+            accelerate.PartialState.default_device = torch.device(NAME)
         # A GPU's parameters keep their identity in `Module.to`, and tied ones stay tied.
         _LIBRARIES[0].impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")
     return torch.device(NAME, 0)
