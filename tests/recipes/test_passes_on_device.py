@@ -89,6 +89,13 @@ def test_a_cpu_keeps_its_cap():
     assert [token_cap(transformers.LlamaConfig(), usual=usual) for usual in (512, 2048)] == [512, 2048]
 
 
+@pytest.mark.parametrize(("width", "layers", "cap"), [(576, 30, 2048), (960, 32, 1024), (2048, 24, 512)])
+def test_a_cpu_takes_longer_passes_where_it_trains_all_of_a_small_model(width, layers, cap):
+    config = transformers.LlamaConfig(hidden_size=width, num_hidden_layers=layers)
+    assert token_cap(config, usual=512, trains_all=True) == cap
+    assert token_cap(config, usual=512) == 512
+
+
 @dataclass
 class Sums(acctrain.Recipe):
     cap: int

@@ -7,7 +7,6 @@ import torch
 from accelerate.state import AcceleratorState, is_initialized
 
 from acctrain.recipes.text.families import packs_for_classifying, packs_for_generating
-from acctrain.update.precision import has_native_bf16
 
 _SHARE = 1 / 4  # of a GPU's memory, for activations; the rest is for weights, gradients and the optimizer
 _BYTES_A_UNIT = 64  # what a block keeps for backward under autocast, for each token and unit of width
@@ -19,13 +18,14 @@ _MOST = 2**15  # a GPU gains nothing from more
 def token_cap(config: Any, *, usual: int, checkpointed: bool = False, trains_all: bool = False) -> int:
     """`usual` is what a CPU is fastest with. `checkpointed` says that blocks are recomputed in the backward pass.
 
-    Where a CPU `trains_all` weights in fp32, longer passes are faster still, and a small model gets them.
+    Where a CPU `trains_all` weights, each pass casts them and adds up their gradients, so a small model gets fewer,
+    longer passes.
     On a GPU it follows the total memory, not the free, so that a resumed run cuts its batches as before.
     Ranks whose GPUs differ all take the lowest cap.
     """
     device = AcceleratorState().device if is_initialized() else torch.device("cpu")
     if device.type == "cpu":
-        longer = _CPU_CAPS if trains_all and not has_native_bf16(device) else ()
+        longer = _CPU_CAPS if trains_all else ()
         cap = max([usual, *(one for one in longer if one * _token_bytes(config, checkpointed) <= _CPU_BYTES)])
     elif memory := _total_memory(device):
         fitting = _SHARE * memory / _token_bytes(config, checkpointed)
