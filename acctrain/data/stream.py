@@ -89,9 +89,14 @@ class Stream:
         found = False
         if self._seekable and saved["bookmark"] is not None and saved.get("rewinds", False) == self._rewinds:
             beginning = copy.deepcopy(self._dataset.state_dict())
-            self.place = self._begin(epoch, position, saved["bookmark"])
-            if not (found := not exact or self._is_at(saved)):
-                self._dataset.load_state_dict(beginning)  # its state leaves something out
+            try:
+                self.place = self._begin(epoch, position, saved["bookmark"])
+            except LookupError as error:  # as when another release of `datasets` wrote it
+                logger.warning("The stream cannot load its saved state (%r), so it is read again to its place.", error)
+            else:
+                found = not exact or self._is_at(saved)
+            if not found:
+                self._dataset.load_state_dict(beginning)  # its state leaves something out, or does not load
         if not found:
             self._replay(epoch, position, seconds)
             found = saved.get("trained") or self._is_at(saved)  # training may have edited that batch before its digest

@@ -100,6 +100,22 @@ def test_a_stream_with_state_is_not_read_again(tmp_path):
     assert recipe.stream.read == 8
 
 
+class Upgraded(Seekable):
+    def state_dict(self):
+        return {"row": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["row"]
+
+
+def test_a_stream_whose_state_has_another_layout_is_read_again_to_its_place(tmp_path, caplog):
+    fit(Streamed(kind=Seekable), tmp_path / "whole", **SETTINGS)
+    fit(Streamed(kind=Seekable), tmp_path / "broken", StopAt(2), **SETTINGS)
+    fit(Streamed(kind=Upgraded), tmp_path / "broken", **SETTINGS)
+    assert "cannot load its saved state (KeyError('row'))" in caplog.text
+    assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "whole"))
+
+
 def test_a_generator_ends_the_run_when_it_runs_dry(tmp_path):
     for _ in range(2):
         result = fit(Streamed(kind=iter), tmp_path, steps=100, batch_size=4).result
