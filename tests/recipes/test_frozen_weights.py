@@ -79,7 +79,7 @@ def types_in(tensors):
 def test_narrow_weights_compute_and_merge_as_wide_ones_of_the_same_values_do(recipe, tmp_path, kind, frozen):
     base = save_narrow(tmp_path / "base", kind)
     ours = built(made := recipe(model=base, frozen_dtype=frozen, export_dtype="fp32", max_length=64))
-    stock = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    stock = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
     stock = peft.get_peft_model(stock, ours.active_peft_config).train()
     held = dict(ours.named_parameters())
     for name, parameter in stock.named_parameters():
