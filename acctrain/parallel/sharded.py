@@ -57,7 +57,15 @@ class Sharded(Strategy):
             )
         self._warn_if_built_whole(model)
         rows = {name: self._rows.pop(parameter) for name, parameter in model.named_parameters() if parameter.is_meta}
-        self._shard(model, precision)
+        try:
+            self._shard(model, precision)
+        except RuntimeError as error:
+            if "can require gradients" not in str(error):
+                raise
+            raise UsageError(
+                f"torch {torch.__version__} cannot shard parameters that hold integers, as nf4 weights do. "
+                "Install torch 2.13 or later, or train without sharding."
+            ) from error
         for name in list(rows):
             shard = torch.empty_like((parameter := model.get_parameter(name)).detach(), device=self._home)
             local(shard).copy_(rows.pop(name))

@@ -102,6 +102,6 @@ def test_a_step_that_would_outlast_the_launcher_s_patience_is_given_up(tmp_path)
     settings = flags(output_dir=tmp_path, steps=9, log_every=1, recipe__fault="sleep", recipe__fault_after=4)
     with Job(*launcher("accelerate-one"), TRAIN, TOY, *settings) as job:
         job.until(lambda: len(rows_of(tmp_path)) == 3).process.terminate()
-        job.wait()
+        assert not job.wait().survivors(20)  # accelerate 1.15 exits before its worker
     assert (result_of(tmp_path)["stop_reason"], result_of(tmp_path)["step"]) == ("signal", 3)
     assert (tmp_path / "checkpoints/step-00000003").exists()
