@@ -66,6 +66,8 @@ LONG = [
     "test_a_terminated_job_is_resumed_to_the_end",
     "test_several_machines_need_no_shared_folder[False]",
     "test_the_survivors_save_the_last_whole_update[torchrun-6:1:raise]",
+    "test_unreadable_examples_are_skipped_alike_on_any_processes[fsdp-0]",
+    "test_the_example_notebook_runs_and_shows_a_table",
 ]
 
 
