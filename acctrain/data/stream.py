@@ -92,17 +92,34 @@ class Stream:
             try:
                 self.place = self._begin(epoch, position, saved["bookmark"])
             except LookupError as error:  # as when another release of `datasets` wrote it
-                logger.warning("The stream cannot load its saved state (%r), so it is read again to its place.", error)
-            else:
-                found = not exact or self._is_at(saved)
-            if not found:
-                self._dataset.load_state_dict(beginning)  # its state leaves something out, or does not load
+                self._dataset.load_state_dict(beginning)
+                self._seek_without_state(saved, error, exact=exact, seconds=seconds)
+                return True
+            if not (found := not exact or self._is_at(saved)):
+                self._dataset.load_state_dict(beginning)  # its state leaves something out
         if not found:
             self._replay(epoch, position, seconds)
             found = saved.get("trained") or self._is_at(saved)  # training may have edited that batch before its digest
         if saved.get("trained"):
             self.advance()
         return found
+
+    def _seek_without_state(self, saved: dict[str, Any], error: Exception, *, exact: bool, seconds: float) -> None:
+        """A fingerprint does not vouch for the order, so here only the batch at the place counts."""
+        failure = f"The stream raised {error!r} when it was put back in its saved state"
+        if not exact:
+            logger.warning("%s, so it starts a new epoch.", failure)
+            self.place = self._begin(saved["epoch"] + 1)
+            return
+        logger.warning("%s, so it is read again to its place.", failure)
+        self._replay(saved["epoch"], saved["position"], seconds)
+        if not self._is_at(saved):
+            raise UsageError(
+                "The stream has another batch at its place. Install the release of its library, such as datasets, that "
+                "the run began with, or pass --exact-resume false to start a new epoch. Nothing was lost."
+            )
+        if saved.get("trained"):
+            self.advance()
 
     def _next_place(self) -> Place:
         place = self._read(self.place.epoch, self.place.position + 1)

@@ -112,8 +112,22 @@ def test_a_stream_whose_state_has_another_layout_is_read_again_to_its_place(tmp_
     fit(Streamed(kind=Seekable), tmp_path / "whole", **SETTINGS)
     fit(Streamed(kind=Seekable), tmp_path / "broken", StopAt(2), **SETTINGS)
     fit(Streamed(kind=Upgraded), tmp_path / "broken", **SETTINGS)
-    assert "cannot load its saved state (KeyError('row'))" in caplog.text
+    assert "raised KeyError('row') when it was put back in its saved state" in caplog.text
     assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "whole"))
+
+
+class Fingerprinted(Streamed):
+    def build_data(self):
+        rows = points(self.size, self.data_seed)
+        return Data(self.kind(rows[::-1] if self.kind is Upgraded else rows), fingerprint="v1")
+
+
+def test_another_layout_with_another_order_is_refused_in_spite_of_a_fingerprint_and_has_a_way_on(tmp_path, caplog):
+    fit(Fingerprinted(kind=Seekable), tmp_path, StopAt(2), **SETTINGS)
+    with pytest.raises(UsageError, match="that the run began with"):
+        fit(Fingerprinted(kind=Upgraded), tmp_path, **SETTINGS)
+    assert fit(Fingerprinted(kind=Upgraded), tmp_path, exact_resume=False, **SETTINGS).step == 6
+    assert "so it starts a new epoch" in caplog.text
 
 
 def test_a_generator_ends_the_run_when_it_runs_dry(tmp_path):
