@@ -18,8 +18,8 @@ _MOST = 2**15  # a GPU gains nothing from more
 def token_cap(config: Any, *, usual: int, checkpointed: bool = False, trains_all: bool = False) -> int:
     """`usual` is what a CPU is fastest with. `checkpointed` says that blocks are recomputed in the backward pass.
 
-    Where a CPU `trains_all` weights, each pass casts them and adds up their gradients, so a small model gets fewer,
-    longer passes.
+    Where a CPU `trains_all` weights, each pass adds up their gradients, and in bf16 casts them. So a small model gets
+    fewer, longer passes.
     On a GPU it follows the total memory, not the free, so that a resumed run cuts its batches as before.
     Ranks whose GPUs differ all take the lowest cap.
     """
