@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from acctrain.recipe import Recipe, Turn
     from acctrain.trainer import Trainer, launch, train
 
-__version__ = "1.1.0"
+__version__ = "1.2.0.dev0"
 
 __all__ = [
     "Callback",

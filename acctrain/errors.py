@@ -6,9 +6,14 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from acctrain.redaction import safe_text
+
 
 class UsageError(ValueError):
     """Bad settings or input. The message says what to do, and the command line shows it without a traceback."""
+
+    def __init__(self, message: object = "", *details: object) -> None:
+        super().__init__(safe_text(str(message)), *details)
 
 
 class RunFailed(RuntimeError):
@@ -17,7 +22,7 @@ class RunFailed(RuntimeError):
     lasting = False  # whether trying again is of no use, as with a wrong key
 
     def __init__(self, message: str, reason: str = "error") -> None:
-        super().__init__(message)
+        super().__init__(safe_text(str(message)))
         self.reason = reason
 
 

@@ -30,4 +30,4 @@ def _weight_owners(kind: type, in_forward: bool) -> set[Any]:
 
 
 def _builds(method: str) -> bool:
-    return bool(re.search("init|reset|tie|resize|embeddings", method))
+    return bool(re.search("(^|_)(re)?(init|reset|tie|resize|embeddings)", method))

@@ -29,6 +29,23 @@ class Turn:
     """With 5, the turn is taken in every fifth step."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The run or the export that `init_from` names."""
+
+    shown: str
+    """Its name, for messages."""
+    fields: Mapping[str, Any]
+    """The fields of a run's recipe. An export has none."""
+    export: Callable[[], Path]
+    """Return its export's folder or file, which is downloaded if need be. A run that was killed may have none."""
+
+    def export_folder(self) -> Path:
+        """Return the folder that holds the export's config, also where `init_from` names one file in it."""
+        export = self.export()
+        return export.parent if export.is_file() else export
+
+
 class Recipe:
     """A model, its data and its loss. Subclass it as a dataclass: each field becomes a `--recipe.NAME` flag."""
 
@@ -58,8 +75,8 @@ class Recipe:
     def loss(self, model: Any, batch: Any) -> Any:
         """Score a batch, for training and for evaluation; `model.training` tells which.
 
-        Return a scalar (a mean over the batch's examples), a `Mean`, a `WholeBatch`, or a dict of those and of
-        `Gather`s with the key "loss".
+        Return a scalar (a mean over the batch's examples), a `Mean`, a `WholeBatch`, a transformers output that has a
+        loss, or a dict of those and of `Gather`s with the key "loss".
         """
         raise UsageError(f"{type(self).__name__} needs a loss(self, model, batch) method.")
 
@@ -117,11 +134,18 @@ class Recipe:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned, on every process."""
 
-    def _carry_on_reading(self, fingerprint: str | None) -> None:
-        """For the built-in recipes, before `build_data`: the data's fingerprint in the checkpoint, if there is one."""
+    def _carry_on(self, began_with: Mapping[str, Any]) -> None:
+        """For the built-in recipes, before `build_data`: take in the fields of the run that this job resumes."""
 
-    def _carry_on_holding(self, frozen_types: list[str] | None) -> None:
-        """For the built-in recipes, before `build_model`: those of the run that this one goes on or starts from."""
+    def _start_from(self, origin: Origin) -> None:
+        """For the built-in recipes, before `build_data`: take in what `init_from` names."""
+
+    def _fit_initial(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        """For the built-in recipes: return the tensors of `init_from`, changed so as to mean the same in `model`.
+
+        A tensor of a sharded run is a list of blocks of its rows.
+        """
+        return tensors
 
     def _build_lazily(self) -> nn.Module:
         """For the built-in recipes: `build_model`, but on the meta device."""

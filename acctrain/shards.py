@@ -1,14 +1,19 @@
 """Tensors, whether a rank holds all of one or only some of its rows."""
 
 import copy
+import ctypes
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from acctrain.errors import UsageError
+
+_LOW_BITS = 2**64 - 1
+_GRID_WIDTH = 1021  # A prime, so that a weight's rows seldom fall on the same columns.
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -43,6 +48,15 @@ def sharded_like(tensor: Tensor, other: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor.to(other.device), other.device_mesh, other.placements, src_data_rank=None)
+
+
+def with_local(like: Any, part: Tensor) -> Tensor:
+    """Return `part` itself, as this rank's rows of a tensor that is distributed as `like` is, if it is."""
+    if not is_distributed(like):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def first_row(tensor: Tensor) -> int:
@@ -111,21 +125,40 @@ def replace_data(tensor: Tensor, values: Tensor) -> None:
 
 
 def checksum(tensor: Tensor) -> int:
-    """A cheap, exact digest of a tensor's bits, the same on every device."""
-    return int(_sum_of_words(tensor))
+    """Return a cheap, exact digest of a tensor's bits and their order. It is the same on every device."""
+    return checksums_of([tensor])[0]
 
 
 def checksums_of(tensors: Iterable[Tensor]) -> list[int]:
-    """With one wait for their device."""
-    sums = [_sum_of_words(tensor) for tensor in tensors]
-    return torch.stack([one.to(sums[0].device) for one in sums]).tolist() if sums else []
+    """Return the checksum of each tensor, with one wait for their device."""
+    sums = [_sums_of_words(tensor) for tensor in tensors]
+    pairs = torch.stack([one.to(sums[0].device) for one in sums]).tolist() if sums else []
+    return [(by_place << 64) | (total & _LOW_BITS) for total, by_place in pairs]
 
 
-def _sum_of_words(tensor: Tensor) -> Tensor:
+def joint_checksum(checksums: Mapping[str, int]) -> list[int]:
+    """Return a digest of named tensors: the sum of all their words, and a hash that depends on their places too."""
+    total = sum(ctypes.c_int64(one & _LOW_BITS).value for one in checksums.values())
+    return [total, xxhash.xxh3_64_intdigest(repr(sorted(checksums.items())).encode())]
+
+
+def same_weights(recorded: Sequence[int | None], joint: Sequence[int]) -> bool:
+    """Compare two joint checksums, on the parts that the first has."""
+    return all(old in (None, new) for old, new in zip(recorded, joint, strict=True))
+
+
+def _sums_of_words(tensor: Tensor) -> Tensor:
+    """Return the sum of a tensor's 64-bit words, and their sum weighted by place, as in Fletcher's checksum."""
     raw = _as_bytes(tensor)
     raw = raw.clone() if raw.storage_offset() % 8 else raw
-    words = len(raw) // 8 * 8
-    return raw[:words].view(torch.int64).sum() + raw[words:].sum()
+    words, tail = raw[: len(raw) // 8 * 8].view(torch.int64), raw[len(raw) // 8 * 8 :].long()
+    # Weighting the sums of a grid's rows and columns spares an array of weights as large as the tensor.
+    gridded = len(words) // _GRID_WIDTH * _GRID_WIDTH
+    grid, rest = words[:gridded].view(-1, _GRID_WIDTH), torch.cat([words[gridded:], tail])
+    rows = grid.sum(1)
+    parts = torch.cat([rows, grid.sum(0), rest])
+    places = torch.arange(1, len(parts) + 1, device=parts.device)
+    return torch.stack([rows.sum() + rest.sum(), (parts * (2 * places * places + 1)).sum()])
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -16,13 +17,15 @@ from torch.distributed import Store
 from acctrain.bucket.folder import job_folder, view_folder
 from acctrain.callback import Callback
 from acctrain.checkpoint.catalog import Catalog
-from acctrain.config.recipes import output_dir
+from acctrain.config.recipes import output_dir, recipe_reference
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.config.units import parse_duration
 from acctrain.config.url import local_path
 from acctrain.deadline.interrupts import Interrupts, Request
 from acctrain.errors import CutShort, PeerLost, UsageError
-from acctrain.export.model import export_model, merged_into
+from acctrain.export.model import export_model
+from acctrain.folder.provenance import note_own_run
+from acctrain.folder.replacing import merged_into
 from acctrain.folder.result import Result
 from acctrain.job.building import build
 from acctrain.job.callbacks import Callbacks
@@ -41,6 +44,7 @@ from acctrain.monitor.console import showing_warnings
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
+from acctrain.redaction import remember_secrets
 from acctrain.update.evaluation import Evaluator
 from acctrain.update.state import TrainState
 from acctrain.weights import own_tensors, set_own_tensors
@@ -66,6 +70,7 @@ class Trainer:
         if not isinstance(config, TrainConfig | None):
             raise UsageError(f"Trainer takes its settings as a TrainConfig, not as a {type(config).__name__}.")
         follow_launcher()
+        remember_secrets(recipe)
         self._start = job_start()  # None in a notebook, where the job starts with `fit`
         self._recipe, self._given, self._callbacks = recipe, config or TrainConfig(), list(callbacks)
         self._config = resolve(self._given, recipe.defaults)
@@ -123,11 +128,16 @@ class Trainer:
         assert evaluation is not None
         return evaluation.metrics
 
-    def save_model(self, path: Path | str) -> None:
-        """Export the best weights, else the averaged, else the current. Every process can read them on return."""
+    def save_model(self, path: Path | str, *, overwrite: bool = False) -> None:
+        """Export the best weights, else the averaged, else the current. Every process can read them on return.
+
+        It replaces an earlier export in `path`. Replacing your own files, or a trained model by weights that have had
+        no training, takes `overwrite`.
+        """
         self.accelerator.wait_for_everyone()
+        staging = partial(merged_into, overwrite=overwrite, trained=self._is_trained())
+        export_model(self._built(), local_path(path, "The path of save_model").expanduser(), staging)
         self._warn_if_untrained("exported")
-        export_model(self._built(), local_path(path, "The path of save_model"), merged_into)
 
     def request_stop(self, reason: str = "") -> None:
         """Pause the run within a step. Any one process may call it, from any thread."""
@@ -171,6 +181,8 @@ class Trainer:
             except CutShort:
                 job = cut_short(clock, self._folder, self._group)
         self._state = job.state
+        if self._group.is_main and job.state:
+            note_own_run(self._folder, recipe_reference(type(self._recipe), self._folder.path))
         if isinstance(job, NothingToDo):
             self._last_step = job.result.step
         else:
@@ -194,8 +206,11 @@ class Trainer:
             self._state = state
         return self._state
 
+    def _is_trained(self) -> bool:
+        return bool(self._built().progress.step or self._job or self.model in _TRAINED)
+
     def _warn_if_untrained(self, use: str) -> None:
-        if self._built().progress.step or self._job or self.model in _TRAINED or self._config.init_from:
+        if self._is_trained() or self._config.init_from:
             return
         with showing_warnings(self._group.rank):
             logger.warning(

@@ -157,10 +157,10 @@ class Weights:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.load(saved["model"])
-        for name, trainable in saved.get("requires_grad", {}).items():  # what a callback has frozen or thawed
+        for name, trainable in saved["requires_grad"].items():  # what a callback has frozen or thawed
             self.parameters[name].requires_grad_(trainable)
             self._built_trainable[name] = not trainable
-        for name in saved["identity"].get("reshaped buffers", ()):
+        for name in saved["identity"]["reshaped buffers"]:
             self._built[name] = None
             if name not in saved["model"]:
                 self.set_buffer(name, None)

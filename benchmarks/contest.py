@@ -70,9 +70,10 @@ class Trial:
         return callback
 
     def command(self, recipe: str, batch_size: int, processes: int = 1, **fields: Any) -> None:
-        """Time `acctrain train` by its own log, and end it after the last timed step. Other settings are defaults."""
+        """Time `acctrain train` by its own log, and end it after the last timed step. It is not evaluated."""
         run = self.folder / "run"
         flags = {"output-dir": run, "seed": self.seed, "batch-size": batch_size, "processes": processes, "log-every": 1}
+        flags |= {"best-metric": "none", "eval-at-start": False, "eval-every": "never"}  # No peer evaluates either.
         flags |= {f"recipe.{name}": value for name, value in fields.items()}
         words = [sys.executable, "-m", "acctrain", "train", recipe, *(f"--{key}={one}" for key, one in flags.items())]
         with psutil.Popen(words) as job:

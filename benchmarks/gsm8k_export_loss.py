@@ -1,6 +1,8 @@
-"""Checks a causal-lm run's reported loss against transformers (and peft, for an adapter) alone, in fp32.
+"""Checks a causal-lm run's reported loss against transformers (and peft, for an adapter) alone.
 
 python benchmarks/gsm8k_export_loss.py RUN FILE [--base]    # FILE is what the run was given as --recipe.eval
+
+The export is loaded with no options. For an adapter alone or a 16-bit export, add --dtype float32.
 """
 
 import argparse
@@ -16,10 +18,10 @@ TOLERANCE = 1e-4
 
 
 @torch.inference_mode()
-def held_out_loss(name: str, path: Path) -> float:
+def held_out_loss(name: str, path: Path, dtype: str) -> float:
     """The mean loss over every answer's tokens and its end token, one unpadded example at a time."""
     model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoModelForCausalLM.from_pretrained(name, dtype=dtype),
         AutoTokenizer.from_pretrained(name),
     )
     total = count = 0
@@ -37,11 +39,12 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("file", type=Path)
     parser.add_argument("--base", action="store_true", help=f"also score {MODEL}, to show what training gained")
+    parser.add_argument("--dtype", default="auto", help="the type to load the export in; by default its config's")
     args = parser.parse_args()
     reported = json.loads((args.run / "result.json").read_text())["metrics"]["eval/loss"]
     if args.base:
-        print(f"before training  {held_out_loss(MODEL, args.file):.6f}")
-    loss = held_out_loss(str(args.run / "model"), args.file)
+        print(f"before training  {held_out_loss(MODEL, args.file, 'float32'):.6f}")
+    loss = held_out_loss(str(args.run / "model"), args.file, args.dtype)
     print(f"result.json      {reported:.6f}\ntransformers     {loss:.6f}\ndifference       {abs(loss - reported):.1e}")
     sys.exit(abs(loss - reported) > TOLERANCE)
 

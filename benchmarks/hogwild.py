@@ -56,6 +56,7 @@ WAYS: dict[str, dict[str, Any]] = {
 def measure(model: str, hogwild: dict[str, Any], seed: int) -> tuple[float, float, float]:
     recipe, settings, goal = MODELS[model]
     with tempfile.TemporaryDirectory() as folder:
+        settings = settings | {"best_metric": "none", "eval_at_start": False, "eval_every": "never"}
         config = acctrain.TrainConfig(
             output_dir=folder, seed=seed, schedule="constant", log_every=100, hogwild=hogwild, **settings
         )  # type: ignore[arg-type]

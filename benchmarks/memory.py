@@ -18,6 +18,7 @@ _LORA = ["--recipe.lora_rank", "8"]
 _CASES = {
     "LoRA": (_LORA, 1),
     "LoRA, nf4": ([*_LORA, "--recipe.frozen_dtype", "nf4"], 1),
+    "LoRA, exported in bf16": ([*_LORA, "--recipe.export_dtype", "bf16"], 1),
     "LoRA, fp32": ([*_LORA, "--recipe.frozen_dtype", "fp32"], 1),
     "LoRA, sharded": (_LORA, 2),
     "Every weight": ([], 1),

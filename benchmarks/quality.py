@@ -4,8 +4,9 @@ python benchmarks/quality.py entities --data FOLDER      # WNUT-17
 python benchmarks/quality.py pictures --data FOLDER      # Omniglot
 python benchmarks/quality.py embeddings --data FOLDER    # Banking77
 python benchmarks/quality.py labels --data FOLDER        # Banking77
+python benchmarks/quality.py best_labels --data FOLDER   # Banking77, with the best weights by part of its training file
 
-Held-out data is scored once, at the end, and chooses nothing.
+The data behind each score is scored once, at the end, and chooses nothing.
 """
 
 import argparse
@@ -24,8 +25,10 @@ import wnut17
 from transformers import pipeline
 
 
-def train(run: Path, seed: int, recipe: str, budget: str, metric: str, **fields: Any) -> None:
+def train(run: Path, seed: int, recipe: str, budget: str, metric: str, *, best: bool = False, **fields: Any) -> None:
+    """Unless the evaluation data is to choose the `best` weights, the last ones are scored and exported."""
     words = [recipe, f"--output-dir={run}", f"--seed={seed}", f"--time-budget={budget}"]
+    words += [] if best else ["--best-metric=none", "--eval-at-start=false", "--eval-every=never"]
     words += [f"--recipe.{name}={value}" for name, value in fields.items()]
     start = time.monotonic()
     subprocess.run([sys.executable, "-m", "acctrain", "train", *words], check=True)
@@ -79,13 +82,22 @@ def embeddings(data: Path, run: Path, seed: int) -> float:
 
 def labels(data: Path, run: Path, seed: int) -> float:
     train(run, seed, "text-classification", "5m", "eval/accuracy", train=data / "train.csv", eval=data / "test.csv")
+    return accuracy_on_test_file(data, run)
+
+
+def best_labels(data: Path, run: Path, seed: int) -> float:
+    train(run, seed, "text-classification", "5m", "eval/accuracy", best=True, train=data / "train.csv")
+    return accuracy_on_test_file(data, run)
+
+
+def accuracy_on_test_file(data: Path, run: Path) -> float:
     texts, true = messages(data / "test.csv")
     answers = pipeline("text-classification", str(run / "model"), batch_size=16)(texts)
     return np.mean(true == [answer["label"] for answer in answers])
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (entities, pictures, embeddings, labels)}
+    jobs = {job.__name__: job for job in (entities, pictures, embeddings, labels, best_labels)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the publisher's files")

@@ -68,7 +68,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 write, flags = JOBS[recipe]
                 words = [recipe, f"--recipe.train={write(args.data, Path(folder), times)}", *flags]
-                words += ["--steps=1", "--batch-size=4", f"--output-dir={folder}/run"]
+                words += ["--steps=1", "--batch-size=4", "--eval-at-start=false", f"--output-dir={folder}/run"]
                 start = time.monotonic()
                 job = subprocess.Popen([sys.executable, "-m", "acctrain", "train", *words])
                 _, status, usage = os.wait4(job.pid, 0)

@@ -13,7 +13,7 @@ from acctrain import Mean
 from acctrain.recipes.text.batches import Collator, Example
 from acctrain.recipes.text.families import packs_for_generating
 from acctrain.recipes.text.fitting import fit_out
-from acctrain.recipes.text.passes import language_model_loss
+from acctrain.recipes.text.passes import language_model_loss, summed_token_loss
 
 SHORT, LONG = [5, 31, 2, 9, 17, 3, 12], [150, 3, 71]  # in shared rows, and with a call for each
 TOLERANCE = 2e-4  # of a gradient's norm; fp32 rounds to about a tenth of it
@@ -137,8 +137,10 @@ def stock_loss(model, examples, *, balanced):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
-def our_loss(model, batch, **options):
-    scores = language_model_loss(model, batch, **options)
+def our_loss(model, batch, balanced=True):
+    if not balanced:
+        return summed_token_loss(model, batch) / len(batch["marked"])
+    scores = language_model_loss(model, batch)
     mean = scores if isinstance(scores, Mean) else scores["loss"].function(*scores["loss"].tensors)
     return mean.total / mean.count
 

@@ -10,10 +10,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def plain_machine():
+def plain_machine(tmp_path_factory):
     """The tests run on the CPU and outside any Slurm job, wherever they are started. test_gpu.py asks for the GPU."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCELERATE_USE_CPU", "true")
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("OMP_NUM_THREADS", "1")  # tests run side by side, and OpenMP's threads spin while they wait
         torch.set_num_threads(1)

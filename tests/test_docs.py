@@ -26,8 +26,12 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
-# The example in built-in-recipes.md loads a trained model, as the text recipes' own tests do.
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python") and name != "built-in-recipes.md"])
+NEEDS_A_TRAINED_MODEL = ("built-in-recipes.md", "entities.md")  # The recipes' own tests make those calls.
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in PAGES if blocks(name, "python") and name not in NEEDS_A_TRAINED_MODEL]
+)
 def test_the_python_examples_run(tmp_path, name):
     (tmp_path / "example.py").write_text("\n".join(blocks(name, "python")))
     run(*launcher("python"), "example.py", cwd=tmp_path)

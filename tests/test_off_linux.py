@@ -7,15 +7,16 @@ from importlib import import_module
 
 import torch
 from harness import TEST_FOLDERS, assert_identical, exported, on_ranks
-from toys import StopAt, fit
+from toys import StopAt, fit, told
 
 import acctrain
 
 SETTINGS = {"steps": 12, "batch_size": 16, "micro_batch_size": 8, "loader_workers": 2, "time_limit": "1h"}
+SETTINGS["check_splitting"] = False
 
 
 class FromAFile(acctrain.Recipe):
-    """Its workers would move each other's place in the file, and its loss is a sum, which has to be named."""
+    """Its workers would move each other's place in the file, and its loss is a sum, which has to be refused."""
 
     def __init__(self, path):
         self.file = open(path, "rb", buffering=0)  # noqa: SIM115
@@ -47,6 +48,7 @@ def off_linux(folder):
     from acctrain.cli import main
     from acctrain.errors import collecting_warnings
 
+    refusal = told(FromAFile(folder / "rows"), folder / "refused", **SETTINGS | {"check_splitting": True})
     with collecting_warnings("acctrain") as warnings:
         statuses = [
             fit(FromAFile(folder / "rows"), folder / "run", *stop, **SETTINGS).result.status
@@ -56,7 +58,7 @@ def off_linux(folder):
         main(words) for words in (["check", "digits"], ["status", str(folder / "run")], ["report", str(folder / "run")])
     ]
     branches = acctrain.ParallelBranches([torch.nn.Identity(), torch.nn.ReLU()], workers=2)
-    return statuses, warnings, codes, [float(output) for output in branches(torch.tensor(-1.0))]
+    return statuses, [refusal, *warnings], codes, [float(output) for output in branches(torch.tensor(-1.0))]
 
 
 def test_it_imports_trains_pauses_and_resumes_to_the_same_model(tmp_path):
@@ -65,6 +67,6 @@ def test_it_imports_trains_pauses_and_resumes_to_the_same_model(tmp_path):
     env = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
     statuses, warnings, codes, outputs = on_ranks(1, off_linux, tmp_path, how="python", env=env)[0]
     assert (statuses, codes, outputs) == (["paused", "finished"], [0, 0, 0], [-1.0, 0.0])
-    assert len(warnings) == 1 and "split" in warnings[0]
+    assert len(warnings) == 1 and warnings[0].startswith("UsageError: The gradient depends on how a batch is split")
     fit(FromAFile(tmp_path / "rows"), tmp_path / "linux", **SETTINGS)
     assert_identical(exported(tmp_path / "run"), exported(tmp_path / "linux"))

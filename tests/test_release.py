@@ -153,6 +153,11 @@ METRICS_1_1 = {
 }
 
 
+def trust():
+    """A copied run folder's own recipe is run only on the user's word."""
+    return ["--trust-checkpoint"] if Path("recipe.py").exists() else []
+
+
 def each(*releases):
     return [
         pytest.param(name, words, id=f"1.{minor}-{name}")
@@ -208,11 +213,6 @@ def test_a_program_written_against_the_release_works(tmp_path, program, how):
     run(*launcher(how), RELEASED / "programs" / f"{program}.py", cwd=tmp_path)
 
 
-def test_what_the_released_example_recipes_import_is_there():
-    for module, name in [("cli", "main"), ("errors", "require"), ("recipes.causal_lm", "CausalLM")]:
-        assert callable(getattr(import_module(f"acctrain.{module}"), name))
-
-
 @pytest.mark.parametrize(
     ("name", "how"),
     [(name, None) for name in ("text-classification", "causal-lm", "lora", "sharded", "hogwild")]
@@ -221,7 +221,7 @@ def test_what_the_released_example_recipes_import_is_there():
 def test_a_released_run_folder_opens_and_resumes_to_the_same_model(tmp_path, monkeypatch, name, how):
     monkeypatch.chdir(folder := shutil.copytree(RELEASED / name, tmp_path / "run"))
     monkeypatch.setenv("HF_HOME", str(tmp_path))
-    assert main(["status", "."]) == main(["report", "."]) == main(["export", ".", "--output", "again"]) == 0
+    assert main(["status", "."]) == main(["report", "."]) == main(["export", ".", "--output", "again", *trust()]) == 0
     assert_close(load_file("again/model.safetensors"), exported(folder))
 
     before = rows_of(folder)[:-1]  # an evaluation may yet join the last line
@@ -267,7 +267,7 @@ def test_a_run_folder_of_1_1_opens_and_its_command_ends_it_as_an_unbroken_run(tm
 
     assert main(["status", "."]) == 0
     assert capsys.readouterr().out.split()[:5] == ["status", "paused", "(requested)", "step", "5"]
-    assert main(["evaluate", ".", "--json"]) == 0
+    assert main(["evaluate", ".", "--json", *trust()]) == 0
     assert_holds(json.loads(capsys.readouterr().out), expected["evaluate"])
     assert main(["report", "."]) == 0
     if "predict" in expected:
@@ -325,7 +325,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+@pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
 def test_a_run_folder_in_a_bucket_resumes_without_trust(store, stored):
     store.fs.put(str(STORED / stored), store.url, recursive=True)
     fit(Stored(), store.url, recorder := Recorder(), **SETTINGS)
@@ -333,7 +333,7 @@ def test_a_run_folder_in_a_bucket_resumes_without_trust(store, stored):
     assert_close(exported(store.copy()), load_file(STORED / f"{stored}-finished.safetensors"))
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+@pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
 def test_a_run_folder_of_each_format_resumes_to_the_same_model(tmp_path, stored):
     folder = shutil.copytree(STORED / stored, tmp_path / "run")
     assert main(["status", str(folder)]) == main(["report", str(folder), "--output", str(tmp_path / "page.html")]) == 0

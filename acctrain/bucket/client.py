@@ -50,6 +50,11 @@ class Bucket:
         if self._package == "s3fs":  # its retries come on top of botocore's, and a slow link outlasts its 15 s
             self._fs.retries, self._fs.read_timeout = 2, 600
 
+    @property
+    def replaces_in_one_step(self) -> bool:
+        """Whether an upload that is cut short leaves the earlier file, as it does in an object store."""
+        return bool(self._package)
+
     @contextmanager
     def reaching(self) -> Iterator[None]:
         """For requests that are not tried again: their error is the user's to act on."""
@@ -65,10 +70,17 @@ class Bucket:
         return {path.rstrip("/").rpartition("/")[2] for path in paths}
 
     def files(self, folder: str, watch: Watch | None = None) -> list[str]:
-        """Of all the files below `folder`, by their names from the top. No name leads out of a folder."""
-        paths = self._if_there(partial(self._fs._find, self._path(folder)), watch) or ()
-        names = [path.removeprefix(self._root).removeprefix("/") for path in paths]
-        return [name for name in names if not {"", ".."} & {*name.split("/")}]
+        """List all the files below `folder`, by their names from the top. No name leads out of a folder."""
+        return list(self.sizes(folder, watch))
+
+    def sizes(self, folder: str, watch: Watch | None = None) -> dict[str, int]:
+        """Return the size of each file that `files` lists."""
+        found = self._if_there(partial(self._fs._find, self._path(folder), detail=True), watch) or {}
+        sizes = {path.removeprefix(self._root).removeprefix("/"): facts["size"] for path, facts in found.items()}
+        return {name: size for name, size in sizes.items() if not {"", ".."} & {*name.split("/")}}
+
+    def read_part(self, name: str, start: int, stop: int, watch: Watch, patience: float) -> bytes:
+        return self._run([partial(self._fs._cat_file, self._path(name), start=start, end=stop)], watch, patience)[0]
 
     def read(self, name: str, watch: Watch | None = None) -> bytes | None:
         return self._if_there(partial(self._fs._cat_file, self._path(name)), watch)

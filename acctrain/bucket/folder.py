@@ -18,6 +18,7 @@ from acctrain.bucket.checkpoints import BucketStore, RemoteCheckpoints, step_of
 from acctrain.bucket.client import Bucket, BucketError
 from acctrain.bucket.lease import LEASE, Lease, LeaseLost, is_held
 from acctrain.bucket.mirror import RECORDS
+from acctrain.bucket.model import STAGED, RemoteModel
 from acctrain.bucket.unsent import Unsent
 from acctrain.bucket.uploads import Uploads
 from acctrain.checkpoint.manifest import MANIFEST, find_damage
@@ -25,6 +26,7 @@ from acctrain.config.url import Url, locate
 from acctrain.errors import CutShort, UsageError
 from acctrain.folder import atomic
 from acctrain.folder.layout import CHECKPOINT, Limits, RunFolder, not_a_run
+from acctrain.folder.provenance import is_own_run
 from acctrain.folder.result import Result, write_result
 from acctrain.folder.store import Store
 
@@ -44,9 +46,11 @@ def job_folder(place: Path | str, *, trusted: bool) -> RunFolder:
 
 
 def view_folder(place: Path | str, *, trusted: bool = False) -> RunFolder:
-    """For a reader, who sees what the bucket holds, in a temporary copy."""
+    """Open a folder to read it; of a URL, in a temporary copy. Only the user's own run on a disk is trusted unasked."""
     if not isinstance(url := locate(place), Url):
-        return RunFolder(url)
+        local = RunFolder(url)
+        local.trusted = trusted or is_own_run(local)
+        return local
     folder = BucketFolder(url, Path(tempfile.mkdtemp(prefix="acctrain-")), trusted)
     weakref.finalize(folder, _remove, folder.path, os.getpid())
     folder.fetch()
@@ -108,7 +112,7 @@ class BucketFolder(RunFolder):
                 parent = Bucket(Url(self._url.rpartition("/")[0]))
                 parent.download({self._url.name: self.path / self._url.name}, self._watch, self._limits.hang_timeout)
             elif self.has_model():
-                self._download(self._bucket.files("model", self._watch))
+                RemoteModel(self._bucket, self._watch, self._limits.hang_timeout).download(self.model)
             elif any(name.endswith(".safetensors") for name in self._names):
                 self._download(self._bucket.files("", self._watch))
         return super().fetch_model()
@@ -156,7 +160,7 @@ class BucketFolder(RunFolder):
 
     def set_aside(self) -> None:
         self.flush()
-        bucket, ours = self._bucket, {path.name for path in self._contents()}
+        bucket, ours = self._bucket, {STAGED, *(path.name for path in self._contents())}
         with self._bucket.reaching():
             names = self._lease.confirm(self._watch)
             files = [name for name in RECORDS[::-1] if name in names]

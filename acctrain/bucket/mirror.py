@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from acctrain.bucket.client import Bucket, Watch
+from acctrain.bucket.model import RemoteModel
 from acctrain.folder import atomic
 from acctrain.folder.layout import RunFolder
 
 RECORDS = ("run.json", "config.yaml", "metrics.jsonl", "tables.json", "result.json")
-_WEIGHTS = (".safetensors", ".safetensors.index.json", ".bin", ".pt")
 
 
 class Mirror:
@@ -41,13 +41,10 @@ class Mirror:
         self._sent[self._folder.journal.name] = ()
 
     def send_model(self, watch: Watch) -> None:
-        """The earlier one goes first and the weights come last, so that no mix of two models can be loaded."""
-        files = {self._name(path): path for path in self._folder.model.rglob("*") if path.is_file()}
-        weights = {name: files.pop(name) for name in list(files) if name.endswith(_WEIGHTS)}
-        self._bucket.delete(self._bucket.files("model", watch), watch)
-        for group in (files, weights):
-            self._bucket.upload(group, watch, self._patience)
-        self._sent["model/README.md"] = self._stamp("model/README.md")
+        if RemoteModel(self._bucket, watch, self._patience).upload(self._folder.model):
+            self._sent["model/README.md"] = self._stamp("model/README.md")
+        else:  # the bucket's is the user's own
+            self._sent.pop("model/README.md", None)
 
     def _names(self) -> list[str]:
         card = ["model/README.md"] * ("model/README.md" in self._sent)  # it is written after the last evaluation

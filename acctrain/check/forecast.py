@@ -133,13 +133,13 @@ class Forecast:
         if shards > 1:
             # A block is in use while the next arrives and is copied. The rest's gradient is copied to be reduced.
             in_a_pass = parts.activations + parts.rest + 3 * parts.block
-            tensors = (state + parts.best) / shards + max(in_a_pass, 3 * parts.rest)
+            tensors = state / shards + max(in_a_pass, 3 * parts.rest)
             tensors = max(tensors, parts.built_whole * self._on_cpu)
         else:
             # Replicas keep their gradients' buffer through the forward pass.
             tensors = max(parts.peak, state + parts.activations) if self._layout.processes > 1 else parts.peak
             if self._on_cpu:  # gradients come late, and fill the holes
-                tensors += parts.best + max(_HOLES * parts.activations - parts.gradients, 0) * (not parts.is_trimmed)
+                tensors += max(_HOLES * parts.activations - parts.gradients, 0) * (not parts.is_trimmed)
         return int(tensors + self._overhead(parts) + self._snapshot(parts.checkpoint // shards, config))
 
     def _overhead(self, parts: Parts) -> int:

@@ -17,7 +17,7 @@ from acctrain.check.steps import first_updates, plan_without_deadline
 from acctrain.config.settings import TrainConfig
 from acctrain.data.datasets import Data
 from acctrain.job.building import Builder
-from acctrain.job.plan import expected_bytes
+from acctrain.job.plan import snapshot_bytes
 from acctrain.job.state import collect
 from acctrain.launching.fork import in_a_fork
 from acctrain.launching.heartbeat import Heartbeat
@@ -48,11 +48,10 @@ class Parts:
     gradients: int
     optimizer: int
     """With the moving average."""
-    best: int
     activations: int
     """What a forward pass keeps for the backward pass."""
     peak: int
-    """Of all tensors at once, but for the best weights."""
+    """Of all tensors at once. The best weights are not among them: they wait on the host or on its disk."""
     block: int
     """The weights of the largest repeated layer."""
     rest: int
@@ -135,12 +134,11 @@ def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
         built_whole=_bytes(parameters) - strategy.taken,
         gradients=_bytes(parameter for parameter in parameters if parameter.requires_grad),
         optimizer=_bytes_in(collect([state.optimizers, state.ema])),
-        best=_bytes(state.weights.saved().values()) if state.best.metric else 0,
         activations=strategy.activations,
         peak=hollow.peak,
         block=max(layers, default=0),
         rest=_bytes(parameters) - sum(layers),
-        checkpoint=expected_bytes(state)[0],
+        checkpoint=snapshot_bytes(state),
         trained=state.weights.count_trained(),
         is_trimmed=bool(layers_to_trim(state.weights, state.group.device)),
     )

@@ -1,8 +1,8 @@
-"""Format 2: which file holds which entry of the named state. Format 1 is read too.
+"""Which file holds which entry of the named state. Formats 2 and 3 have the same files, and format 1 is read too.
 
-Entries named `run/...`, `identity` and `settings` are in `state.json`. The others are in a JSON file for each rank,
-which points into that rank's safetensors files. A user's object that fits neither is pickled, in a file of its own.
-`torch.distributed.checkpoint` is not used, because its index is a pickle of torch's own classes.
+Entries named `run/...`, `identity`, `settings` and `recipe defaults` are in `state.json`. The others are in a JSON file
+for each rank, which points into that rank's safetensors files. A user's object that fits neither is pickled, in a file
+of its own. `torch.distributed.checkpoint` is not used, because its index is a pickle of torch's own classes.
 """
 
 import json
@@ -18,17 +18,19 @@ from acctrain.checkpoint import manifest
 from acctrain.checkpoint.encoding import Decoder, Encoder
 from acctrain.checkpoint.tensor_files import TensorReader, TensorWriter
 from acctrain.checkpoint.tensors import join_ranks
+from acctrain.checkpoint.upgrade import upgrade
 from acctrain.errors import Refusal
 from acctrain.folder.atomic import follow_umask, read_json, sync
 
 _SUMMARY, _RUN = "state.json", "run/"
+_IN_SUMMARY = ("identity", "settings", "recipe defaults")
 
 
 def split(entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The text of `state.json`, and the entries for this rank's file."""
     tree = dict(entries)
     summary = {"run": {name.removeprefix(_RUN): tree.pop(name) for name in entries if name.startswith(_RUN)}}
-    summary |= {name: tree.pop(name, None) for name in ("identity", "settings")}
+    summary |= {name: tree.pop(name, None) for name in _IN_SUMMARY}
     return json.dumps(summary, default=str), tree
 
 
@@ -61,28 +63,50 @@ def write_summary(folder: Path, summary: str, files: dict[str, Any]) -> None:
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Every entry. Most tensors are memory-mapped, so an owner copies what it keeps.
+    """Every entry, in today's form. Most tensors are memory-mapped, so an owner copies what it keeps.
 
     An entry is read on first use: it may hold objects whose classes exist only once the recipe is built.
     """
 
     def __init__(self, folder: Path, *, trusted: bool = True) -> None:
         """Unless it is `trusted`, nothing is loaded that could run code."""
-        self._trusted, self._summary = trusted, json.loads((folder / _SUMMARY).read_bytes())
+        self._folder, self._trusted = folder, trusted
+        self._manifest = read_json(folder / manifest.MANIFEST)
+        self._summary = json.loads((folder / _SUMMARY).read_bytes())
         self._summary |= {_RUN + name: value for name, value in self._summary.pop("run").items()}
-        # Only what the manifest vouches for: a killed job's other ranks may have left more.
-        self._files = [folder / name for name in sorted(read_json(folder / manifest.MANIFEST)["files"])]
         self.release()
 
     def release(self) -> None:
         """Let go of all that has been read, once the owners have their copies."""
+        # Only what the manifest vouches for: a killed job's other ranks may have left more.
+        files = [self._folder / name for name in sorted(self._manifest["files"])]
         kinds: dict[str, Any] = {".json": _Rank, ".pt": _RankOfFormat1}
-        own = [path for path in self._files if path.match("rank-*") and path.suffix in kinds]
-        self._entries, self._ranks = dict(self._summary), [kinds[path.suffix](path, self._trusted) for path in own]
+        own = [path for path in files if path.match("rank-*") and path.suffix in kinds]
+        stored = _Stored(self._summary, [kinds[path.suffix](path, self._trusted) for path in own])
+        self._entries = upgrade(stored, self._manifest["format_version"])
+
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _Stored(Mapping[str, Any]):
+    """The entries as they were written."""
+
+    def __init__(self, summary: Mapping[str, Any], ranks: list[Any]) -> None:
+        self._entries, self._ranks = dict(summary), ranks
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._entries:
-            if name not in self._ranks[0].tree:
+            if name.startswith(_RUN) or name in _IN_SUMMARY or name not in self._ranks[0].tree:
                 raise KeyError(name)
             self._entries[name] = join_ranks([rank.entry(name) for rank in self._ranks if name in rank.tree])
         return self._entries[name]
@@ -92,9 +116,6 @@ class Checkpoint(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entries | self._ranks[0].tree)
-
-    def __bool__(self) -> bool:
-        return True
 
 
 class _Rank:
@@ -136,7 +157,7 @@ class _RankOfFormat1:
 
 def _untrusted(path: Path) -> Refusal:
     return Refusal(
-        f"The checkpoint {path.parent.name} comes from a URL, and its {path.name} holds pickled objects, which can run "
-        "code when they are loaded. If you trust everyone who can write there, pass --trust-checkpoint "
-        "(trust_checkpoint=True in Python)."
+        f"The checkpoint {path.parent.name} comes from a URL or from a run that you did not train here, and its "
+        f"{path.name} holds pickled objects, which can run code when they are loaded. If you trust it, pass "
+        "--trust-checkpoint (trust_checkpoint=True in Python)."
     )

@@ -11,7 +11,7 @@ import xxhash
 from acctrain.errors import Refusal
 from acctrain.folder.atomic import read_json, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 
 
@@ -43,7 +43,9 @@ def check_format(checkpoint: Path | str, manifest: Any) -> None:
 def find_damage(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it is whole."""
     match read_json(checkpoint / MANIFEST):
-        case {"format_version": 1 | 2 as version, "files": dict(files), "crc32": digest} if digest == _digest(files):
+        case {"format_version": 1 | 2 | 3 as version, "files": dict(files), "crc32": digest} if digest == _digest(
+            files
+        ):
             pass
         case _:
             return f"{MANIFEST} is missing or damaged"

@@ -13,6 +13,7 @@ from acctrain.checkpoint.tensors import as_saved
 from acctrain.shards import is_dense, local, map_tensors
 
 _SHARE = 0.1  # of a machine's memory, that copies may take unasked
+_NEVER_EDITED = {"best"}  # Better weights replace this entry whole, and it is on the host, so it needs no copy.
 
 
 class Snapshot(NamedTuple):
@@ -31,12 +32,12 @@ def copy_is_modest(size: int, device: torch.device, local_processes: int) -> boo
 
 def in_place(tree: Mapping[str, Any]) -> Snapshot:
     """For a save that training waits for. The tensors leave their device a file at a time."""
+    return Snapshot(map_tensors(_part_of, dict(tree)))
 
-    def part_of(tensor: Tensor) -> Any:
-        part = local(tensor)
-        return as_saved(tensor, part if _is_plain(part) else part.to("cpu", copy=True))
 
-    return Snapshot(map_tensors(part_of, dict(tree)))
+def _part_of(tensor: Tensor) -> Any:
+    part = local(tensor)
+    return as_saved(tensor, part if _is_plain(part) else part.to("cpu", copy=True))
 
 
 class Snapshots:
@@ -58,7 +59,7 @@ class Snapshots:
             if _is_plain(part := local(tensor)):
                 self._room(next(numbers), part).zero_()
 
-        map_tensors(fault_in, dict(tree))
+        map_tensors(fault_in, {name: one for name, one in tree.items() if name not in _NEVER_EDITED})
 
     def take(self, tree: Mapping[str, Any]) -> Snapshot:
         """It makes neither the host nor the device wait. Call `fence` before the steady entries change."""
@@ -75,7 +76,10 @@ class Snapshots:
                 room.copy_(part, non_blocking=self._side is not None)
             return as_saved(tensor, room)
 
-        copies = {name: map_tensors(partial(copy, is_steady=name in self._steady), one) for name, one in tree.items()}
+        copies = {
+            name: map_tensors(_part_of if name in _NEVER_EDITED else partial(copy, is_steady=name in self._steady), one)
+            for name, one in tree.items()
+        }
         if not self._side:
             return Snapshot(copies)
         self._side.wait_stream(self._module.current_stream(self._device))

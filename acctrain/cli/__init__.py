@@ -10,7 +10,7 @@ from acctrain import __version__
 from acctrain.cli.parser import Parser
 from acctrain.errors import RunFailed, UsageError, with_notes
 from acctrain.launching.launcher import declare_job, follow_launcher, launch_time
-from acctrain.launching.reporting import stay_quiet
+from acctrain.launching.reporting import print_tracebacks_safely, stay_quiet
 from acctrain.monitor.console import say, showing_warnings
 
 _COMMANDS = {
@@ -31,6 +31,7 @@ def main(words: Sequence[str] | None = None) -> int:
         words = sys.argv[1:]
         declare_job(launch_time())
         follow_launcher()
+        print_tracebacks_safely()
     try:
         with showing_warnings(int(os.environ.get("RANK", 0))):
             _dispatch(list(words))
@@ -58,5 +59,7 @@ def _dispatch(words: list[str]) -> None:
     command.add_arguments(parser)
     if getattr(command, "TAKES_A_RECIPE", False):  # its flags depend on the recipe, so it reads them itself
         command.run(argparse.Namespace(parser=parser, words=words[1:]))
+    elif parse := getattr(command, "parse_arguments", None):
+        command.run(parse(parser, words[1:]))
     else:
         command.run(parser.parse_args(words[1:]))

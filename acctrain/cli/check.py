@@ -16,7 +16,8 @@ from acctrain.errors import UsageError, first_few
 from acctrain.folder.atomic import to_json
 from acctrain.folder.result import format_value
 from acctrain.memory import format_bytes
-from acctrain.monitor.console import printable
+from acctrain.monitor.console import show
+from acctrain.redaction import without_secrets
 
 TAKES_A_RECIPE = True
 
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON
         facts = try_out(*command.build(), processes=options.processes, sharded=options.sharded, memory=options.memory)
     if options.json:
-        print(to_json(facts, indent=2))
+        print(to_json(_with_safe_texts(facts), indent=2))
         return
     del facts["warnings"]  # they have been shown as they arose
     width = max(map(len, facts))
@@ -57,7 +58,15 @@ def run(args: argparse.Namespace) -> None:
         if value is not None:
             text = _SHOWN.get(name, _show)(value)
             label = "estimated time" if name == "estimated_seconds" else name.replace("_", " ")
-            print(f"{label:<{width}}  {printable(text)}".replace("\n", "\n" + " " * (width + 2)))
+            show(f"{label:<{width}}  {text}".replace("\n", "\n" + " " * (width + 2)))
+
+
+def _with_safe_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_safe_texts(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_safe_texts(item) for item in value]
+    return without_secrets(value) if isinstance(value, str) else value  # JSON escapes control characters itself
 
 
 def _size(text: str) -> float:

@@ -14,14 +14,17 @@ from acctrain.checkpoint.catalog import Catalog
 from acctrain.cli.parser import add_trust
 from acctrain.cli.predict import INPUT_ROLES, boolean
 from acctrain.cli.recipes import flag
-from acctrain.cli.settings import from_values
+from acctrain.cli.stored import parse_with_fields, stored_recipe
 from acctrain.errors import UsageError
 from acctrain.folder.atomic import to_json
 from acctrain.folder.layout import RunFolder
 from acctrain.folder.result import format_value
+from acctrain.monitor.console import show
 
 _ROLES = (*INPUT_ROLES, "label", "response", "tags", "spans", "negative", "chosen", "rejected")
 _READING = [*(f"{role}_column" for role in _ROLES), "encoding", "header"]
+
+parse_arguments = parse_with_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,13 +53,13 @@ def run(args: argparse.Namespace) -> None:
         print(to_json(metrics, indent=2))
     else:
         for name, value in metrics.items():
-            print(f"{name:<{max(map(len, metrics))}}  {format_value(value)}")
+            show(f"{name:<{max(map(len, metrics))}}  {format_value(value)}")
 
 
 def _evaluate(folder: RunFolder, args: argparse.Namespace, reading: dict[str, Any]) -> dict[str, float]:
+    recipe, config = stored_recipe(folder, folder.read_config(), args)
     from acctrain.trainer import Trainer
 
-    recipe, config = from_values(folder.read_config(), args).build()
     if args.file is not None:
         from acctrain.recipes.common.base import FileRecipe
 
@@ -66,8 +69,9 @@ def _evaluate(folder: RunFolder, args: argparse.Namespace, reading: dict[str, An
                 "Python give the recipe other evaluation data and call Trainer.evaluate()."
             )
         recipe._evaluate_on(args.file, reading)
-    config = dataclasses.replace(config, output_dir=folder.shown, resume=True, trust_checkpoint=args.trust_checkpoint)
+    config = dataclasses.replace(config, output_dir=folder.shown, resume=True)
     trainer = Trainer(recipe, config)
+    trainer._folder.trusted = folder.trusted  # a script trusts its output_dir, but RUN may be anybody's
     if not trainer._built().eval_sets:
         raise UsageError(
             f"{folder.shown} has no evaluation data. Give a labelled FILE or, in a recipe of your own, "

@@ -3,27 +3,33 @@
 import argparse
 import dataclasses
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from acctrain.bucket.folder import existing_folder
 from acctrain.checkpoint.catalog import Catalog
-from acctrain.cli.parser import add_trust
-from acctrain.cli.settings import from_values
+from acctrain.cli.parser import add_overwrite, add_trust
+from acctrain.cli.stored import parse_with_fields, stored_recipe
+from acctrain.config.recipes import recorded_recipe
 from acctrain.config.url import local_path
 from acctrain.errors import RunFailed, UsageError
-from acctrain.folder import atomic
 from acctrain.folder.layout import RunFolder
+from acctrain.folder.replacing import merged_into, swapped_in
 from acctrain.folder.result import write_result
+from acctrain.monitor.console import show
+
+parse_arguments = parse_with_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run's folder or URL")
     add_trust(parser)
     parser.add_argument("--output", metavar="FOLDER", help="where to write it (default: RUN/model)")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    output = local_path(args.output, "--output") if args.output else None
+    output = local_path(args.output, "--output").expanduser() if args.output else None
     folder = existing_folder(args.run, trusted=args.trust_checkpoint)
     if args.output is None and folder.status() == "running":
         raise UsageError(
@@ -33,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"{folder.shown} has no checkpoint yet, so there is nothing to export.")
     result = folder.read_result()
     if args.output is None and result and result.model_step is not None and folder.has_model():
-        print(f"{folder.shown / 'model'} already holds the run's model, of step {result.model_step}.")
+        show(f"{folder.shown / 'model'} already holds the run's model, of step {result.model_step}.")
         return
     with nullcontext() if args.output else folder.claimed():
         step = _export(folder, output, args)
@@ -42,13 +48,13 @@ def run(args: argparse.Namespace) -> None:
         if result and not args.output:
             dropped = [name for name in result.dropped if name != "export"]
             write_result(folder.result, dataclasses.replace(result, model_step=step, dropped=dropped))
-    print(f"Exported the weights of step {step} to {args.output or folder.shown / 'model'}.")
+    show(f"Exported the weights of step {step} to {args.output or folder.shown / 'model'}.")
 
 
 def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) -> int:
     from acctrain.data.datasets import size_of
     from acctrain.export.card import write_card
-    from acctrain.export.model import export_model, merged_into
+    from acctrain.export.model import export_model
     from acctrain.job.building import build
     from acctrain.job.state import load_for_use, read_newest
     from acctrain.parallel.connect import connect
@@ -56,11 +62,16 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
 
     saved = read_newest(Catalog(folder), group := ProcessGroup(connect(None)))
     assert saved is not None
-    state = build(*from_values(folder.read_config() or saved["settings"], args).build(), group, saved)
+    recipe, config = stored_recipe(folder, folder.read_config() or saved["settings"], args)
+    state = build(recipe, config, group, saved)
     assert state is not None
     load_for_use(saved, state)
-    export_model(state, output or folder.model, merged_into if output else atomic.new_folder)
-    best = state.best.evaluation
+    export_model(
+        state, output or folder.model, partial(merged_into, overwrite=args.overwrite) if output else swapped_in
+    )
+    best = state.best.chosen
     step, metrics = (best or state.progress).step, best.metrics if best and not state.best.is_stale else {}
-    write_card(output or folder.model, saved["settings"], size_of(state.data.train), step, metrics)
+    # Only the recipe itself knows which of its fields are secret: an older checkpoint holds them all.
+    settings = saved["settings"] | {"recipe": recorded_recipe(recipe, folder.path)}
+    write_card(output or folder.model, settings, size_of(state.data.train), step, metrics, overwrite=args.overwrite)
     return step

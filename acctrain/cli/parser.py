@@ -17,5 +17,11 @@ class Parser(argparse.ArgumentParser):
 
 def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--trust-checkpoint", action="store_true", help="load pickled state from a URL; it can run code"
+        "--trust-checkpoint",
+        action="store_true",
+        help="run the code that a copied run folder, or one at a URL, names or holds: its recipe and its pickles",
     )
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="also replace files that acctrain did not write")

@@ -5,6 +5,7 @@ import argparse
 from pydantic import TypeAdapter
 
 from acctrain.bucket.folder import view_folder
+from acctrain.cli.parser import add_overwrite
 from acctrain.config.url import local_path
 from acctrain.errors import UsageError
 
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", type=int, default=256, metavar="N", help="the longest response (default: 256)"
     )
+    add_overwrite(parser)
 
 
 def boolean(text: str) -> bool:
@@ -66,5 +68,6 @@ def run(args: argparse.Namespace) -> None:
         encoding=args.encoding,
         header=args.header,
         max_new_tokens=args.max_new_tokens,
+        overwrite=args.overwrite,
         **{f"{role}_column": getattr(args, f"{role}_column") for role in INPUT_ROLES},
     )

@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
+import logging
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +14,11 @@ from typing import Any, get_type_hints
 
 from acctrain.config.fields import check_names, coerce
 from acctrain.config.recipes import BUILT_IN, SCRIPT, recipe_fields
+from acctrain.config.recording import DEFAULT, is_left_out, is_required
 from acctrain.errors import UsageError
+from acctrain.redaction import SECRET, names_a_credential, remember_secrets
+
+logger = logging.getLogger(__name__)
 
 
 def load_recipe_class(reference: str) -> Any:
@@ -48,17 +54,43 @@ def load_recipe_class(reference: str) -> Any:
     return found[own[0]]
 
 
-def is_required(field: dataclasses.Field[Any]) -> bool:
-    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
-
-
 def make_recipe(cls: Any, values: Mapping[str, Any]) -> Any:
-    fields = recipe_fields(cls)
-    check_names(values, [field.name for field in fields], "setting", "recipe.")
-    if missing := [flag(f"recipe.{field.name}") for field in fields if is_required(field) and field.name not in values]:
-        raise UsageError(f"{cls.__name__} needs {' and '.join(missing)}. Add --help to see what it takes.")
+    fields = {field.name: field for field in recipe_fields(cls)}
+    check_names(values, fields, "setting", "recipe.")
     types = get_type_hints(cls) if values else {}
-    return cls(**{name: coerce(f"recipe.{name}", value, types[name]) for name, value in values.items()})
+    values = {name: _completed(fields[name], value, types[name]) for name, value in values.items()}
+    values = {name: value for name, value in values.items() if value != DEFAULT}
+    remember_secrets({"secret": [value for name, value in values.items() if not fields[name].repr]})
+    if missing := [
+        flag(f"recipe.{name}") for name, field in fields.items() if is_required(field) and name not in values
+    ]:
+        raise UsageError(f"{cls.__name__} needs {' and '.join(missing)}. Add --help to see what it takes.")
+    recipe = cls(**{name: coerce(f"recipe.{name}", value, types[name]) for name, value in values.items()})
+    remember_secrets(recipe)
+    return recipe
+
+
+def _completed(field: dataclasses.Field[Any], value: Any, annotation: Any) -> Any:
+    """Return the value to use for one that `config.yaml` may have left out."""
+    if value != DEFAULT and not is_left_out(value, annotation):
+        return value
+    if (variable := f"ACCTRAIN_RECIPE_{field.name.upper()}") in os.environ:
+        return os.environ[variable]
+    if value == DEFAULT:
+        return DEFAULT
+    how = f"{flag(f'recipe.{field.name}')}, or set {variable}"
+    # A credential that may be left out grants access, and changes nothing else.
+    is_optional = field.default in (None, "") or field.default_factory is not dataclasses.MISSING
+    if value == SECRET and is_optional and names_a_credential(field.name):
+        logger.info(
+            "config.yaml leaves out recipe.%s, so it has its default. If it is needed, pass %s.", field.name, how
+        )
+        return DEFAULT
+    raise UsageError(
+        f"The run's config.yaml does not hold recipe.{field.name} whole: it has {value!r:.100}. Pass {how}. "
+        "If no text can spell it, build the recipe in Python and use a Trainer, which has evaluate() and "
+        "save_model(path)."
+    )
 
 
 def flag(name: str) -> str:
@@ -83,7 +115,8 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _load_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
+    if not name.startswith("acctrain."):  # a copied folder must not stand in for a library that is not installed
+        sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

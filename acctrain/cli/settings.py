@@ -9,12 +9,15 @@ from typing import Any
 
 import yaml
 
-from acctrain.cli.recipes import flag, is_required, load_recipe_class, make_recipe
+from acctrain.cli.recipes import flag, load_recipe_class, make_recipe
 from acctrain.config.fields import check_names, field_help
 from acctrain.config.recipes import BUILT_IN, recipe_fields
+from acctrain.config.recording import is_required
 from acctrain.config.settings import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
 from acctrain.config.url import local_path
 from acctrain.errors import UsageError
+from acctrain.folder.layout import RunFolder
+from acctrain.redaction import is_secret, remember_secrets
 
 _GROUPS = ("recipe", "hogwild")
 
@@ -41,7 +44,8 @@ def read_command_line(parser: argparse.ArgumentParser, words: list[str]) -> Comm
     """Everything that can be checked without importing the recipe."""
     wants_help = any(word in ("-h", "--help") for word in words)
     options, rest = parser.parse_known_args([word for word in words if word not in ("-h", "--help")])
-    positional, flags = _split(rest)
+    positional, flags = split_words(rest)
+    remember_secrets(flags)
     if wants_help:
         _show_help(parser, positional[0] if positional else None)
     if len(positional) > 1:
@@ -53,11 +57,13 @@ def read_command_line(parser: argparse.ArgumentParser, words: list[str]) -> Comm
         "flag",
         "--",
     )
-    return from_values(layered(_read_file(options.config) if options.config else {}, flags), options, *positional)
+    values = _read_file(options.config) if options.config else {}
+    return from_values(layered(values, flags), options, *positional)
 
 
 def from_values(values: Mapping[str, Any], options: argparse.Namespace, reference: str | None = None) -> CommandLine:
     values = dict(flatten(values))
+    remember_secrets(values)
     groups = {
         group: {key.partition(".")[2]: values.pop(key) for key in list(values) if key.startswith(f"{group}.")}
         for group in _GROUPS
@@ -76,7 +82,7 @@ def flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield str(key).replace("-", "_"), value
 
 
-def _split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
+def split_words(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     """Positional words, and flags with their values. A flag without a value is true."""
     flags: dict[str, Any] = {}
     positional, waiting = [], None
@@ -106,6 +112,9 @@ def _read_file(path: Path) -> dict[str, Any]:
         values = yaml.load(file.read_bytes(), _Loader) or {}
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+        line = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path} is not valid YAML: {error.problem or error.context}{line}.") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
@@ -114,7 +123,18 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} is a launcher's config. Give it to `accelerate launch --config_file`, before the script."
         )
-    return dict(flatten(values))
+    values = dict(flatten(values))
+    if file == (folder := RunFolder(file.parent)).shown / folder.config.name and folder.holds_a_run():
+        values.pop("trust_checkpoint", None)  # a run folder must not vouch for itself
+    return values
+
+
+def _shown_default(field: dataclasses.Field[Any]) -> Any:
+    """Return a field's default for the help: `...` if it is required, and None if there is none to show."""
+    if is_required(field):
+        return ...
+    is_hidden = field.default is dataclasses.MISSING or not field.repr or is_secret(field.name, field.default)
+    return None if is_hidden else field.default
 
 
 def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
@@ -129,10 +149,7 @@ def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
         cls = load_recipe_class(reference)
         fields = recipe_fields(cls)
         texts = field_help(cls) if fields else {}
-        values = {
-            field.name: ... if is_required(field) else None if field.default is dataclasses.MISSING else field.default
-            for field in fields
-        }
+        values = {field.name: _shown_default(field) for field in fields}
         describe(
             reference, {f"recipe.{name}": (texts[name], value) for name, value in values.items()}, inspect.getdoc(cls)
         )

@@ -3,6 +3,7 @@
 import argparse
 
 from acctrain.bucket.folder import existing_folder
+from acctrain.monitor.console import show
 from acctrain.monitor.status import describe_run
 
 
@@ -11,4 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(describe_run(existing_folder(args.run)))
+    show(describe_run(existing_folder(args.run)))

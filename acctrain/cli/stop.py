@@ -3,6 +3,7 @@
 import argparse
 
 from acctrain.bucket.folder import existing_folder
+from acctrain.monitor.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     folder = existing_folder(args.run)
     if (status := folder.status()) != "running":
-        print(f"{folder.shown} is not running ({status}), so there is nothing to stop.")
+        show(f"{folder.shown} is not running ({status}), so there is nothing to stop.")
         return
     folder.request_stop()
-    print(f"Asked {folder.shown} to pause. Its training command resumes it.")
+    show(f"Asked {folder.shown} to pause. Its training command resumes it.")

@@ -1,16 +1,20 @@
 """How recipes are named in commands and in `config.yaml`."""
 
 import dataclasses
-import enum
 import glob
+import json
 import os
 import re
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
+from acctrain.config.recording import DEFAULT, anchored, is_left_out, record_field
 from acctrain.config.settings import TrainConfig, plain
 from acctrain.config.url import Url, locate
+from acctrain.redaction import SECRET, is_secret, redacted, redacted_settings, secrets_in
 
 BUILT_IN = {
     "digits": "acctrain.recipes.digits:Digits",
@@ -39,9 +43,8 @@ def output_dir(recipe: object, config: TrainConfig) -> Path | Url:
 
 
 def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, Any]:
-    """The contents of `config.yaml`. Paths hold from any working directory; those inside `folder` stay relative."""
-    values = {field.name: _plain(getattr(recipe, field.name), folder) for field in recipe_fields(recipe)}
-    settings = plain(config) | {"recipe": {"class": _reference(type(recipe), folder), **values}}
+    """Return the contents of `config.yaml`, which hold no secret. Paths outside the run's `folder` are absolute."""
+    settings = redacted_settings(plain(config)) | {"recipe": recorded_recipe(recipe, folder)}
     if config.init_from and not isinstance(locate(config.init_from), Url):
         settings["init_from"] = os.path.abspath(os.path.expanduser(config.init_from))
     del settings["resume"]  # it is about one job, and repeating `false` would set the run aside again
@@ -51,30 +54,83 @@ def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, An
     return settings
 
 
-def _reference(cls: type, folder: Path) -> str:
+def recorded_recipe(recipe: Any, folder: Path) -> dict[str, Any]:
+    """Return the recipe's class and its fields, as `config.yaml` holds them."""
+    types, secrets = dict[str, Any](), set(secrets_in(recipe))
+    with suppress(NameError):  # a class that is defined in a function may name its local types
+        types = get_type_hints(type(recipe))
+    values = {
+        field.name: record_field(field, getattr(recipe, field.name), types.get(field.name, Any), folder, secrets)
+        for field in recipe_fields(recipe)
+    }
+    return {"class": recipe_reference(type(recipe), folder), **values}
+
+
+def changed_fields(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return the fields that differ between two recorded recipes, each with its old and its new value, safe to show."""
+    return {
+        name: (redacted_settings(saved[name]), new)
+        for name, new in current.items()
+        if name in saved and not is_secret(name, saved[name]) and not same_value(saved[name], new)
+    }
+
+
+def same_value(old: Any, new: Any) -> bool:
+    """Return whether two recorded values mean the same. What was left out of either cannot count as a change."""
+    old, new = json.loads(json.dumps([old, new]))  # a checkpoint's copy has texts for keys
+    return _same(old, new)
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old == new or SECRET in (old, new) or new == DEFAULT:
+        return True
+    is_spelt_out = new is not None and (not isinstance(new, str) or is_left_out(new, str))
+    if is_spelt_out and isinstance(old, str) and re.fullmatch(r"<\w+>", old):  # older runs recorded only a type's name
+        return True
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        old = redacted_settings(old)
+        secret = {name for side in (old, new) for name, item in side.items() if item == SECRET}
+        return old.keys() - secret == new.keys() - secret and all(
+            _same(old[name], new[name]) for name in old.keys() - secret
+        )
+    if isinstance(old, str) and isinstance(new, str):
+        return _matches_redacted(old, new) or _same_path(old, new)
+    return repr(old) == repr(new)  # NaN
+
+
+def _matches_redacted(old: str, new: str) -> bool:
+    """Return whether `new` is `old` with its secrets left out, as when an older run recorded them."""
+    pattern = ".+".join(map(re.escape, new.split(SECRET)))
+    return redacted(old) == new or (SECRET in new and bool(re.fullmatch(pattern, old)))
+
+
+def _same_path(old: str, new: str) -> bool:
+    """Return whether two paths are one, or one command's on two machines. The data itself has checks of its own."""
+    if not os.path.isabs(old) and not os.path.isabs(new):
+        return os.path.exists(new) and os.path.normpath(old) == os.path.normpath(new)
+    if os.path.realpath(old) == os.path.realpath(new):
+        return True
+    if not os.path.isabs(old):
+        return False
+    old = os.path.normpath(old)
+    is_gone = not any(glob.iglob(old.partition(":")[0]))  # a recipe's file is followed by its class
+    is_here = bool(new) and any(glob.iglob(new.partition(":")[0]))
+    has_other_root = is_here and old.endswith(f"/{os.path.relpath(new)}")
+    last = 2 if Path(old).name == "model" else 1  # every run has a folder of that name
+    has_moved = is_gone and (is_here or os.path.isabs(new)) and Path(old).parts[-last:] == Path(new).parts[-last:]
+    return has_other_root or has_moved
+
+
+def recipe_reference(cls: type, folder: Path) -> str:
+    """Return the name by which a command loads a recipe's class."""
     reference = f"{cls.__module__}:{cls.__qualname__}"
     module = sys.modules.get(cls.__module__)
     file = getattr(module, "__file__", None)
     # Loading a recipe by path runs its file, which for a script is safe only behind a main guard.
     own_file = file and "." not in cls.__module__ and getattr(module, cls.__name__, None) is cls
     if own_file and (cls.__module__ != "__main__" or "__main__" in Path(str(file)).read_text(errors="replace")):
-        return f"{_plain(Path(str(file)), folder)}:{cls.__qualname__}"
+        return f"{anchored(os.path.abspath(str(file)), folder)}:{cls.__qualname__}"
     names = {value: name for name, value in BUILT_IN.items()} | {"acctrain.recipe:Script": SCRIPT}
     return names.get(reference, reference)
-
-
-def _plain(value: Any, folder: Path) -> Any:
-    if isinstance(value, enum.Enum):
-        value = value.value
-    if isinstance(value, Path) or (type(value) is str and re.search(r"\w[/.]|[/.]\w", value) and len(value) < 4096):
-        path = Path(os.path.abspath(value))
-        if not (os.path.exists(path) or next(glob.iglob(str(path)), None)):
-            return str(value)
-        return os.path.relpath(path) if path.is_relative_to(folder) else str(path)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = vars(value)
-    if isinstance(value, list | tuple) and len(value) <= 1000:
-        return [_plain(item, folder) for item in value]
-    if isinstance(value, dict) and len(value) <= 1000:
-        return {str(key): _plain(item, folder) for key, item in value.items()}
-    return value if value is None or type(value) in (bool, int, float, str) else f"<{type(value).__name__}>"

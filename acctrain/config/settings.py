@@ -9,6 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from acctrain.config.fields import check_names, coerce
 from acctrain.config.units import Duration, Interval, parse_duration
 from acctrain.config.url import locate
@@ -16,6 +18,9 @@ from acctrain.errors import UsageError
 
 UNSET = "unset"
 """As a value, it cancels what a lower level gave. None cannot do that, since it means not given."""
+ACCEPT_SPLITTING = "--check-splitting false (check_splitting=False in Python)"
+LENGTHS = ("epochs", "steps", "time_budget")
+_QUICK_DECAY = 0.9  # Up to this, a moving average forgets the initial weights within a few dozen updates.
 
 
 class _Default:
@@ -29,6 +34,14 @@ class _Float(_Default, float): ...
 
 
 class _Str(_Default, str): ...
+
+
+def _unmarked(value: Any) -> Any:
+    return type(value).__bases__[-1](value) if isinstance(value, _Default) else value
+
+
+for _kind in (_Int, _Float, _Str):  # so that `yaml.safe_dump` takes a config's values
+    yaml.add_representer(_kind, lambda dumper, value: dumper.represent_data(_unmarked(value)), yaml.SafeDumper)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +81,8 @@ class TrainConfig:
     """This job has exited by then, from the launcher's start: 90s, 1h30m, 02:00:00. The same command resumes."""
     time_budget: Duration | None = None
     """The whole run, over all its jobs, is finished in this time, with the learning rate annealed to fit."""
+    max_epochs: float | None = None
+    """Where only time_budget gives the length, the run ends early after this many epochs, which are all it can use."""
 
     batch_size: int = _Int(32)
     """Examples an update, over all processes."""
@@ -86,12 +101,14 @@ class TrainConfig:
     ema_decay: float | None = None
     """Keep a moving average of the weights, for evaluation and the export. 0 turns it off."""
     ema_warmup: bool | None = None
-    """Cap the decay of update t at (1 + t) / (10 + t), so that the initial weights soon fade. The default is false."""
+    """Cap the decay of update t at (1 + t) / (10 + t), so that the initial weights fade. On above a decay of 0.9."""
 
     log_every: int | str = _Int(10)
     """How often to write metrics: steps (500), epochs (1epoch), time (10m) or never."""
     eval_every: int | str | None = None
     """How often to evaluate, besides at the end. With best_metric the default is 1epoch."""
+    eval_at_start: bool | None = None
+    """Score the weights that the run begins with, as its baseline. They compete for best_metric too."""
     save_every: int | str = _Str("10m")
     """How often to write a checkpoint, besides at every stop."""
     keep_checkpoints: int = _Int(2)
@@ -113,14 +130,18 @@ class TrainConfig:
     """With acctrain train and launch: restart the job this often after a killed or hung worker, in the same time."""
     max_skipped_examples: int = _Int(0)
     """Leave out this many training examples that raise an error when they are read, with a warning for each."""
+    max_skipped_updates: float = _Float(0.05)
+    """The share of updates that may be skipped for a non-finite loss or gradient before the run fails."""
     resume: bool = True
     """Carry on from the folder's newest checkpoint. false starts afresh, and moves the old run into a subfolder."""
     init_from: Path | str | None = None
     """A run folder or an export whose weights start a new run. A run that resumes does not need it any more."""
     trust_checkpoint: bool | None = None
-    """true loads pickled state from a URL, which can run code. Only give it if nobody else can write there."""
+    """true runs the code that a copied run folder, or one at a URL, names or holds: its recipe and its pickles."""
     check_data: bool | None = None
     """false takes your word that the data is the same on every process, and as it was at the checkpoint."""
+    check_splitting: bool | None = None
+    """false accepts a loss or a buffer that changes with the way in which a batch is split among passes."""
     exact_resume: bool | None = None
     """false never reads a stream again up to its place. One without a state_dict then starts over in each job."""
     background_saves: bool | None = None
@@ -152,18 +173,20 @@ def given(config: TrainConfig | HogwildConfig) -> dict[str, Any]:
 
 def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
     """`upper` over `lower`, where any length in `upper` replaces every length in `lower`."""
-    lengths = ("epochs", "steps", "time_budget")
-    replaced = lengths if any(upper.get(name) not in (None, UNSET) for name in lengths) else ()
+    replaced = LENGTHS if any(upper.get(name) not in (None, UNSET) for name in LENGTHS) else ()
     return {name: value for name, value in lower.items() if name not in replaced} | dict(upper)
 
 
-def resolve(config: TrainConfig, recipe_defaults: Mapping[str, Any]) -> TrainConfig:
-    """The settings that a run uses: the given ones, over the recipe's, over the trainer's."""
+def resolve(config: TrainConfig, recipe_defaults: Mapping[str, Any], kept: Mapping[str, Any] = {}) -> TrainConfig:
+    """Return a job's settings: the given ones, over those that its run has `kept`, the recipe's and the trainer's."""
     trainers = {name: value for name, value in plain(TrainConfig()).items() if value is not None} | {"epochs": 1}
     recipes, own = given(make_config(recipe_defaults)), given(config)
-    chosen = {name: value for name, value in layered(recipes, own).items() if not _cancels(name, value)}
+    lower = recipes | {name: UNSET if value is None else value for name, value in kept.items()}
+    chosen = {name: value for name, value in layered(lower, own).items() if not _cancels(name, value)}
     values = layered(trainers, chosen)
     values["hogwild"] = {"workers": 0, "lock": False} | recipes["hogwild"] | own["hogwild"]
+    if values.get("ema_decay", 0) > _QUICK_DECAY:
+        values.setdefault("ema_warmup", True)
     if values.get("best_metric", "none") != "none":
         values.setdefault("eval_every", "1epoch")
     elif config.patience not in (None, 0, UNSET):
@@ -171,20 +194,19 @@ def resolve(config: TrainConfig, recipe_defaults: Mapping[str, Any]) -> TrainCon
     return TrainConfig(**values)
 
 
-def cancelled(config: TrainConfig, resolved: TrainConfig) -> dict[str, str]:
-    """What `config.yaml` has to say in place of null, so that the recipe's default does not come back."""
-    return {
-        name: UNSET for name, value in vars(config).items() if _cancels(name, value) and vars(resolved)[name] is None
-    }
+def cancelled(resolved: TrainConfig, recipe_defaults: Mapping[str, Any]) -> dict[str, str]:
+    """Return what `config.yaml` has to say in place of null, so that the recipe's default does not come back."""
+    again = resolve(resolved, recipe_defaults)
+    return {name: UNSET for name, value in vars(resolved).items() if value is None and vars(again)[name] is not None}
 
 
 def plain(config: TrainConfig) -> dict[str, Any]:
     """The settings as YAML and JSON can hold them."""
 
     def simplify(value: Any) -> Any:
-        if isinstance(value, _Default):
-            return type(value).__bases__[-1](value)
-        return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else value
+        if isinstance(value, dict):
+            return {name: simplify(inner) for name, inner in value.items()}
+        return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else _unmarked(value)
 
     return {name: simplify(value) for name, value in dataclasses.asdict(config).items()}
 
@@ -205,7 +227,7 @@ def _hogwild(value: Any) -> HogwildConfig:
 
 
 _RANGES: dict[tuple[str, ...], tuple[Callable[[Any], Any], str]] = {
-    ("epochs", "steps", "batch_size", "micro_batch_size", "keep_checkpoints"): (
+    ("epochs", "max_epochs", "steps", "batch_size", "micro_batch_size", "keep_checkpoints"): (
         lambda value: 0 < value < math.inf,
         "it must be more than 0",
     ),
@@ -223,6 +245,7 @@ _RANGES: dict[tuple[str, ...], tuple[Callable[[Any], Any], str]] = {
         "it must be 0 or more",
     ),
     ("warmup",): (lambda value: 0 <= value < 1, "it is a fraction of the run, such as 0.05"),
+    ("max_skipped_updates",): (lambda value: 0 <= value <= 1, "it is a share of the updates, such as 0.05"),
     ("ema_decay",): (lambda value: 0 <= value < 1, "it must be below 1, such as 0.999"),
     ("best_metric",): (
         re.compile(r"none$|(max|min):eval/.+").match,

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from acctrain.errors import UsageError
 
+_KEEP_NOTHING = ("memory", "data", "dask", "blockcache", "cached", "filecache", "simplecache")
+
 
 class Url(str):
     """It joins with `/`, as a path does."""
@@ -28,7 +30,12 @@ def locate(place: Path | str) -> Path | Url:
         return Path(place)
     protocol, rest = found["protocol"].lower(), found["rest"]
     if protocol in ("file", "local"):
-        return Path(rest if len(found["slashes"]) == 2 else f"/{rest}")
+        lost_a_slash = isinstance(place, Path) and rest.startswith("localhost/")
+        return _file_url(rest, has_host=len(found["slashes"]) == 2 or lost_a_slash)
+    if protocol in _KEEP_NOTHING:
+        raise UsageError(
+            f"{protocol}:// keeps nothing once the process has ended. Give a folder, or a URL such as s3://bucket/run."
+        )
     if re.search(r":.*@|\?", rest):  # it would be printed and written down, so this message leaves it out
         raise UsageError(
             f"The {protocol} URL holds a password or a query. Give only the bucket and the folder. Credentials and the "
@@ -37,6 +44,18 @@ def locate(place: Path | str) -> Path | Url:
     if not rest or ":" in protocol or ".." in rest.split("/"):
         raise UsageError(f"{place} does not name a folder in a bucket. Give a URL such as s3://bucket/run.")
     return Url(f"{protocol}://{re.sub('/+', '/', rest)}")
+
+
+def _file_url(rest: str, *, has_host: bool) -> Path:
+    host, _, path = rest.partition("/")
+    if not has_host or host.lower() == "localhost":
+        return Path("/", path if has_host else rest)
+    if host in (".", "..", "~"):
+        return Path(rest)
+    raise UsageError(
+        f"file://{rest} names the host {host}. For a folder on this machine, give its path, or file:/// and its "
+        "absolute path."
+    )
 
 
 def local_path(place: Path | str, what: str) -> Path:

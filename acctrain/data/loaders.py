@@ -106,7 +106,7 @@ class IndexedLoader(Loader):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if self._config.max_skipped_examples:
-            self.skipped = set(saved.get("run/skipped_examples", ()))
+            self.skipped = set(saved["run/skipped_examples"])
 
     def read(self, step: int) -> Batch:
         """An unreadable example is left out before the batch is cut, so it does not matter which rank has met it."""
@@ -238,7 +238,7 @@ class StreamLoader(Loader):
             self._stream.start()
             return saved is None
         found = self._stream.seek(saved["feed"], exact=self._config.exact_resume is not False, seconds=seconds)
-        return found or self._batcher.data.fingerprint is not None or self._config.check_data is False
+        return found or self._config.check_data is False
 
     def state_dict(self) -> dict[str, Any]:
         return {"feed": self._stream.state_dict()}

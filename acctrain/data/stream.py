@@ -82,12 +82,12 @@ class Stream:
     def seek(self, saved: dict[str, Any], *, exact: bool, seconds: float) -> bool:
         """Go to a saved place within `seconds`, and tell whether the same batch is there."""
         epoch, position = saved["epoch"], saved["position"]
-        if not (exact or self._seekable) and (position or saved.get("trained")):
+        if not (exact or self._seekable) and (position or saved["trained"]):
             logger.info("The stream starts again from its beginning, as a new epoch, since exact_resume is off.")
             self.place = self._begin(epoch + 1)
             return True
         found = False
-        if self._seekable and saved["bookmark"] is not None and saved.get("rewinds", False) == self._rewinds:
+        if self._seekable and saved["bookmark"] is not None and saved["rewinds"] == self._rewinds:
             beginning = copy.deepcopy(self._dataset.state_dict())
             try:
                 self.place = self._begin(epoch, position, saved["bookmark"])
@@ -99,8 +99,8 @@ class Stream:
                 self._dataset.load_state_dict(beginning)  # its state leaves something out
         if not found:
             self._replay(epoch, position, seconds)
-            found = saved.get("trained") or self._is_at(saved)  # training may have edited that batch before its digest
-        if saved.get("trained"):
+            found = saved["trained"] or self._is_at(saved)  # training may have edited that batch before its digest
+        if saved["trained"]:
             self.advance()
         return found
 
@@ -118,7 +118,7 @@ class Stream:
                 "The stream has another batch at its place. Install the release of its library, such as datasets, that "
                 "the run began with, or pass --exact-resume false to start a new epoch. Nothing was lost."
             )
-        if saved.get("trained"):
+        if saved["trained"]:
             self.advance()
 
     def _next_place(self) -> Place:
@@ -147,7 +147,7 @@ class Stream:
         if not batch:
             return False
         sample = sample_of(batch)
-        shares = differences(sample, saved["sample"]) if saved.get("sample") else None
+        shares = differences(sample, saved["sample"]) if saved["sample"] else None
         if shares and max(shares.values()) <= _SELDOM:
             return True
         random = self._random_fields

@@ -11,6 +11,8 @@ from acctrain.config.units import Interval
 from acctrain.deadline.costs import Costs
 from acctrain.deadline.progress import EPSILON, Progress
 
+_SHORT_EVALUATION = 2.0  # seconds
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -25,6 +27,7 @@ class Plan:
     eval_every: Interval
     save_every: Interval
     picks_best: bool = False
+    evaluates_at_start: bool = False
     first_step: int = 0  # where this job took over
     ready: float = 0.0  # when its start-up was over
     restarted_at: float = 0.0  # when that began, after an earlier round of workers
@@ -64,6 +67,9 @@ def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: st
         return Decision("stop", reason)
     if request:
         return Decision("stop", request)
+
+    if plan.evaluates_at_start and not progress.step and not progress.has_baseline:
+        return _baseline(plan, costs, now)
 
     progressed = progress.step > plan.first_step
     pause_at, anneal_by = pause_time(plan, costs), training_end(plan, costs)
@@ -119,6 +125,19 @@ def training_end(plan: Plan, costs: Costs) -> float:
     if end - plan.limit < 1.5 * (plan.startup + closing + costs.pace):  # too little would be left for another job
         end = min(end, plan.limit)
     return end - closing
+
+
+def _baseline(plan: Plan, costs: Costs, now: float) -> Decision:
+    """The evaluation of step 0 may take half of a job, and a tenth of a time budget."""
+    if not plan.has_deadline:
+        return Decision("evaluate")
+    job, budget = (end - costs.closing - now for end in (plan.limit, plan.budget_end))
+    seconds = min(job / 2, budget / 3, max(budget / 10, _SHORT_EVALUATION))
+    if costs.evaluation is None:
+        return Decision("time evaluation", seconds=min(seconds, job / 3))
+    if costs.evaluation > seconds:
+        return Decision("drop evaluation")
+    return Decision("evaluate", seconds=0.75 * min(job, budget))
 
 
 def _evaluation(plan: Plan, costs: Costs, now: float, progressed: bool) -> Decision:

@@ -28,6 +28,8 @@ class Progress:
     elapsed: float = 0.0
     budget: float | None = None
     budget_used: float = 0.0  # the fraction of the time budget's schedule that lies behind
+    first_loss: float | None = None
+    has_baseline: bool = False  # whether the evaluation of step 0 has been made or dropped
     evaluated: Mark = field(default_factory=Mark)
     saved: Mark = field(default_factory=Mark)
 
@@ -43,6 +45,9 @@ class Progress:
         now, then = (self.step, last.steps) if interval.unit == "steps" else (self.epochs, last.epochs)
         return (now + EPSILON) // interval.amount > (then + EPSILON) // interval.amount
 
+    def note_first_loss(self, loss: float | None) -> None:
+        self.first_loss = loss
+
     def count_step(self) -> None:
         self.step += 1
 
@@ -53,7 +58,7 @@ class Progress:
         self.elapsed = elapsed
 
     def mark_evaluated(self) -> None:
-        self.evaluated = self.mark
+        self.evaluated, self.has_baseline = self.mark, True
 
     def mark_saved(self) -> None:
         self.saved = self.mark

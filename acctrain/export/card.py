@@ -1,13 +1,21 @@
 """The model card of a Hugging Face export."""
 
+import glob
+import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from acctrain.config.recording import DEFAULT
 from acctrain.folder.atomic import write_text
+from acctrain.folder.ownership import CARD, LocalFiles, may_replace_card, sealed
 from acctrain.folder.result import format_value
+from acctrain.redaction import SECRET, printable, redacted_settings
+
+logger = logging.getLogger(__name__)
 
 _SETTINGS = (
     "epochs",
@@ -21,24 +29,34 @@ _SETTINGS = (
     "ema_decay",
     "seed",
 )
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FOLDERS = re.compile(r"(file:/*|(?<![\w:/.>*-])(~|\.\.?)?/)([^/\s,]+/)*(?=[^/\s,])")
+_MOST_CHARACTERS = 300
 
 
 def write_card(
-    model: Path, settings: dict[str, Any], examples: int | None, step: int, metrics: dict[str, float]
+    model: Path,
+    settings: dict[str, Any],
+    examples: int | None,
+    step: int,
+    metrics: dict[str, float],
+    *,
+    overwrite: bool = False,
 ) -> None:
+    """Write `README.md`, unless the user has written or edited it. It names no secret and no folder of this machine."""
     if not any((model / name).exists() for name in ("config.json", "adapter_config.json")):
         return
-    # A card gets published, so it names files without the folders that they lay in.
-    recipe = {
-        name: Path(value).name if isinstance(value, str) and value.startswith("/") else value
-        for name, value in settings["recipe"].items()
-    }
+    if not (overwrite or may_replace_card(LocalFiles(model))):
+        logger.info("%s is your own, so it stays as it is, and no model card is written.", model / CARD)
+        return
+    fields = redacted_settings(settings["recipe"])
+    recipe = {name: _without_folders(value) for name, value in fields.items() if value not in (SECRET, DEFAULT)}
     libraries = {"adapter_config.json": "peft", "modules.json": "sentence-transformers"}
     header = {
         "library_name": next((name for file, name in libraries.items() if (model / file).exists()), "transformers"),
         "tags": ["acctrain"],
     }
-    if isinstance(base := settings["recipe"].get("model"), str) and not Path(base).exists():
+    if isinstance(base := fields.get("model"), str) and _HUB_NAME.fullmatch(base) and not os.path.exists(base):
         header["base_model"] = base
     sections = {
         "Recipe and data": recipe | {"training examples": examples},
@@ -52,12 +70,31 @@ def write_card(
         "",
         f"Trained with acctrain. These are the weights of step {step}.",
     ]
+    if header["library_name"] == "peft":
+        lines += [
+            "",
+            'The metrics are those of this adapter on its base model in fp32: load it with `dtype="float32"`.',
+        ]
     for title, values in sections.items():
         if rows := [f"| {_text(name)} | {_text(value)} |" for name, value in values.items() if value is not None]:
             lines += ["", f"## {title}", "", "| | |", "|---|---|", *rows]
-    write_text(model / "README.md", "\n".join(lines) + "\n")
+    write_text(model / CARD, sealed("\n".join(lines) + "\n"))
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_without_folders(name): _without_folders(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("/", "~/", "./", "../")) or ("/" in value and any(glob.iglob(value.partition(":")[0]))):
+        return Path(value).name
+    return _FOLDERS.sub("", value)
 
 
 def _text(value: Any) -> str:
     """Markdown and HTML in a value stay text."""
-    return re.sub(r"([\\`*\[\]<>|&!#~])", r"\\\1", " ".join(format_value(value).split()))
+    text = printable(" ".join(format_value(value).split()))
+    text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} ..."
+    return re.sub(r"([\\`*\[\]<>|&!#~])", r"\\\1", text)

@@ -1,9 +1,8 @@
 """Writing the model that a run is for."""
 
 import math
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -12,7 +11,7 @@ from typing import TypeVar
 from torch import nn
 
 from acctrain.data.order import seed_generators
-from acctrain.errors import RunFailed
+from acctrain.errors import RunFailed, UsageError
 from acctrain.folder.atomic import follow_umask
 from acctrain.update.building import build_model
 from acctrain.update.state import TrainState
@@ -33,11 +32,14 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
         seed_generators(state.config.seed)
         return build_model(state.recipe)
 
-    def write(whole_model: AbstractContextManager[nn.Module]) -> bool:
-        if group.is_main:
-            with whole_model as model, staging(path) as folder, group.heartbeat.writing(folder), evaluating(model):
-                state.recipe.export(model, folder)
-                follow_umask(folder)
+    def write(whole_model: AbstractContextManager[nn.Module]) -> bool | UsageError:
+        try:
+            if group.is_main:
+                with whole_model as model, staging(path) as folder, group.heartbeat.writing(folder), evaluating(model):
+                    state.recipe.export(model, folder)
+                    follow_umask(folder)
+        except UsageError as refusal:  # every rank has to raise it, or the others would wait
+            return refusal
         return True
 
     def attempt(work: Callable[[], T], *, interruptible: bool) -> T | None:
@@ -50,18 +52,9 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
 
     with state.holding(best=True):
         whole_model = attempt(lambda: state.strategy.whole_model(build, path.parent), interruptible=False)
-        return whole_model is not None and all(
-            group.all_gather(attempt(partial(write, whole_model), interruptible=True))
-        )
-
-
-@contextmanager
-def merged_into(path: Path) -> Iterator[Path]:
-    """An empty folder whose files then move into `path`. Whatever else the user keeps there stays."""
-    path.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=path) as folder:
-        yield Path(folder)
-        for file in [item for item in Path(folder).rglob("*") if item.is_file()]:
-            target = path / file.relative_to(folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+        if whole_model is None:
+            return False
+        outcomes = group.all_gather(attempt(partial(write, whole_model), interruptible=True))
+    if isinstance(outcomes[0], UsageError):
+        raise outcomes[0]
+    return all(outcomes)

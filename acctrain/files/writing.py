@@ -19,6 +19,7 @@ import numpy as np
 from acctrain.errors import UsageError, require
 from acctrain.files.json_records import Number
 from acctrain.files.rows import as_text
+from acctrain.redaction import printable
 
 Rows = Iterable[Sequence[Any]]
 
@@ -37,6 +38,9 @@ def write_table(path: Path | None, columns: Sequence[str], rows: Rows) -> None:
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # it is a file's content, whatever the locale says
             sys.stdout.reconfigure(encoding="utf-8")
+        if sys.stdout.isatty():
+            columns = [printable(name) for name in columns]
+            rows = ([printable(_flatten(value)) for value in row] for row in rows)
         _print_delimited(sys.stdout, columns, rows, ",")
         return
     writer = WRITERS.get(path.suffix.lower())

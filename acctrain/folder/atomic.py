@@ -60,14 +60,15 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for item in [*partial.rglob("*"), partial]:
-            sync(item)
+            if not item.is_symlink() and (item.is_file() or item.is_dir()):
+                sync(item)
         if path.exists():
-            shutil.rmtree(old, ignore_errors=True)
+            _delete(old)
             path.rename(old)
         partial.rename(path)
         sync(path.parent)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _delete(partial)
         _settle(old)
 
 
@@ -82,7 +83,7 @@ def recover(path: Path) -> None:
         _settle(old)
     for partial in path.parent.glob(staging(path).name):
         if partial.is_dir():
-            shutil.rmtree(partial)
+            _delete(partial)
         else:
             partial.unlink()
 
@@ -91,9 +92,19 @@ def _settle(old: Path) -> None:
     """Delete a folder that has been replaced, or put it back if its replacement never arrived."""
     path = old.with_name(old.stem.removeprefix("."))
     if path.exists():
-        shutil.rmtree(old, ignore_errors=True)
+        _delete(old)
     elif old.exists():
         old.rename(path)
+
+
+def _delete(folder: Path) -> None:
+    """Delete a folder if it is there, even one with read-only folders in it, as git-annex makes them."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists() and not folder.is_symlink():
+        for parent, _, _ in os.walk(folder):
+            with suppress(OSError):
+                os.chmod(parent, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sibling(path: Path, suffix: str) -> Path:

@@ -36,7 +36,7 @@ class RunFolder:
 
     is_remote = False
     trusted = True
-    """Whether its pickles may be loaded."""
+    """Whether its pickles may be loaded. A job trusts the folder on a disk that its own command names."""
     closing_seconds = 0.0
     """For the last small writes of a job."""
 

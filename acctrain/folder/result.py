@@ -28,6 +28,8 @@ class Result:
     num_processes: int
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest `train/` metrics, and the `eval/` metrics of the weights in `model/`."""
+    baseline: dict[str, float] = field(default_factory=dict)
+    """The `eval/` metrics of the weights that the run began with, if they were scored."""
     elapsed: float = 0.0
     """Seconds that the run has taken, over all its jobs."""
     model_step: int | None = None
@@ -35,16 +37,16 @@ class Result:
     dropped: list[str] = field(default_factory=list)
     """What there was no time for: "evaluation", "export"."""
     message: str | None = None
-    """The error of a failed run, or the reason given to `request_stop`."""
+    """The error of a failed run, the reason given to `request_stop`, or how a run ended worse than it began."""
     rank: int | None = None
     """The process that failed."""
     reused: bool = field(default=False, compare=False)
     """Whether the folder's run had finished already, so that this job trained nothing and hands back its result."""
     ignored_settings: dict[str, Any] = field(default_factory=dict)
-    """The settings of a `reused` result's job that the run never had. The metrics say nothing about them."""
+    """The recipe's field that has given a `reused` result other evaluation data, which the run itself never had."""
 
     def _repr_html_(self) -> str:
-        shown = {name for name, value in vars(self).items() if value or type(value) is int} - {"metrics"}
+        shown = {name for name, value in vars(self).items() if value or type(value) is int} - {"metrics", "baseline"}
         values = {name: value for name, value in vars(self).items() if name in shown}
         rows = (
             f"<tr><th>{html.escape(name)}</th><td>{html.escape(format_value(value))}</td></tr>"
@@ -66,7 +68,8 @@ def write_result(path: Path, result: Result) -> None:
 def read_result(path: Path) -> Result | None:
     values = read_json(path)
     try:
-        values["metrics"] = {name: math.nan if value is None else value for name, value in values["metrics"].items()}
+        for kind in {"metrics", "baseline"} & {*values}:
+            values[kind] = {name: math.nan if value is None else value for name, value in values[kind].items()}
         return Result(**{item.name: values[item.name] for item in dataclasses.fields(Result) if item.name in values})
     except (KeyError, TypeError):
         return None

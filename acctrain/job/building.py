@@ -5,24 +5,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
 from torch import nn
 
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import frozen_types
+from acctrain.config.recipes import recipe_fields
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.order import seed_generators
 from acctrain.errors import Abandoned, UsageError
-from acctrain.folder.layout import RunFolder
-from acctrain.job.initial import frozen_types_of, initial_weights, open_source, rebuilt
+from acctrain.job.initial import Source, rebuilt
+from acctrain.job.settings import kept_settings
 from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.strategy import Strategy
 from acctrain.recipe import Recipe
-from acctrain.update.building import build_model, fill_in
+from acctrain.update.building import build_model, fill_in, starting_checksum
 from acctrain.update.state import TrainState
 
 T = TypeVar("T")
@@ -46,33 +47,43 @@ class Builder:
         self, recipe: Recipe, given: TrainConfig, group: ProcessGroup, saved: Checkpoint | None, deadline: float
     ) -> None:
         self._recipe, self._given, self._group, self._saved, self._deadline = recipe, given, group, saved, deadline
-        self.config = resolve(given, recipe.defaults)
-        self._seed, self._source = self.config.seed, self._open_source()
-        recipe._carry_on_reading(saved["identity"]["data fingerprint"] if saved else None)
-        earlier = frozen_types_of(self._source) if self._source else None
-        recipe._carry_on_holding(frozen_types(saved) if saved else earlier)
+        self.config = self._resolve()
+        self._seed = self.config.seed
+        self._opened: Source | None = None
+        if saved:
+            recipe._carry_on(saved["settings"]["recipe"])
 
     def build_data(self) -> Data:
+        if source := self._source():
+            self._run(partial(self._recipe._start_from, source.origin))
         seed_generators(self._seed, self._group.device)
         with self._group.accelerator.main_process_first():
             outcome = self._attempt(self._recipe.build_data)
         data = _checked("build_data", self._agreed(outcome), Data)
-        self.config = resolve(self._given, self._recipe.defaults)  # a recipe's defaults may depend on its data
+        self.config = self._resolve()  # a recipe's defaults may depend on its data
         _check(self.config, data, self._group)
         return _with_the_lowest_cap(data, self._group)
 
     def build_state(self, data: Data, strategy: Strategy) -> TrainState:
-        recipe, source = self._recipe, self._source or self._open_source()
+        recipe, source = self._recipe, self._source()
         seed_generators(self._seed, self._group.device)
         model = _checked("build_model", self._run(partial(build_model, recipe)), nn.Module)
-        checksums = self._run(partial(fill_in, model, recipe, strategy, sums_all=source is not None))
-        initial = self._run(partial(initial_weights, source, model, checksums)) if source else {}
-        return TrainState(recipe, data, strategy, model, checksums, initial, partial(rebuilt, recipe, self.config))
+        names_a_model = any(isinstance(getattr(recipe, field.name), str | Path) for field in recipe_fields(recipe))
+        checksums = self._run(partial(fill_in, model, recipe, strategy, sums_all=bool(source) or names_a_model))
+        starting = self._run(partial(starting_checksum, model, checksums)) if names_a_model else None
+        initial = self._run(partial(source.weights_for, recipe, model, checksums)) if source else {}
+        rebuild = partial(rebuilt, recipe, self.config)
+        return TrainState(recipe, data, strategy, model, checksums, initial, rebuild, starting)
 
-    def _open_source(self) -> RunFolder | None:
-        if self._saved or not self.config.init_from:
-            return None
-        return open_source(self.config.init_from, trusted=bool(self.config.trust_checkpoint))
+    def _resolve(self) -> TrainConfig:
+        defaults = self._recipe.defaults
+        return resolve(self._given, defaults, kept_settings(self._saved, defaults))
+
+    def _source(self) -> Source | None:
+        """Return what `init_from` names, for a run's first job. Opening it may download a checkpoint."""
+        if self._opened is None and self.config.init_from and not self._saved:
+            self._opened = self._run(partial(Source, self.config.init_from, trusted=bool(self.config.trust_checkpoint)))
+        return self._opened
 
     def _run(self, work: Callable[[], T]) -> T:
         return self._agreed(self._attempt(work))

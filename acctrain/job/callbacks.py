@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from acctrain.callback import Callback
-from acctrain.hooks import overridden
+from acctrain.errors import UsageError
 from acctrain.shards import map_tensors, sharded_like, whole
 from acctrain.update.state import TrainState
 
@@ -22,7 +22,7 @@ class Callbacks:
         self._stateful: dict[str, Callback] = {}  # by class, so that adding another callback mixes nothing up
         seen = Counter[str]()
         for callback in callbacks:
-            if all(overridden(callback, Callback, name) for name in ("state_dict", "load_state_dict")):
+            if _has_state(callback):
                 seen[name := type(callback).__name__] += 1
                 self._stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
 
@@ -40,11 +40,6 @@ class Callbacks:
                     getattr(callback, event)(self._trainer, dict(value) if isinstance(value, dict) else value)
             state.notice_thawing()
 
-    def warn_of_half_state(self) -> None:
-        for callback in self._callbacks:
-            if overridden(callback, Callback, "state_dict") and not overridden(callback, Callback, "load_state_dict"):
-                logger.warning("%s has no load_state_dict(state), so its state is not kept.", type(callback).__name__)
-
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it. Sharded tensors, as a copy of the weights has them, are saved whole."""
         states = {}
@@ -55,11 +50,24 @@ class Callbacks:
 
     def load_state_dict(self, saved: Mapping[str, Any], state: TrainState) -> None:
         parameter = next(iter(state.weights.parameters.values()))
-        for name, (own, sharded) in saved.get("callbacks", {}).items():
+        for name, (own, sharded) in saved["callbacks"].items():
             if name in self._stateful:
                 self._stateful[name].load_state_dict(map_tensors(partial(_as_it_was, iter(sharded), parameter), own))
             else:
                 logger.warning("The checkpoint holds the state of the callback %s, which this job does not have.", name)
+
+
+def _has_state(callback: Callback) -> bool:
+    saves, loads = (
+        getattr(type(callback), name, None) not in (None, getattr(Callback, name))
+        for name in ("state_dict", "load_state_dict")
+    )
+    if saves and not loads:
+        raise UsageError(
+            f"The callback {type(callback).__name__} has a state_dict but no load_state_dict(state), so a resume would "
+            "lose its state. Add that method, or give state_dict another name."
+        )
+    return saves
 
 
 def _noting_shards(sharded: list[bool], tensor: Tensor) -> Tensor:

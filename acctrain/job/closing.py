@@ -7,10 +7,11 @@ from acctrain.data.datasets import size_of
 from acctrain.export.card import write_card
 from acctrain.export.model import export_model
 from acctrain.folder import atomic
+from acctrain.folder.replacing import swapped_in
 from acctrain.folder.result import STATUS, Result, write_result
 from acctrain.job.job import Job
+from acctrain.job.outcome import find_setback, say_outcome
 from acctrain.metrics import Evaluation
-from acctrain.monitor.console import say_outcome
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,9 @@ def close_job(job: Job, stop_reason: str) -> Result:
         job.progress.end_budget()
 
     job.monitor.log_training()
+    # An evaluation that has worked before comes first, so that one checkpoint can hold its verdict on the last weights.
+    if finished and state.best.evaluation and _has_unscored_weights(job):
+        _evaluation(job, clock.left() - job.scheduler.costs.closing, scheduled=True)
     job.save(background=False)
     if stop_reason == "signal":  # the launcher may kill us at any moment now
         _record(job, stop_reason, None, ["evaluation", "export"] if state.eval_sets else ["export"])
@@ -47,15 +51,21 @@ def close_job(job: Job, stop_reason: str) -> Result:
             state.ema.warn_of_initial_weights(result.model_step, final=result.status == "finished")
         if result.status == "finished":
             _explain_unused_budget(job, stop_reason)
-        say_outcome(result, job.folder, resumes=state.config.resume)
+        say_outcome(result, state, job.folder)
     return job.group.broadcast(result)
+
+
+def _has_unscored_weights(job: Job) -> bool:
+    """Return whether the last weights, or the best ones, have yet to be scored for the choice between them."""
+    is_scored = job.progress.evaluated.steps == job.progress.step and not job.state.best.is_stale
+    return job.scheduler.plan.picks_best and not is_scored
 
 
 def _offer_last_weights(job: Job) -> bool:
     """Let the last weights compete for the best. False means that there was no time to."""
     scheduler = job.scheduler
     best, rescored = job.state.best, job.state.best.in_doubt
-    if not scheduler.plan.picks_best or (job.progress.evaluated.steps == job.progress.step and not best.is_stale):
+    if not _has_unscored_weights(job):
         return True
     seconds = scheduler.clock.left() - (scheduler.costs.closing - scheduler.costs.exit)
     evaluation = _evaluation(job, seconds, scheduled=True)
@@ -67,7 +77,7 @@ def _offer_last_weights(job: Job) -> bool:
 
 def _export(job: Job) -> bool:
     with job.monitor.saving:
-        exported = export_model(job.state, job.folder.model, atomic.new_folder, job.scheduler.clock.left())
+        exported = export_model(job.state, job.folder.model, swapped_in, job.scheduler.clock.left())
     job.scheduler.costs.took("export", job.monitor.saving.last)
     with job.monitor.saving, job.group.heartbeat.untimed():
         return exported and job.group.on_main(job.folder.send_model)
@@ -86,7 +96,7 @@ def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:
 def _final_evaluation(job: Job) -> Evaluation | None:
     """That of the exported weights."""
     best, seconds = job.state.best, job.scheduler.clock.left()
-    if best.evaluation is None:
+    if best.chosen is None:
         return _evaluation(job, seconds, scheduled=False)
     return best.evaluation if job.rescore_best(seconds) else None
 
@@ -104,8 +114,15 @@ def _explain_unused_budget(job: Job, stop_reason: str) -> None:
     progress, costs = job.progress, job.scheduler.costs
     if not progress.budget or (unused := progress.budget - progress.elapsed - costs.exit) < progress.budget / 4:
         return
+    config = job.state.config
+    if progress.exhausted:
+        completed = "the stream ran out"
+    elif config.epochs or config.steps:
+        completed = "the run reached its epochs or steps first"
+    else:
+        completed = f"the run ended early, as its data is unlikely to gain from over {progress.epochs:.3g} epochs"
     cause = {
-        "completed": "the stream ran out" if progress.exhausted else "the run reached its epochs or steps first",
+        "completed": completed,
         "early_stopping": "patience ran out first",
         "time_budget": f"a step takes {format_duration(costs.pace)}, and {format_duration(costs.evaluation or 0.0)} "
         f"was set aside for the evaluation and {format_duration(costs.closing)} for saving and exiting",
@@ -116,17 +133,23 @@ def _explain_unused_budget(job: Job, stop_reason: str) -> None:
 def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: list[str]) -> Result:
     progress, folder, request = job.progress, job.folder, job.group.interrupts.request
     job.scheduler.tick()
-    model_step = None if "export" in dropped else (job.state.best.evaluation or progress).step
+    model_step = None if "export" in dropped else (job.state.best.chosen or progress).step
+    if STATUS[stop_reason] == "finished":
+        last = job.latest.metrics if job.latest and job.latest.step == progress.step else {}
+        message = find_setback(job.state, job.monitor.train_metrics | last)
+    else:
+        message = request.message if request and request.stop_reason == stop_reason else None
     result = Result(
         status=STATUS[stop_reason],
         stop_reason=stop_reason,
         step=progress.step,
         num_processes=job.group.size,
         metrics=job.monitor.train_metrics | (evaluation.metrics if evaluation else {}),
+        baseline=job.state.best.baseline or {},
         elapsed=round(progress.elapsed, 3),
         model_step=model_step,
         dropped=dropped,
-        message=request.message if request and request.stop_reason == stop_reason else None,
+        message=message,
     )
     if job.group.is_main:
         folder.tables.unlink(missing_ok=True)

@@ -3,7 +3,8 @@
 import logging
 import pickle
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ from torch import Tensor, nn
 from acctrain.bucket.folder import view_folder
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import frozen_types
 from acctrain.config.settings import TrainConfig
 from acctrain.config.url import Url, locate
 from acctrain.data.order import seed_generators
 from acctrain.errors import Refusal, UsageError, first_few, silenced
 from acctrain.folder.layout import RunFolder
-from acctrain.recipe import Recipe
-from acctrain.shards import Blocks
+from acctrain.recipe import Origin, Recipe
+from acctrain.shards import Blocks, joint_checksum, same_weights
+from acctrain.update.best import is_chosen
 from acctrain.update.building import build_model
 from acctrain.weights import Weights, plain_name, unwrap
 
@@ -37,27 +38,33 @@ def refuse_own_folder(source: Path | str, folder: RunFolder) -> None:
         raise Refusal(f"init_from names this run's own folder, {source}. Give the new run another output_dir.")
 
 
-def open_source(source: Path | str, *, trusted: bool) -> RunFolder:
-    if not (folder := view_folder(source, trusted=trusted)).exists():
-        raise UsageError(f"init_from names {source}, which does not exist. Give a run folder, or an exported model.")
-    return folder
+class Source:
+    """A run or an export to start from."""
 
-
-def frozen_types_of(folder: RunFolder) -> list[str] | None:
-    """As `frozen_types`, of a run's newest checkpoint. An export has none."""
-    with suppress(Refusal):  # `initial_weights` will say why
+    def __init__(self, place: Path | str, *, trusted: bool) -> None:
+        folder = self._folder = view_folder(place, trusted=trusted)
+        if not folder.exists():
+            raise UsageError(f"init_from names {place}, which does not exist. Give a run folder, or an exported model.")
+        self._saved: Checkpoint | None = None
         if Catalog(folder).names():
-            return frozen_types(_newest(folder))
-    return None
+            with _reading_checkpoint(folder):
+                self._saved = Checkpoint(folder.store.get(str(Catalog(folder).newest_whole())), trusted=folder.trusted)
+        fields = self._saved["settings"]["recipe"] if self._saved else {}
+        self.origin = Origin(str(folder.shown), fields, cache(folder.fetch_model))
+
+    def weights_for(self, recipe: Recipe, model: nn.Module, checksums: Mapping[Tensor, int]) -> Found:
+        """Return the tensors that fit the model by name and shape. The others are named in a warning."""
+        weights = Weights(unwrap(model), known=checksums)
+        if self._saved:
+            found, vouched = _of_run(self._folder, self._saved, weights)
+        else:
+            found, vouched = _of_export(self.origin.export(), self.origin.shown), set()
+            if not recipe.checkpoints_frozen_weights():  # An adapter has no part of its base.
+                vouched = {name for name, parameter in weights.parameters.items() if not parameter.requires_grad}
+        return _fitting(recipe._fit_initial(weights.model, found, self.origin), vouched, weights, self.origin.shown)
 
 
-def initial_weights(folder: RunFolder, model: nn.Module, checksums: Mapping[Tensor, int]) -> Found:
-    """The tensors of a run or an export that fit the model by name and shape. The others are named in a warning."""
-    source, weights = folder.shown, Weights(unwrap(model), known=checksums)
-    if Catalog(folder).names():
-        found, vouched = _of_run(folder, weights)
-    else:
-        found, vouched = _of_export(folder.fetch_model(), source), set()
+def _fitting(found: Found, vouched: set[str], weights: Weights, source: str) -> Found:
     tensors = weights.all()
     first_names = {id(tensor): name for name, tensor in tensors.items()}  # a file may know a tied weight by any
     names = {
@@ -91,8 +98,7 @@ def rebuilt(recipe: Recipe, config: TrainConfig, source: str | None) -> Iterator
     seed_generators(config.seed)
     with silenced("acctrain"):  # it has all been said
         model = unwrap(build_model(recipe))
-        folder = open_source(source, trusted=bool(config.trust_checkpoint)) if source else None
-        initial = initial_weights(folder, model, {}) if folder else {}
+        initial = Source(source, trusted=bool(config.trust_checkpoint)).weights_for(recipe, model, {}) if source else {}
     built = Weights(model).all()
     yield from ((name, tensor.detach()) for name, tensor in built.items() if not tensor.is_meta)
     if any(tensor.is_meta and name not in initial for name, tensor in built.items()):
@@ -100,32 +106,39 @@ def rebuilt(recipe: Recipe, config: TrainConfig, source: str | None) -> Iterator
     yield from initial.items()
 
 
-def _newest(folder: RunFolder) -> Checkpoint:
-    return Checkpoint(folder.store.get(str(Catalog(folder).newest_whole())), trusted=folder.trusted)
-
-
-def _of_run(folder: RunFolder, weights: Weights) -> tuple[Found, set[str]]:
-    """Those that the run would export, and the names of the frozen ones that the model already shares with it."""
-    instead = f"Give its export, {folder.shown / 'model'}, which acctrain export writes."
+@contextmanager
+def _reading_checkpoint(folder: RunFolder) -> Iterator[None]:
     try:
-        saved = _newest(folder)
-        found = saved["model"] | (saved["best"] or saved["ema"] or {})
+        yield
     except (Refusal, ImportError, AttributeError, pickle.UnpicklingError) as error:
         reason = str(error).partition(", so ")[0].rstrip(".")
-        raise UsageError(f"init_from cannot read the checkpoint of {folder.shown}: {reason}. {instead}") from None
-    identity = saved["identity"]
-    if identity.get("optimizer has modes") and not (saved["best"] or saved["ema"]):
+        raise UsageError(
+            f"init_from cannot read the checkpoint of {folder.shown}: {reason}. {_use_the_export(folder)}"
+        ) from None
+
+
+def _use_the_export(folder: RunFolder) -> str:
+    return f"Give its export, {folder.shown / 'model'}, which acctrain export writes."
+
+
+def _of_run(folder: RunFolder, saved: Checkpoint, weights: Weights) -> tuple[Found, set[str]]:
+    """Return the weights that the run would export, and the names of the frozen ones that the model shares with it."""
+    instead, identity = _use_the_export(folder), saved["identity"]
+    with _reading_checkpoint(folder):
+        preferred = (saved["best"] if is_chosen(saved) else saved["ema"]) or {}
+        found = saved["model"] | preferred
+    if identity["optimizer has modes"] and not preferred:
         result = folder.read_result()
         if not result or result.model_step != saved["run/step"]:
             raise UsageError(f"{folder.shown} has a schedule-free optimizer, and no export of its last step. {instead}")
         return _of_export(folder.fetch_model(), folder.shown), set()
     left_out = (identity["model"].keys() - found.keys()) & weights.parameters.keys()
-    theirs = identity.get("left-out weights", identity["frozen weights"])
+    ours = joint_checksum({name: weights.checksum(weights.parameters[name]) for name in left_out})
     types = sorted(
         {str(one.dtype).removeprefix("torch.") for one in weights.parameters.values() if not one.requires_grad}
     )
-    differ = left_out and sum(weights.checksum(weights.parameters[name]) for name in left_out) != theirs
-    if differ and types and types != (identity.get("frozen types") or types):
+    differ = left_out and not same_weights(identity["left-out weights"], ours)
+    if differ and types and types != (identity["frozen types"] or types):
         raise UsageError(
             f"{folder.shown} holds its frozen weights in {' and '.join(identity['frozen types'])}, and this model in "
             f"{' and '.join(types)}. Hold them as it does: for a built-in recipe, give the same --recipe.frozen_dtype."

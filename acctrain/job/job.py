@@ -12,16 +12,18 @@ from acctrain.checkpoint.format import Checkpoint
 from acctrain.checkpoint.snapshots import Snapshots, copy_is_modest
 from acctrain.checkpoint.writer import CheckpointWriter
 from acctrain.config.units import format_duration, parse_duration
-from acctrain.data.loaders import Loader
+from acctrain.data.loaders import IndexedLoader, Loader
+from acctrain.data.unreadable import name_examples
 from acctrain.deadline.decision import Decision
 from acctrain.deadline.interrupts import Request
 from acctrain.deadline.scheduler import Scheduler
 from acctrain.errors import PeerLost, UsageError
 from acctrain.folder.layout import RunFolder
 from acctrain.job.callbacks import Callbacks
-from acctrain.job.plan import expected_bytes
+from acctrain.job.plan import expected_bytes, snapshot_bytes
 from acctrain.job.same_data import DataCheck
 from acctrain.job.scoring import Scoring
+from acctrain.job.settings import defaults_entry
 from acctrain.job.state import collect, identity, steady_entries, tensor_owners, validate
 from acctrain.memory import format_bytes
 from acctrain.metrics import Evaluation
@@ -132,10 +134,12 @@ class Job:
                 error.add_note(f"This was in reading the stream's batch for step {progress.step + 2}.")
                 unread = error
             stoppable += (update.stoppable + monotonic() - reading) / len(updates)
+            if not progress.step:
+                progress.note_first_loss(update.totals.means().get("loss"))
             progress.count_step()
             progress.reach(*self.loader.position(progress.step))
             self.state.move_to(self.scheduler.plan.fraction_done(progress.step, decision.budget_used))
-            self.state.skips.count(progress.step, update.grad_norm, self.scheduler.plan.steps)
+            self.state.skips.count(progress.step, update.grad_norm, self.scheduler.plan.steps, self._blame_examples)
             self.monitor.updated(update, seconds / len(updates), monotonic() - reading)
             if self._callbacks:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
@@ -220,7 +224,7 @@ class Job:
         return not best.is_stale
 
     def drop_evaluation(self) -> None:
-        logger.warning("Dropped the evaluation of step %d, for lack of time.", self.progress.step)
+        logger.info("Dropped the evaluation of step %d, for lack of time.", self.progress.step)
         self.progress.mark_evaluated()
 
     def time_evaluation(self, seconds: float) -> None:
@@ -245,6 +249,17 @@ class Job:
             self.save(background=False)
         return in_time
 
+    def _blame_examples(self) -> str:
+        """Return a sentence that names the last batch's examples whose own loss is not finite, if only some are."""
+        state, loader = self.state, self.loader
+        if not isinstance(loader, IndexedLoader) or not state.strategy.steps_here or state.optimizers.takes_turns:
+            return ""
+        indices = loader.indices(self.progress.step - 1)
+        found = [index for index in indices if not state.has_finite_loss(index)]
+        if len(found) in (0, len(indices)):
+            return ""
+        return f"In the last batch, the loss is not finite for the training {name_examples(sorted(found))}. "
+
     def _wants_pause(self) -> bool:
         return bool(self.group.interrupts.request) or self.folder.stop.exists()
 
@@ -254,7 +269,7 @@ class Job:
         if (asked := self.state.config.background_saves) is not None:
             return asked
         writers = self.state.strategy.checkpoint_writers
-        size = expected_bytes(self.state)[0] // writers
+        size = snapshot_bytes(self.state) // writers
         fits = self.group.rank >= writers or copy_is_modest(
             size, self.group.device, min(writers, self.group.local_size)
         )
@@ -279,6 +294,7 @@ class Job:
             entries |= collect([*owners, self.state.modes, self.state.reference, self._schedule, *self._own_state])
             entries |= callbacks
             entries |= {"identity": identity(self.state), "settings": self.settings}
+            entries |= defaults_entry(self.state.recipe.defaults)
             entries["run/fraction"] = self.state.position.fraction
         return entries
 
@@ -297,7 +313,10 @@ class Job:
         if self.state.best.metric:
             with self.state.optimizers.evaluating():
                 self.state.best.offer(evaluation)
-            self._schedule.evaluated(evaluation.metrics[self.state.best.metric])
+            if evaluation.step:
+                self._schedule.evaluated(evaluation.metrics[self.state.best.metric])
+        if not evaluation.step:
+            self.state.best.baseline = evaluation.metrics
         self.progress.mark_evaluated()
 
     def _time(self, evaluation: Evaluation | None) -> None:
@@ -308,7 +327,8 @@ class Job:
         try:
             self.state.best.check(evaluation)
         except UsageError:
-            self.save(background=False)  # a typing error must not cost the training so far
+            if self.progress.step:  # A typing error must not cost the training so far.
+                self.save(background=False)
             raise
 
 

@@ -4,16 +4,16 @@ import logging
 import os
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import changed_data, changed_settings, describe_changes
-from acctrain.config.recipes import run_settings
+from acctrain.checkpoint.identity import changed_data
+from acctrain.config.recipes import changed_fields, run_settings
 from acctrain.config.settings import TrainConfig, cancelled, resolve
 from acctrain.config.settings import given as chosen
 from acctrain.config.units import parse_duration
@@ -26,18 +26,25 @@ from acctrain.folder.layout import START_AFRESH, Limits, RunFolder
 from acctrain.folder.result import Result, write_result
 from acctrain.job.building import build
 from acctrain.job.callbacks import Callbacks
+from acctrain.job.finished import reuse, reuse_unbuilt
 from acctrain.job.initial import refuse_own_folder
 from acctrain.job.job import Job
 from acctrain.job.plan import make_scheduler
 from acctrain.job.same_data import DataCheck
-from acctrain.job.splitting import check_splitting_quickly
+from acctrain.job.settings import (
+    changes_to_a_finished_run,
+    check_starting_point,
+    ignored_defaults,
+    mention_changes,
+    naming_changes,
+)
+from acctrain.job.splitting import refuse_split_dependence
 from acctrain.job.state import read_newest, restore
 from acctrain.launching.rounds import warn_of_what_cannot_be_done
-from acctrain.monitor.console import format_metrics, say
+from acctrain.monitor.console import say
 from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
-from acctrain.update.evaluation import Evaluator
 from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
 
@@ -73,8 +80,7 @@ def open_job(
             f"{folder.shown} holds a run that has already finished. To use it, name it as output_dir. {START_AFRESH}"
         )
     if finished and not group.on_main(catalog.names):
-        asked = _given_settings(recipe, given, folder)
-        return NothingToDo(_already_finished(finished, group.on_main(folder.read_config), asked, folder, group), None)
+        return NothingToDo(reuse_unbuilt(finished, recipe, given, folder, group), None)
     saved = read_newest(catalog, group)
     check_trackers(config.log_with or ())
     warn_of_what_cannot_be_done(config.max_restarts)
@@ -87,36 +93,42 @@ def open_job(
         raise CutShort
     state.strategy.check(state.workload())
     settings = run_settings(recipe, state.config, folder.path)
+    state.best.spill_folder = folder.path
     if saved:
-        restore(saved, state, training=True)
-        callbacks.load_state_dict(saved, state)
-    else:
-        state.start_counting()
-    loader = resources.enter_context(closing(state.make_loader()))
-    if not _open_loader(loader, saved, clock, group):
-        raise CutShort
-    data_check, examples = DataCheck(state, saved), loader.examples()
-    if not data_check.run(examples, clock.left(), training=True):
-        raise CutShort
+        group.on_main(lambda: check_starting_point(saved, settings, state.starting_checksum, folder))
+    with naming_changes(saved, settings, folder):
+        if saved:
+            restore(saved, state, training=True)
+            callbacks.load_state_dict(saved, state)
+        else:
+            state.start_counting()
+        loader = resources.enter_context(closing(state.make_loader()))
+        if not _open_loader(loader, saved, clock, group):
+            raise CutShort
+        data_check, examples = DataCheck(state, saved, callbacks_have_state=callbacks.have_state), loader.examples()
+        if not data_check.run(examples, clock.left(), training=True):
+            raise CutShort
     state.progress.reach(*loader.position(state.progress.step))
     journal = group.on_main(folder.read_journal) if saved else {}
     scheduler = make_scheduler(state, loader.steps_per_epoch, clock, journal)
-    if finished and finished.step == state.progress.step:
+    ignored = ignored_defaults(saved, recipe.defaults, given) if saved else {}
+    if saved and finished and finished.step == state.progress.step:
         converged = state.best.out_of_patience
         if group.on_main(lambda: scheduler.is_finished(converged=converged) and folder.has_model()):
-            if data_check.same_eval_data is False:
-                finished = _scored_again(finished, state, clock, folder)
-            then = saved["settings"] if saved else {}
-            return NothingToDo(_already_finished(finished, then, settings, folder, group), state)
-    if saved and (changes := changed_settings(saved["settings"], settings, finished=False)):
-        logger.warning("The settings differ from those that the run has had so far: %s.", describe_changes(changes))
+            changes = group.on_main(partial(changes_to_a_finished_run, saved["settings"], settings, finished))
+            has_new_eval_data = data_check.same_eval_data is False
+            return NothingToDo(reuse(finished, changes | ignored, state, clock, folder, has_new_eval_data), state)
+    if saved:
+        mention_changes(saved["settings"], settings, ignored)
     if data_check.same_eval_data is not True:
         state.best.doubt(changed=data_check.same_eval_data is False)
+    if saved and group.on_main(lambda: changed_fields(saved["settings"]["recipe"], settings["recipe"])):
+        state.best.outdate()
     state.ema.warn_of_initial_weights(scheduler.plan.length)
-    callbacks.warn_of_half_state()
     schedule = Schedule(state, scheduler.plan.length, saved, chosen(given))
-    if all(job["num_processes"] != group.size for job in journal.get("jobs", ())):
-        check_splitting_quickly(state, examples)
+    is_cut_anew = saved and saved["settings"]["micro_batch_size"] != settings["micro_batch_size"]
+    if is_cut_anew or all(job["num_processes"] != group.size for job in journal.get("jobs", ())):
+        refuse_split_dependence(state, examples, clock.left())
 
     # From here on, the job writes to its folder.
     job = Job(state, loader, data_check, scheduler, schedule, callbacks, folder, settings, saved, resources)
@@ -125,7 +137,7 @@ def open_job(
     if group.is_main:
         folder.result.unlink(missing_ok=True)  # should this job be killed, it would tell of the one before
         catalog.discard_after(state.progress.step)
-        written = settings | cancelled(given, state.config)
+        written = settings | cancelled(state.config, recipe.defaults)
         write_text(folder.config, yaml.safe_dump(written, sort_keys=False, allow_unicode=True))
     return job
 
@@ -175,52 +187,6 @@ def _open_loader(loader: Loader, saved: Checkpoint | None, clock: Clock, group: 
             "the order of a set, or files in the order of os.listdir. "
         )
     return all(outcomes)
-
-
-def _scored_again(result: Result, state: TrainState, clock: Clock, folder: RunFolder) -> Result:
-    logger.warning(
-        "The evaluation data has changed since the run finished. The result has the model's scores on the new data; "
-        "%s keeps the old ones, by which any best weights were chosen.",
-        folder.shown / folder.result.name,
-    )
-    metrics = {name: value for name, value in result.metrics.items() if not name.startswith("eval/")}
-    if not state.eval_sets:
-        return replace(result, metrics=metrics)
-    if evaluation := Evaluator(state).run(result.step, seconds=clock.left(), best=True):
-        if state.group.is_main:
-            say(format_metrics(evaluation.metrics))
-        return replace(result, metrics=metrics | evaluation.metrics)
-    return replace(result, metrics=metrics, dropped=["evaluation"])
-
-
-def _given_settings(recipe: Recipe, given: TrainConfig, folder: RunFolder) -> dict[str, Any]:
-    """Without the recipe's defaults, which may depend on data that has not been built."""
-    names = ("recipe", *chosen(given))
-    return {
-        name: value
-        for name, value in run_settings(recipe, resolve(given, recipe.defaults), folder.path).items()
-        if name in names
-    }
-
-
-def _already_finished(
-    result: Result, then: dict[str, Any], now: dict[str, Any], folder: RunFolder, group: ProcessGroup
-) -> Result:
-    changes = changed_settings(then, now, finished=True) if then else {}
-    result = replace(result, reused=True, ignored_settings={name: new for name, (_, new) in changes.items()})
-    if changes:
-        message = (
-            f"NOT TRAINED with these settings: {describe_changes(changes)}. {folder.shown} holds a run that has "
-            "already finished with the earlier ones, and the model and the metrics are that run's."
-        )
-        logger.warning("%s %s", message, START_AFRESH)
-        return replace(result, message=message)
-    if group.is_main:
-        say(
-            f"This run has already finished, at step {result.step}, and nothing was changed. The model is in "
-            f"{folder.shown / 'model'}. To train on, make the run longer. {START_AFRESH}"
-        )
-    return result
 
 
 def cut_short(clock: Clock, folder: RunFolder, group: ProcessGroup) -> NothingToDo:

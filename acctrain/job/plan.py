@@ -42,12 +42,15 @@ def make_clock(start: float | None, config: TrainConfig, group: ProcessGroup, cl
 
 
 def expected_bytes(state: TrainState) -> tuple[int, int]:
-    """Of a checkpoint, with Adam's two moments, and of the export."""
-    copies = 1 + bool(state.ema.averages) + bool(state.best.metric)
-    saved, whole = state.weights.saved().values(), state.weights.parameters.values()
-    return sum((copies + 2 * tensor.requires_grad) * tensor.nbytes for tensor in saved), sum(
-        parameter.nbytes for parameter in whole
-    )
+    """Return the size of a checkpoint, and that of the export."""
+    best = sum(tensor.nbytes for tensor in state.weights.saved().values()) if state.best.metric else 0
+    return snapshot_bytes(state) + best, sum(parameter.nbytes for parameter in state.weights.parameters.values())
+
+
+def snapshot_bytes(state: TrainState) -> int:
+    """Return the size of what a background save copies: the weights, their average and Adam's two moments."""
+    copies = 1 + bool(state.ema.averages)
+    return sum((copies + 2 * tensor.requires_grad) * tensor.nbytes for tensor in state.weights.saved().values())
 
 
 def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earlier: dict[str, Any]) -> Scheduler:
@@ -74,6 +77,8 @@ def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earl
 def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, budget_end: float) -> Plan:
     config, train = state.config, state.data.train
     steps, epochs = config.steps or math.inf, config.epochs or math.inf
+    if config.max_epochs and not (config.steps or config.epochs) and steps_per_epoch < math.inf:
+        steps = math.ceil(config.max_epochs * steps_per_epoch - 1e-9)
     starts_over = config.exact_resume is False and not is_seekable(train)
     if train is None:
         if not (config.steps or config.time_budget):
@@ -106,6 +111,7 @@ def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, bu
         eval_every=Interval.parse(config.eval_every if state.eval_sets else None),
         save_every=Interval.parse(config.save_every),
         picks_best=bool(state.best.metric),
+        evaluates_at_start=bool(config.eval_at_start and state.eval_sets),
         first_step=step,
         ready=clock.now(),
         restarted_at=clock.restarted_at,

@@ -13,9 +13,10 @@ from typing import Any
 from acctrain.checkpoint.identity import TRUST_DATA, changed_data
 from acctrain.data import sample
 from acctrain.data.datasets import is_stream, size_of
-from acctrain.data.digest import digest
-from acctrain.errors import UsageError
+from acctrain.errors import Refusal, UsageError
+from acctrain.job.numbering import find_numberings, order_matters, reordered
 from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
+from acctrain.position import Position, move_to
 from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
@@ -31,11 +32,15 @@ _SPLITTING = (
 
 
 class DataCheck:
-    def __init__(self, state: TrainState, saved: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, state: TrainState, saved: Mapping[str, Any] | None, *, callbacks_have_state: bool = False
+    ) -> None:
         self._state, self._saved = state, saved
-        self._then: dict[str, Any] = saved.get("samples", {}) if saved else {}
+        self._then: dict[str, Any] = saved["samples"] if saved else {}
         self._now: dict[str, Any] = {}
         self._strict = state.config.check_data is not False
+        # State that a resume has restored may steer the collate function, as a curriculum's does.
+        self._collate_may_change = callbacks_have_state or state.user_state.exists()
         self.same_eval_data: bool | None = True  # None where that cannot be told
 
     def state_dict(self) -> dict[str, Any]:
@@ -44,9 +49,10 @@ class DataCheck:
     def run(self, examples: Any, seconds: float, *, training: bool) -> bool:
         """False if a signal or `seconds` cut it short. `examples` are training examples. Every rank must call it."""
         group = self._state.group
-        everyone = group.all_gather(
-            group.interrupts.attempt(partial(self._look, examples, training=training), seconds=seconds, grace=0.0)
-        )
+        move_to(Position(0, 0.0))  # Data that follows `progress()` then looks the same to every job.
+        look = partial(self._look, examples, training=training)
+        everyone = group.all_gather(group.interrupts.attempt(look, seconds=seconds, grace=0.0))
+        move_to(self._state.position)
         if None in everyone:
             return False
         self._now, *others = filter(None, everyone)
@@ -59,10 +65,13 @@ class DataCheck:
         if self._strict:
             for rank, theirs in enumerate(others, 1):
                 self._compare_ranks(rank, theirs)
+                self._compare_numberings(theirs, f"between ranks 0 and {rank}", examples)
         if self._saved:
             self.same_eval_data = self._compare_eval_data()
             if self._strict and self._state.data.fingerprint is None:
                 group.on_main(lambda: self._compare_training_data(training=training))
+            if self._strict and self._then:
+                self._compare_numberings(self._then, "from the checkpoint's", examples)
         return True
 
     def _look(self, examples: Any, *, training: bool) -> dict[str, Any]:
@@ -95,7 +104,7 @@ class DataCheck:
                 "eval": {name: describe_eval(name) for name in sets if size_of(sets[name])},
             }
 
-        found: dict[str, Any] = without_a_mark(indexed) | {"numberings": _numberings(state.recipe)}
+        found: dict[str, Any] = without_a_mark(indexed) | {"numberings": find_numberings(state.recipe)}
         for name in sets.keys() - found["eval"].keys():
             found["eval"][name] = unknown
             with suppress(ForkFailed):  # a stream that is slow to start is not worth starting twice
@@ -114,24 +123,35 @@ class DataCheck:
                         f"The {role} differs {where}. {causes}Every process must build the same, whole data; the "
                         f"trainer shares it out. If the difference is harmless, pass {TRUST_DATA}."
                     )
-        _warn_of_numberings(ours, theirs, where)
+
+    def _compare_numberings(self, theirs: dict[str, Any], where: str, examples: Any) -> None:
+        for attribute in reordered(self._now["numberings"], theirs["numberings"]):
+            difference = f"The order of the recipe's {attribute} differs {where}"
+            if order_matters(self._state, attribute, examples):
+                raise Refusal(
+                    f"{difference}, so labels or words would get other numbers. Use sorted(set(...)), not "
+                    f"list(set(...)), and start a new run. If the order is harmless, pass {TRUST_DATA}."
+                )
+            logger.warning("%s, though the loss does not change with it. Use sorted(set(...)).", difference)
 
     def _compare_training_data(self, *, training: bool) -> None:
         train, now, then = self._state.data.train, self._now["train"], self._then.get("train")
-        if self._then:
-            _warn_of_numberings(self._now, self._then, "from the checkpoint's")
         if now is None or is_stream(train):  # its loader knows a stream by the batch at its place
             return
         if not then:
             if training:
                 self._compare_whole_digest(train)
             return
-        causes = _explain("examples", now["examples"], then["examples"])
-        if causes and training:
-            raise changed_data(causes)
-        # A collate function may change on purpose, and a script that only scores may bring any training data.
-        if now["size"] == then["size"] and (causes := causes or _explain("batches", now["batches"], then["batches"])):
-            logger.warning("The training data is not what the checkpoint's weights were trained on. %s", causes.strip())
+        # A script that only scores may bring any training data, but not the same with other labels.
+        for kind in ("examples", "batches") if training or now["size"] == then["size"] else ():
+            if causes := _explain(kind, now[kind], then[kind]):
+                is_excused = kind == "batches" and self._collate_may_change
+                if not is_excused and (training or _differ_in_some_fields(now[kind], then[kind])):
+                    raise changed_data(causes)
+                logger.warning(
+                    "The training data is not what the checkpoint's weights were trained on. %s", causes.strip()
+                )
+                return
 
     def _compare_whole_digest(self, train: Any) -> None:
         assert self._saved is not None
@@ -159,37 +179,16 @@ class DataCheck:
         return (is_whole and all(sample.is_telling(found["examples"]) for found in sets)) or None
 
 
+def _differ_in_some_fields(ours: sample.Sample, theirs: sample.Sample) -> bool:
+    return sample.differences(ours, theirs).keys() < ours.keys() - sample.random_fields(ours)
+
+
 def _explain(kind: str, ours: sample.Sample, theirs: sample.Sample) -> str:
     """How two samples differ and why they might, or "" if they do not."""
     if not (shares := sample.differences(ours, theirs)):
         return ""
-    some = shares.keys() < ours.keys() - sample.random_fields(ours)
+    some = _differ_in_some_fields(ours, theirs)
     what = f"In a sample of its {kind if kind == 'examples' else 'collated batches'}, {max(shares.values()):.0%} differ"
     what += f", in the field{'s' * (len(shares) > 1)} {', '.join(shares)} alone" if some else ""
     causes = (_NUMBERING, _SPLITTING) if some or kind == "batches" else (_SPLITTING, _NUMBERING)
     return f"{what}. Likely causes: {'; '.join(causes)}. "
-
-
-def _numberings(recipe: Any) -> dict[str, list[str]]:
-    """For each list of names among a recipe's attributes, or dict that numbers them: its members, and their order."""
-    found = {}
-    for attribute, value in getattr(recipe, "__dict__", {}).items():
-        if isinstance(value, dict) and len(value) < 10**5 and all(type(number) is int for number in value.values()):
-            value = sorted(value, key=lambda name: (value[name], str(name)))
-        if isinstance(value, list | tuple) and 1 < len(value) < 10**5 and all(isinstance(name, str) for name in value):
-            found[attribute] = [digest("\0".join(sorted(value))), digest("\0".join(value))]
-    return found
-
-
-def _warn_of_numberings(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> None:
-    """A loss may number its labels itself, where no sample can see it."""
-    for attribute, (members, order) in ours["numberings"].items():
-        other = theirs["numberings"].get(attribute)
-        if other and other[0] == members and other[1] != order:
-            logger.warning(
-                "The order of the recipe's %s differs %s. If it numbers labels or words, the model will be wrong. "
-                "Use sorted(set(...)), not list(set(...)).",
-                attribute,
-                where,
-            )
-            return

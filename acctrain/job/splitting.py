@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from acctrain.config.settings import ACCEPT_SPLITTING
 from acctrain.data.batches import MicroBatch, read
 from acctrain.data.digest import digest
 from acctrain.data.order import seed_generators, shuffled
+from acctrain.errors import UsageError
 from acctrain.launching.fork import ForkFailed, can_isolate_forks, in_a_fork
 from acctrain.metrics import Totals, WholeBatch
 from acctrain.parallel.attributes import remember_attributes
@@ -24,35 +26,44 @@ from acctrain.weights import evaluating, renormed_tables
 logger = logging.getLogger(__name__)
 
 _EXAMPLES, _TOLERANCE = 8, 2e-3
-_QUICK_SECONDS, _QUICK_PARAMETERS = 1.0, 10**7
-_LARGE_SECONDS, _LARGE_EXAMPLES, _VALUE_TOLERANCE = 5.0, 4, 0.02
+_LARGE_EXAMPLES, _VALUE_TOLERANCE = 4, 0.02
+_MATERIAL = 0.02  # A gradient that differs by less gives much the same model.
+_QUICK_PARAMETERS, _LAST_PARAMETERS = 10**7, 4
+_SECONDS, _LARGE_SECONDS, _MOST_SECONDS = 1.0, 5.0, 30.0
 
 Loss = Callable[[Any, Any], Any]
 
 
 def check_splitting(state: TrainState, dataset: Any, *, by_gradient: bool) -> None:
-    """For a trial: it leaves the model in evaluation mode."""
-    _warn(_worst(_split_error if by_gradient else _value_error, state, dataset))
+    """Warn of a loss that a job would refuse if it split its batches. It leaves the model in evaluation mode."""
+    if error := _worst(_split_error if by_gradient else _value_error, state, dataset):
+        logger.warning("%s", _explain(error))
 
 
-def check_splitting_quickly(state: TrainState, dataset: Any) -> None:
-    """For a job that does split its batches. Every rank must call it.
+def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float) -> None:
+    """Refuse a job that splits its batches, if that changes its gradient. Every rank must call it.
 
-    A large model's loss is compared, and not its gradient. Where it can, a fork does the work, and leaves no mark.
+    Where it can, a fork does the work, and leaves no mark. Elsewhere the loss is compared, and not its gradient.
     """
     config, group = state.config, state.group
     splits = group.size > 1 or state.data.length or (config.micro_batch_size or config.batch_size) < config.batch_size
-    if dataset is None or not splits or state.recipe._splits_exactly:
+    if dataset is None or not splits or state.recipe._splits_exactly or config.check_splitting is False:
         return
+    error = 0.0
     if group.device.type != "cpu" or state.strategy.lockstep or not can_isolate_forks():
-        with _leaving_no_mark(state), state.strategy.reading_weights():
-            _warn(_worst(_value_error, state, dataset))
-        return
-    is_small = state.weights.count() <= _QUICK_PARAMETERS
-    measure, seconds = (_split_error, _QUICK_SECONDS) if is_small else (_value_error, _LARGE_SECONDS)
-    if group.is_main:
+        with leaving_no_mark(state), state.strategy.reading_weights():
+            error = _worst(_value_error, state, dataset)
+    elif group.is_main:
+        is_small = state.weights.count() <= _QUICK_PARAMETERS
+        measure, least = (_split_error, _SECONDS) if is_small else (_last_layers_error, _LARGE_SECONDS)
         with suppress(ForkFailed):
-            _warn(in_a_fork(lambda: _worst(measure, state, dataset), seconds))
+            error = in_a_fork(
+                lambda: _worst(measure, state, dataset), max(least, min(seconds_left / 20, _MOST_SECONDS))
+            )
+    if (error := group.broadcast(error)) >= _MATERIAL:
+        raise UsageError(f"{_explain(error)} To train with this loss as it is, pass {ACCEPT_SPLITTING}.")
+    if error:
+        logger.warning("%s", _explain(error))
 
 
 def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState, dataset: Any) -> float:
@@ -60,8 +71,8 @@ def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState,
 
 
 @contextmanager
-def _leaving_no_mark(state: TrainState) -> Iterator[None]:
-    """As far as that can be done in the process itself."""
+def leaving_no_mark(state: TrainState) -> Iterator[None]:
+    """Undo what forward passes change, as far as that can be done in the process itself."""
     restorers = [state.weights.remember_buffers(), *map(remember_attributes, (state.recipe, *state.model.modules()))]
     own = copy.deepcopy(state.recipe.state_dict())
     tables = {name: state.weights.parameters[name] for name in renormed_tables(state.model)}
@@ -93,7 +104,7 @@ def _value_error(state: TrainState, dataset: Any, loss: Loss) -> float:
         return totals.means().get("loss", math.nan)  # a WholeBatch has none
 
     with evaluating(state.model):
-        whole, drew = value(size), _generators() != _generators(seed=0)
+        whole, drew = value(size), _has_drawn(state.group.device)
         if drew or math.isnan(whole):
             return 0.0
         again, split = value(size), value(max(size // 2, 1))
@@ -111,20 +122,28 @@ def _some(state: TrainState, dataset: Any, size: int) -> list[Any]:
     return examples
 
 
-def _warn(error: float) -> None:
-    if error:
-        logger.warning(
-            "The gradient depends on how a batch is split (by %.1f%% here), so the result changes with the number of "
-            "processes and micro_batch_size. A bare scalar must be a mean over examples. For a mean over tokens or by "
-            "class weights, or a sum, return Mean(total, count). For a loss that compares examples, return "
-            "WholeBatch(function, *tensors).",
-            100 * error,
-        )
+def _explain(error: float) -> str:
+    return (
+        f"The gradient depends on how a batch is split (by {error:.1%} here), so the result changes with the number of "
+        "processes and micro_batch_size. A bare scalar must be a mean over examples. Return a transformers model's "
+        "whole output, not its loss. For a mean over tokens or by class weights, or a sum, return Mean(total, count). "
+        "For a loss that compares examples, return WholeBatch(function, *tensors)."
+    )
 
 
-def _split_error(state: TrainState, dataset: Any, loss: Loss) -> float:
+def _last_layers_error(state: TrainState, dataset: Any, loss: Loss) -> float:
+    """Return `_split_error` for a large model's last parameters, whose gradient costs little. It freezes the others."""
+    trained = [one for one in state.weights.parameters.values() if one.requires_grad]
+    for parameter in set(trained) - set(
+        [one for one in trained if one.numel() < _QUICK_PARAMETERS][-_LAST_PARAMETERS:]
+    ):
+        parameter.requires_grad_(False)
+    return _split_error(state, dataset, loss, _LARGE_EXAMPLES)
+
+
+def _split_error(state: TrainState, dataset: Any, loss: Loss, most: int = _EXAMPLES) -> float:
     """How far the gradient of a few examples in one pass is from that of the same examples in pairs, or else 0."""
-    size = min(len(dataset), _EXAMPLES)
+    size = min(len(dataset), most)
     examples, piece = _some(state, dataset, size), 2 if size > 2 else 1
     if not examples:
         return 0.0
@@ -137,7 +156,7 @@ def _split_error(state: TrainState, dataset: Any, loss: Loss) -> float:
     if (whole := _gradient(state, examples, size, loss)) is None:  # a loss that has no gradient in evaluation mode
         state.model.training = True
         whole = _gradient(state, examples, size, loss)
-    drew = _generators() != _generators(seed=0)
+    drew = _has_drawn(state.group.device)
     again, split = _gradient(state, examples, size, loss), _gradient(state, examples, piece, loss)
     if not (whole and again and split):
         return 0.0
@@ -172,7 +191,13 @@ def _gradient(state: TrainState, examples: list[Any], piece: int, loss: Loss) ->
     return total / count, torch.cat([gradient.flatten().float().cpu() for gradient in gradients]) / count
 
 
-def _generators(seed: int | None = None) -> str:
-    if seed is not None:
-        seed_generators(seed)
-    return digest([random.getstate(), np.random.get_state(), torch.get_rng_state()])
+def _has_drawn(device: torch.device) -> bool:
+    """Return whether a pass with the seed 0 has drawn random numbers, on the host or on its device."""
+
+    def states() -> str:
+        on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return digest([random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device])
+
+    after = states()
+    seed_generators(0, device)
+    return states() != after

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import check_identity
+from acctrain.checkpoint.identity import check_identity, recorded_fingerprint
 from acctrain.checkpoint.relay import Relay
 from acctrain.data.datasets import size_of
 from acctrain.errors import UsageError
 from acctrain.job.same_data import DataCheck
 from acctrain.parallel.group import ProcessGroup
-from acctrain.shards import map_tensors
+from acctrain.shards import joint_checksum, map_tensors
 from acctrain.update.non_finite import check_finite
 from acctrain.update.optimizers import each_optimizer
 from acctrain.update.state import TrainState
@@ -37,22 +37,24 @@ def steady_entries(state: TrainState) -> set[str]:
     """Those that stay as they are until `Soundness.changing`."""
     is_built_in = type(state.recipe).loss.__module__.startswith("acctrain.recipes.")  # a user's may edit weights
     weights = {"model"} if is_built_in and not state.weights.buffers() else set()
-    return {"optimizer", "more optimizers", "ema", "best", "reference weights", *weights}
+    return {"optimizer", "more optimizers", "ema", "reference weights", *weights}
 
 
 def identity(state: TrainState) -> dict[str, Any]:
+    checksums = state.weights.checksums
     return {
         "seed": state.config.seed,
         "batch_size": state.config.batch_size,
         "data size": size_of(state.data.train),
-        "data fingerprint": state.data.fingerprint,
+        "data fingerprint": recorded_fingerprint(state.data.fingerprint),
         "data weights": state.sampler and state.sampler.identity,
         "drop_last": bool(state.data.drop_last),
         "optimizer": state.optimizers.kind,
         "optimizer has modes": state.optimizers.has_modes,
-        "frozen weights": sum(state.weights.checksums.values()),
+        "frozen weights": joint_checksum(checksums),
         "frozen types": state.frozen_types,
-        "left-out weights": sum(state.weights.checksums[name] for name in state.weights.left_out),
+        "left-out weights": joint_checksum({name: checksums[name] for name in state.weights.left_out}),
+        "starting model": state.starting_checksum,
         "reshaped buffers": state.weights.reshaped_buffers(),
         "model": {name: list(tensor.shape) for name, tensor in state.weights.all().items()},
     }
@@ -78,7 +80,7 @@ def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> N
     state.widen(saved["model"])
     if training or (state.optimizers.has_modes and saved["identity"]["optimizer"] == state.optimizers.kind):
         state.optimizers.load_state_dict(saved)
-    elif saved["identity"].get("optimizer has modes"):
+    elif saved["identity"]["optimizer has modes"]:
         raise UsageError(
             f"The run's weights can only be read through its optimizer, {saved['identity']['optimizer']}. "
             "Let build_optimizer return that."
@@ -95,7 +97,7 @@ def restore(saved: Mapping[str, Any], state: TrainState, *, training: bool) -> N
         state.skips,
     ):
         owner.load_state_dict(saved)
-    state.move_to(saved.get("run/fraction", 0.0))
+    state.move_to(saved["run/fraction"])
 
 
 def load_for_use(saved: Checkpoint | None, state: TrainState) -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from acctrain.errors import PeerLost, Refusal, RunFailed, UsageError, with_notes
 from acctrain.launching.reporting import assign
+from acctrain.redaction import safe_text
 
 _WINDING_UP_SECONDS = 90.0  # beyond hang_timeout, as a device may never answer again
 
@@ -44,7 +45,7 @@ class Failures:
         """True unless another process has failed first."""
         if self.is_reporter:
             return True
-        failure = failure._replace(machine=self._machine)
+        failure = failure._replace(message=safe_text(failure.message), machine=self._machine)
         with suppress(dist.DistError):  # the store died with its launcher: better two reports than none
             own = json.dumps([*failure, self._rank]).encode()
             if self._first or self._store.compare_set("failure", "", own.decode()) != own:

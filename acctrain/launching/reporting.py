@@ -3,21 +3,36 @@
 import os
 import sys
 import time
+import traceback
 from typing import Any
+
+from acctrain.redaction import safe_text
 
 _HEAD_START = 5.0  # the launcher ends everyone once one process exits, so the one that reports has to be first
 
 
 def assign(error: BaseException, *, reports: bool) -> None:
-    """A script can catch `error` as usual. Uncaught, it prints nothing unless this process `reports` it."""
+    """A script can catch `error` as usual. Uncaught, it is printed only if this process `reports` it."""
     error._acctrain_reports = reports  # type: ignore[attr-defined]
-    if not reports:
+    if reports:
+        print_tracebacks_safely()
+    else:
         previous = sys.excepthook
 
         def hook(kind: type[BaseException], value: BaseException, trace: Any) -> None:
             if value is not error or not stay_quiet(value):
                 previous(kind, value, trace)
 
+        sys.excepthook = hook
+
+
+def print_tracebacks_safely() -> None:
+    """Keep secrets and escape codes out of an uncaught error's traceback, unless the program has a hook of its own."""
+
+    def hook(kind: type[BaseException], value: BaseException, trace: Any) -> None:
+        sys.stderr.write(safe_text("".join(traceback.format_exception(kind, value, trace))))
+
+    if sys.excepthook is sys.__excepthook__:
         sys.excepthook = hook
 
 

@@ -1,9 +1,7 @@
-"""What a person sees of a run. All of it goes to standard error."""
+"""What a person sees of a run. Only a command's answer goes to standard output."""
 
 import logging
 import math
-import re
-import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,23 +10,19 @@ from time import monotonic
 from tqdm import tqdm
 
 from acctrain.config.units import format_duration
-from acctrain.folder.layout import RunFolder
-from acctrain.folder.result import Result, format_value
+from acctrain.folder.result import format_value
+from acctrain.redaction import safe_text
 
-_WHY = {
-    "completed": "",
-    "time_budget": ", within its time budget",
-    "early_stopping": ", as the metric stopped improving",
-    "time_limit": " for the time limit",
-    "signal": " on a signal",
-    "stop_file": " for the STOP file",
-    "requested": " on request",
-}
+
+def show(text: object) -> None:
+    """Print a command's answer on standard output, without secrets or escape codes."""
+    print(safe_text(str(text)))
 
 
 def say(text: str) -> None:
+    """Print on standard error, without secrets or escape codes."""
     with suppress(OSError):  # the pipe is gone when the launcher is, and there is still a checkpoint to write
-        tqdm.write(text, file=sys.stderr)
+        tqdm.write(safe_text(text), file=sys.stderr)
 
 
 class _Handler(logging.Handler):
@@ -37,6 +31,7 @@ class _Handler(logging.Handler):
         self._rank = rank
 
     def emit(self, record: logging.LogRecord) -> None:
+        record.msg, record.args = safe_text(record.getMessage()), ()  # also for the handlers that come after this one
         if not self._rank or hasattr(record, "any_rank"):
             label = "warning" if record.levelno >= logging.WARNING else "note"
             say(f"{label}{f' on rank {self._rank}' if self._rank else ''}: {record.getMessage()}")
@@ -97,27 +92,5 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 def say_table(title: str, rows: Mapping[str, str]) -> None:
-    lines = (f"  {name:<10} {printable(text)}".replace("\n", "\n" + " " * 13) for name, text in rows.items() if text)
+    lines = (f"  {name:<10} {text}".replace("\n", "\n" + " " * 13) for name, text in rows.items() if text)
     say("\n".join([title, *lines]))
-
-
-def printable(text: str) -> str:
-    """Users' text, with the characters that a terminal would act on spelt out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-
-
-def say_outcome(result: Result, folder: RunFolder, *, resumes: bool) -> None:
-    """The last line: why the job stopped, where the model is, and how to go on."""
-    why = _WHY[result.stop_reason] + (f" ({result.message})" if result.message else "")
-    parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]
-    if result.dropped:
-        parts.append(f"Dropped for lack of time: the {' and the '.join(result.dropped)}.")
-    if result.model_step is None:
-        parts.append(f"For the model, run: acctrain export {shlex.quote(str(folder.shown))}.")
-    else:
-        of_step = f" of step {result.model_step}" if result.model_step != result.step else ""
-        parts.append(f"The model{of_step} is in {folder.shown / 'model'}.")
-    go_on = {"early_stopping": "patience", "time_budget": "time_budget"}.get(result.stop_reason, "epochs or steps")
-    again = "Run the same command to resume." if resumes else "To resume, run the same command without --resume false."
-    parts.append(again if result.status == "paused" else f"To train on, raise {go_on}.")
-    say(" ".join(parts))

@@ -22,9 +22,9 @@ def read_history(path: Path, last_bytes: int | None = None) -> Iterator[dict[str
 class History:
     """Appends rows. Values for the step of the last line join that line, so that no step stands twice."""
 
-    def __init__(self, path: Path, step: int) -> None:
-        """Open the file for a run that goes on from `step`. Later rows belong to updates that were lost."""
-        rows = [row for row in read_history(path) if step and row["step"] <= step]
+    def __init__(self, path: Path, step: int | None) -> None:
+        """Open the file for a run that goes on from `step`, or starts afresh at None. Later rows are dropped."""
+        rows = [row for row in read_history(path) if step is not None and row["step"] <= step]
         lines = [to_json(row) + "\n" for row in rows]
         write_text(path, "".join(lines))
         self._file = path.open("ab")

@@ -39,7 +39,7 @@ class Silent:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._logged, self._window = Mark(*saved["run/logged"]), Totals(saved["run/window"])
         self.train_metrics = saved["run/train_metrics"]
-        self._kept = saved.get("run/trained_seconds", self._kept)
+        self._kept = saved["run/trained_seconds"] or self._kept
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None: ...
 
@@ -88,13 +88,13 @@ class Monitor(Silent):
         job["launchers"] = scheduler.clock.launchers
         self._journal = Journal(folder, earlier := folder.read_journal() if saved else {}, job)
         in_steps = sum(earlier.get("seconds", {}).get(name, 0.0) for name in ("data", "compute", "waiting"))
-        self._kept = saved.get("run/trained_seconds", in_steps) if saved else 0.0
+        self._kept = in_steps  # until `load_state_dict`, which knows better unless the checkpoint has no such count
         name, run_id = recipe_name(state.recipe), self._journal.values["id"]
         self._rate: float | None = None
         self._training = self._loading = self._waiting = 0.0
         self._displayed = self._journaled = monotonic()
         self._write_journal()  # before any other file, since it marks the folder as a run's
-        self._history = History(folder.metrics, progress.step)
+        self._history = History(folder.metrics, progress.step if saved else None)
         self._own_trackers = [
             start_tracker(tracker, name, folder.trackers, run_id, progress.step, settings)
             for tracker in state.config.log_with or ()

@@ -1,13 +1,17 @@
 """Where a run stands, read from its folder."""
 
 import time
+from contextlib import suppress
 from typing import Any
+
+import yaml
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.config.units import format_duration
 from acctrain.folder.layout import RunFolder
 from acctrain.monitor.console import format_metrics
 from acctrain.monitor.history import read_history
+from acctrain.redaction import remember_secrets
 
 
 def goodput(folder: RunFolder, status: str, journal: dict[str, Any]) -> float | None:
@@ -23,6 +27,8 @@ def goodput(folder: RunFolder, status: str, journal: dict[str, Any]) -> float | 
 
 def describe_run(folder: RunFolder) -> str:
     status, journal = folder.status(), folder.read_journal()
+    with suppress(yaml.YAMLError):
+        remember_secrets(folder.read_config())  # an older run recorded them, and its message may quote one
     result = folder.read_result() if status != "running" else None
     latest: dict[str, float] = {}
     for row in read_history(folder.metrics, last_bytes=1 << 20):

@@ -53,8 +53,6 @@ class Attributes:
         """What was changed in place is restored in place, since a hook or a callback may hold it too."""
         for path in changes.keys() & self._modules.keys():
             for key, (value, on_device, in_place) in changes[path].items():
-                if key == _HOOKED:  # in a checkpoint of an earlier release
-                    continue
                 value = copy.deepcopy(send_to_device(value, self._group.device) if on_device else value)
                 target = self._objects[path].get(key) if in_place else None
                 setattr(self._modules[path], key, _refilled(target, value))
@@ -71,7 +69,7 @@ class Attributes:
         return {"attributes": self._gathered} if is_steady else None
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        if ranks := saved.get("attributes"):
+        if ranks := saved["attributes"]:
             self.apply(ranks[self._group.rank if len(ranks) == self._group.size else 0])
 
 

@@ -1,9 +1,14 @@
 """Keeping the ranks' buffers alike. As under DDP, rank 0's stand."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
+from acctrain.config.settings import ACCEPT_SPLITTING
+from acctrain.errors import UsageError
 from acctrain.parallel.group import ProcessGroup
 from acctrain.shards import checksums_of
 from acctrain.weights import Weights
@@ -12,15 +17,18 @@ logger = logging.getLogger(__name__)
 
 Layout = dict[str, Any]
 
+_SPECTRAL_NORM = re.compile(r"(^|[._])[uv]$")  # Its vectors differ only with the number of passes that a rank has made.
+
 
 class SharedBuffers:
     """A forward pass may add a buffer or give it another shape, on some ranks only. Each then keeps its own."""
 
-    def __init__(self, weights: Weights, group: ProcessGroup) -> None:
+    def __init__(self, weights: Weights, group: ProcessGroup, *, strict: bool) -> None:
+        """Unless it is `strict`, a buffer may learn from rank 0's examples alone."""
         self._weights, self._group = weights, group
         self._layouts: list[Layout] = [{}] * group.size
         self._common: list[str] = []
-        self._warned = False
+        self._strict, self._warned = strict, False
 
     def news(self) -> Layout | None:
         """What the other ranks have to hear before `broadcast`."""
@@ -34,21 +42,37 @@ class SharedBuffers:
             main = self._layouts[0]
             self._common = [name for name in main if all(layout.get(name) == main[name] for layout in self._layouts)]
         if self._common:
-            if check and not self._warned:
-                self._warn_of_differences()
             buffers = self._weights.buffers()
+            own = {name: buffers[name].clone() for name in self._differing()} if check and self._strict else {}
             self._group.broadcast_tensors(buffers[name] for name in self._common)
+            if own:
+                self._judge(own)
 
-    def _warn_of_differences(self) -> None:
-        """But for norm layers' statistics, which any share of a batch estimates well."""
+    def _differing(self) -> list[str]:
+        """Return the buffers that differ between the ranks, except norm layers', which any share estimates well."""
         weights, buffers = self._weights, self._weights.buffers()
         norms = {path for path, module in weights.modules.items() if hasattr(module, "track_running_stats")}
         names = [name for name in self._common if "".join(name.rpartition(".")[:2]) not in norms]
+        names = [name for name in names if not _SPECTRAL_NORM.search(name)]
         sums = zip(*self._group.all_gather(checksums_of(buffers[name] for name in names)), strict=True)
-        if differing := [name for name, ranks in zip(names, sums, strict=True) if len(set(ranks)) > 1]:
+        return [name for name, ranks in zip(names, sums, strict=True) if len(set(ranks)) > 1]
+
+    def _judge(self, own: dict[str, Tensor]) -> None:
+        """Refuse values that differ from rank 0's by more than rounding. Whole numbers are taken for counters."""
+        buffers = self._weights.buffers()
+        values = {name: one for name, one in own.items() if one.is_floating_point()}
+        apart = [name for name, one in values.items() if not one.allclose(buffers[name], rtol=1e-4, equal_nan=True)]
+        if learned := sorted({name for rank in self._group.all_gather(apart) for name in rank}):
+            raise UsageError(
+                f"The forward pass leaves the buffer {', '.join(learned[:3])} different on each process, so it would "
+                "learn from one process's share of the examples, and the result would change with the processes. "
+                "Train on one process, or make it a parameter that the loss trains. To keep rank 0's values, as DDP "
+                f"does, pass {ACCEPT_SPLITTING}."
+            )
+        if (counters := sorted(own.keys() - values.keys())) and not self._warned:
             self._warned = True
             logger.warning(
-                "The forward pass leaves the buffer %s different on each process, and rank 0's is kept. If it learns "
-                "from the examples, it sees one process's share of them, and the result changes with the processes.",
-                ", ".join(differing[:3]),
+                "The forward pass leaves the buffer %s different on each process, and rank 0's is kept. If it counts "
+                "examples or passes, it counts one process's share of them.",
+                ", ".join(counters[:3]),
             )

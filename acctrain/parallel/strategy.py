@@ -98,7 +98,8 @@ class Strategy(ABC):
         if self._called is plain:
             compile_as_configured(plain, self.group.accelerator, whole=not self.lockstep)
         self._move(plain, precision)
-        self._shared_buffers, self._renorms = SharedBuffers(self._weights, self.group), Renorms(self._weights)
+        self._shared_buffers = SharedBuffers(self._weights, self.group, strict=self.config.check_splitting is not False)
+        self._renorms = Renorms(self._weights)
         return self._weights
 
     def _differing(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from acctrain import Data, UsageError
+from acctrain import UsageError
 from acctrain.files import Table
 from acctrain.recipes.common.cache import Notes, Record
-from acctrain.recipes.common.models import fp32_for_evaluation
-from acctrain.recipes.text import first_reading
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.chat import Chat
 from acctrain.recipes.text.columns import BESIDES, GENERATING, Columns, for_generating, known_names
@@ -20,9 +18,6 @@ from acctrain.recipes.text.language_model import LanguageModelRecipe
 from acctrain.recipes.text.passes import language_model_loss
 from acctrain.recipes.text.predict import predict_responses
 from acctrain.recipes.text.sequences import encode_chats, encode_documents, show_scored
-
-_BALANCED = "+balanced"
-"""Ends the fingerprint of a run that gives any experts their balancing loss, which earlier releases did not."""
 
 
 @dataclass(kw_only=True)
@@ -41,16 +36,10 @@ class CausalLM(LanguageModelRecipe):
     _TASK = "causal-lm"
     _KNOWN_COLUMNS = known_names(GENERATING)
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
-    _LATER_FIELDS = (*(f"{role}_column" for role in BESIDES), "chat_template", "control_tokens")
-    _balances = True  # a run keeps the loss that it began with
-
-    def build_data(self) -> Data:
-        data = super().build_data()
-        return replace(data, fingerprint=f"{data.fingerprint}{_BALANCED}") if self._balances else data
 
     def loss(self, model: Any, batch: dict[str, Any]) -> Any:
-        with fp32_for_evaluation(batch["starts"].device, training=model.training):
-            return language_model_loss(self._stock(model), batch, balanced=self._balances)
+        with self._computing(model, batch, training=model.training):
+            return language_model_loss(self._stock(model), batch)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         return {"perplexity": math.exp(min(metrics["loss"], 700))}  # Beyond that, exp overflows.
@@ -69,12 +58,8 @@ class CausalLM(LanguageModelRecipe):
         count = starts[1] if len(starts) > 1 else len(self._train)
         return "\n\n".join(show_scored(self._train[index], self._tokenizer) for index in range(count))
 
-    def _carry_on_reading(self, fingerprint: str | None) -> None:
-        super()._carry_on_reading(fingerprint)
-        self._balances = fingerprint is None or fingerprint.endswith(_BALANCED)
-
     def _find_columns(self, table: Table) -> Columns:
-        roles = [*GENERATING, *(() if self._first_reading else BESIDES)]
+        roles = [*GENERATING, *BESIDES]
         return for_generating(table, {role: getattr(self, f"{role}_column") for role in roles})
 
     @property
@@ -86,11 +71,9 @@ class CausalLM(LanguageModelRecipe):
             raise UsageError(f"Only one of {self.train} and {self.eval} is plain text. Give both the same columns.")
 
     def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
-        tokenizer, length, control = self._tokenizer, self._max_length, self._first_reading or self.control_tokens
+        tokenizer, length, control = self._tokenizer, self._max_length, self.control_tokens
         if "text" in columns:
             return encode_documents(table, columns, notes, tokenizer, length, control_tokens=control)
-        if self._first_reading:
-            return first_reading.encode_chats(table, columns, notes, first_reading.FirstChat(tokenizer), length)
         return encode_chats(table, columns, notes, Chat(tokenizer), length, control_tokens=bool(control))
 
     def _collator(self) -> Collator:

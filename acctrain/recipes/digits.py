@@ -23,7 +23,15 @@ class Digits(Recipe):
     dropout: float = 0.1
     """The share of units dropped in training."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {"epochs": 40, "batch_size": 64, "lr": 3e-3, "warmup": 0.05}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "epochs": 40,
+        "batch_size": 64,
+        "lr": 3e-3,
+        "warmup": 0.05,
+        "eval_at_start": True,
+        "eval_every": "10epoch",
+        "best_metric": "max:eval/accuracy",
+    }
 
     def build_data(self) -> Data:
         # Importing scikit-learn, to call `load_digits`, would take longer than the training.

@@ -15,6 +15,7 @@ from torch import nn
 from acctrain import Gather, Mean, TrainConfig, UsageError, WholeBatch
 from acctrain.files import Table
 from acctrain.recipes.common.cache import Notes, Record
+from acctrain.recipes.common.heads import is_classifier
 from acctrain.recipes.common.models import fp32_for_evaluation, is_quantized
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.tasks.classes import Merge, number_classes
@@ -134,7 +135,7 @@ class Embedding(TextRecipe):
         # Labels reshape the space to a fixed set of classes. A search has to keep more of what the model knew.
         lr = (1e-4 if self._paired else 3e-4) * min(1, 6 * 384 / layers_times_width(self._config))
         lr *= math.sqrt(batch_size / 32)
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr}
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": "max:eval/mrr"}
 
     def _shown_example(self) -> str:
         if not self._paired:
@@ -164,6 +165,8 @@ class Embedding(TextRecipe):
         super()._load_tokenizer()
         auto_class(self.model, self._config)  # it refuses what is no text encoder before the files are read
         layout = read_layout(self.model, self._config)
+        if layout.is_plain and is_classifier(self._config) and not self._is_resumed:
+            self._leave_the_classifier_out()
         self._layout = with_prompts(layout, self.query_prompt, self.document_prompt, paired=self._paired)
         self._prompts = self._layout.prompts.get("query", ""), self._layout.prompts.get("document", "")
         if layout.lowers_case:
@@ -173,6 +176,15 @@ class Embedding(TextRecipe):
             self._max_length = min(own, context_length(self._config, self._tokenizer))
         if (measure := layout.settings.get("similarity_fn_name")) not in (None, "cosine"):
             log.warning("%s compares vectors by %s. It is trained and exported for the cosine.", self.model, measure)
+
+    def _leave_the_classifier_out(self) -> None:
+        if self._config.num_labels == 1:
+            raise UsageError(
+                f"{self.model} gives a text or a pair one score, as a reranker does, and has no vectors to tune. Train "
+                "it with text-classification, on pairs with a label or a score. For vectors, choose a model such as "
+                "sentence-transformers/all-MiniLM-L6-v2."
+            )
+        log.info("%s is a classifier. Its output layer is left out, and its tokens' states are pooled.", self.model)
 
     def _reading_options(self) -> list[Any]:
         return [self._prompts, self.max_negatives, self._layout.lowers_case]

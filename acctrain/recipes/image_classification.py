@@ -22,15 +22,16 @@ from acctrain.files.pictures import PictureFolder, has_held_out, open_pictures, 
 from acctrain.recipes.common.base import FileRecipe
 from acctrain.recipes.common.cache import Notes, Record, digest_of
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
+from acctrain.recipes.common.heads import Head, output_layers, same_names
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized, load_pretrained
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split
+from acctrain.recipes.common.stored import fill
 from acctrain.recipes.pictures.batches import Collator, Pictures, pixel_values, sizing
 from acctrain.recipes.pictures.decoding import as_array, pillow, thumbnail, usual_side
 from acctrain.recipes.pictures.models import (
     Inputs,
     choose_size,
-    clear_new_head,
     fit_to_size,
     freeze_batch_norm,
     load_config,
@@ -89,9 +90,17 @@ class ImageClassification(FileRecipe):
         )
         fit_to_size(model, self._inputs.size)
         freeze_batch_norm(model)
-        if not is_quantized(self._config):  # only weights that are still in their files can be told from new ones
-            clear_new_head(model, has_other_classes=self._config.id2label != dict(enumerate(self._task.outputs)))
+        for layer in output_layers(model).values():
+            # With random weights there, the first updates would only teach the rest to hide their noise.
+            fill(layer)
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)
+        self._start_head(model, self._config)
         return speed_up(model)
+
+    def _output_head(self) -> Head:
+        names = self._task.outputs
+        return Head(AutoModelForImageClassification, names, lambda trained: same_names(trained.names, names))
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
         return with_a_faster_head(super().build_optimizer(model, config), model, self._task, config.lr)
@@ -125,7 +134,7 @@ class ImageClassification(FileRecipe):
         batch_size = 16 if len(self._train) < 1000 else 32 if len(self._train) < 20_000 else 64
         epochs = min(20, max(3, math.ceil(600 / math.ceil(len(self._train) / batch_size))))
         lr = usual_rate(self._config) * math.sqrt(batch_size / 32)
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr}
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self._task.best_metric}
 
     def _shown_example(self) -> str:
         return f"{self._train.records.text(self._train.rows[0])} -> [[{self._task.show(self._train.labels[0])}]]"

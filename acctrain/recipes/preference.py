@@ -11,13 +11,19 @@ from torch import Tensor, nn
 from acctrain import UsageError
 from acctrain.files import Field, Table
 from acctrain.recipes.common.cache import Notes, Record
-from acctrain.recipes.common.models import fp32_for_evaluation
 from acctrain.recipes.common.predict import Request
 from acctrain.recipes.common.splits import Example, Split
 from acctrain.recipes.preferences.batches import PairCollator
 from acctrain.recipes.preferences.columns import ANSWERS, Messages, find_columns, is_chat, is_whole
-from acctrain.recipes.preferences.loss import log_ratios, preference_loss, train_as_evaluated
-from acctrain.recipes.preferences.pairs import SHOWN_CHARACTERS, Pairs, encode_pairs, padded_size, sides_of
+from acctrain.recipes.preferences.loss import log_probabilities, preference_loss, train_as_evaluated
+from acctrain.recipes.preferences.pairs import (
+    SHOWN_CHARACTERS,
+    Pairs,
+    PairsOnTheStoredBase,
+    encode_pairs,
+    padded_size,
+    sides_of,
+)
 from acctrain.recipes.preferences.reading import ChatReader, PlainReader
 from acctrain.recipes.tasks.task import ROWS_SHOWN
 from acctrain.recipes.text.columns import BESIDES, GENERATING, Columns, known_names
@@ -53,7 +59,7 @@ class Preference(LanguageModelRecipe):
             raise UsageError(f"--recipe.beta is {self.beta}. Give a number above 0, such as 0.1.")
 
     def loss(self, model: Any, batch: dict[str, Any]) -> Any:
-        with fp32_for_evaluation(batch["starts"].device, training=model.training):
+        with self._computing(model, batch, training=model.training):
             return preference_loss(self._stock(model), batch, self.beta)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
@@ -87,8 +93,8 @@ class Preference(LanguageModelRecipe):
         predict_responses(replace(request, task=request.task | {"columns": trained}, given=given), adapt)
 
     def _reference_scores(self, model: Any, batch: dict[str, Any], *, training: bool) -> Tensor:
-        with fp32_for_evaluation(batch["starts"].device, training=training):
-            return log_ratios(self._stock(model), batch)[0]
+        with self._computing(model, batch, training=training, rounded=False):
+            return log_probabilities(self._stock(model), batch).ratios
 
     def _stored_model(self) -> nn.Module:
         train_as_evaluated(self._stock(model := super()._stored_model()))
@@ -153,7 +159,8 @@ class Preference(LanguageModelRecipe):
         return encode_pairs(table, columns, notes, reader, self._max_length, self._tokenizer.eos_token_id)
 
     def _dataset(self, split: Split) -> Pairs:
-        return Pairs(split.records, split.rows, split.labels)
+        is_on_stored_base = split is self._eval and self._exports_adapter and self.frozen_dtype in ("bf16", "nf4")
+        return (PairsOnTheStoredBase if is_on_stored_base else Pairs)(split.records, split.rows, split.labels)
 
     def _lengths(self) -> np.ndarray:
         return self._dataset(self._train).facts["length"]

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, cast
@@ -13,20 +14,21 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import nn
-from transformers import AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from acctrain import TrainConfig, UsageError
 from acctrain.files import Table
 from acctrain.recipes.common.cache import Notes, Record
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
-from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized
+from acctrain.recipes.common.heads import Head, Row, Trained, clear_loaded, output_layers, same_names
+from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized, quietly
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split, hold_out
-from acctrain.recipes.common.stored import fill
 from acctrain.recipes.tasks.choice import choose
 from acctrain.recipes.tasks.classes import Merge
 from acctrain.recipes.tasks.multi_label import MultiLabel
 from acctrain.recipes.tasks.regression import Regression
+from acctrain.recipes.tasks.scorers import rows_from_score
 from acctrain.recipes.tasks.single_label import SingleLabel
 from acctrain.recipes.tasks.task import Task, Weights
 from acctrain.recipes.text.base import TextRecipe
@@ -66,13 +68,15 @@ class TextClassification(TextRecipe):
     """What joins several labels in one cell, such as a comma."""
     class_weights: Weights | None = None
     """For lopsided data: balanced, false, or weights such as {spam: 5}. Only multi-label is balanced by default."""
+    tune_thresholds: bool | None = None
+    """Whether multi-label chooses each label's threshold. Unset, it does if the model has a bias to export them in."""
 
     _TASK = "text-classification"
     _KNOWN_COLUMNS = known_names(CLASSIFYING)
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     _USUAL_LENGTH = 512
     _USUAL_HELD_OUT = 500
-    _LATER_FIELDS = ("task", "label_separator", "class_weights")
+    _KEPT_FIELDS = ("task", "tune_thresholds")
     _task = cast(Task, None)
     _tuning = cast(Split | None, None)  # the rows that thresholds are chosen on
 
@@ -97,9 +101,11 @@ class TextClassification(TextRecipe):
             pad_token_id=self._tokenizer.pad_token_id,
             **head_for(self._task.outputs),
         )
+        for layer in output_layers(model).values():
+            clear_loaded(layer, self._config)
         if not isinstance(self._task, SingleLabel):
-            fill(head := self._head(model))
-            self._task.initialize(head)
+            self._task.initialize(self._head(model))
+        self._start_head(model, self._config)
         return model
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
@@ -139,17 +145,26 @@ class TextClassification(TextRecipe):
         epochs = min(20, max(3, math.ceil(600 / updates)))
         # 3e-4 suits the default model's 6 layers of width 384. Larger models need less: 7.5e-5 for BERT-base.
         lr = 3e-4 * min(1, 6 * 384 / layers_times_width(self._config)) * math.sqrt(batch_size / 64)
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr}
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self._task.best_metric}
 
     def _shown_example(self) -> str:
         example = self._train[0]
         return f"{self._tokenizer.decode(example.ids.tolist())} -> [[{self._task.show(example.label)}]]"
 
+    def _output_head(self) -> Head:
+        return Head(AutoModelForSequenceClassification, self._task.outputs, self._match_outputs)
+
+    def _match_outputs(self, trained: Trained) -> dict[int, Row]:
+        if len(trained.names) == 1:
+            inputs = {"pairs": "pair" in self._columns, "types": self._collator().token_types}
+            return rows_from_score(trained, self._task, self._train, **inputs)
+        if isinstance(self._task, Regression) or trained.config.problem_type == "regression":
+            return {}
+        return same_names(trained.names, self._task.outputs)
+
     def _head(self, model: Any) -> nn.Linear:
-        base, outputs = set(model.base_model.modules()), len(self._task.outputs)
-        for module in reversed([module for module in model.modules() if module not in base]):
-            if isinstance(module, nn.Linear) and module.out_features == outputs:
-                return module
+        if layers := output_layers(model):
+            return next(iter(layers.values()))
         raise UsageError(f"The classifier of {self.model} does not end in a linear layer. Choose another model.")
 
     def _choose_thresholds(self, model: Any) -> None:
@@ -169,8 +184,7 @@ class TextClassification(TextRecipe):
         self._task.thresholds = _TUNED[model][1]
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
-        labelled = self.header and not self._first_reading
-        return super()._open(source, split, labelled=labelled, documents=None if labelled else False)
+        return super()._open(source, split, labelled=self.header, documents=None if self.header else False)
 
     def _find_columns(self, table: Table) -> Columns:
         return for_classifying(table, {"text": self.text_column, "pair": self.pair_column, "label": self.label_column})
@@ -190,13 +204,12 @@ class TextClassification(TextRecipe):
         return codes
 
     def _make_task(self, counts: list[Counter[str]]) -> Task:
-        asked = "single-label" if self._first_reading else self.task
-        name, self._separator = choose(counts[0], asked, self.label_separator, self._columns["label"])
+        name, self._separator = choose(counts[0], self.task, self.label_separator, self._columns["label"])
         if name == "multi-label":
             return MultiLabel(counts, self.merge_labels, self._separator)
         if name == "regression":
             return Regression(counts, self._columns["label"])
-        return SingleLabel(counts, self.merge_labels, as_typed=asked != "auto")
+        return SingleLabel(counts, self.merge_labels, as_typed=self.task != "auto")
 
     def _strata(self, examples: Split) -> np.ndarray:
         return self._task.strata(examples.labels)
@@ -204,7 +217,7 @@ class TextClassification(TextRecipe):
     def _prepare(self) -> list[Any]:
         self._tuning = None
         if isinstance(self._task, MultiLabel):
-            if len(self._train) >= _FEWEST_TO_TUNE and self.eval_fraction != 0:
+            if len(self._train) >= _FEWEST_TO_TUNE and self.eval_fraction != 0 and self._wants_thresholds():
                 held = hold_out(self._train, self._strata(self._train), min(len(self._train) // 10, _MOST_TUNED_ON))
                 self._train, self._tuning = self._train.where(~held), self._train.where(held)
                 log.info("%d training rows are held out to choose each label's threshold.", len(self._tuning))
@@ -213,6 +226,17 @@ class TextClassification(TextRecipe):
         weights = isinstance(self._task, MultiLabel) if self.class_weights is None else self.class_weights
         self._task.fit(self._train.labels, weights)
         return [self._task.name, self._separator, self._task.outputs]
+
+    def _wants_thresholds(self) -> bool:
+        """Return whether to choose thresholds. A decoder's output layer has no bias, so a pipeline would miss them."""
+        if self.tune_thresholds is not None or type(self._config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            return bool(self.tune_thresholds)
+        with torch.device("meta"), quietly():
+            empty = AutoModelForSequenceClassification.from_config(deepcopy(self._config))
+        return all(layer.bias is not None for layer in output_layers(empty).values())
+
+    def _evaluation_size(self, dataset: Any) -> int:
+        return len(dataset) + len(self._tuning or ())
 
     def _collator(self) -> Collator:
         return classifier_collator(self._config, self._tokenizer)

@@ -17,8 +17,11 @@ from transformers import AutoModelForTokenClassification
 
 from acctrain import Gather, Mean, UsageError
 from acctrain.files import Table
+from acctrain.recipe import Origin
 from acctrain.recipes.common.cache import Notes, Record
+from acctrain.recipes.common.heads import Head, Row, Trained, output_layers, same_names
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized
+from acctrain.recipes.common.predict import read_task_file
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.common.stored import fill
@@ -27,8 +30,8 @@ from acctrain.recipes.entities.examples import UNSCORED, TagCollator, Windows, e
 from acctrain.recipes.entities.predict import predict_entities
 from acctrain.recipes.entities.reading import find_scheme, read_annotated, warn_of_lone_tokens
 from acctrain.recipes.entities.scores import Answer, likeliest, read_entities, score_entities, token_logits
+from acctrain.recipes.entities.splitting import splitting_words, start_words_with_a_space
 from acctrain.recipes.entities.tags import Entity, look_alikes, tag_names
-from acctrain.recipes.entities.windows import start_words_with_a_space
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.columns import Columns, known_names
@@ -59,12 +62,15 @@ class TokenClassification(TextRecipe):
     """The column with the text that the spans lie in."""
     spans_column: str | int | None = None
     """The column with the entities, each as a start, an end and a label."""
+    split_words: bool = True
+    """Whether the tokenizer, also the exported one, reads punctuation as if it stood between spaces, as BERT's does."""
 
     _TASK = "token-classification"
     _KNOWN_COLUMNS = known_names(USUAL)
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     _USUAL_LENGTH = 512
     _USUAL_HELD_OUT = 500
+    _KEPT_FIELDS = ("split_words",)
 
     def _stored_model(self) -> nn.Module:
         model = load_for_training(
@@ -75,15 +81,29 @@ class TokenClassification(TextRecipe):
             pad_token_id=self._tokenizer.pad_token_id,
             **head_for(self._outputs),
         )
-        head = getattr(model, "classifier", getattr(model, "score", None))
-        if isinstance(head, nn.Linear) and self._config.id2label != dict(enumerate(self._outputs)):
-            # A head that was trained for as many other tags fits, and would be loaded.
+        for head in output_layers(model).values():
             fill(head)
             nn.init.normal_(head.weight, std=0.02)
             if head.bias is not None:
                 # Most words are outside entities. Having to learn that first would wear the encoder down.
                 nn.init.zeros_(head.bias).data[0] = 0 if self._per_word else math.log(5 * (len(self._outputs) - 1))
+        self._start_head(model, self._config)
         return model
+
+    def _start_from(self, origin: Origin) -> None:
+        """Go on with the tokens that a tagger was trained on."""
+        super()._start_from(origin)
+        began_with = origin.fields or read_task_file(origin.export_folder())
+        if began_with.get("split_words") is False and ("spans_column" in began_with or "per_word" in began_with):
+            self.split_words = False
+
+    def _output_head(self) -> Head:
+        return Head(AutoModelForTokenClassification, self._outputs, self._match_outputs)
+
+    def _match_outputs(self, trained: Trained) -> dict[int, Row]:
+        """Return the rows of the tags that stay. O alone is not kept, since there it also covered today's entities."""
+        rows = same_names(trained.names, self._outputs)
+        return rows if rows.keys() - {0} else {}
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         with fp32_for_evaluation(batch["starts"].device, training=model.training):
@@ -114,7 +134,7 @@ class TokenClassification(TextRecipe):
     def export(self, model: Any, path: Path) -> None:
         save_state(model, model.state_dict(keep_vars=True), path)
         self._tokenizer.model_max_length = self._max_length  # The pipeline's `stride` makes windows of this length.
-        self._export_tokenizer(path, {"per_word": self._per_word})
+        self._export_tokenizer(path, {"per_word": self._per_word, "split_words": self.split_words})
 
     def describe(self) -> Mapping[str, Any]:
         counts = Counter(entity.label for _, entities in self._training_texts() for entity in entities)
@@ -137,7 +157,7 @@ class TokenClassification(TextRecipe):
         batch_size = min(max(2 ** round(math.log2(tokens / length)), 4), 32)
         epochs = min(20, max(3, math.ceil(400 / math.ceil(len(self._train) / batch_size))))
         lr = 2e-4 * min(1, 6 * 384 / layers_times_width(self._config))
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr}
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": "max:eval/f1"}
 
     def _shown_example(self) -> str:
         text, entities = next((one for one in self._training_texts() if one[1]), None) or next(self._training_texts())
@@ -167,6 +187,9 @@ class TokenClassification(TextRecipe):
     def _load_tokenizer(self) -> None:
         super()._load_tokenizer()
         start_words_with_a_space(self._tokenizer)
+        if self.split_words:
+            line_breaks = "spans" in self._columns  # A list of tokens has none to learn from.
+            self._tokenizer = splitting_words(self._tokenizer, self._config.model_type, line_breaks=line_breaks)
 
     def _reading_options(self) -> list[Any]:
         return [self._per_word]

@@ -1,8 +1,9 @@
-"""The weights that have scored best by `best_metric`, and the patience that is left."""
+"""The weights that have scored best by `best_metric`, the scores that the run began with, and the patience left."""
 
 import logging
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -10,26 +11,36 @@ from torch import Tensor
 from acctrain.config.settings import TrainConfig
 from acctrain.errors import UsageError
 from acctrain.metrics import Evaluation
-from acctrain.shards import is_distributed, refilled
+from acctrain.parallel.spill import Spill
+from acctrain.shards import local, refilled, with_local
 from acctrain.update.ema import Ema
 from acctrain.weights import Weights
 
 logger = logging.getLogger(__name__)
+
+_SPILLED_FROM = 2**24  # bytes. Smaller weights are not worth a file.
 
 
 class Best:
     def __init__(self, config: TrainConfig, weights: Weights, ema: Ema) -> None:
         self._config, self._current, self._ema = config, weights, ema
         self.direction, _, self.metric = (config.best_metric or "").partition(":")  # the metric is "" for none
-        self._sign = 1 if self.direction == "max" else -1
+        self.sign = 1 if self.direction == "max" else -1
         self.evaluation: Evaluation | None = None
         self.weights: dict[str, Tensor] | None = None
+        self.baseline: dict[str, float] | None = None  # the metrics of step 0; empty if those are of other data
         self.in_doubt = self.is_stale = False  # whether `evaluation` may be, and is, of other data than the job has
+        self.spill_folder: Path | None = None  # where a CPU's copy of the weights is kept, to leave memory to training
         self._evaluations_since = 0
 
     @property
     def out_of_patience(self) -> bool:
         return self._evaluations_since >= (self._config.patience or math.inf)
+
+    @property
+    def chosen(self) -> Evaluation | None:
+        """The evaluation of the weights to export, or None if those are the current ones."""
+        return self.evaluation if is_chosen(self.state_dict()) else None
 
     def check(self, evaluation: Evaluation) -> None:
         if self.metric and self.metric not in evaluation.metrics:
@@ -38,12 +49,16 @@ class Best:
             )
 
     def offer(self, evaluation: Evaluation) -> None:
-        """Keep the current (averaged) weights if `evaluation`, which is theirs, is the best so far."""
-        self._evaluations_since += 1
-        to_beat = self._sign * self.evaluation.metrics[self.metric] if self.evaluation else -math.inf
-        if self._sign * evaluation.metrics[self.metric] > (-math.inf if math.isnan(to_beat) else to_beat):
+        """Keep the current (averaged) weights if `evaluation`, which is theirs, is the best so far.
+
+        Where the untrained weights compete, the lower loss breaks a tie. Only a better metric renews the patience.
+        """
+        rank = self._rank(evaluation)
+        to_beat = self._rank(self.evaluation) if self.evaluation else (-math.inf, math.inf)
+        self._evaluations_since = 0 if rank[0] > to_beat[0] else self._evaluations_since + 1
+        if rank > to_beat and rank[0] > -math.inf:
             self.weights = None  # so that two copies are never held
-            self.evaluation, self.weights, self._evaluations_since = evaluation, self._copy(), 0
+            self.evaluation, self.weights = evaluation, self._copy()
 
     def extend(self) -> None:
         """Take in the parameters that have just been thawed, while they are still those that scored best."""
@@ -53,9 +68,15 @@ class Best:
     def doubt(self, *, changed: bool) -> None:
         """The evaluation data has changed, or may have. Patience with other data does not count."""
         self.in_doubt = self.evaluation is not None
+        if changed and self.baseline:
+            self.baseline = {}
         if changed and self.in_doubt:
             self.is_stale, self._evaluations_since = True, 0
             logger.warning("The evaluation data has changed, so the best weights so far will be scored again.")
+
+    def outdate(self) -> None:
+        """Have the best weights scored again, since a changed field of the recipe may change their score."""
+        self.in_doubt = self.is_stale = self.evaluation is not None
 
     def rescore(self, evaluation: Evaluation) -> None:
         self.evaluation, self.in_doubt, self.is_stale = evaluation, False, False
@@ -64,6 +85,7 @@ class Best:
         return {
             "best": self.weights,
             "run/best": self.evaluation,
+            "run/baseline": self.baseline,
             "run/evaluations_since_best": self._evaluations_since,
             "run/best_is_stale": self.is_stale,
         }
@@ -71,17 +93,36 @@ class Best:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.evaluation, self.weights, self._evaluations_since = None, None, 0
         self.in_doubt = self.is_stale = False
+        self.baseline = saved["run/baseline"]
         if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
             room = self._copy()
             self.weights = {name: refilled(room.get(name), value) for name, value in saved["best"].items()}
-            self.in_doubt = self.is_stale = saved.get("run/best_is_stale", False)
+            self.in_doubt = self.is_stale = saved["run/best_is_stale"]
             self.evaluation = Evaluation(*saved["run/best"])
             self._evaluations_since = saved["run/evaluations_since_best"]
 
+    def _rank(self, evaluation: Evaluation) -> tuple[float, float]:
+        """Return a pair that is greater for better weights."""
+        score = self.sign * evaluation.metrics[self.metric]
+        loss = evaluation.metrics.get("eval/loss", 0.0) if self._config.eval_at_start else 0.0
+        return -math.inf if math.isnan(score) else score, -math.inf if math.isnan(loss) else -loss
+
     def _copy(self) -> dict[str, Tensor]:
-        return {
-            name: self._ema.averages.get(name, tensor)
-            .detach()
-            .to(tensor.device if is_distributed(tensor) else "cpu", tensor.dtype, copy=True)
-            for name, tensor in self._current.saved().items()
-        }
+        tensors = self._current.saved()
+        sources = {name: self._ema.averages.get(name, tensor).detach() for name, tensor in tensors.items()}
+        is_large = sum(tensor.nbytes for tensor in self._current.parameters.values()) >= _SPILLED_FROM
+        if not (self.spill_folder and is_large and all(tensor.is_cpu for tensor in tensors.values())):
+            return {name: source.to("cpu", tensors[name].dtype, copy=True) for name, source in sources.items()}
+        spill = Spill(self.spill_folder)
+        for name, source in sources.items():
+            spill.add(name, local(source).to(tensors[name].dtype))
+        return {name: with_local(tensors[name], part) for name, part in spill.tensors().items()}
+
+
+def is_chosen(entries: Mapping[str, Any]) -> bool:
+    """Return whether a run's best weights are the ones to use, given its checkpoint's entries.
+
+    Those of step 0 are chosen only once trained weights have been scored, and have lost.
+    """
+    best = entries["run/best"]
+    return best is not None and (best[0] > 0 or entries["run/evaluations_since_best"] > 0)

@@ -1,6 +1,6 @@
 """A recipe's model, whose weights may come a tensor at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from acctrain.errors import UsageError
 from acctrain.parallel.strategy import Strategy
 from acctrain.recipe import Recipe
-from acctrain.shards import checksum, is_distributed
+from acctrain.shards import checksum, is_distributed, joint_checksum
 from acctrain.weights import plain_name, unwrap
 
 
@@ -45,6 +45,14 @@ def _tie_again(model: nn.Module) -> None:
             if one.is_meta:
                 place = one.untyped_storage()._cdata, one.storage_offset(), one.shape, one.stride()
                 module._parameters[key] = first.setdefault(place, one)
+
+
+def starting_checksum(model: nn.Module, filled: Mapping[Tensor, int]) -> list[int]:
+    """Return the checksum of a model as it was built: of the weights that `fill_in` has `filled`, or else of all."""
+    named = {plain_name(name): one for name, one in unwrap(model).named_parameters() if not nn.parameter.is_lazy(one)}
+    if filled:
+        return joint_checksum({name: filled[one] for name, one in named.items() if one in filled})
+    return joint_checksum({name: checksum(one) for name, one in named.items()})
 
 
 @torch.no_grad()

@@ -38,7 +38,7 @@ class Modes:
         return {"modes": dict(self._now().items() - self._built.items())}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        changed = {path: mode for path, mode in saved.get("modes", {}).items() if path in self._modules}
+        changed = {path: mode for path, mode in saved["modes"].items() if path in self._modules}
         self._set(changed)
         self._built |= dict.fromkeys(changed)
 

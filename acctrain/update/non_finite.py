@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from acctrain.errors import RunFailed
 logger = logging.getLogger(__name__)
 
 _LOWEST_SCALE, _GROWTH_STEPS = 2.0**-10, 1000
-_MOST_SKIPS_IN_A_ROW = 10
+_MOST_SKIPS_IN_A_ROW, _FEWEST_SKIPS = 10, 5
 
 
 class LossScaler:
@@ -44,9 +44,14 @@ class LossScaler:
 
 
 class Skips:
-    total = _in_a_row = 0
+    """Counts the updates that were skipped, and fails the run once they are more than a rare accident."""
 
-    def count(self, step: int, grad_norm: float, steps_in_run: float) -> None:
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self.total = self._in_a_row = 0
+
+    def count(self, step: int, grad_norm: float, steps_in_run: float, blame: Callable[[], str]) -> None:
+        """Take in an update. `blame` returns a sentence that names the examples at fault, if it finds any."""
         if not math.isnan(grad_norm):
             self._in_a_row = 0
             return
@@ -55,7 +60,15 @@ class Skips:
         if self._in_a_row >= min(_MOST_SKIPS_IN_A_ROW, steps_in_run):
             raise RunFailed(
                 f"The loss or its gradient has been non-finite for {self._in_a_row} updates in a row. None of "
-                "them was applied. Check the data and the loss, or lower lr, then run the command again.",
+                f"them was applied. {blame()}Check the data and the loss, or lower lr, then run the command again.",
+                "non_finite",
+            )
+        # A few skips are always accepted, and a run that has diverged gets the message above.
+        accepted = max(min(_MOST_SKIPS_IN_A_ROW, steps_in_run / 4), _FEWEST_SKIPS, self._share * step)
+        if self.total > accepted and self._in_a_row < self.total:
+            raise RunFailed(
+                f"{self.total} of the {step} updates so far had a non-finite loss or gradient, so their whole batches "
+                f"were skipped. {blame()}Mend the data or the loss, or accept that with --max-skipped-updates 1.",
                 "non_finite",
             )
 

@@ -68,7 +68,7 @@ class Optimizers:
 
     def state_dict(self) -> dict[str, Any]:
         first, *others = (optimizer.state_dict() for optimizer in self.all)
-        return first | ({"more optimizers": dict(enumerate(others))} if others else {})
+        return first | {"more optimizers": dict(enumerate(others))}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for optimizer, entries in zip(self.all, each_optimizer(saved), strict=True):
@@ -76,7 +76,7 @@ class Optimizers:
 
 
 def each_optimizer(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    return [saved, *saved.get("more optimizers", {}).values()]
+    return [saved, *saved["more optimizers"].values()]
 
 
 def _checked(turns: Mapping[str, Any]) -> Mapping[str, Turn]:

@@ -55,7 +55,7 @@ class Reference:
         self.start(None)
 
     def start(self, init_from: Path | str | None) -> None:
-        self.checksum: int | None = None  # of the starting weights
+        self.checksum: list[int] | None = None  # of the starting weights
         self.source = str(init_from) if init_from else None  # where they came from
         self.copies.tensors.clear()
         for scored in (*self.training, *self.evaluation):
@@ -112,8 +112,8 @@ class Copies:
                 self.tensors[name] = parameter.detach().clone()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reference weights": self.tensors} if self.tensors else {}
+        return {"reference weights": self.tensors}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for name, values in saved.get("reference weights", {}).items():
+        for name, values in saved["reference weights"].items():
             self.tensors[name] = refilled(self._weights.parameters[name].detach().clone(), values)

@@ -12,7 +12,7 @@ from acctrain.data.order import derive
 from acctrain.errors import UsageError
 from acctrain.metrics import Gather, Mean
 from acctrain.parallel.strategy import Strategy
-from acctrain.shards import checksum, fill, whole
+from acctrain.shards import checksum, fill, joint_checksum, same_weights, whole
 from acctrain.update.gathered import Piece, piece_of
 from acctrain.update.memory import MemoryGuard
 from acctrain.update.reference import Scored
@@ -106,9 +106,9 @@ class ReferencePass:
                         fill(tensors[name], values)
         except UsageError as error:
             raise UsageError(f"{need}. {error}") from None
-        if self._checksum() != state.reference.checksum:
+        if not same_weights(state.reference.checksum or [], self._checksum()):
             where = f"init_from, {source}, now has" if source else "the recipe's model now has"
             raise UsageError(f"{need}, but {where} other weights. Put the first ones back; nothing was lost.")
 
-    def _checksum(self) -> int:
-        return sum(checksum(whole(tensor)) for tensor in self._state.weights.saved().values())
+    def _checksum(self) -> list[int]:
+        return joint_checksum({name: checksum(whole(tensor)) for name, tensor in self._state.weights.saved().items()})

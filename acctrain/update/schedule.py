@@ -1,6 +1,5 @@
 """The learning rate's schedule: the settings', or the recipe's own."""
 
-import inspect
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -10,8 +9,6 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from acctrain.errors import UsageError
-from acctrain.hooks import overridden
-from acctrain.recipe import Recipe
 from acctrain.update.optimizer import Optimizer
 from acctrain.update.rates import Rates, Scaled, Scheduled
 from acctrain.update.state import TrainState
@@ -50,7 +47,7 @@ class Schedule:
         """Once the optimizers have their state back. `given` names the settings that the user chose."""
         self._state, self._steps = state, math.ceil(length) if length < math.inf else None
         self._given = [name for name in ("schedule", "warmup") if name in given]
-        then = saved.get("schedules", {}) if saved else {}
+        then = saved["schedules"] if saved else {}
         self._rates = [self._build(one, then.get(number, {})) for number, one in enumerate(state.optimizers.all)]
         if any(isinstance(rates, Scheduled) for rates in self._rates):
             state.strategy.check(state.workload()._replace(has_lr_scheduler=True))
@@ -102,13 +99,7 @@ class Schedule:
         return Scaled(optimizer, saved, partial(rate_factor, config.schedule, config.warmup))
 
     def _ask_recipe(self, optimizer: Optimizer) -> Any:
-        method = overridden(self._state.recipe, Recipe, "build_schedule")
-        if not method or not _is_about_an_optimizer(method):
-            own = self._state.recipe.build_schedule
-            if inspect.ismethod(own) and own.__func__ is not Recipe.build_schedule:
-                logger.warning("The trainer does not call build_schedule, as its arguments are not (optimizer, steps).")
-            return None
-        built = method(optimizer.inner, self._steps)
+        built = self._state.recipe.build_schedule(optimizer.inner, self._steps)
         if not (built is None or isinstance(built, LRScheduler) or callable(built)):
             raise UsageError(
                 f"build_schedule returned a {type(built).__name__}. It must return a function from progress to a "
@@ -130,12 +121,6 @@ class Schedule:
                 raise UsageError("ReduceLROnPlateau needs a metric to watch. Add best_metric, such as min:eval/loss.")
             worst = math.inf if best.direction == "min" else -math.inf
             scheduler.load_state_dict({"mode": best.direction, "best": worst})
-
-
-def _is_about_an_optimizer(method: Callable[..., Any]) -> bool:
-    """Unlike, say, a diffusion model's own `build_schedule(beta_start, beta_end)`."""
-    first = next(iter(inspect.signature(method).parameters)).lower()
-    return "opt" in first or first in ("o", "_", "args")
 
 
 def _users_factor(function: Callable[[float], float], start: float, _end: float) -> float:

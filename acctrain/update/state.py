@@ -1,9 +1,9 @@
 """A recipe, built: its model on the device, with the optimizers and the averaged and best weights."""
 
 import copy
-import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ from acctrain.data.sampling import make_sampler
 from acctrain.data.transfer import to_device
 from acctrain.deadline.progress import Progress
 from acctrain.errors import UsageError
-from acctrain.metrics import Scores, read_scores
+from acctrain.launching.cpu import release_freed_pages
+from acctrain.metrics import Scores, Totals, read_scores
 from acctrain.parallel.attributes import Attributes
 from acctrain.parallel.strategy import Strategy, Workload
 from acctrain.position import Position, move_to
@@ -28,15 +29,14 @@ from acctrain.stopwatch import Stopwatch
 from acctrain.update.best import Best
 from acctrain.update.building import widen
 from acctrain.update.ema import Ema
+from acctrain.update.model_output import ModelOutputs
 from acctrain.update.modes import Modes
 from acctrain.update.non_finite import Skips
 from acctrain.update.optimizers import Optimizers
 from acctrain.update.precision import DTYPES, choose_precision
 from acctrain.update.reference import Reference
 from acctrain.update.soundness import Soundness
-from acctrain.weights import renormed_tables
-
-logger = logging.getLogger(__name__)
+from acctrain.weights import evaluating, renormed_tables
 
 
 class TrainState:
@@ -49,6 +49,7 @@ class TrainState:
         checksums: Mapping[torch.Tensor, int],
         initial: Mapping[str, torch.Tensor | Blocks],
         rebuild: Callable[[str | None], Iterable[tuple[str, torch.Tensor | Blocks]]],
+        starting_checksum: list[int] | None = None,
     ) -> None:
         """Every rank must call it, with its own copy of the model. `initial` weights replace the model's.
 
@@ -57,7 +58,7 @@ class TrainState:
         config, group = strategy.config, strategy.group
         self.recipe, self.config, self.data, self.eval_sets, self.group = recipe, config, data, eval_sets(data), group
         self.precision = choose_precision(config.precision, group.accelerator.mixed_precision, group.device)
-        self.strategy, self.rebuild = strategy, rebuild
+        self.strategy, self.rebuild, self.starting_checksum = strategy, rebuild, starting_checksum
         self.evaluation_batch_size = max(
             config.batch_size, group.size * min(config.micro_batch_size or 1, config.batch_size)
         )
@@ -78,6 +79,7 @@ class TrainState:
         )
         self.widen(initial)
         self.weights.load(initial)
+        self._outputs = ModelOutputs(self.model)
         self.modes = Modes(self.weights)
         if not any(parameter.requires_grad for parameter in self.weights.parameters.values()):
             raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
@@ -98,7 +100,7 @@ class TrainState:
         self.user_state, self.attributes = UserState(recipe, self.model), Attributes(self.weights, group)
 
     def start_counting(self) -> None:
-        self.progress, self.skips = Progress(), Skips()
+        self.progress, self.skips = Progress(), Skips(self.config.max_skipped_updates)
         self.reference.start(self.config.init_from)
         self.move_to(0.0)
 
@@ -124,10 +126,10 @@ class TrainState:
         if self.reference.copies.tensors:
             self.reference.copies.extend()
         if idle := thawed & self.optimizers.outside(self.optimizers.all):
-            logger.warning(
-                "The parameter %s has been thawed, but no optimizer holds it, so it does not learn. Give the optimizer "
-                "the frozen parameters too: it passes them over until they thaw.",
-                min(idle),
+            raise UsageError(
+                f"The parameter {min(idle)} has been unfrozen, but no optimizer holds it, so it would not learn. Give "
+                "the optimizer the frozen parameters too, as in AdamW(model.parameters()): it passes them over until "
+                "they are unfrozen."
             )
 
     def forward(
@@ -147,7 +149,15 @@ class TrainState:
                 batch = batch | {"reference": self.reference.scores(dataset, micro.indices)}
             batch = to_device(batch, device)
         seed_generators(micro.seed, device)
-        return self.with_model(lambda model: then(read_scores(loss(model, batch), len(micro.indices))))
+        call = partial(self._outputs.call, loss, batch=batch)
+        return self.with_model(lambda model: then(read_scores(call(model), len(micro.indices))))
+
+    def has_finite_loss(self, index: int) -> bool:
+        """Return False if the loss of one training example alone is not finite. Every rank must call it."""
+        totals = Totals()
+        with evaluating(self.model), suppress(Exception):  # A loss may need training mode, or several examples.
+            totals.add_scores(self.forward(self.data.train, MicroBatch([index], seed=0), self.recipe.loss))
+        return math.isfinite(totals.means().get("loss", 0.0))
 
     def with_model(self, score: Callable[[nn.Module], Scores]) -> Scores:
         """Under autocast, and with a sharded model's weights at hand."""
@@ -163,9 +173,10 @@ class TrainState:
         """
         move_to(self.position)
         tables = {name: self.weights.parameters[name] for name in renormed_tables(self.model)}
-        chosen = (best and self.best.weights) or self.ema.averages
+        chosen = (best and self.best.chosen and self.best.weights) or self.ema.averages
         if chosen and self.strategy.steps_here:  # the gradients are spent, and make room for the weights' copy
             Strategy.zero_gradients(self.strategy)
+            release_freed_pages()
         with self.swapped(tables | chosen):
             yield
 

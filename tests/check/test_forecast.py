@@ -23,7 +23,6 @@ from acctrain.cli import main
 from acctrain.config.settings import resolve
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
-from acctrain.recipes.digits import Digits
 
 WIDE = f"{__file__}:Wide"
 
@@ -177,9 +176,3 @@ def test_the_forecast_counts_the_whole_gradient_of_a_word_table():
     group, recipe = ProcessGroup(connect(None)), Words()
     parts = rehearse(recipe, resolve(TrainConfig(precision="fp32"), {}), recipe.build_data(), group, {})
     assert parts.peak >= 4 * parts.gradients > 0
-
-
-def test_the_forecast_counts_no_best_weights_where_they_are_turned_off():
-    group, recipe = ProcessGroup(connect(None)), Digits()
-    config = resolve(TrainConfig(best_metric="none", precision="fp32"), {})
-    assert rehearse(recipe, config, recipe.build_data(), group, {}).best == 0

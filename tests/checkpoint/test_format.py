@@ -157,7 +157,7 @@ def test_a_damaged_checkpoint_falls_back_on_one_of_format_1(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
     fit(Stored(), folder, StopAt(7), **SETTINGS)
     manifests = sorted(folder.glob("checkpoints/*/manifest.json"))
-    assert [json.loads(path.read_text())["format_version"] for path in manifests] == [1, 2]
+    assert [json.loads(path.read_text())["format_version"] for path in manifests] == [1, 3]
     manifests[1].with_name("rank-00000.json").write_text("{}")
     assert "step-00000007 is damaged" in told(Stored(), folder, **SETTINGS)
     fit(Stored(), unbroken := tmp_path / "unbroken", **SETTINGS)

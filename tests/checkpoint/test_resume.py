@@ -163,7 +163,7 @@ def test_without_a_whole_checkpoint_there_is_no_fresh_start(tmp_path, how):
 def test_a_newer_format_is_refused_and_kept(tmp_path):
     fit(Toy(), tmp_path, StopAt(5), steps=9, save_every=3)
     manifest = tmp_path / "checkpoints/step-00000005/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
     before = contents(tmp_path)
     with pytest.raises(UsageError, match=r"newer format.*Upgrade"):
         fit(Toy(), tmp_path, steps=9, keep_checkpoints=1)

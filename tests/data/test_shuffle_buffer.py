@@ -8,6 +8,7 @@ import random
 import datasets
 import pytest
 
+from acctrain.checkpoint.upgrade import _feed
 from acctrain.data.stream import Stream
 
 ROWS, BATCH = 3000, 7
@@ -100,4 +101,4 @@ def test_a_place_that_holds_the_library_s_own_state_is_still_found(tmp_path):
         stream.advance()
     state = stream.state_dict()
     released = {name: state[name] for name in ("epoch", "position", "next")} | {"bookmark": dataset().state_dict()}
-    assert Stream(dataset(), BATCH, 0).seek(released, exact=True, seconds=math.inf)
+    assert Stream(dataset(), BATCH, 0).seek(_feed(released), exact=True, seconds=math.inf)

@@ -21,7 +21,7 @@ from jobs import Jobs
 from tiny_models import save_encoder, save_t5, write_jsonl
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
-from toys import StopAt, Toy, fit, points
+from toys import StopAt, Toy, fit, points, told
 
 import acctrain
 from acctrain import Callback, Data, Mean, UsageError
@@ -116,6 +116,23 @@ def resumed(folder, name):
 
 def test_a_built_in_recipe_resumes_bit_for_bit(resumed):
     assert_identical(*resumed)
+
+
+class Noisy(Toy):
+    """Its loss is a mean over examples, with noise that is drawn on the device."""
+
+    def loss(self, model, batch):
+        features, labels, _ = batch
+        return F.cross_entropy(model(features + 5 * torch.randn_like(features)), labels)
+
+
+@on_device()
+def noisy(folder):
+    return told(Noisy(eval_size=0), folder, steps=1, micro_batch_size=8)
+
+
+def test_noise_that_is_drawn_on_the_device_is_not_taken_for_a_wrong_loss(noisy):
+    assert noisy == ""
 
 
 @on_device()

@@ -47,7 +47,6 @@ def test_exported_files_follow_the_umask(tmp_path, umask):
     finally:
         os.umask(before)
     for folder in (tmp_path / "model", tmp_path / "own"):
-        assert {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()} == {
-            "model.safetensors": 0o666 & ~umask
-        }
+        modes = {path.name: path.stat().st_mode & 0o777 for path in folder.iterdir()}
+        assert modes == dict.fromkeys(["model.safetensors", ".acctrain-files.json"], 0o666 & ~umask)
         assert folder.stat().st_mode & 0o777 == 0o777 & ~umask

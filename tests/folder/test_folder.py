@@ -35,7 +35,7 @@ def test_what_a_kill_leaves_half_written_blocks_nothing(tmp_path):
     fit(Toy(), tmp_path, recorder := Recorder(), steps=8, log_every=1)
     assert len(recorder.steps) == 4
     assert [row["step"] for row in rows_of(tmp_path)] == list(range(1, 9))
-    assert not [*tmp_path.rglob(".*"), *tmp_path.rglob("junk")]
+    assert not {*tmp_path.rglob(".*"), *tmp_path.rglob("junk")} - {tmp_path / "model/.acctrain-files.json"}
 
 
 @pytest.mark.parametrize("name", ["model/net.py", "config.yaml"])

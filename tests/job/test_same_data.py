@@ -14,7 +14,7 @@ from harness import BIN, ROOT, assert_close, assert_identical, exported, on_rank
 from torch.utils.data import default_collate
 from toys import Recorder, StopAt, Toy, batches_of, fit, plain_training, points, rank, told
 
-from acctrain import Data, TrainConfig, Trainer
+from acctrain import Data, TrainConfig, Trainer, UsageError
 from acctrain.data.order import shuffled
 from acctrain.data.sample import differences, sample_examples
 
@@ -133,7 +133,7 @@ def test_no_augmentation_passes_for_a_change(size, chance):
     [
         ("labels", r"Refusal: The training data has changed.*sorted\(set.*--check-data false"),
         ("split", "Refusal: The training data has changed.*unseeded"),
-        ("collate", "The training data is not what.*collated batches"),
+        ("collate", "Refusal: The training data has changed.*collated batches"),
         ("attribute", "The order of the recipe's classes differs from the checkpoint's"),
     ],
 )
@@ -144,9 +144,12 @@ def test_data_that_differs_between_jobs_is_named(tmp_path, what, pattern):
     assert re.search(pattern, told(recipe, tmp_path, steps=4))
 
 
-def test_scoring_with_labels_that_are_numbered_otherwise_gets_a_warning(tmp_path, capsys):
+def test_scoring_refuses_labels_that_are_numbered_otherwise_and_only_warns_of_other_rows(tmp_path, capsys):
     fit(Varying(what="labels"), tmp_path, steps=2)
-    Trainer(Varying(what="labels", variant=1), TrainConfig(output_dir=tmp_path)).evaluate()
+    with pytest.raises(UsageError, match="in the field 1 alone"):
+        Trainer(Varying(what="labels", variant=1), TrainConfig(output_dir=tmp_path)).evaluate()
+    fit(Varying(what="split"), tmp_path / "split", steps=2)
+    Trainer(Varying(what="split", variant=1), TrainConfig(output_dir=tmp_path / "split")).evaluate()
     assert "not what the checkpoint's weights were trained on" in capsys.readouterr().err
 
 

@@ -1,7 +1,5 @@
 """`init_from`, a second run in one folder, and callbacks' state."""
 
-import json
-import shutil
 from collections import deque
 
 import pytest
@@ -95,23 +93,6 @@ def test_a_source_that_cannot_serve_is_refused(tmp_path, source, message):
             return nn.Linear(5, 2)
 
     assert message in told(Other(), tmp_path / "second", init_from=tmp_path / source)
-
-
-@pytest.mark.parametrize("has_checkpoints", [True, False])
-def test_a_finished_run_s_result_says_which_settings_it_never_had(tmp_path, capsys, has_checkpoints):
-    first = fit(Toy(), tmp_path, steps=4, lr=0.1).result
-    if not has_checkpoints:
-        shutil.rmtree(tmp_path / "checkpoints")
-    before = contents(tmp_path)
-    same = fit(Toy(), tmp_path, steps=4, lr=0.1, log_every=1).result
-    other = fit(Toy(dropout=0.5), tmp_path, steps=2, lr=0.2).result
-    assert [(one.reused, one.ignored_settings) for one in (first, same)] == [(False, {}), (True, {})]
-    assert (other.reused, other.ignored_settings) == (True, {"lr": 0.2, "steps": 2, "recipe.dropout": 0.5})
-    assert other != first
-    assert other.message.startswith("NOT TRAINED with these settings: lr (0.1 before, 0.2 now)")
-    assert other.message in capsys.readouterr().err.splitlines()[-1]
-    assert {path: held for path, held in contents(tmp_path).items() if path.name != ".lock"}.items() <= before.items()
-    assert json.loads((tmp_path / "result.json").read_text())["message"] is None
 
 
 class Counting(Callback):

@@ -13,6 +13,12 @@ def decoder(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def beside_the_models(tmp_path, monkeypatch):
+    """An exported adapter names its base by the path from the working folder."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache/acctrain"

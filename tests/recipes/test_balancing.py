@@ -85,17 +85,6 @@ class Crash(acctrain.Callback):
             raise KeyError
 
 
-@pytest.mark.parametrize("balanced", [True, False], ids=["now", "earlier release"])
-def test_a_resumed_run_keeps_the_loss_that_it_began_with(fields, tmp_path, monkeypatch, balanced):
-    with monkeypatch.context() as patch, pytest.raises(KeyError):
-        if not balanced:  # Its fingerprints had no ending.
-            patch.setattr(CausalLM, "_carry_on_reading", lambda self, _: setattr(self, "_balances", False))
-        train(fields, tmp_path, [Crash()], save_every=1)
-    assert any((tmp_path / "checkpoints").iterdir())
-    train(fields, tmp_path)
-    assert_as_transformers(fields, tmp_path, balanced=balanced)
-
-
 def test_a_run_with_another_layout_of_batches_finds_its_evaluation_data_unchanged(fields, tmp_path, monkeypatch, capfd):
     """As that of an earlier release, which padded this model."""
     with monkeypatch.context() as patch, pytest.raises(KeyError):

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import shutil
 import time
 
 import pytest
 import torch
-from harness import ROOT, assert_same_model, exported
+from harness import exported
 from safetensors.torch import load_file
 from test_causal_lm import SUMS, chat, stock_loss
 from test_chat_templates import FOLDER
@@ -363,26 +362,6 @@ def test_predict_gives_the_model_the_prompt_that_training_did(read, tmp_path, mo
     monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids) or input_ids)
     assert main(["predict", str(tmp_path / "run"), recipe.train]) == 0
     assert prompts[0][0].tolist() == recipe._train[0].ids[: -len("done") - 1].tolist()
-
-
-def test_a_released_run_keeps_its_reading_and_says_where_a_new_one_would_differ(tmp_path, monkeypatch, capsys):
-    stored = ROOT / "tests/stored/166c5db"
-    for name, words in {
-        "system-column": "the columns prompt, response, system",
-        "joined-labels": "the task multi-label",
-    }.items():
-        monkeypatch.chdir(folder := shutil.copytree(stored / name, tmp_path / name))
-        assert main(["train", "--config", "config.yaml"]) == 0
-        assert re.search(
-            f"goes on reading .* A new run would read it differently, with {words}", capsys.readouterr().err
-        )
-        assert_same_model(exported(folder), load_file(stored / f"{name}-finished.safetensors"))
-        assert main(["evaluate", "."]) == main(["predict", ".", str(next(folder.glob("train.*")))]) == 0
-    assert main(["train", "--config", "config.yaml", "--steps", "20", "--recipe.task", "multi-label"]) == 2
-    monkeypatch.chdir(shutil.copytree(stored / "causal-lm", tmp_path / "same"))
-    capsys.readouterr()
-    assert main(["train", "--config", "config.yaml"]) == 0
-    assert "warning" not in capsys.readouterr().err
 
 
 MAMBAS = {

@@ -15,12 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from acctrain import Callback, UsageError
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.checkpoint.identity import frozen_types
 from acctrain.recipes.causal_lm import CausalLM
 from acctrain.recipes.text import nf4
 
 ROWS = [{"question": f"{a}+{b}", "answer": f"is {a + b}"} for a in range(4) for b in range(3)]
-SETTINGS = {"steps": 4, "batch_size": 4, "lr": 0.02, "precision": "fp32"}
+SETTINGS = {"steps": 4, "batch_size": 4, "lr": 0.02, "precision": "fp32", "best_metric": "none"}
 IDS = torch.arange(5, 29).view(2, 12)
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -97,6 +96,7 @@ def test_narrow_weights_compute_and_merge_as_wide_ones_of_the_same_values_do(rec
     stock.merge_and_unload().save_pretrained(tmp_path / "stock")
     assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock")))
     configs = [json.loads((tmp_path / name / "config.json").read_text()) for name in ("ours", "stock")]
+    configs[0].pop("rope_theta", None)  # It is there for transformers 4.
     assert configs[0] == configs[1]
 
 
@@ -115,16 +115,16 @@ def test_no_wide_copy_of_a_weight_waits_for_the_backward_pass(recipe, tmp_path, 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_auto_trains_as_fp32_does_and_exports_in_the_file_s_type(recipe, tmp_path, dtype):
+def test_auto_trains_as_fp32_does_and_exports_only_changed_weights_in_fp32(recipe, tmp_path, dtype):
     base = save_narrow(tmp_path / "base", dtype=dtype)
     wide = fit(recipe(model=base, frozen_dtype="fp32"), tmp_path / "wide", **SETTINGS)
     auto = fit(recipe(model=base), tmp_path / "auto", **SETTINGS)
     assert auto.model.get_input_embeddings().weight.dtype == dtype
     assert auto.result.metrics["eval/loss"] == pytest.approx(wide.result.metrics["eval/loss"], rel=1e-5)
-    assert types_in(exported(tmp_path / "wide")) == {torch.float32}
-    rounded = {name: tensor.to(dtype) for name, tensor in exported(tmp_path / "wide").items()}
-    torch.testing.assert_close(exported(tmp_path / "auto"), rounded)
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "auto/model").dtype == dtype
+    for name, tensor in exported(tmp_path / "auto").items():
+        assert tensor.dtype == (torch.float32 if "_proj" in name else dtype)
+    torch.testing.assert_close(exported(tmp_path / "auto"), exported(tmp_path / "wide"), rtol=1e-4, atol=1e-4)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "auto/model").dtype == torch.float32
 
 
 def test_each_tensor_keeps_its_own_type_whatever_the_config_says(recipe, tmp_path):
@@ -142,20 +142,21 @@ def test_each_tensor_keeps_its_own_type_whatever_the_config_says(recipe, tmp_pat
     [
         ({"lora_rank": 0}, torch.float32),
         ({"lora_rank": 0, "export_dtype": "bf16"}, torch.bfloat16),
-        ({"frozen_dtype": "nf4"}, torch.bfloat16),
+        ({"frozen_dtype": "nf4", "export_dtype": "bf16"}, torch.bfloat16),
         ({"export_dtype": "fp16"}, torch.float16),
     ],
 )
 def test_the_export_has_the_type_that_is_asked_for(recipe, tmp_path, fields, expected):
     fit(recipe(**fields), tmp_path / "run", **SETTINGS | {"steps": 1})
     assert types_in(exported(tmp_path / "run")) == {expected}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").dtype == expected
 
 
 def test_nf4_resumes_exactly_and_only_as_nf4(recipe, tmp_path):
     whole = fit(recipe(frozen_dtype="nf4"), tmp_path / "whole", **SETTINGS | {"precision": "bf16"})
     fit(recipe(frozen_dtype="nf4"), tmp_path / "paused", StopAt(2), **SETTINGS | {"precision": "bf16"})
-    assert "type of the frozen weights has changed" in told(recipe(), tmp_path / "paused", **SETTINGS)
-    resumed = fit(recipe(frozen_dtype="nf4"), tmp_path / "paused", **SETTINGS | {"precision": "bf16"})
+    assert "(nf4 before, bf16 now)" in told(recipe(frozen_dtype="bf16"), tmp_path / "paused", **SETTINGS)
+    resumed = fit(recipe(), tmp_path / "paused", **SETTINGS | {"precision": "bf16"})
     assert_identical(exported(tmp_path / "paused"), exported(tmp_path / "whole"))
     assert resumed.result.metrics["eval/loss"] == whole.result.metrics["eval/loss"]
 
@@ -166,15 +167,15 @@ def test_a_run_of_the_first_release_keeps_fp32(tmp_path):
 
     shutil.copy(ROOT / "tests/stored/166c5db/lora/train.jsonl", tmp_path)
     recipe = CausalLM(model=save_narrow(tmp_path / "base"), train=str(tmp_path / "train.jsonl"), lora_rank=2)
-    recipe._carry_on_holding(frozen_types(saved))
+    recipe._carry_on(saved["settings"]["recipe"])
     assert types_in(dict(built(recipe).named_parameters())) == {torch.float32}
 
 
 def test_a_run_in_fp32_goes_on_and_hands_on_in_fp32(recipe, tmp_path):
     fit(recipe(frozen_dtype="fp32"), tmp_path / "first", StopAt(2), **SETTINGS)
-    fit(recipe(), tmp_path / "first", **SETTINGS)
-    fit(recipe(), tmp_path / "second", init_from=tmp_path / "first", **SETTINGS)
-    assert types_in(exported(tmp_path / "first")) == types_in(exported(tmp_path / "second")) == {torch.float32}
+    first = fit(recipe(), tmp_path / "first", **SETTINGS)
+    second = fit(recipe(), tmp_path / "second", init_from=tmp_path / "first", **SETTINGS)
+    assert types_in(first.model.state_dict()) == types_in(second.model.state_dict()) == {torch.float32}
 
 
 def test_weights_that_a_subclass_unfreezes_are_trained_in_fp32(recipe, tmp_path):
@@ -185,7 +186,7 @@ def test_weights_that_a_subclass_unfreezes_are_trained_in_fp32(recipe, tmp_path)
             model.get_base_model().model.layers[0].mlp.up_proj.base_layer.requires_grad_()
             return model
 
-    fit(recipe(Thawed, export_dtype="fp32"), tmp_path / "auto", **SETTINGS)
+    fit(recipe(Thawed), tmp_path / "auto", **SETTINGS)
     fit(recipe(Thawed, frozen_dtype="fp32"), tmp_path / "wide", **SETTINGS)
     assert_close(exported(tmp_path / "auto"), exported(tmp_path / "wide"))
 
@@ -208,7 +209,7 @@ def test_weights_that_are_thawed_later_are_trained_and_resumed_in_fp32(recipe, t
     settings = SETTINGS | {"lr": 1e-4, "ema_decay": 0.3}
     fit(recipe(Late, frozen_dtype="fp32"), tmp_path / "wide", Thaw(), **settings)
     for callbacks in ([StopAt(3)], []):
-        fit(recipe(Late, export_dtype="fp32"), tmp_path / "auto", Thaw(), *callbacks, **settings)
+        fit(recipe(Late), tmp_path / "auto", Thaw(), *callbacks, **settings)
     assert_close(exported(tmp_path / "auto"), exported(tmp_path / "wide"))
     assert "give the same --recipe.frozen_dtype" in told(
         recipe(frozen_dtype="fp32"), tmp_path / "next", init_from=tmp_path / "auto", **settings

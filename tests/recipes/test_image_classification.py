@@ -129,6 +129,19 @@ def test_a_training_pass_has_the_gradient_of_transformers_own(tmp_path, photos, 
         assert (gradient(loss.total / loss.count, model) - expected).norm() < tolerance * expected.norm()
 
 
+def test_a_strided_shortcut_of_few_channels_has_the_right_gradient(tmp_path, photos):
+    """With the channels last, oneDNN's own backward pass for it aborts the process."""
+    base = save_base(tmp_path / "base", "resnet", embedding_size=4, hidden_sizes=[4, 8])
+    recipe, data = built(model=base, train=str(photos), image_size=32)
+    model, batch = recipe.build_model(), data.collate([data.train[index] for index in range(9)])
+    plain = transformers.AutoModelForImageClassification.from_pretrained(base)
+    gradients = [
+        torch.autograd.grad(one.resnet(pixels).pooler_output.sum(), [*one.resnet.parameters()])
+        for one, pixels in ((model, pixel_values(batch)), (plain, pixel_values(batch).contiguous()))
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def test_it_learns_and_every_command_takes_its_run(tmp_path, photos, base, capsys):
     def command(*words):
         capsys.readouterr()
@@ -333,4 +346,7 @@ def test_refusals(tmp_path, photos, base, encoder, monkeypatch):
 def test_a_pretrained_head_is_kept_only_for_the_same_classes(tmp_path, photos, names):
     base = save_base(tmp_path, id2label=dict(enumerate(names)))
     model = built(model=base, train=str(photos))[0].build_model()
-    assert [bool(one.any()) for one in model.classifier.parameters()] == [names == [*CLASSES]] * 2
+    theirs = transformers.AutoModelForImageClassification.from_pretrained(base).classifier
+    for own, trained in zip(model.classifier.parameters(), theirs.parameters(), strict=True):
+        rows = [trained[names.index(name)] if name in names else 0 * trained[0] for name in CLASSES]
+        assert torch.equal(own, torch.stack(rows))

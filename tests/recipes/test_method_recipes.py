@@ -114,5 +114,5 @@ def test_lora_adapters_start_a_second_stage(tmp_path, decoder, part):
     first = fit(lora(2), tmp_path / "first", steps=3, lr=0.01, precision="fp32").result
     settings = {"init_from": tmp_path / "first" / part, "steps": 1, "lr": 0, "precision": "fp32"}
     assert fit(lora(2), tmp_path / "second", **settings).result.metrics["eval/loss"] == first.metrics["eval/loss"]
-    with pytest.raises(UsageError, match=r"\[2, \d+\].*the model trains.*\[4, \d+\]"):
+    with pytest.raises(UsageError, match=r"of rank 2\. Give --recipe.lora_rank 2"):
         fit(lora(4), tmp_path / "third", **settings)

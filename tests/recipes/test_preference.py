@@ -38,6 +38,7 @@ PAIRS = [
 ]
 NEW = [{"prompt": f"{a}*2", "chosen": f"is {2 * a}", "rejected": "no" if a % 2 else f"is {a + 11}"} for a in range(6)]
 SETTINGS = {"batch_size": 4, "lr": 2e-3, "precision": "fp32", "schedule": "constant", "warmup": 0}
+SETTINGS |= {"best_metric": "none"}  # The held-out pairs are unlike the others, so the start could score best.
 
 
 def chat(*turns):
@@ -160,6 +161,7 @@ def test_the_losses_and_the_updates_are_those_of_trl(tmp_path, kind, rows, field
     facts, theirs, ours = recipe.describe(), peer.state.log_history[2], trainer.result.metrics
     assert (facts["dropped"], facts["truncated"] > 0) == (0, "max_length" in fields)
     names = {"loss": "loss", "grad_norm": "grad_norm", "margin": "rewards/margins", "accuracy": "rewards/accuracies"}
+    names["chosen_log_prob"] = "logps/chosen"
     for name, their_name in names.items():
         assert ours[f"train/{name}"] == pytest.approx(theirs[their_name], rel=1e-3)
     moved = [
@@ -178,9 +180,10 @@ def test_token_losses_in_chunks_are_torchs_under_any_weights(monkeypatch, seed):
     targets, upstream = torch.randint(11, (tokens,)), torch.randn(tokens)
     learning = (states, weight, bias) if seed % 3 else (states,)
     weight.requires_grad = bias.requires_grad = len(learning) > 1
-    logits = F.linear(states, weight, bias)
+    shifted, shifts = torch.tensor([2, 7]), torch.randn(tokens, 2, requires_grad=True)
+    logits, learning = F.linear(states, weight, bias).index_add(1, shifted, shifts), (*learning, shifts)
     expected = F.cross_entropy(cap * (logits / cap).tanh() if cap else logits, targets, reduction="none")
-    found = chunked_loss.chunked_token_losses(states, weight, targets, bias, cap)
+    found = chunked_loss.chunked_token_losses(states, weight, targets, bias, cap, shifted, shifts)
     torch.testing.assert_close(*([one, *torch.autograd.grad(one, learning, upstream)] for one in (found, expected)))
 
 
@@ -481,7 +484,7 @@ def test_scores_follow_the_precision_and_are_never_those_of_other_weights(make, 
     assert recipe.scored == len(PAIRS)
     shutil.copy(tmp_path / "run/model/model.safetensors", model)
     with pytest.raises(UsageError, match="model now has other weights"):
-        fit(make(model=str(model)), tmp_path / "run", steps=8, **SETTINGS)
+        fit(make(Counting, model=str(model)), tmp_path / "run", steps=8, **SETTINGS)
 
 
 @pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.long)])

@@ -242,7 +242,7 @@ def test_multi_label_scores_are_those_of_the_pipeline_and_of_predict(encoder, tm
         write_jsonl(tmp_path / "train.jsonl", lettered(400, 0)),
         write_jsonl(tmp_path / "eval.jsonl", rows),
     )
-    recipe = TextClassification(model=model, train=train, eval=held_out)
+    recipe = TextClassification(model=model, train=train, eval=held_out, tune_thresholds=kind == "without" or None)
     config = acctrain.TrainConfig(
         output_dir=tmp_path / "run", steps=40, lr=2e-3, ema_decay=0.5, eval_every=10, best_metric="max:eval/macro_f1"
     )

@@ -6,6 +6,7 @@ import random
 import re
 import string
 from dataclasses import replace
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -64,6 +65,10 @@ def save_model(folder, kind):
         pieces = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *string.ascii_letters, *",."]
         pieces += [f"##{letter}" for letter in string.ascii_letters]
         tokenizer = transformers.BertTokenizer({one: n for n, one in enumerate(pieces)}, do_lower_case=False)
+    elif kind == "xlm-roberta":
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "▁", *string.ascii_letters, *",.()"]
+        pieces += [f"▁{letter}" for letter in string.ascii_letters]
+        tokenizer = transformers.XLMRobertaTokenizer([(one, -1.0) for one in pieces])
     else:
         merges = [("Ġ", letter) for letter in string.ascii_letters]
         pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -268,7 +273,7 @@ def test_spans_that_cannot_be_learnt_are_named_and_count_as_missed(roberta, tmp_
     for part in ("ends with a space", "overlap.*'Lee' at 4", "inside a word.*'Ro' at 12", "training lacks.*ACT"):
         assert any(re.search(part, warning) for warning in warnings), part
     targets = torch.from_numpy(data.train[0].targets)
-    assert targets.tolist() == [UNSCORED, 3, *[4] * 5, 0, 0, 0, *[UNSCORED] * 4, 0, UNSCORED]
+    assert targets.tolist() == [UNSCORED, 3, *[4] * 5, 0, 0, 0, *[UNSCORED] * 4, 0, 0, UNSCORED]
     scores = recipe.summarize({"predicted": [targets.clamp(0)], "confidence": [torch.ones(len(targets))]})
     assert (scores["precision"], scores["recall"]) == (1, 1 / 4)
     assert scores["Missed entities"] == [
@@ -377,6 +382,22 @@ def test_the_pipeline_finds_the_same_entities(trained, tmp_path):
         assert_same(text["predicted_entities"], pipeline(text["text"]))
 
 
+def test_the_manual_s_call_finds_the_entities_of_predict_in_plain_texts(trained, tmp_path):
+    run, *_ = trained
+    manual = (Path(__file__).parents[2] / "docs/entities.md").read_text()
+    code = re.search(r"```python\n(import transformers.*?)```", manual, re.DOTALL)[1]
+    exec(code.replace("runs/entities/model", str(run / "model")), names := {})
+    texts = ["met ADA, in (XYZ).", "to BEA ABE,WU\nZUX. is", "on ÉDA,  QAX.inYUX", "ADyx DEzu, toWU Aon", "is £5 DEB's"]
+    rows = predicted(run, write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts]))
+    assert sum(len(row["predicted_entities"]) for row in rows) > 4
+    for row in rows:
+        ours = [(one["start"], one["end"], one["label"], one["score"]) for one in row["predicted_entities"]]
+        assert ours == [
+            (one["start"], one["end"], one["entity_group"], pytest.approx(one["score"], abs=1e-4))
+            for one in names["find"](row["text"])
+        ]
+
+
 def test_a_model_that_meets_its_targets_is_right_by_the_pipeline_s_simple_strategy(trained, tmp_path):
     run, *_ = trained
     text, spans = "BEA ABE,XYZ. to WU ZUX YUX", [(0, 7, "PER"), (8, 11, "LOC"), (16, 22, "LOC"), (23, 26, "LOC")]
@@ -386,6 +407,25 @@ def test_a_model_that_meets_its_targets_is_right_by_the_pipeline_s_simple_strate
     logits = F.one_hot(torch.from_numpy(example.targets).clamp(0), 5)[None].float()
     pipeline.model.classifier.register_forward_hook(lambda *_: logits)
     assert [(one["start"], one["end"], one["entity_group"]) for one in pipeline(text)] == spans
+
+
+@pytest.mark.parametrize("kind", ["roberta", "xlm-roberta", "bert"])
+def test_a_plain_text_gets_the_tokens_that_its_words_were_trained_with(tmp_path, kind):
+    row = {
+        "tokens": ["(", "ADA", ")", ",", "to", "WU", "ZUX", "."],
+        "tags": ["O", "B-PER", "O", "O", "O", "B-LOC", "I-LOC", "O"],
+    }
+    recipe = TokenClassification(
+        model=save_model(tmp_path / "base", kind), train=write_conll(tmp_path / "a.conll", [row])
+    )
+    fit(recipe, tmp_path / "run", steps=1)
+    example = recipe.build_data().train[0]
+    pipeline = transformers.pipeline("token-classification", str(tmp_path / "run/model"), aggregation_strategy="simple")
+    text = "(ADA), to  WU\nZUX."
+    assert pipeline.tokenizer(text)["input_ids"] == example.ids.tolist()
+    logits = F.one_hot(torch.from_numpy(example.targets).clamp(0), 5)[None].float()
+    pipeline.model.classifier.register_forward_hook(lambda *_: logits)
+    assert [text[one["start"] : one["end"]] for one in pipeline(text)] == ["ADA", "WU\nZUX"]
 
 
 def test_predictions_are_spans_in_the_user_s_text_however_long(trained, tmp_path):

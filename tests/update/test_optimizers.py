@@ -1,8 +1,5 @@
 """Optimizers, schedules and modes: what is refused, named or kept. test_methods.py has their plain loops."""
 
-import dataclasses
-from dataclasses import dataclass
-
 import pytest
 import torch
 from harness import assert_close, assert_identical, exported, on_ranks
@@ -228,9 +225,9 @@ def test_adamw_steps_alike_with_a_hook_and_without_and_the_hook_is_called(tmp_pa
     assert_identical(exported(tmp_path / "plain"), exported(tmp_path / "hooked"))
 
 
-def test_a_thawed_layer_that_no_optimizer_holds_is_named(tmp_path):
+def test_a_thawed_layer_that_no_optimizer_holds_is_refused(tmp_path):
     recipe = with_methods(Thawed, after_step=lambda model, *_: model.requires_grad_())
-    assert "0.bias has been thawed, but no optimizer" in told(recipe, tmp_path, recipe.callback())
+    assert "UsageError: The parameter 0.bias has been unfrozen" in told(recipe, tmp_path, recipe.callback())
 
 
 @pytest.mark.parametrize(
@@ -249,27 +246,17 @@ def test_only_a_frozen_part_stays_in_evaluation_mode(tmp_path, prepare, resting,
     assert said.startswith(message) and bool(said) == bool(message)
 
 
-def test_the_new_names_leave_a_recipe_s_and_a_callback_s_own_alone(tmp_path):
-    @dataclass
-    class Fields(Toy):
-        build_schedule: str = "mine"
-        step: int = 7
-        progress: str = "bar"
+def test_build_schedule_is_called_whatever_its_arguments_are_named(tmp_path):
+    class Named(Toy):
+        def build_schedule(self, adamw, total):
+            return lambda done: 0.25
 
-    class Diffusion(Toy):
-        def build_schedule(self, beta_start, beta_end):
-            raise AssertionError
+    class Static(Toy):
+        build_schedule = staticmethod(lambda adamw, total: lambda done: 0.25)
 
-    class KeepsWeights(Callback):
-        def on_step(self, trainer, metrics):
-            self.state_dict = trainer.model.state_dict()
-
-    fit(Toy(), tmp_path / "plain", steps=4)
-    for number, recipe in enumerate([fields := Fields(), Diffusion()]):
-        fit(recipe, tmp_path / str(number), callback := KeepsWeights(), StopAt(2), steps=4)
-        fit(recipe, tmp_path / str(number), callback, steps=4)
-        assert_identical(exported(tmp_path / str(number)), exported(tmp_path / "plain"))
-    assert dataclasses.astuple(fields) == dataclasses.astuple(Fields())
+    for number, recipe in enumerate([Named(), Static()]):
+        fit(recipe, tmp_path / str(number), recorder := Recorder(), steps=2, lr=0.1)
+        assert [step["lr"] for step in recorder.steps] == [0.025, 0.025]
 
 
 def test_turns_with_evaluation_data_need_a_loss_to_evaluate(tmp_path):

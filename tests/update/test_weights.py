@@ -1,6 +1,7 @@
 """Averaged weights and best weights."""
 
 import re
+import tempfile
 from dataclasses import dataclass
 
 import pytest
@@ -133,7 +134,7 @@ def test_a_finished_run_is_scored_on_the_data_that_it_is_given_and_not_changed(t
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("use", [Trainer.evaluate, lambda trainer: trainer.save_model("model")])
+@pytest.mark.parametrize("use", [Trainer.evaluate, lambda trainer: trainer.save_model(tempfile.mkdtemp(dir="."))])
 def test_weights_that_no_training_has_touched_get_a_warning(tmp_path, monkeypatch, capsys, use):
     monkeypatch.chdir(tmp_path)
     script = Recipe.from_parts(model=Toy().build_model(), data=Toy().build_data(), loss=Toy().loss)
@@ -150,8 +151,9 @@ def test_weights_that_no_training_has_touched_get_a_warning(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("length", [{"steps": 100}, {"time_budget": 1.5}])
-def test_an_average_that_is_mostly_the_initial_weights_gets_one_warning(tmp_path, length):
-    assert told(Toy(step_seconds=0.002), tmp_path, ema_decay=0.9999, **length).count("Set ema_warmup to true") == 1
+def test_an_average_that_is_asked_to_stay_mostly_the_initial_weights_gets_one_warning(tmp_path, length):
+    said = told(Toy(step_seconds=0.002), tmp_path, ema_decay=0.9999, ema_warmup=False, **length)
+    assert said.count("Set ema_warmup to true") == 1
 
 
 def test_the_average_s_warm_up_follows_its_formula_across_a_pause(tmp_path):

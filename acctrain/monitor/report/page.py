@@ -17,9 +17,11 @@ from acctrain.monitor.report.charts import make_charts
 from acctrain.monitor.report.runs import read_runs
 
 
-def write_report(runs: Sequence[Path | str], output: Path) -> None:
+def write_report(runs: Sequence[Path | str], output: Path, *, overwrite: bool = False) -> None:
     """Write the page for these run folders, whether they are running, paused, finished or dead."""
     loaded = read_runs(runs)
+    if not overwrite and _is_another_file(output):
+        raise UsageError(f"{output} is not a report of acctrain's. Give --output another name, or add --overwrite.")
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: files("acctrain.monitor.report").joinpath(name).read_text("utf-8")),
         autoescape=True,
@@ -35,6 +37,13 @@ def write_report(runs: Sequence[Path | str], output: Path) -> None:
         write_text(output, page.encode(errors="replace").decode())  # JSON can hold half of a character
     except OSError as error:
         raise UsageError(f"Cannot write the report to {output}: {error.strerror}.") from None
+
+
+def _is_another_file(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(1 << 20)
+        return bool(start) and b"<small>acctrain report</small>" not in start
+    return False
 
 
 def _show(value: Any) -> str:

@@ -14,6 +14,7 @@ from acctrain.folder.atomic import read_json
 from acctrain.folder.layout import RunFolder
 from acctrain.monitor.history import read_history
 from acctrain.monitor.status import goodput
+from acctrain.redaction import redacted_settings, remember_secrets, safe_text
 
 COLORS = 8  # as many as page.css has
 ACTIVITIES = {"startup": "start-up", "waiting": "waiting for other ranks"}
@@ -70,7 +71,8 @@ def read_runs(paths: Sequence[Path | str]) -> list[Run]:
 def _read_run(folder: RunFolder, name: str, color: int) -> Run:
     status, journal, series = folder.status(), folder.read_journal(), _read_series(folder.metrics)
     result = folder.read_result() if status != "running" else None
-    jobs = journal.get("jobs", [])
+    jobs, settings = journal.get("jobs", []), folder.read_config() or {}
+    remember_secrets(settings)  # an older run recorded them
     latest = {metric: logged.values[-1] for metric, logged in series.items()}
     metrics = result.metrics if result and result.metrics else latest
     pauses = sorted({job["start_step"] for job in jobs if job["start_step"]})
@@ -81,7 +83,7 @@ def _read_run(folder: RunFolder, name: str, color: int) -> Run:
         color=color,
         status=status,
         reason=result.stop_reason.replace("_", " ") if result and result.stop_reason != "completed" else "",
-        message=result.message if result else None,
+        message=safe_text(result.message) if result and result.message else None,
         step=max(reached),
         elapsed=result.elapsed if result else journal.get("elapsed", 0.0),
         goodput=goodput(folder, status, journal),
@@ -90,7 +92,7 @@ def _read_run(folder: RunFolder, name: str, color: int) -> Run:
         scores={key: value for key, value in metrics.items() if key == "train/loss" or key.startswith("eval/")},
         series=series,
         seconds={ACTIVITIES.get(key, key): max(spent, 0) for key, spent in journal.get("seconds", {}).items()},
-        settings=_flatten(folder.read_config() or {}) | {"output_dir": None},  # the name says as much
+        settings=_flatten(redacted_settings(settings)) | {"output_dir": None},  # the name says as much
         environment=journal.get("versions", {}) | hardware,
         tables={title: rows for title, rows in (read_json(folder.tables) or {}).items() if rows},
     )

@@ -3,18 +3,23 @@
 import json
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
 import numpy as np
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from acctrain import Data, Recipe, UsageError, __version__
 from acctrain.files import Table, names_in, open_table
+from acctrain.recipe import Origin
+from acctrain.recipes.common.base_files import LEGAL, read_base_files, write_base_files
 from acctrain.recipes.common.cache import Notes, Record, Records, cached_records, digest_of
+from acctrain.recipes.common.heads import Head
 from acctrain.recipes.common.predict import TASK_FILE, Request
+from acctrain.recipes.common.saving import in_the_model_s_layout
 from acctrain.recipes.common.splits import Split, hold_out
 from acctrain.recipes.common.stored import fill, stored_weights, to_meta
 from acctrain.recipes.suited import kind_of, naming_the_recipe
@@ -23,6 +28,15 @@ from acctrain.recipes.text.columns import Columns
 log = logging.getLogger(__name__)
 
 _FEWEST_TO_SPLIT = 20
+_TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
+_MOST_EVALUATIONS = 10  # in a run of the default length
+_BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
+
+
+class Fingerprint(str):
+    """A digest that remembers its parts, for comparing it with one that was taken in another way."""
+
+    parts: list[Any]
 
 
 @dataclass(kw_only=True)
@@ -48,6 +62,10 @@ class FileRecipe(Recipe):
     _KNOWN_COLUMNS: ClassVar[tuple[str, ...]]
     _USUAL_HELD_OUT: ClassVar[int]
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]]  # the defaults that do not depend on the data
+    _KEPT_FIELDS: ClassVar[tuple[str, ...]] = ()  # those that, left at their default, take the resumed run's value
+    _CARRIED_FILES: ClassVar[tuple[str, ...]] = LEGAL  # patterns for the base model's files that an export keeps
+    _is_resumed = False
+    _tells_of_base = True  # whether to say what is kept of the base model, as a run that starts from it does once
     _other_eval = cast("Any", None)  # the recipe that reads the file of `evaluate`; annotated, it would be a field
 
     def __post_init__(self) -> None:
@@ -58,11 +76,17 @@ class FileRecipe(Recipe):
 
     @property
     def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
-        defaults = {"precision": "auto", "schedule": "linear", **self._USUAL_SETTINGS}
-        if not hasattr(self, "_train"):
+        defaults = {"precision": "auto", "schedule": "linear", "best_metric": "min:eval/loss", **self._USUAL_SETTINGS}
+        if not hasattr(self, "_evaluated_examples"):
             return defaults
-        fitted = self._fitted_settings()
-        return {**defaults, **fitted, "lr": float(f"{fitted['lr']:.2g}")}
+        defaults |= self._fitted_settings()
+        defaults["lr"] = float(f"{defaults['lr']:.2g}")
+        defaults["max_epochs"] = _BUDGET_STRETCH * defaults["epochs"]
+        if not self._evaluated_examples:
+            return defaults | {"best_metric": None}
+        cheap_enough = _TRAINED_PER_EVALUATED * self._evaluated_examples / len(self._train)
+        epochs = max(cheap_enough, defaults["epochs"] / _MOST_EVALUATIONS)
+        return defaults | {"eval_at_start": True, "eval_every": f"{round(epochs, 2):g}epoch"}
 
     def build_data(self) -> Data:
         reader = self._other_eval or self
@@ -82,6 +106,7 @@ class FileRecipe(Recipe):
         self._warn_of_unused([*zip(tables, columns, strict=True)][bool(self._other_eval) :])
         self._survey(tables, columns)
         options, code = self._load_preprocessor()
+        self._base_files = read_base_files(self.model, self._CARRIED_FILES)
         places = [{role: field.key for role, field in found.items()} for found in columns]
         self._files: list[Records] = []
         for table, found, place in zip(tables, columns, places, strict=True):
@@ -101,9 +126,12 @@ class FileRecipe(Recipe):
         if self._overlap:
             log.warning("%d of the evaluation examples are also in the training data.", self._overlap)
         sizes = [len(self._train), int(self._train.labels.max())]
+        train = self._dataset(self._train)
+        evaluation = None if self._eval is None else self._dataset(self._eval)
+        self._evaluated_examples = 0 if evaluation is None else self._evaluation_size(evaluation)
         return Data(
-            self._dataset(self._train),
-            eval=None if self._eval is None else self._dataset(self._eval),
+            train,
+            eval=evaluation,
             fingerprint=self._fingerprint([tables[0].fingerprint, places[0], options], sizes),
             **self._batching(),
         )
@@ -114,6 +142,32 @@ class FileRecipe(Recipe):
 
     def build_weights(self, model: Any) -> Iterable[tuple[str, Tensor]]:
         return stored_weights(model)
+
+    def _carry_on(self, began_with: Mapping[str, Any]) -> None:
+        self._is_resumed, self._tells_of_base = True, False
+        for field in fields(self):
+            if field.name in self._KEPT_FIELDS and getattr(self, field.name) == field.default:
+                setattr(self, field.name, began_with.get(field.name, field.default))
+
+    def _start_from(self, origin: Origin) -> None:
+        self._tells_of_base = False
+
+    def _fit_initial(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        if not isinstance(model, PreTrainedModel):
+            return tensors
+        if not origin.fields:
+            tensors = in_the_model_s_layout(model, tensors, origin.export())
+        return head.fit_initial(model, tensors, origin) if (head := self._output_head()) else tensors
+
+    def _output_head(self) -> Head | None:
+        """Return a classifier's output layer, whose rows are matched by name with those of what it starts from."""
+        return None
+
+    def _start_head(self, model: nn.Module, config: Any) -> None:
+        """Give a classifier's new output layer the rows that the base model has for its classes."""
+        if head := self._output_head():
+            head.start_from_base(model, self.model, config, tell=self._tells_of_base)
+        self._tells_of_base = False
 
     def _build_lazily(self) -> nn.Module:
         if getattr(self.build_model, "__func__", None) is FileRecipe.build_model:
@@ -151,7 +205,8 @@ class FileRecipe(Recipe):
         self._other_eval = replace(self, eval=source, eval_fraction=None, **reading)
 
     def _export_task(self, path: Path, facts: Mapping[str, Any]) -> None:
-        """Leave `_predict` what it needs to know."""
+        """Finish an export: add the base model's other files, and what `_predict` needs to know."""
+        write_base_files(self._base_files, path)
         task = {"task": self._TASK, "columns": self._columns, **facts}
         (path / TASK_FILE).write_text(json.dumps(task, indent=2) + "\n")
 
@@ -194,7 +249,7 @@ class FileRecipe(Recipe):
         return whole, None
 
     def _fitted_settings(self) -> dict[str, Any]:
-        """The defaults that depend on the data and the model, with `lr` among them."""
+        """The defaults that depend on the data and the model, with `lr` and `epochs` among them."""
         raise NotImplementedError
 
     def _find_columns(self, table: Table) -> Columns:
@@ -227,12 +282,18 @@ class FileRecipe(Recipe):
         """Once the data is split. Returns what, beside the tokens, decides what the model learns."""
         return []
 
+    def _evaluation_size(self, dataset: Any) -> int:
+        """Return how many examples go through the model in one evaluation."""
+        return len(dataset)
+
     def _dataset(self, split: Split) -> Any:
         """For a recipe whose examples are more than ids, marks and a label."""
         return split
 
     def _fingerprint(self, reading: list[Any], sizes: list[int]) -> str:
-        return f"{digest_of(*reading, sizes, self._meaning):016x}"
+        fingerprint = Fingerprint(f"{digest_of(*reading, sizes, self._meaning):016x}")
+        fingerprint.parts = [*reading, sizes]
+        return fingerprint
 
     def _batching(self) -> dict[str, Any]:
         """The arguments of `Data` that say how examples become batches."""

@@ -118,9 +118,6 @@ class Records:
     def follows(self) -> np.ndarray:
         return self._table["follows"].to_numpy()
 
-    def has_the_tokens_of(self, other: "Records") -> bool:
-        return self._ids.equals(other._ids) and self._marks.equals(other._marks)
-
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.concatenate([np.diff(chunk.offsets) for chunk in self._ids.chunks])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,14 +12,18 @@ from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
+from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM
 
 from acctrain import UsageError
+from acctrain.checkpoint.upgrade import upgrade_export
 from acctrain.config.recipes import BUILT_IN
 from acctrain.errors import first_few, require
 from acctrain.files import Row, Table, find_field, is_compound, names_in, open_table, write_table
+from acctrain.folder.provenance import may_replace_file, note_own_file
 from acctrain.recipes.common.cache import in_chunks
 from acctrain.recipes.common.models import load
+from acctrain.update.precision import has_native_bf16
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +31,7 @@ TASK_FILE = "acctrain.json"
 """Beside an exported model: the recipe and the columns that it was trained with."""
 FLAG = "--{}-column"
 _TOKENS_AT_ONCE = 2048
+_WEIGHTS_SHARE = 0.6  # of a GPU's free memory; generation needs the rest
 
 Answerer = Callable[[list[Row]], list[list[Any]]]
 """From some rows to the values to add to each."""
@@ -44,6 +50,7 @@ class Request:
     encoding: str | None
     header: bool
     max_new_tokens: int
+    overwrite: bool = False
 
     def open(self, known: Iterable[str], opener: Callable[..., Table] = open_table, **forms: Any) -> Table:
         known = [*known, *names_in([*self.task["columns"].values(), *self.given.values()])]
@@ -51,6 +58,11 @@ class Request:
         table = opener(self.source, known=known, **options, **forms)
         if self.output is not None and self.output.exists() and any(map(self.output.samefile, table.files)):
             raise UsageError(f"{self.output} is the input. Give --output another name.")
+        if self.output is not None and not (self.overwrite or may_replace_file(self.output)):
+            raise UsageError(
+                f"{self.output} exists, and acctrain did not write it or it has been edited since. Give --output "
+                "another name, or add --overwrite."
+            )
         return table
 
     def as_trained(self, table: Table, roles: Collection[str]) -> dict[str, str]:
@@ -78,6 +90,7 @@ def predict(
     encoding: str | None = None,
     header: bool = True,
     max_new_tokens: int = 256,
+    overwrite: bool = False,
     **named_columns: str | None,
 ) -> None:
     """Write `source` with its answers to `output`, or to standard output. Columns are named as `text_column=...`."""
@@ -86,10 +99,18 @@ def predict(
             f"{shown or model_dir} holds no model from a built-in recipe that reads files. Give a run folder or its "
             "model/. If the run was killed before it wrote one, use `acctrain export` first."
         )
-    task = json.loads((model_dir / TASK_FILE).read_text())
+    task = read_task_file(model_dir)
     given = {name.removesuffix("_column"): value for name, value in named_columns.items() if value is not None}
-    request = Request(model_dir, task, source, output, given, encoding, header, max_new_tokens)
+    request = Request(model_dir, task, source, output, given, encoding, header, max_new_tokens, overwrite)
     pkgutil.resolve_name(BUILT_IN[task["task"]])._predict(request)
+    if output is not None:
+        note_own_file(output)
+
+
+def read_task_file(model_dir: Path) -> dict[str, Any]:
+    """Return what a built-in recipe has noted beside its export, or nothing for any other folder."""
+    file = model_dir / TASK_FILE
+    return upgrade_export(json.loads(file.read_text())) if file.is_file() else {}
 
 
 def answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[Row, list[Any]]]:
@@ -113,10 +134,22 @@ def load_exported(kind: Any, model_dir: Path) -> Any:
         require("peft", "lora")
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
     device = None if on_cpu else torch.accelerator.current_accelerator(check_available=True)
-    # In fp32, a language model that was trained with its weights in bf16 may not fit the GPU that trained it.
-    dtype = "auto" if device and kind is AutoModelForCausalLM else torch.float32
+    dtype = _widest_type_that_fits(model_dir, device) if device and kind is AutoModelForCausalLM else torch.float32
     model = load(kind, str(model_dir), dtype=dtype, use_kernels=False)
     return model.to(device or "cpu").eval()
+
+
+def _widest_type_that_fits(model_dir: Path, device: torch.device) -> torch.dtype | str:
+    """Choose fp32, in which the run was scored, unless a language model is too large for the GPU that way."""
+    weights = 0
+    for path in model_dir.glob("model*.safetensors"):
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading will say what is wrong
+            weights += sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
+    if not weights or device.type == "mps":  # an adapter's base is elsewhere, and MPS does not tell its free memory
+        return "auto"
+    if weights * torch.float32.itemsize <= _WEIGHTS_SHARE * torch.accelerator.get_memory_info(device)[0]:
+        return torch.float32
+    return torch.bfloat16 if has_native_bf16(device) else torch.float16
 
 
 def warn_of_rows(rows: list[Row], problem: str) -> None:

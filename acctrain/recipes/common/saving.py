@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from acctrain.folder.atomic import read_json
 from acctrain.launching.cpu import release_freed_pages
-from acctrain.recipes.common.models import quietly
+from acctrain.recipes.common.models import load_pretrained, quietly
+from acctrain.recipes.common.portable import add_older_config_keys
+from acctrain.recipes.common.stored import stored_weights
 from acctrain.shards import raw_bytes
 
 _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.bool: "BOOL"}
@@ -33,15 +37,16 @@ class Pending(NamedTuple):
 
 
 @torch.no_grad()
-def save_model(model: Any, tensors: Mapping[str, Pending], path: Path) -> None:
-    """`tensors` has the names of the model's state dict."""
+def save_model(model: Any, tensors: Mapping[str, Pending], path: Path, *, dtype: torch.dtype = torch.float32) -> None:
+    """Write a model whose `tensors` have the names of its state dict. transformers will load it in `dtype`."""
     if not isinstance(model, PreTrainedModel) or getattr(model, "hf_quantizer", None) or model._hf_peft_config_loaded:
         # Adapters and quantizers have formats of their own.
         model.save_pretrained(path, state_dict={name: tensor.make() for name, tensor in tensors.items()})
+        add_older_config_keys(path)
         return
     left_out = {*_tied_copies(model), *(model._keys_to_ignore_on_save or ())}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in left_out}
-    empty = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype, _) in tensors.items()}
+    empty = {name: torch.empty(one.shape, dtype=one.dtype, device="meta") for name, one in tensors.items()}
     layout = revert_weight_conversion(model, empty)
     header, starts = _header(layout)
     path.mkdir(parents=True, exist_ok=True)
@@ -58,8 +63,9 @@ def save_model(model: Any, tensors: Mapping[str, Pending], path: Path) -> None:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for part in filter(None, [config, *(getattr(config, name) for name in config.sub_configs)]):
-        part.dtype = max(empty.values(), key=Tensor.numel).dtype
+        part.dtype = dtype
     config.save_pretrained(path)
+    add_older_config_keys(path)
     if model.can_generate():
         model.generation_config.save_pretrained(path)
 
@@ -68,6 +74,31 @@ def save_state(model: Any, state: Mapping[str, Tensor], path: Path) -> None:
     """`save_model` for tensors that are at hand, and without transformers' reports."""
     with quietly():
         save_model(model, {name: Pending.of(tensor) for name, tensor in state.items()}, path)
+
+
+def in_the_model_s_layout(model: Any, tensors: Mapping[str, Any], export: Path) -> dict[str, Any]:
+    """Return an export's tensors as the model holds them. transformers stacks the experts that its files hold apart."""
+    tensors = _with_the_model_s_names(model, tensors)
+    lacking = {name for name, weight in model.named_parameters() if weight.ndim == 3} - tensors.keys()
+    config = read_json(export / "config.json") or {}
+    if lacking and config.get("architectures") == [type(model).__name__] and "quantization_config" not in config:
+        fitting = {name: tensors[name] for name in model.state_dict().keys() & tensors.keys()}
+        return fitting | dict(stored_weights(load_pretrained(type(model), str(export), lazily=True)))
+    return tensors
+
+
+def _with_the_model_s_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Rename an export's tensors where transformers knows them by one name in its files and by another in the model."""
+    renamed = dict(tensors)
+    for name, tensor in model.state_dict().items():
+        if name in renamed:
+            continue
+        empty = torch.empty(tensor.shape, device="meta")
+        with suppress(KeyError, ValueError, RuntimeError):  # The files lack it, join it with others, or split it.
+            ((stored, like),) = revert_weight_conversion(model, {name: empty}).items()
+            if like.shape == tensor.shape:
+                renamed[name] = renamed.pop(stored)
+    return renamed
 
 
 def _tied_copies(model: Any) -> Iterator[str]:

@@ -84,10 +84,23 @@ def source_of(parameter: Tensor) -> Source | None:
     return vars(parameter).get(_SOURCE)
 
 
+def values_of(parameter: Tensor) -> Tensor:
+    """Return a parameter's values, from its file if it has not been filled yet."""
+    source = source_of(parameter)
+    return source.read() if source else parameter.detach()
+
+
 def store(parameter: Tensor, source: Source, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     """The parameter will have this shape and type, and the source's values."""
     parameter.data = _placeholder(shape, dtype)
     vars(parameter)[_SOURCE] = source
+
+
+def store_narrow(model: nn.Module) -> None:
+    """Treat a loaded model's 16-bit parameters as still stored, so that they are widened as any other model's are."""
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter and parameter.dtype in (torch.bfloat16, torch.float16):
+            store(parameter, Source(parameter.dtype, parameter.detach().detach), parameter.shape, torch.float32)
 
 
 def fill(module: nn.Module) -> None:

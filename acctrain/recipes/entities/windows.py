@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import pre_tokenizers
 
 from acctrain.recipes.common.splits import Example
 from acctrain.recipes.entities.reading import Text
@@ -42,18 +41,6 @@ class Window(NamedTuple):
     """What to add to a token's position in the text, for its place in the example."""
     words: np.ndarray
     """Those that it answers for, with their first tokens' places in the example."""
-
-
-def start_words_with_a_space(tokenizer: Any) -> None:
-    """A byte-level tokenizer has other tokens for a word without a space before it.
-
-    That would set a text's first word apart, and every word of a list that the export is given as split into words.
-    """
-    if isinstance(splitter := tokenizer.backend_tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
-        splitter.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
-        # It trims the offsets, and would take the added space for the text's first character.
-        if hasattr(processor := tokenizer.backend_tokenizer.post_processor, "add_prefix_space"):
-            processor.add_prefix_space = True
 
 
 def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Iterator[Tokenized]:

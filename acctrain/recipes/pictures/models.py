@@ -16,7 +16,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from acctrain import UsageError
 from acctrain.recipes.common.models import load, quietly
-from acctrain.recipes.common.stored import fill, source_of
+from acctrain.recipes.common.stored import fill
 from acctrain.recipes.pictures.decoding import BICUBIC, pillow
 
 _WITH_POSITIONS = {"deit", "dinov2", "dinov2_with_registers", "vit"}  # a table of them, which can be resampled
@@ -101,24 +101,6 @@ def fit_to_size(model: Any, size: int) -> None:
 def usual_rate(config: Any) -> float:
     """For a batch of 32. DINOv2's features are easily lost."""
     return 1e-5 if config.model_type.startswith("dinov2") else 1e-4 if config.model_type in _CONVOLUTIONAL else 5e-5
-
-
-def clear_new_head(model: Any, *, has_other_classes: bool) -> None:
-    """With random weights there, the first updates would only teach the rest to hide their noise.
-
-    A head that was trained for as many other classes fits, and has been loaded. It counts as new.
-    """
-    base = set(model.base_model.modules())
-    for module in model.modules():
-        is_head = (
-            module not in base and isinstance(module, nn.Linear) and module.out_features == model.config.num_labels
-        )
-        if is_head and source_of(module.weight) is None:
-            nn.init.zeros_(module.weight)
-        elif is_head and has_other_classes:
-            fill(module)
-            for parameter in module.parameters():
-                nn.init.zeros_(parameter)
 
 
 class FrozenBatchNorm(nn.Module):

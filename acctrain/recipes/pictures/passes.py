@@ -1,5 +1,6 @@
 """Faster training passes for picture models on a CPU. The weights and the results stay as they are."""
 
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -14,11 +15,13 @@ from acctrain.recipes.text.plain_attention import Weighting, attend
 
 _IMPLEMENTATION = "acctrain_pictures"
 _DINO = ("dinov2", "dinov2_with_registers")
+_WIDEST_VECTOR = 16  # floats in a register of AVX-512; AVX2 has 8
 
 
 def speed_up(model: Any) -> Any:
     config = model.config
     use_cheap_dropout(model)
+    _stride_before_narrow_convolutions(model)
     if config.model_type in (*_DINO, "deit", "vit"):
         model.set_attn_implementation(_IMPLEMENTATION)
     if config.model_type in _DINO and not config.use_swiglu_ffn:
@@ -35,6 +38,24 @@ def speed_up(model: Any) -> Any:
             if isinstance(layer, nn.ReLU):
                 layer.inplace = True
     return model
+
+
+def _stride_before_narrow_convolutions(model: nn.Module) -> None:
+    """Let each strided 1x1 convolution of few channels take every nth pixel first, and run without a stride.
+
+    The result is the same. With the stride, channels last, and fewer input channels than a vector register holds,
+    oneDNN's backward pass corrupts the heap (torch 2.13).
+    """
+    for conv in model.modules():
+        if not isinstance(conv, nn.Conv2d) or conv.kernel_size != (1, 1) or conv.padding not in ((0, 0), "valid"):
+            continue
+        if conv.stride != (1, 1) and conv.in_channels // conv.groups < _WIDEST_VECTOR:
+            conv.register_forward_pre_hook(partial(_every_nth_pixel, conv.stride))
+            conv.stride = (1, 1)
+
+
+def _every_nth_pixel(stride: tuple[int, ...], conv: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return args[0][..., :: stride[0], :: stride[1]], *args[1:]
 
 
 def _folded_layer(layer: Any, values: Tensor) -> Tensor:

@@ -13,16 +13,21 @@ from acctrain.recipes.text.batches import Collator
 
 @dataclass(frozen=True)
 class PairCollator(Collator):
-    """Its examples are the pairs. `sides` says of each marked token whose it is: 2n for pair n's chosen, or 2n + 1."""
+    """Collates pairs. `parts` says of each marked token where it is in its pair n.
+
+    That is 3n for the beginning that the two answers share, 3n + 1 for the rest of the chosen one, and 3n + 2 for the
+    rest of the rejected one.
+    """
 
     causal: bool = True
 
     def __call__(self, examples: list[Example]) -> dict[str, Any]:
-        texts = []
+        texts: list[Example] = []
+        counts: list[int] = []
         for chosen, rejected, count in map(sides_of, examples):
-            # Shared tokens have the same probability in both texts, so they cancel in the loss and need no logits.
-            chosen.marks[:count] = rejected.marks[:count] = 0
+            rejected.marks[:count] = 0  # Shared tokens have the same probability in both texts.
+            counts += map(np.count_nonzero, (chosen.marks[:count], chosen.marks[count:], rejected.marks))
             texts += [chosen, rejected]
         batch = super().__call__(texts)
-        sides = torch.from_numpy(np.repeat(np.arange(len(texts)), [np.count_nonzero(text.marks) for text in texts]))
-        return batch | {"sides": sides, "starts": batch["starts"][::2].clone(), "owners": batch["owners"] // 2}
+        parts = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+        return batch | {"parts": parts, "starts": batch["starts"][::2].clone(), "owners": batch["owners"] // 2}

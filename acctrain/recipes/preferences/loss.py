@@ -1,7 +1,7 @@
 """The loss of direct preference optimization (Rafailov et al., 2023)."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,25 +16,34 @@ _RATES = ("dropout", "pdrop", "layerdrop", "jitter")
 _NO_RATE = "router_jitter_noise"  # Phi-3.5-MoE's router weighs its experts by it, in evaluation too
 
 
-def log_ratios(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:
-    """For each pair, the chosen answer's log-probability less the rejected one's. Also the model's output."""
+class LogProbabilities(NamedTuple):
+    chosen: Tensor
+    """The log-probability of each pair's chosen answer."""
+    ratios: Tensor
+    """That, less the rejected answer's."""
+    output: Any
+    """What the model returned."""
+
+
+def log_probabilities(model: Any, batch: dict[str, Any], **options: Any) -> LogProbabilities:
     losses, output = token_loss(model, batch, summed=False, **options)
     # On a GPU, `index_add` sums in any order, and a resumed run would differ.
-    is_own = batch["sides"] == torch.arange(2 * len(batch["starts"]), device=losses.device)[:, None]
-    chosen, rejected = torch.where(is_own, losses, 0).sum(1).view(-1, 2).unbind(1)
-    return rejected - chosen, output
+    is_own = batch["parts"] == torch.arange(3 * len(batch["starts"]), device=losses.device)[:, None]
+    shared, chosen, rejected = torch.where(is_own, losses, 0).sum(1).view(-1, 3).unbind(1)
+    return LogProbabilities(-(shared + chosen), rejected - chosen, output)
 
 
 def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str, Any]:
     """In training, a mixture of experts adds its balancing loss over both whole texts, as in TRL."""
     balances = model.training and balancing_coefficient(model)
-    ratios, output = log_ratios(model, batch, **({"output_router_logits": True} if balances else {}))
+    chosen, ratios, output = log_probabilities(model, batch, **({"output_router_logits": True} if balances else {}))
     margins, pairs = beta * (ratios - batch["reference"]), len(ratios)
     total = -F.logsigmoid(margins).sum()
     scores: dict[str, Any] = {
         "loss": Mean(total, pairs),
         "accuracy": Mean((margins > 0).sum(), pairs),
         "margin": Mean(margins.detach().sum(), pairs),
+        "chosen_log_prob": Mean(chosen.detach().sum(), pairs),
     }
     if not model.training:
         return scores | {"margins": Gather(margins)}
@@ -44,9 +53,12 @@ def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str,
 
 
 def train_as_evaluated(model: nn.Module) -> None:
-    """Turn off what only one of the two modes does, as it would be noise in every margin. The export keeps it all."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
+    """Turn off what only one of the two modes does, as it would be noise in every margin. The export keeps it all.
+
+    The adapters' dropout stays, since they have it only when it is asked for.
+    """
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
             module.p = 0.0
         vars(module).update(_zeros(module))
         config = vars(module).get("config")  # some families read it in each pass

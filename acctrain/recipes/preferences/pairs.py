@@ -44,6 +44,14 @@ class Pairs(Split):
         return xxhash.xxh3_64_hexdigest(self.facts.tobytes())
 
 
+class PairsOnTheStoredBase(Pairs):
+    """Evaluation pairs that are scored on the base as its files have it, where training holds it rounded."""
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint} on the stored base"
+
+
 def encode_pairs(
     table: Table, columns: Columns, notes: Notes, reader: ChatReader | PlainReader, max_length: int, end_id: int
 ) -> Iterator[list[Record]]:

@@ -34,7 +34,7 @@ def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
         raise UsageError(f"There are more than {_MOST_CLASSES:,} different labels. Check --recipe.label_column.")
 
     def key(label: str) -> str:
-        label = " ".join(unicodedata.normalize("NFC", label).casefold().split()) if merge else label
+        label = spelling_key(label) if merge else label
         return _as_number(label) if merge == "numbers" else label
 
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
@@ -78,6 +78,11 @@ def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
     groups = trained + unseen
     numbers = {label: number for number, group in enumerate(groups) for label in spellings[group]}
     return Classes([names[group] for group in groups], len(trained), numbers)
+
+
+def spelling_key(label: str) -> str:
+    """Return one spelling for all those of a label that differ only in case or spaces."""
+    return " ".join(unicodedata.normalize("NFC", label).casefold().split())
 
 
 def _as_number(label: str) -> str:

@@ -22,6 +22,7 @@ class MultiLabel(Classifying):
     """A code stands for a set of labels."""
 
     name, problem_type = "multi-label", "multi_label_classification"
+    best_metric = "max:eval/micro_f1"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
         labels = split_all(dict.fromkeys(cell for cells in files for cell in cells), separator)
@@ -43,7 +44,7 @@ class MultiLabel(Classifying):
 
     def initialize(self, head: nn.Linear) -> None:
         """A new layer starts at each label's frequency, and not at a half."""
-        if head.bias is not None and not head.bias.any():
+        if head.bias is not None:
             odds = torch.tensor(self._odds) * (1 if self._weights is None else self._weights.cpu())
             head.bias.detach().copy_(odds.log())
 

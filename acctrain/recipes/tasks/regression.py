@@ -16,6 +16,7 @@ from acctrain.recipes.tasks.task import ROWS_SHOWN, Shown, Task, Weights, cells_
 
 class Regression(Task):
     name, problem_type = "regression", "regression"
+    best_metric = "min:eval/rmse"
 
     _targets: Tensor  # for each code, standardized
 
@@ -28,28 +29,28 @@ class Regression(Task):
         if commas and all(re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", cell) for cell in commas):
             raise BadLabel(commas[0], "may have a decimal comma or a thousands separator. Write it without a comma")
         self.outputs, self.codes = [column], {cell: code for code, cell in enumerate(values)}
-        self._values = np.array([*values.values()], np.float64)
+        self.values = np.array([*values.values()], np.float64)
 
     def strata(self, codes: np.ndarray) -> np.ndarray:
         return np.zeros_like(codes)
 
     def fit(self, codes: np.ndarray, weights: Weights) -> None:
-        values = self._values[codes]
+        values = self.values[codes]
         if weights:
             raise UsageError("Regression has no classes to weigh. Leave --recipe.class_weights out.")
         if values.min() == values.max():
             raise UsageError(f"Every training row has the value {values[0]:g}. Check --recipe.label_column.")
-        self._mean, self._scale = float(values.mean()), float(values.std())
+        self.mean, self.scale = float(values.mean()), float(values.std())
         self._standardize()
 
     def initialize(self, head: nn.Linear) -> None:
         if head.bias is None:  # the export could not add a mean back
-            self._mean, self._scale = 0.0, float(np.hypot(self._mean, self._scale))
+            self.mean, self.scale = 0.0, float(np.hypot(self.mean, self.scale))
             self._standardize()
 
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
-        scaled: dict[Tensor, Tensor] = {head.weight: head.weight * self._scale}
-        return scaled if head.bias is None else scaled | {head.bias: head.bias * self._scale + self._mean}
+        scaled: dict[Tensor, Tensor] = {head.weight: head.weight * self.scale}
+        return scaled if head.bias is None else scaled | {head.bias: head.bias * self.scale + self.mean}
 
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
         self._targets = self._targets.to(codes.device)  # they stay there, since each copy to a GPU would wait for it
@@ -60,7 +61,7 @@ class Regression(Task):
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
         from scipy.stats import rankdata
 
-        true, predicted = self._values[codes], metrics["predicted"].double().numpy() * self._scale + self._mean
+        true, predicted = self.values[codes], metrics["predicted"].double().numpy() * self.scale + self.mean
         errors = np.abs(predicted - true)
         return {
             "pearson": _correlation(true, predicted),
@@ -74,14 +75,14 @@ class Regression(Task):
         }
 
     def describe(self, codes: np.ndarray) -> dict[str, Any]:
-        values = self._values[codes]
+        values = self.values[codes]
         return {"values": {name: float(getattr(values, name)()) for name in ("min", "mean", "max")}}
 
     def show(self, code: int) -> str:
-        return f"{self._values[code]:g}"
+        return f"{self.values[code]:g}"
 
     def _standardize(self) -> None:
-        self._targets = torch.from_numpy((self._values - self._mean) / self._scale).float()
+        self._targets = torch.from_numpy((self.values - self.mean) / self.scale).float()
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:

@@ -17,6 +17,7 @@ from acctrain.recipes.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
 
 class SingleLabel(Classifying):
     name, problem_type = "single-label", "single_label_classification"
+    best_metric = "max:eval/accuracy"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool) -> None:
         """Unless `as_typed`, a list of one label that a cell spells out is that label."""
@@ -35,6 +36,8 @@ class SingleLabel(Classifying):
     def fit(self, codes: np.ndarray, weights: Weights) -> None:
         counts = np.maximum(self._counts(codes), 1)
         self._weights = self._class_weights(weights, counts.mean() / counts)
+        if weights:  # Accuracy would choose the weights that neglect the rare classes.
+            self.best_metric = "max:eval/macro_f1"
 
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
         known = codes < len(self.outputs)

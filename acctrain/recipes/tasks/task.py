@@ -22,6 +22,8 @@ class Task(ABC):
 
     name: ClassVar[str]
     problem_type: ClassVar[str]
+    best_metric: str
+    """The score that chooses which weights are exported."""
     outputs: list[str]
     codes: dict[str, int]
     """By the cell as typed. Those of the training file do not depend on the evaluation's."""

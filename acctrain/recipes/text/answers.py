@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from acctrain import UsageError
+from acctrain.errors import require
 from acctrain.files import Row
 from acctrain.launching.cpu import reusing_memory
 from acctrain.recipes.common.models import load, quietly
 from acctrain.recipes.common.predict import Answerer, by_length, load_exported, warn_of_rows
+from acctrain.recipes.text.adapter_files import CONFIG_FILE, find_base
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.chat import Chat, TemplateRefuses, stop_ids
 from acctrain.recipes.text.columns import Columns
@@ -78,12 +80,14 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
 
 
 def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_tokens: int) -> Answerer:
-    model, tokenizer = load_exported(AutoModelForCausalLM, model_dir), load(AutoTokenizer, str(model_dir))
+    model, tokenizer = _load_language_model(model_dir), load(AutoTokenizer, str(model_dir))
     limit = context_length(model.config, tokenizer)
     chat = None if "text" in columns else Chat(tokenizer)
     ends = stop_ids(model, tokenizer, chat)
-    control, control_tokens = chat.control if chat else ControlTokens(tokenizer), task.get("control_tokens", True)
-    opening = Scorer(chat).opening() if chat and "reading" in task else ""
+    # transformers takes whatever a call leaves unset from the model's own settings, such as a repetition penalty.
+    model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=tokenizer.pad_token_id)
+    control, control_tokens = chat.control if chat else ControlTokens(tokenizer), task["control_tokens"]
+    opening = Scorer(chat).opening() if chat else ""
     opening_ids = control.encode([opening])[0][0] if opening.strip() else []
 
     def prompt_of(row: Row) -> list[int]:
@@ -105,9 +109,7 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
         """Each response, and whether it ended by itself."""
         inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
         with quietly():
-            outputs = model.generate(
-                **inputs, max_new_tokens=room, do_sample=False, eos_token_id=ends, pad_token_id=tokenizer.pad_token_id
-            )
+            outputs = model.generate(**inputs, max_new_tokens=room, do_sample=False)
         for output in outputs[:, inputs["input_ids"].shape[1] :].tolist():
             said = output[len(opening_ids) :] if output[: len(opening_ids)] == opening_ids else output
             text = tokenizer.decode(list(takewhile(lambda token: token not in ends, said)), skip_special_tokens=True)
@@ -133,6 +135,16 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
         return answers
 
     return answer
+
+
+def _load_language_model(model_dir: Path) -> Any:
+    if not (model_dir / CONFIG_FILE).is_file():
+        return load_exported(AutoModelForCausalLM, model_dir)
+    require("peft", "lora")
+    model = load_exported(AutoModelForCausalLM, Path(find_base(model_dir)))
+    with quietly():
+        model.load_adapter(str(model_dir))
+    return model
 
 
 def _similar_lengths(prompts: dict[int, list[int]]) -> list[list[int]]:

@@ -1,8 +1,7 @@
-"""What the text recipes have in common: the tokenizer, and the version of how files become tokens."""
+"""What the text recipes have in common: the tokenizer, and the examples as tokens."""
 
-import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,20 +10,19 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from acctrain import UsageError
-from acctrain.errors import silenced
 from acctrain.files import Table
 from acctrain.recipes.common.base import FileRecipe
+from acctrain.recipes.common.base_files import LEGAL, PREPROCESSING
 from acctrain.recipes.common.cache import digest_of
 from acctrain.recipes.common.models import load
+from acctrain.recipes.common.portable import save_tokenizer
 from acctrain.recipes.text.batches import Collator, token_count
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.models import context_length
 from acctrain.recipes.text.unused import warn_of_unused
 
-log = logging.getLogger(__name__)
-
 _READING = 2
-"""The version of how files become examples. It starts a fingerprint, and the first reading's have none."""
+"""The version of how files become examples. It is part of the cache's keys and of a run's fingerprint."""
 
 
 @dataclass(kw_only=True)
@@ -34,44 +32,16 @@ class TextRecipe(FileRecipe):
     max_length: int | None = None
     """The most tokens in an example."""
     _USUAL_LENGTH: ClassVar[int]
-    _LATER_FIELDS: ClassVar[tuple[str, ...]] = ()  # those that the first reading lacks
-    _first_reading = False  # a run keeps the reading that it began with
+    _CARRIED_FILES = (*LEGAL, *PREPROCESSING)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_length is not None and self.max_length < 8:
             raise UsageError(f"--recipe.max_length is {self.max_length}. Give at least 8 tokens.")
 
-    def _carry_on_reading(self, fingerprint: str | None) -> None:
-        self._first_reading = fingerprint is not None and ":" not in fingerprint
-        for field in fields(self) if self._first_reading else ():
-            if field.name in self._LATER_FIELDS and getattr(self, field.name) not in (field.default, "single-label"):
-                raise UsageError(
-                    f"This run reads its data as acctrain 1.0 did, which has no --recipe.{field.name}. Leave that out, "
-                    "or start a new run in another output_dir."
-                )
-        if self._other_eval:
-            self._other_eval._first_reading = self._first_reading
-
-    def _compare_readings(self) -> None:
-        try:
-            with silenced("acctrain"):
-                (new := replace(self)).build_data()
-        except UsageError as error:
-            difference = f"refuse it: {error}"
-        else:
-            if new._files[0].has_the_tokens_of(self._files[0]) and new._meaning == self._meaning:
-                return
-            facts = new.describe()
-            how = f"the task {facts['task']}" if "task" in facts else f"the columns {', '.join(new._columns.values())}"
-            difference = f"read it differently, with {how}. `acctrain check` shows how."
-        log.warning("This run goes on reading %s as it did when it began. A new run would %s", self.train, difference)
-
     def _export_tokenizer(self, path: Path, facts: Mapping[str, Any]) -> None:
-        self._tokenizer.backend_tokenizer.no_truncation()
-        self._tokenizer.save_pretrained(path)
-        later = {} if self._first_reading else {"reading": _READING, **facts}
-        self._export_task(path, {"max_length": self._max_length, **later})
+        save_tokenizer(self._tokenizer, path)
+        self._export_task(path, {"max_length": self._max_length, **facts})
 
     def _warn_of_unused(self, files: list[tuple[Table, Columns]]) -> None:
         named: set[str] = set()
@@ -81,16 +51,12 @@ class TextRecipe(FileRecipe):
     def _load_preprocessor(self) -> tuple[list[Any], list[Any]]:
         self._load_tokenizer()
         options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
-        options += [] if self._first_reading else [_READING, *self._reading_options()]
+        options += [_READING, *self._reading_options()]
         # Taken before any call, as calls change the tokenizer's own record of its truncation.
         return options, [self._tokenizer.truncation_side, digest_of(self._tokenizer.backend_tokenizer.to_str())]
 
     def _fingerprint(self, reading: list[Any], sizes: list[int]) -> str:
-        reading = [*reading, sorted(self._tokenizer.get_vocab().items())]
-        if self._first_reading:
-            self._compare_readings()
-            return f"{digest_of(*reading, sizes):016x}"
-        return f"{_READING}:{super()._fingerprint(reading, sizes)}"
+        return super()._fingerprint([*reading, sorted(self._tokenizer.get_vocab().items())], sizes)
 
     def _batching(self) -> dict[str, Any]:
         collator = self._collator()

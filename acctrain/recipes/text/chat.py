@@ -9,6 +9,7 @@ from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from acctrain import UsageError
@@ -45,6 +46,11 @@ class Ending(NamedTuple):
     added: str = ""  # the end of `closing` that the template writes only once another turn follows
 
 
+class Template(NamedTuple):
+    text: Any  # or a dict of texts by name
+    tokens: list[AddedToken] | None = None  # the added tokens of the model that it is borrowed from
+
+
 def stand_in(name: str, number: int | str = "") -> str:
     return f"Zq{name}{number}qZ"
 
@@ -64,10 +70,11 @@ def stand_in_tools() -> list[Any]:
     ]
 
 
-def read_template(source: str) -> Any:
-    """A template itself, a file that holds one, or a model that has one."""
+def read_template(source: str) -> Template:
+    """Read a template from its own text, from a file that holds one, or from a model that has one."""
     if "{%" in source or "{{" in source:
-        return source
+        return Template(source)
+    tokens = None
     if (path := Path(source).expanduser()).is_file():
         try:
             text = path.read_text(encoding="utf-8-sig")
@@ -77,10 +84,11 @@ def read_template(source: str) -> Any:
     elif path.suffix.lower() in (".jinja", ".j2", ".jinja2", ".json", ".txt"):
         raise UsageError(f"There is no file {source}. Check the path that --recipe.chat_template gives.")
     else:
-        template = load(AutoTokenizer, source).chat_template
+        lender = load(AutoTokenizer, source)
+        template, tokens = lender.chat_template, [token for _, token in sorted(lender.added_tokens_decoder.items())]
     if not isinstance(template, str | dict) or not template:
         raise UsageError(f"{source} has no chat template. Give --recipe.chat_template a Jinja file, or a chat model.")
-    return template
+    return Template(template, tokens)
 
 
 class Chat:

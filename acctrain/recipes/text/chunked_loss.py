@@ -16,13 +16,20 @@ _GPU_FACTOR = 4  # a GPU needs larger matrix products to stay busy
 
 
 def chunked_cross_entropy(
-    states: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None, cap: float | None = None
+    states: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    cap: float | None = None,
+    shifted: Tensor | None = None,
+    shifts: Tensor | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(states, weight, bias), targets, reduction="sum")`.
 
-    With a cap, the logits are `cap * tanh(logits / cap)`.
+    `shifts` has a column for each token id in `shifted`, which is added to that token's logits. With a cap, the logits
+    are then `cap * tanh(logits / cap)`.
     """
-    return _ChunkedCrossEntropy.apply(states, weight, bias, targets, cap, torch.is_grad_enabled())
+    return _ChunkedCrossEntropy.apply(states, weight, bias, shifts, shifted, targets, cap, torch.is_grad_enabled())
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -34,38 +41,50 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         states: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        shifts: Tensor | None,
+        shifted: Tensor | None,
         targets: Tensor,
         cap: float | None,
         training: bool,
     ) -> Tensor:
-        head = _Head(weight, _product_type(states))
+        head = _Head(weight, _product_type(states), bias, shifted, shifts)
         total = states.new_zeros((), dtype=torch.float32)
         states_grad = torch.zeros_like(states) if training else None
         bias_grad = torch.zeros_like(bias) if training and bias is not None and ctx.needs_input_grad[2] else None
+        shifts_grad = torch.empty_like(shifts) if training and shifts is not None else None
         weight_grad = None
         for rows in _chunks(states, weight):
             chunk = states[rows].to(head.dtype)
-            logits = head.logits(chunk, bias)
+            logits = head.logits(chunk, rows)
             total += _losses_leaving_gradient(logits, targets[rows], cap).sum()
             if states_grad is not None:
                 head.add_states_gradient(states_grad[rows], logits)
+            if shifts_grad is not None:
+                shifts_grad[rows] = logits[:, shifted]
             if bias_grad is not None:
                 bias_grad += logits.sum(0)
             if training and ctx.needs_input_grad[1]:
                 weight_grad = _add_weight_gradient(weight_grad, weight, logits, chunk)
-        ctx.save_for_backward(states_grad, weight_grad, bias_grad)
+        ctx.save_for_backward(states_grad, weight_grad, bias_grad, shifts_grad)
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad.mul_(upstream) for grad in ctx.saved_tensors), None, None, None
+        gradients = (None if grad is None else grad.mul_(upstream) for grad in ctx.saved_tensors)
+        return *gradients, None, None, None, None
 
 
 def chunked_token_losses(
-    states: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None, cap: float | None = None
+    states: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    cap: float | None = None,
+    shifted: Tensor | None = None,
+    shifts: Tensor | None = None,
 ) -> Tensor:
     """As `chunked_cross_entropy`, with `reduction="none"`."""
-    return _ChunkedTokenLosses.apply(states, weight, bias, targets, cap, torch.is_grad_enabled())
+    return _ChunkedTokenLosses.apply(states, weight, bias, shifts, shifted, targets, cap, torch.is_grad_enabled())
 
 
 class _ChunkedTokenLosses(torch.autograd.Function):
@@ -77,32 +96,37 @@ class _ChunkedTokenLosses(torch.autograd.Function):
         states: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        shifts: Tensor | None,
+        shifted: Tensor | None,
         targets: Tensor,
         cap: float | None,
         training: bool,
     ) -> Tensor:
-        head, losses = _Head(weight, _product_type(states)), []
+        head, losses = _Head(weight, _product_type(states), bias, shifted, shifts), []
+        shifts_grad = torch.empty_like(shifts) if training and shifts is not None else None
         states_grad = torch.zeros_like(states) if training else None
         for rows in _chunks(states, weight):
-            logits = head.logits(states[rows].to(head.dtype), bias)
+            logits = head.logits(states[rows].to(head.dtype), rows)
             losses.append(_losses_leaving_gradient(logits, targets[rows], cap, needed=training))
             if states_grad is not None:
                 head.add_states_gradient(states_grad[rows], logits)
-        head_learns = any(ctx.needs_input_grad[1:3])
-        ctx.save_for_backward(states_grad, *((states, weight, bias, targets, logits) if head_learns else ()))
+            if shifts_grad is not None:
+                shifts_grad[rows] = logits[:, shifted]
+        for_head = (states, weight, bias, shifted, shifts, targets, logits) if any(ctx.needs_input_grad[1:3]) else ()
+        ctx.save_for_backward(states_grad, shifts_grad, *for_head)
         ctx.cap = cap
         return torch.cat(losses)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        states_grad, *for_head = ctx.saved_tensors
+        states_grad, shifts_grad, *for_head = ctx.saved_tensors
         weight_grad = bias_grad = head = None
         if for_head:
-            states, weight, bias, targets, gradient = for_head
+            states, weight, bias, shifted, shifts, targets, gradient = for_head
             for number, rows in enumerate(reversed(_chunks(states, weight))):
                 if number:
-                    head = head or _Head(weight, gradient.dtype)
-                    gradient = head.logits(states[rows].to(head.dtype), bias)
+                    head = head or _Head(weight, gradient.dtype, bias, shifted, shifts)
+                    gradient = head.logits(states[rows].to(head.dtype), rows)
                     _losses_leaving_gradient(gradient, targets[rows], ctx.cap)
                 if ctx.needs_input_grad[1]:
                     weighted = (states[rows] * upstream[rows, None]).to(gradient.dtype)
@@ -110,7 +134,10 @@ class _ChunkedTokenLosses(torch.autograd.Function):
                 if ctx.needs_input_grad[2]:
                     part = (upstream[rows].to(gradient.dtype) @ gradient).to(bias.dtype)
                     bias_grad = part if bias_grad is None else bias_grad + part
-        return (states_grad * upstream[:, None]).to(states_grad.dtype), weight_grad, bias_grad, None, None, None
+        states_grad, shifts_grad = (
+            None if grad is None else (grad * upstream[:, None]).to(grad.dtype) for grad in (states_grad, shifts_grad)
+        )
+        return states_grad, weight_grad, bias_grad, shifts_grad, None, None, None, None
 
 
 def _product_type(states: Tensor) -> torch.dtype:
@@ -138,7 +165,12 @@ class _Head:
     A weight that is held in 16 bits to save memory is cast a slice at a time, since a copy would undo the saving.
     """
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None, shifted: Tensor | None, shifts: Tensor | None
+    ) -> None:
+        self._bias = bias
+        self._shifted = shifted
+        self._shifts = shifts
         if weight.itemsize > dtype.itemsize:
             weight = _large(weight.shape, dtype, weight.device).copy_(weight)
         self._weight, self._buffer, self.dtype = weight, None, dtype
@@ -146,11 +178,14 @@ class _Head:
             rows = max(1, _WEIGHTS_AT_ONCE * (1 if weight.is_cpu else _GPU_FACTOR) // weight.shape[1])
             self._buffer = _large(weight[:rows].shape, dtype, weight.device)
 
-    def logits(self, chunk: Tensor, bias: Tensor | None) -> Tensor:
+    def logits(self, chunk: Tensor, rows: slice) -> Tensor:
+        """Return the logits of `chunk`, which holds those `rows` of the states."""
         logits = _large((len(chunk), len(self._weight)), self.dtype, self._weight.device)
         for words, part in self._slices():
             torch.mm(chunk, part.T, out=logits[:, words])
-        return logits if bias is None else logits.add_(bias)
+        if self._shifted is not None and self._shifts is not None:
+            logits.index_add_(1, self._shifted, self._shifts[rows].to(self.dtype))
+        return logits if self._bias is None else logits.add_(self._bias)
 
     def add_states_gradient(self, total: Tensor, gradient: Tensor) -> None:
         for words, part in self._slices():

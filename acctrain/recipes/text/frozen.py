@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from acctrain.readers import children_read
 from acctrain.recipes.common.stored import Source, source_of, store
 from acctrain.recipes.text import nf4
+from acctrain.recipes.text.token_rows import rows_of
 
 FrozenType = Literal["auto", "fp32", "bf16", "nf4"]
 Slot = tuple[nn.Module, str]
@@ -78,7 +79,7 @@ def _widen_in_use(module: Any, room: "_Room") -> None:
     is_narrow = _SHAPES in vars(inner)
     if is_narrow and module is inner and type(module).forward in (nn.Linear.forward, Conv1D.forward):
         module.forward = partial(_multiply, module, room)
-    elif is_narrow and isinstance(module, nn.Embedding):
+    elif isinstance(module, nn.Embedding) and (is_narrow or rows_of(module)):
         vars(module)["forward"] = partial(_look_up, module, module.forward)
     elif is_narrow or any(any(_narrow_slots(child)) for child in children_read(module)):
         module.forward = partial(_recompute, list(_narrow_slots(module)), module.forward)
@@ -154,8 +155,11 @@ class _Product(torch.autograd.Function):
 def _look_up(table: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
     """The table's own forward, which may scale, runs on wide copies of only the rows that are asked for."""
     weight, padding = table.weight, table.padding_idx
+    embeddings = F.embedding(ids.flatten(), weight, padding).float()
+    if rows := rows_of(table):
+        embeddings = rows.replace(ids.flatten(), embeddings)
     try:
-        table._parameters["weight"], table.padding_idx = F.embedding(ids.flatten(), weight, padding).float(), None
+        table._parameters["weight"], table.padding_idx = embeddings, None
         return forward(torch.arange(ids.numel(), device=ids.device).view(ids.shape))
     finally:
         table._parameters["weight"], table.padding_idx = weight, padding

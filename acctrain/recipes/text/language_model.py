@@ -1,31 +1,49 @@
 """What the recipes that train a language model have in common: its template, LoRA, its types and its export."""
 
 import logging
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
-from acctrain import UsageError
-from acctrain.recipes.common.models import is_quantized, quietly
-from acctrain.recipes.common.saving import Pending, save_model
-from acctrain.recipes.common.stored import source_of
+from acctrain import Data, UsageError
+from acctrain.errors import Refusal, first_few
+from acctrain.recipe import Origin
+from acctrain.recipes.common.models import fp32_for_evaluation, is_quantized, quietly
+from acctrain.recipes.common.stored import source_of, store_narrow
 from acctrain.recipes.text import lora, nf4
+from acctrain.recipes.text.adapter_files import CONFIG_FILE, save_adapter
 from acctrain.recipes.text.base import TextRecipe
-from acctrain.recipes.text.chat import PLAIN_TEMPLATE, Chat, read_template, stop_ids
+from acctrain.recipes.text.chat import PLAIN_TEMPLATE, Chat, Template, read_template, stop_ids
 from acctrain.recipes.text.columns import BESIDES
+from acctrain.recipes.text.exported import Export
 from acctrain.recipes.text.families import packs_for_generating
 from acctrain.recipes.text.frozen import FrozenType, hold_frozen, narrowed
+from acctrain.recipes.text.markers import (
+    NewRows,
+    add_markers,
+    added_tokens_in,
+    fitted_tables,
+    grow_tables,
+    has_learnt_as_text,
+    missing_markers,
+)
 from acctrain.recipes.text.models import load_for_training
+from acctrain.recipes.text.starting_adapter import StartingAdapter
 from acctrain.recipes.text.token_cap import token_cap
+from acctrain.recipes.text.token_rows import add_token_rows, untrained
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXPORT_TYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LORA_FIELDS = ("lora_alpha", "lora_dropout", "lora_targets", "lora_tokens")
 
 
 @dataclass(kw_only=True)
@@ -44,23 +62,38 @@ class LanguageModelRecipe(TextRecipe):
     """The column with the tools' JSON schemas."""
     chat_template: str | None = None
     """A template in place of the model's: a Jinja file, a model that has one, or the template itself."""
+    add_tokens: bool = True
+    """Whether the markers of chat_template, such as <|im_end|>, are added to a tokenizer that lacks them."""
     control_tokens: bool | None = None
     """Whether text that spells a control token, such as <|im_end|>, is that token. In a conversation it is not."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank, such as 16, and freeze the model. 0 trains every weight."""
+    lora_alpha: float | None = None
+    """The adapters' change is scaled by alpha over the rank. Unset, twice the rank, or that of --init-from's."""
+    lora_dropout: float = 0.0
+    """The dropout rate of the adapters' inputs."""
+    lora_targets: list[str] | None = None
+    """The layers to adapt, such as q_proj,v_proj. Unset, the blocks' linear layers and the experts."""
+    lora_tokens: list[str] | None = None
+    """The tokens whose embeddings and output rows LoRA trains. Unset, the data's markers that were never trained."""
     merge_lora: bool = True
     """Whether the export is the model with the adapters merged in, or the adapters alone."""
     frozen_dtype: Literal["auto", "fp32", "bf16", "nf4"] = "auto"
     """How LoRA holds the frozen weights: auto (as in the model's files), fp32, bf16, or nf4 (4 bits)."""
     export_dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The exported weights' type: auto (as they are held, and nf4 as in the model's files), fp32, bf16 or fp16."""
+    """The exported weights' type: auto (for each, the narrowest that is exact), fp32, bf16 or fp16."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: less memory for about a third more time."""
 
     _USUAL_LENGTH = 1024
     _USUAL_HELD_OUT = 100
     _USUAL_CAP = 512  # tokens in a pass
-    _keeps_fp32 = False  # a run keeps the type that it began with
+    _KEPT_FIELDS = ("frozen_dtype", "add_tokens", *_LORA_FIELDS)
+    _export = Export()
+    _new_rows = NewRows()
+    _origin = cast("Origin | None", None)  # Annotated, it would be a field.
+    _has_added_tokens = False  # in the run that this job resumes, if its template needed any
+    _inherited_rows = frozenset[int]()  # those that the adapter of `init_from` has trained
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,20 +102,108 @@ class LanguageModelRecipe(TextRecipe):
         for name, known in (("frozen_dtype", get_args(FrozenType)), ("export_dtype", _EXPORT_TYPES)):
             if getattr(self, name) not in known:
                 raise UsageError(f"--recipe.{name} is {getattr(self, name)!r}. Give one of {', '.join(known)}.")
-        if self.frozen_dtype not in ("auto", "fp32") and not self.lora_rank:
-            raise UsageError("--recipe.frozen_dtype is for LoRA. Give --recipe.lora_rank, such as 16, or leave it out.")
+        if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
+            raise UsageError(f"--recipe.lora_alpha is {self.lora_alpha}. Give a number above 0, such as the rank.")
+        if not 0 <= self.lora_dropout < 1:
+            raise UsageError(f"--recipe.lora_dropout is {self.lora_dropout}. Give a rate from 0 to under 1.")
+        for_lora = [name for name in _LORA_FIELDS if getattr(self, name)]
+        for_lora += ["frozen_dtype"] if self.frozen_dtype not in ("auto", "fp32") else []
+        if for_lora and not self.lora_rank:
+            raise UsageError(
+                f"--recipe.{for_lora[0]} is for LoRA. Give --recipe.lora_rank, such as 16, or leave it out."
+            )
         if self.export_dtype not in ("auto", "fp32") and self.lora_rank and not self.merge_lora:
             raise UsageError("Adapters are exported in fp32. Leave out --recipe.export_dtype, or merge them.")
         if self.frozen_dtype == "nf4":
             nf4.functional()
 
+    def _carry_on(self, began_with: Mapping[str, Any]) -> None:
+        super()._carry_on(began_with)
+        self._has_added_tokens = bool(began_with.get("add_tokens"))
+        usual_alpha = 2 * self.lora_rank
+        then = {"lora_alpha": began_with.get("lora_alpha") or usual_alpha, "lora_tokens": began_with.get("lora_tokens")}
+        for name, old in then.items():  # With another value the saved tensors would still fit, and mean something else.
+            if old and (new := getattr(self, name)) and new != old:
+                raise Refusal(
+                    f"--recipe.{name} has changed since the checkpoint ({old} then, {new} now). Change it back, or "
+                    "give this run as --init-from to a new one."
+                )
+
+    def _start_from(self, origin: Origin) -> None:
+        if self.frozen_dtype == "auto" and origin.fields.get("frozen_dtype") == "fp32":
+            self.frozen_dtype = "fp32"
+        self._origin = origin
+
+    def build_data(self) -> Data:
+        data = super().build_data()
+        if self._origin:
+            self._follow_adapter(self._origin)
+        return data
+
+    def _follow_adapter(self, origin: Origin) -> None:
+        """Give this run's adapters the shape of those that it starts from, if it starts from any."""
+        if not (adapter := StartingAdapter.find(origin, self._config, self._tokenizer)):
+            return
+        if adapter.rank != self.lora_rank:
+            raise UsageError(
+                f"{origin.shown} holds LoRA adapters of rank {adapter.rank}. Give --recipe.lora_rank {adapter.rank}, "
+                "or give a model that has them merged in as --recipe.model."
+            )
+        if max(adapter.token_ids, default=0) >= len(self._tokenizer):
+            raise UsageError(
+                f"{origin.shown} has trained tokens that this run lacks. Give it the same --recipe.model and "
+                "--recipe.chat_template."
+            )
+        if self.lora_alpha is None and adapter.alpha != 2 * adapter.rank:
+            self.lora_alpha = adapter.alpha
+        self.lora_targets = self.lora_targets or adapter.targets
+        self._inherited_rows = frozenset(adapter.token_ids)
+
+    def _fit_initial(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        if adapter := StartingAdapter.find(origin, self._config, self._tokenizer):
+            return adapter.fit(model, tensors)
+        if self.lora_rank and any(".lora_A." in name for name in tensors):
+            raise UsageError(
+                f"{origin.shown} holds adapters, but nothing says their alpha. Give --init-from a folder that has them "
+                f"beside their {CONFIG_FILE}."
+            )
+        tensors = super()._fit_initial(model, tensors, origin)
+        return tensors | fitted_tables(self._stock(model), tensors, self._new_rows, origin.shown)
+
     def _stored_model(self) -> nn.Module:
-        lazily, packed = not is_quantized(self._config), packs_for_generating(self._config)
-        if not lazily and (self.frozen_dtype, self.export_dtype) != ("auto", "auto"):
-            raise UsageError(f"{self.model} is quantized already. Leave out --recipe.frozen_dtype and export_dtype.")
-        model = load_for_training(AutoModelForCausalLM, self.model, packed=packed, lazily=lazily)
+        model = self._load_model()
+        if self._new_rows.size > len(model.get_input_embeddings().weight):
+            if self._exports_adapter:
+                raise UsageError(
+                    f"This run has added tokens to {self.model}, so its adapters do not fit that model. "
+                    "Leave out --recipe.merge_lora false."
+                )
+            grow_tables(model, self._new_rows)
         named = model.named_parameters(remove_duplicate=False)
-        self._file_types = {name: source.dtype for name, weight in named if (source := source_of(weight))}
+        sources = {name: source for name, weight in named if (source := source_of(weight))}
+        dequantizes = bool(_quantization(model) and self.lora_rank and self.merge_lora)
+        self._export = Export({name: source.dtype for name, source in sources.items()}, dequantizes=dequantizes)
+        if dequantizes and _quantization(model) != "bitsandbytes":
+            raise UsageError(
+                f"Adapters cannot be merged into the quantized weights of {self.model}. "
+                "Give --recipe.merge_lora false, or the unquantized model."
+            )
+        if not self.lora_rank:
+            return model
+        adapted = self._with_adapters(model)
+        if self._exports_adapter:
+            self._export = self._export.onto(sources, model)
+        return adapted
+
+    def _load_model(self) -> Any:
+        lazily, packed = not is_quantized(self._config), packs_for_generating(self._config)
+        if not lazily and self.frozen_dtype not in ("auto", "fp32"):
+            raise UsageError(f"{self.model} is quantized already. Leave out --recipe.frozen_dtype.")
+        if not lazily and self.export_dtype != "auto" and not self.lora_rank:
+            raise UsageError(f"{self.model} is quantized already. Leave out --recipe.export_dtype.")
+        model = load_for_training(AutoModelForCausalLM, self.model, packed=packed, lazily=lazily)
+        if not lazily and _quantization(model) in (None, "bitsandbytes"):
+            store_narrow(model)  # transformers leaves a quantized model's other weights in the files' types.
         ends = stop_ids(model, self._tokenizer, Chat(self._tokenizer) if self._is_chat else None)
         try:
             model.generation_config.validate(strict=True)
@@ -96,53 +217,71 @@ class LanguageModelRecipe(TextRecipe):
             # Newer releases of transformers have renamed it, and warn about the old name.
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
-        if not self.lora_rank:
-            return model
-        if self._frozen_type == "nf4" and self._config.model_type == "rwkv":
+        return model
+
+    def _with_adapters(self, model: Any) -> Any:
+        if self.frozen_dtype == "nf4" and self._config.model_type == "rwkv":
             raise UsageError(
                 "RWKV rescales its weights in place, so they cannot be nf4. Leave --recipe.frozen_dtype out."
             )
-        adapted = lora.add_adapters(model, self.lora_rank)
-        hold_frozen(model, self._frozen_type)
+        options = lora.Options(self.lora_rank, self.lora_alpha, self.lora_dropout, self.lora_targets)
+        adapted = lora.add_adapters(model, options)
+        if ids := self._rows_to_train(model):
+            add_token_rows(model, ids, torch.bfloat16 if self.frozen_dtype == "bf16" else None)
+        hold_frozen(model, self.frozen_dtype)
         return adapted
 
+    def _rows_to_train(self, model: Any) -> list[int]:
+        """Return the ids of `lora_tokens`. If that is unset, choose them, and set it so that the run keeps them."""
+        tokenizer = self._tokenizer
+        if self.lora_tokens is not None:
+            vocabulary = tokenizer.get_vocab()
+            if unknown := [token for token in self.lora_tokens if token not in vocabulary]:
+                raise UsageError(f"--recipe.lora_tokens names {unknown[0]!r}, which is not a token of {self.model}.")
+            return sorted({vocabulary[token] for token in self.lora_tokens})
+        used = added_tokens_in(self._train, tokenizer)
+        ids = sorted({*untrained(model, used), *self._new_rows.ids.intersection(used), *self._inherited_rows})
+        if ids:
+            self.lora_tokens = tokenizer.convert_ids_to_tokens(ids)
+            log.info("LoRA also trains the token rows of %s.", first_few(self.lora_tokens, 5))
+        return ids
+
     def _stock(self, model: Any) -> Any:
-        """The model as transformers has it, without peft's wrapper."""
+        """Return the model as transformers has it, without peft's wrapper."""
         return model.get_base_model() if self.lora_rank else model
+
+    @contextmanager
+    def _computing(self, model: Any, batch: dict[str, Any], *, training: bool, rounded: bool = True) -> Iterator[None]:
+        """Let a pass that is not for `training` compute in fp32, with the weights that the export will have.
+
+        Unless `rounded`, they are not rounded to `export_dtype`.
+        """
+        export = self._rounded_export if rounded else self._export
+        weights = nullcontext() if training else export.evaluating(self._stock(model))
+        with fp32_for_evaluation(batch["starts"].device, training=training), weights:
+            yield
 
     def checkpoints_frozen_weights(self) -> bool:
         return not self.lora_rank
 
     def export(self, model: Any, path: Path) -> None:
         with quietly():
-            if self.lora_rank and not self.merge_lora:
-                model.save_pretrained(path, save_embedding_layers=False)
-                (path / "README.md").unlink(missing_ok=True)  # peft's blank form, in the model card's place.
-            elif self.lora_rank and is_quantized(self._config):
-                lora.merged(model, self.model).save_pretrained(path)
-            elif self.lora_rank:
-                base = model.get_base_model()
-                save_model(base, lora.merged_tensors(base, self._export_type), path)
+            if self._exports_adapter:
+                save_adapter(model, self.model, path)
             else:
-                tensors = {name: Pending.of(tensor) for name, tensor in model.state_dict().items()}
-                for name, _ in model.named_parameters(remove_duplicate=False) if self.export_dtype != "auto" else ():
-                    tensors[name] = tensors[name]._replace(dtype=self._export_type(name))
-                save_model(model, tensors, path)
+                self._rounded_export.write(self._stock(model), path)
         self._export_tokenizer(path, self._exported_facts())
+
+    @property
+    def _rounded_export(self) -> Export:
+        return self._export if self._exports_adapter else replace(self._export, dtype=_EXPORT_TYPES[self.export_dtype])
+
+    @property
+    def _exports_adapter(self) -> bool:
+        return bool(self.lora_rank) and not self.merge_lora
 
     def _exported_facts(self) -> dict[str, Any]:
         return {"control_tokens": self.control_tokens, "left_out": self._left_out()}
-
-    @property
-    def _frozen_type(self) -> FrozenType:
-        return "fp32" if self.frozen_dtype == "auto" and self._keeps_fp32 else self.frozen_dtype
-
-    def _export_type(self, name: str) -> torch.dtype:
-        asked = _EXPORT_TYPES[self.export_dtype] or _EXPORT_TYPES.get(self._frozen_type)
-        return asked or getattr(self, "_file_types", {}).get(name, torch.float32)
-
-    def _carry_on_holding(self, frozen_types: list[str] | None) -> None:
-        self._keeps_fp32 = frozen_types is not None and set(frozen_types) <= {"float32"}
 
     def _narrowed(self, model: nn.Module) -> set[nn.Parameter]:
         return narrowed(model)
@@ -173,10 +312,34 @@ class LanguageModelRecipe(TextRecipe):
         if encoder or self._tokenizer.eos_token is None:
             raise UsageError(f"{self.model} is not a causal language model. Choose one such as {_DEFAULT_MODEL}.")
         if self._given_template is not None:
-            self._tokenizer.chat_template = read_template(self._given_template)
+            self._use_template(read_template(self._given_template))
         if self._tokenizer.chat_template is None and self._is_chat:
             self._tokenizer.chat_template = PLAIN_TEMPLATE
+
+    def _use_template(self, template: Template) -> None:
+        own, self._tokenizer.chat_template = self._tokenizer.chat_template, template.text
+        markers = missing_markers(self._tokenizer, template, own) if self.add_tokens and self._is_chat else []
+        if not markers:
+            return
+        names = first_few((marker.content for marker in markers), 5)
+        if self._origin and has_learnt_as_text(self._origin, markers):
+            log.info("%s has learnt %s as text, so they stay text.", self._origin.shown, names)
+            self.add_tokens = False
+            return
+        has_room = len(self._tokenizer) + len(markers) <= self._config.get_text_config().vocab_size
+        if self._exports_adapter and not has_room and not self._has_added_tokens:
+            log.info("%s has no spare rows, and an adapter alone cannot add any. So %s stay text.", self.model, names)
+            self.add_tokens = False
+            return
+        log.info("Adding the template's markers as tokens: %s.", names)
+        self._new_rows = add_markers(self._tokenizer, markers)
 
     def _max_tokens(self) -> int:
         checkpointed, trains_all = self.activation_checkpointing, not self.lora_rank
         return token_cap(self._config, usual=self._USUAL_CAP, checkpointed=checkpointed, trains_all=trains_all)
+
+
+def _quantization(model: Any) -> str | None:
+    """Return the method by which a loaded model is quantized. transformers dequantizes some as it loads them."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return quantizer.quantization_config.quant_method if quantizer else None

@@ -1,87 +1,151 @@
-"""LoRA, through peft."""
+"""LoRA adapters, through peft."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from acctrain import UsageError
 from acctrain.errors import require
-from acctrain.recipes.common.models import load
-from acctrain.recipes.common.saving import Pending
-from acctrain.recipes.text.frozen import true_shape, widened
+from acctrain.recipes.text.dropout import Dropout
+from acctrain.weights import plain_name
+
+ALL_LINEAR = "all-linear"
+ADAPTER = "default"  # peft's name for a model's only adapter
+PREFIX = "base_model.model."  # of the names in peft's wrapper and in its files
 
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 _ROUTE_IN_A_LINEAR = {"llama4", "llama4_text", "phimoe"}  # that returns a tuple, to which peft cannot add
 
 
-def add_adapters(model: Any, rank: int) -> Any:
-    """Adapters on every linear layer of the blocks, with everything else frozen."""
+@dataclass(frozen=True)
+class Options:
+    """The shape of a model's adapters. Without `targets`, the blocks' linear layers and the experts get one."""
+
+    rank: int
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: Sequence[str] | None = None
+
+
+def add_adapters(model: Any, options: Options) -> Any:
+    """Freeze the model, put adapters into it, and return it in peft's wrapper."""
     peft = require("peft", "lora")
+    modules, parameters = _targets(model, options.targets)
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    known = sorted({name.rpartition(".")[2] for name in [*linear[:-1], *_expert_weights(model)]})
+    advice = f"Choose from {', '.join(known)}, or leave out --recipe.lora_targets."
+    alpha = options.alpha or 2 * options.rank
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=_targets(model),
+        r=options.rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        target_modules=modules,
+        target_parameters=parameters or None,
         exclude_modules=["router"] if model.config.model_type in _ROUTE_IN_A_LINEAR else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    adapted = peft.get_peft_model(model, config)
-    for module in adapted.modules():
-        if hasattr(module, "cast_input_dtype_enabled"):
-            # peft would cast each input up to the adapter's fp32, only for autocast to cast it down again.
-            module.cast_input_dtype_enabled = False
+    try:
+        adapted = peft.get_peft_model(model, config)
+    except ValueError:
+        if options.targets is None:
+            raise
+        raise UsageError(f"peft cannot adapt --recipe.lora_targets {','.join(options.targets)}. {advice}") from None
+    if options.targets is not None:
+        _check_targets(adapted, options.targets, advice)
+    # peft would cast each input up to the adapter's fp32, only for autocast to cast it down again.
+    for layer in adapters_of(model).values() if model.dtype == torch.float32 else ():
+        layer.cast_input_dtype_enabled = False
+    if options.dropout:
+        _add_dropout(adapted, options.dropout)
     return adapted
 
 
-def _targets(model: Any) -> str | list[str]:
-    """A Mamba layer hands its output projection's weight straight to a kernel, so peft refuses an adapter there."""
+def adapters_of(model: nn.Module) -> dict[str, Any]:
+    """Return peft's layers, each under the name that the weight which it changes has in the plain model."""
+    layers = ((path, module) for path, module in model.named_modules() if "lora_A" in module._modules)
+    return {stock_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): layer for path, layer in layers}
+
+
+def stock_name(name: str) -> str:
+    """Return the name that a tensor or a module had before peft wrapped the model's layers."""
+    return plain_name(name).replace(".base_layer", "").removeprefix(PREFIX)
+
+
+def skeleton(config: Any) -> Any:
+    """Build an unquantized model on the meta device."""
+    config = deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def _targets(model: Any, names: Sequence[str] | None) -> tuple[str | list[str], list[str]]:
+    """Return the modules and the bare parameters to adapt, as peft takes them."""
+    if names is None:
+        return _linear_layers(model), sorted({".".join(name.split(".")[-2:]) for name in _expert_weights(model)})
+    modules = [name for name, _ in model.named_modules()]
+    matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1]
+    parameters = [name for name in names if _names_any(name, matrices)]
+    if ALL_LINEAR in names and {*names} <= {ALL_LINEAR, *parameters}:
+        return _linear_layers(model), parameters
+    return [name for name in names if name not in parameters or _names_any(name, modules)], parameters
+
+
+def _linear_layers(model: Any) -> str | list[str]:
+    """Return all but a Mamba layer's output projection, whose weight goes straight to a kernel, so peft refuses it."""
     if model.config.model_type not in _MAMBAS:
-        return "all-linear"
-    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+        return ALL_LINEAR
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     head = model.get_output_embeddings()
     return sorted({name.rpartition(".")[2] for name, module in linear.items() if module is not head} - {"out_proj"})
 
 
-def merged_tensors(model: Any, dtype_of: Callable[[str], torch.dtype]) -> dict[str, Pending]:
-    """The state dict that the model would have with its adapters added in. The model itself stays as it is."""
-    lora = require("peft", "lora").tuners.lora
-    adapters: dict[tuple[nn.Module, str], Any] = {}
-    for module in model.modules():
-        if isinstance(module, lora.LoraLayer):
-            adapters[module.get_base_layer(), getattr(module, "parameter_name", "weight")] = module
-    tensors = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        path, _, key = name.rpartition(".")
-        if ".lora_" not in name:
-            name, slot = name.replace(".base_layer", ""), (model.get_submodule(path), key)
-            if not isinstance(tensor, nn.Parameter):
-                tensors[name] = Pending.of(tensor)
-            elif slot in adapters or tensor.dtype == torch.uint8:
-                tensors[name] = Pending(true_shape(*slot), dtype_of(name), partial(_merge, *slot, adapters.get(slot)))
-            else:
-                tensors[name] = Pending(tensor.shape, dtype_of(name), tensor.detach)
-    return tensors
+def _expert_weights(model: nn.Module) -> list[str]:
+    """Return the names of the tensors that stack one matrix for each expert. They are in no linear layer."""
+    return [
+        f"{path}.{key}"
+        for path, module in model.named_modules()
+        if "Experts" in type(module).__name__
+        for key, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and weight.itemsize > 1
+    ]
 
 
-def _merge(module: nn.Module, key: str, adapter: Any) -> Tensor:
-    held, wide = module._parameters[key], widened(module, key)
-    try:
-        module._parameters[key] = nn.Parameter(wide, requires_grad=False)  # peft rounds an expert's change to its type
-        return wide + adapter.get_delta_weight("default") if adapter else wide
-    finally:
-        module._parameters[key] = held
+def _names_any(target: str, names: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for name in names)
 
 
-def merged(adapted: Any, base: str) -> Any:
-    """For a base that came quantized, whose layers only peft can merge: a second model, on the CPU."""
-    peft = require("peft", "lora")
-    with torch.random.fork_rng(devices=[]):
-        copy = add_adapters(load(AutoModelForCausalLM, base, dtype=torch.float32), adapted.active_peft_config.r)
-    peft.set_peft_model_state_dict(copy, peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))
-    model = copy.merge_and_unload()
-    model.generation_config = adapted.get_base_model().generation_config
-    return model
+def _check_targets(adapted: Any, targets: Sequence[str], advice: str) -> None:
+    model = adapted.get_base_model()
+    layers = adapters_of(model)
+    head = model.get_output_embeddings()
+    for name, layer in layers.items():
+        if layer is head or isinstance(layer.get_base_layer(), nn.Embedding):
+            raise UsageError(
+                f"LoRA cannot adapt the token table {name.removesuffix('.weight')}. {advice} "
+                "--recipe.lora_tokens trains the rows of single tokens."
+            )
+    names = [*layers, *(name.removesuffix(".weight") for name in layers)]
+    # peft takes a name out of its config when it translates it to that of fused experts.
+    for target in set(targets) & set(adapted.active_peft_config.target_modules or ()):
+        if not _names_any(target, names):
+            raise UsageError(f"--recipe.lora_targets names {target}, and the model has no such layer. {advice}")
+
+
+def _add_dropout(adapted: Any, rate: float) -> None:
+    """Drop out each adapter's input. An adapter of fused experts is added to their weights, and has no input."""
+    layers = adapters_of(adapted).values()
+    linear = [layer for layer in layers if not hasattr(layer, "parameter_name")]
+    if not linear:
+        raise UsageError("The adapters of fused experts cannot have dropout. Leave out --recipe.lora_dropout.")
+    for layer in linear:
+        layer.lora_dropout[ADAPTER] = Dropout(rate)
+    if len(linear) == len(layers):  # Otherwise peft would refuse to load the adapter.
+        adapted.active_peft_config.lora_dropout = rate

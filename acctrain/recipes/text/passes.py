@@ -13,6 +13,7 @@ from acctrain.recipes.text.balancing import balancing_coefficient, with_balancin
 from acctrain.recipes.text.chunked_loss import TiedTable, chunked_cross_entropy, chunked_token_losses
 from acctrain.recipes.text.families import ENCODER_TAILS, logit_cap, logit_scale
 from acctrain.recipes.text.stream import Stream, take_rows
+from acctrain.recipes.text.token_rows import rows_of
 
 log = logging.getLogger(__name__)
 _warn_once = cache(log.warning)
@@ -48,9 +49,9 @@ def _modernbert_logits(model: Any, batch: dict[str, Any]) -> Tensor:
     return model.classifier(model.drop(model.head(pooled)))
 
 
-def language_model_loss(model: Any, batch: dict[str, Any], *, balanced: bool = True) -> Any:
-    """The mean loss of the marked tokens. In training, a mixture of experts adds its balancing loss if `balanced`."""
-    if not (balanced and model.training and balancing_coefficient(model)):
+def language_model_loss(model: Any, batch: dict[str, Any]) -> Any:
+    """The mean loss of the marked tokens. In training, a mixture of experts adds its balancing loss."""
+    if not (model.training and balancing_coefficient(model)):
         return Mean(summed_token_loss(model, batch), len(batch["marked"]))
     total, output = token_loss(model, batch, output_router_logits=True)
     if not output.router_logits:  # as when its config has made every layer dense
@@ -75,7 +76,7 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
 
     if _is_packed(batch):
         weight, table = head.weight, model.get_input_embeddings()
-        only_looks_up = type(table).forward is nn.Embedding.forward  # Gemma's also scales
+        only_looks_up = type(table).forward is nn.Embedding.forward and not rows_of(table)  # Gemma's also scales
         if weight is table.weight and weight.requires_grad and weight.is_cpu and only_looks_up:
             inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
         if model.config.model_type.startswith("gemma4"):
@@ -84,7 +85,8 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
         states, scale = scored(output.last_hidden_state), logit_scale(model.config)
         states = states if scale == 1 else states * scale
         loss = chunked_cross_entropy if summed else chunked_token_losses
-        return loss(states, weight, targets, head.bias, logit_cap(model.config)), output
+        shifts = (rows.ids, rows.shifts(states, weight)) if (rows := rows_of(head)) else ()
+        return loss(states, weight, targets, head.bias, logit_cap(model.config), *shifts), output
     # Any other model runs its own forward to the end, and so applies its own scaling or capping of the logits.
     with head.register_forward_pre_hook(lambda module, args: scored(args[0])[None] if args[0].ndim == 3 else None):
         output = model(**inputs)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def predict_labels(request: Request) -> None:
     task = request.task
-    forms = {"labelled": request.header and "reading" in task, "documents": task.get("documents", False)}
+    forms = {"labelled": request.header, "documents": task["documents"]}
     table = request.open(known_names(CLASSIFYING), **forms)
     columns = _find_columns(table, request, classifying=True)
     added = ADDED[load(AutoConfig, str(request.model_dir)).problem_type]
@@ -44,7 +44,7 @@ def predict_responses(request: Request, adapt: Callable[[Table, Columns], Column
 def _find_columns(table: Table, request: Request, *, classifying: bool) -> Columns:
     """A column comes from its flag, or else has the name that it had in training, or else a usual one."""
     task, given, trained = request.task, request.given, request.task["columns"]
-    besides = list(BESIDES) if "reading" in task and not classifying else []
+    besides = [] if classifying else list(BESIDES)
     roles = [role for role in trained if role != "label"] if classifying else ["messages", "prompt", "text", *besides]
     as_trained = {
         role: name

@@ -96,11 +96,23 @@ class Layout:
             entries.append(
                 {"idx": number, "name": str(number), "path": folder, "type": f"sentence_transformers.models.{kind}"}
             )
-            if kind in ("Pooling", "Dense"):
+            if kind == "Pooling":
+                _write_json(path / folder / "config.json", self._pooling_config())
+            elif kind == "Dense":
                 _write_json(path / folder / "config.json", {k: v for k, v in config.items() if k in _HONOURED[kind]})
         _write_json(path / _MODULES, entries)
         _write_json(path / _ENCODER_FILES[0], {"max_seq_length": max_length, "do_lower_case": self.lowers_case})
         _write_json(path / _SETTINGS, self.settings)
+
+    def _pooling_config(self) -> dict[str, Any]:
+        """Return the pooling module's config, in the keys that older releases know wherever those can say it."""
+        own = self.modules[1].config
+        config = {"word_embedding_dimension": own.get("word_embedding_dimension", own.get("embedding_dimension"))}
+        if self.pooling == [mode for mode in _POOLING_FLAGS.values() if mode in self.pooling]:
+            config |= {flag: mode in self.pooling for flag, mode in _POOLING_FLAGS.items()}
+        else:
+            config["pooling_mode"] = self.pooling
+        return config if self.pools_prompts else config | {"include_prompt": False}
 
 
 def folder_of(number: int, kind: str) -> str:

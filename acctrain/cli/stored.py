@@ -1,0 +1,59 @@
+"""Builds a recipe again from what a run folder has recorded, without running a stranger's code or guessing a secret."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from acctrain.cli.recipes import flag
+from acctrain.cli.settings import from_values, split_words
+from acctrain.config.recipes import BUILT_IN, SCRIPT
+from acctrain.config.recording import DEFAULT, is_left_out
+from acctrain.config.settings import TrainConfig
+from acctrain.errors import UsageError
+from acctrain.folder.layout import RunFolder
+from acctrain.folder.provenance import is_own_run
+from acctrain.redaction import is_secret
+
+FIELDS_HELP = (
+    "A recipe's field that config.yaml leaves out, such as a secret, is given as\n--recipe.FIELD VALUE, or in the "
+    "variable ACCTRAIN_RECIPE_FIELD."
+)
+
+
+def parse_with_fields(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Parse a command's words. Each `--recipe.FIELD` that the parser does not know goes into `fields`."""
+    own, others = list[str](), list[str]()
+    known, awaits_value = parser._option_string_actions, False
+    for word in words:
+        is_field = word.startswith("--recipe.") and word.partition("=")[0] not in known
+        (others if is_field or (awaits_value and not word.startswith("--")) else own).append(word)
+        awaits_value = is_field and "=" not in word
+    parser.epilog = FIELDS_HELP
+    fields = {name.removeprefix("recipe."): value for name, value in split_words(others)[1].items()}
+    return parser.parse_args(own, argparse.Namespace(fields=fields))
+
+
+def stored_recipe(folder: RunFolder, settings: dict[str, Any], args: argparse.Namespace) -> tuple[Any, TrainConfig]:
+    """Return the recipe and the settings of a run, with the fields in `args` in the place of those left out."""
+    command = from_values(settings, args)
+    if not args.trust_checkpoint:
+        _refuse_untrusted_recipe(folder, command.reference)
+    for name in args.fields:
+        recorded = command.recipe_values.get(name)
+        if not (is_left_out(recorded) or recorded == DEFAULT or is_secret(name, recorded)):
+            raise UsageError(
+                f"{flag(f'recipe.{name}')} cannot be given here: the recipe is built as {folder.shown} recorded it, "
+                "and only a field that its config.yaml leaves out takes a flag."
+            )
+    recipe, config = dataclasses.replace(command, recipe_values=command.recipe_values | args.fields).build()
+    return recipe, dataclasses.replace(config, trust_checkpoint=args.trust_checkpoint)
+
+
+def _refuse_untrusted_recipe(folder: RunFolder, reference: str) -> None:
+    """Refuse to import what a run folder names, unless it is built in or the user has trained that run with it."""
+    runs_nothing = reference.replace("_", "-") in BUILT_IN or reference.startswith(("__main__:", SCRIPT))
+    if not (runs_nothing or is_own_run(folder, reference)):
+        raise UsageError(
+            f"{folder.shown} names the recipe {reference}, and loading that runs its code. There is no record that you "
+            f"trained this folder with it, so it may be a copy. If you trust it, pass --trust-checkpoint."
+        )

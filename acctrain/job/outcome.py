@@ -1,0 +1,98 @@
+"""The last words of a job: why it stopped, whether the model got better, where it is, and how to go on."""
+
+import math
+import shlex
+from collections.abc import Mapping
+
+from acctrain.config.units import format_duration
+from acctrain.folder.layout import RunFolder
+from acctrain.folder.result import Result, format_value
+from acctrain.monitor.console import say
+from acctrain.update.best import Best
+from acctrain.update.state import TrainState
+
+_WHY = {
+    "completed": "",
+    "time_budget": ", within its time budget",
+    "early_stopping": ", as the metric stopped improving",
+    "time_limit": " for the time limit",
+    "signal": " on a signal",
+    "stop_file": " for the STOP file",
+    "requested": " on request",
+}
+_DIVERGED = 2.0  # times the first update's loss, since one batch's loss is noisy
+
+
+def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
+    """Return a sentence on how the run has ended worse than it began, if it has. `last` has its last metrics."""
+    best, first_loss = state.best, state.progress.first_loss
+    has_fixed_target = state.data.train is not None and not state.optimizers.takes_turns
+    # How many times its first value the training loss has become.
+    growth = last.get("train/loss", 0.0) / first_loss if has_fixed_target and first_loss and first_loss > 0 else 0.0
+    if best.baseline:
+        before, worse = best.baseline, _worse_scores(best, best.baseline, last, has_learnt=growth < 1)
+    else:
+        before, worse = {"train/loss": first_loss or 0.0}, ["train/loss"] if growth > _DIVERGED else []
+    if not worse:
+        return None
+    changes = (f"{name} went from {format_value(before[name])} to {format_value(last[name])}" for name in worse)
+    return f"The run ended worse than it began: {', and '.join(changes)}."
+
+
+def _worse_scores(best: Best, before: Mapping[str, float], last: Mapping[str, float], *, has_learnt: bool) -> list[str]:
+    """Return the scores that have fallen. A model that `has_learnt` may grow overconfident while its metric gains."""
+    signs = {best.metric: best.sign, "eval/loss": best.sign if best.metric == "eval/loss" else -1}
+    known = [name for name in signs if name in before and name in last]
+    if has_learnt and best.metric in known and best.sign * last[best.metric] > best.sign * before[best.metric]:
+        return []
+    return [name for name in known if _fell(signs[name], before[name], last[name])]
+
+
+def _fell(sign: int, before: float, after: float) -> bool:
+    """Return whether a score has got worse, as one that has become NaN has."""
+    return not math.isnan(before) and not sign * after >= sign * before
+
+
+def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
+    is_paused = result.status == "paused"
+    why = _WHY[result.stop_reason] + (f" ({result.message})" if result.message and is_paused else "")
+    parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]
+    if result.message and not is_paused:
+        parts.append(result.message)
+    if result.dropped:
+        parts.append(f"Dropped for lack of time: the {' and the '.join(result.dropped)}.")
+    if not is_paused and state.config.eval_at_start and state.eval_sets and state.best.baseline is None:
+        parts.append("There was no time to score step 0, so the model has not been compared with it.")
+    parts.append(_where_the_model_is(result, state, folder))
+    if not is_paused:
+        parts.append(_how_to_improve(result, state))
+    elif state.config.resume:
+        parts.append("Run the same command to resume.")
+    else:
+        parts.append("To resume, run the same command without --resume false.")
+    say(" ".join(filter(None, parts)))
+
+
+def _where_the_model_is(result: Result, state: TrainState, folder: RunFolder) -> str:
+    place, metric = folder.shown / "model", state.best.metric
+    if result.model_step is None:
+        return f"For the model, run: acctrain export {shlex.quote(str(folder.shown))}."
+    if result.model_step == result.step:
+        return f"The model is in {place}."
+    if not result.model_step:
+        return f"No trained weights had a better {metric}, so the model in {place} is the untrained one, of step 0."
+    score = f", with the best {metric}, {format_value(result.metrics[metric])}," if metric in result.metrics else ""
+    return f"The model of step {result.model_step}{score} is in {place}."
+
+
+def _how_to_improve(result: Result, state: TrainState) -> str:
+    if result.message or (result.step and result.model_step == 0):
+        return "Start a new run with a lower lr, and check the data."
+    if result.stop_reason == "early_stopping":
+        return "To train on, raise patience."
+    if result.model_step not in (None, result.step):  # Training on has not helped.
+        return ""
+    config = state.config
+    if result.stop_reason == "time_budget":
+        return "To train on, raise time_budget."
+    return f"To train on, raise {'epochs or steps' if config.epochs or config.steps else 'max_epochs'}."

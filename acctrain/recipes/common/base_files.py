@@ -1,0 +1,74 @@
+"""The files of a base model that its fine-tuned export needs too, and that transformers does not write."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
+
+from acctrain.errors import first_line
+
+log = logging.getLogger(__name__)
+
+# Only files of known kinds are taken, since a user's folder may also hold data, logs and secrets.
+LEGAL = ("*licen[cs]e*", "*notice*", "copying*", "copyright*", "*use_policy*", "*use-policy*", "terms*", "authors*")
+PREPROCESSING = (
+    "*processor_config.json",
+    "chat_template.json",
+    "tokenizer.model*",
+    "spiece.model",
+    "sentencepiece*.model",
+    "spm*.model",
+    "*.spm",
+    "*.tiktoken",
+    "tekken.json",
+    "*vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "bpe.codes",
+    "normalizer.json",
+)
+_DOCUMENTS = ("", ".txt", ".md", ".rst", ".html", ".pdf")
+
+
+def read_base_files(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
+    """Return the matching files of a folder or a Hub model. They are read before training, so no export waits."""
+    folder: Path | None = Path(model).expanduser()
+    if folder and not folder.is_dir():
+        folder = _download(model, patterns)
+    files = sorted(folder.iterdir()) if folder else []
+    return {file.name: file.read_bytes() for file in files if _matches(file.name, patterns) and file.is_file()}
+
+
+def write_base_files(files: Mapping[str, bytes], path: Path) -> None:
+    """Add the files to an export, but for those of which it has a newer version."""
+    for name, content in files.items():
+        newer = "chat_template.jinja" if name == "chat_template.json" else name
+        if not (path / newer).exists():
+            (path / name).write_bytes(content)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    suffix = Path(name := name.lower()).suffix
+    is_document = suffix in _DOCUMENTS or suffix[1].isdigit()  # as LICENSE-2.0 is, and license_plates.csv is not
+    return "/" not in name and any(fnmatchcase(name, one) and (is_document or one not in LEGAL) for one in patterns)
+
+
+def _download(model: str, patterns: Sequence[str]) -> Path | None:
+    """Return the model's folder in the Hub's cache, with whichever of the files could be fetched."""
+    config = try_to_load_from_cache(model, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    try:
+        for name in [] if constants.HF_HUB_OFFLINE else list_repo_files(model, revision=folder.name):
+            if _matches(name, patterns) and not (folder / name).exists():
+                hf_hub_download(model, name, revision=folder.name)
+    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+        log.warning(
+            "The export gets only the cached ones of the licence and vocabulary files of %s: %s",
+            model,
+            first_line(error),
+        )
+    return folder

@@ -1,0 +1,43 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 12
+time_limit: null
+time_budget: null
+batch_size: 8
+micro_batch_size: null
+lr: 0.01
+weight_decay: 0.0
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.05
+ema_decay: null
+log_every: 1
+eval_every: null
+save_every: 10m
+keep_checkpoints: 2
+best_metric: null
+patience: null
+precision: fp32
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: causal-lm
+  train: train.jsonl
+  eval: null
+  eval_fraction: 0
+  model: base
+  max_length: null
+  encoding: null
+  header: true
+  messages_column: null
+  prompt_column: null
+  response_column: null
+  text_column: null
+  lora_rank: 0
+  merge_lora: true
+  activation_checkpointing: false

@@ -1,0 +1,40 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 12
+time_limit: null
+time_budget: null
+max_epochs: null
+batch_size: 5
+micro_batch_size: null
+lr: 0.05
+weight_decay: 0.0
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.0
+ema_decay: 0.5
+ema_warmup: null
+log_every: 1
+eval_every: 2
+eval_at_start: null
+save_every: 10m
+keep_checkpoints: 2
+best_metric: min:eval/loss
+patience: null
+precision: null
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+max_skipped_updates: 0.05
+init_from: null
+check_data: null
+check_splitting: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: tests.test_release:Stored

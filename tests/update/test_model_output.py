@@ -1,0 +1,119 @@
+"""A loss may return a transformers output whole, and gets the whole batch's gradient however that is split."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+from harness import assert_close, on_ranks
+from tiny_models import tiny_config
+from torch.nn.utils.rnn import pad_sequence
+from toys import StopAt, batches_of, fit, plain_training, told, weights_of
+
+from acctrain import Data, Recipe
+
+SETTINGS = {"steps": 2, "batch_size": 6, "lr": 0.1, "schedule": "constant", "max_grad_norm": 0}
+MODELS = {
+    "causal": (transformers.AutoModelForCausalLM, "gpt2"),
+    "masked": (transformers.AutoModelForMaskedLM, "bert"),
+    "tags": (transformers.AutoModelForTokenClassification, "bert"),
+    "classes": (transformers.AutoModelForSequenceClassification, "bert"),
+    "unshifted": (transformers.AutoModelForCausalLM, "marian"),
+}
+
+
+@dataclass
+class Whole(Recipe):
+    kind: str = "causal"
+    returns: str = "output"
+
+    def build_data(self):
+        rows = [torch.randint(5, 100, (2 + 5 * (number % 4),)) for number in range(12)]
+        return Data(rows, eval=rows, collate=self.collate)
+
+    def collate(self, rows):
+        ids = pad_sequence(rows, batch_first=True, padding_value=1)
+        labels = (ids % 2 if self.kind == "tags" else ids).where(ids != 1, -100)
+        labels = ids[:, 0] % 2 if self.kind == "classes" else labels
+        return {"input_ids": ids, "attention_mask": (ids != 1).long(), "labels": labels}
+
+    def build_model(self):
+        auto_class, family = MODELS[self.kind]
+        sizes = {"decoder_layers": 1, "decoder_ffn_dim": 16, "decoder_attention_heads": 4} if family == "marian" else {}
+        return auto_class.from_config(tiny_config(family, **sizes))
+
+    def build_optimizer(self, model, config):
+        return torch.optim.SGD([one for one in model.parameters() if one.requires_grad], lr=config.lr)
+
+    def loss(self, model, batch):
+        if self.returns == "unlabelled":
+            return model(batch["input_ids"])
+        output = model(**batch)
+        if self.returns == "dict":
+            return {
+                "loss": output,
+                "first": torch.nn.functional.cross_entropy(output.logits[:, 0], batch["labels"][:, 1]),
+            }
+        return {"output": output, "scalar": output.loss}[self.returns]
+
+
+def expected(recipe):
+    def loss(model, examples):
+        return model(**recipe.collate(examples)).loss
+
+    return plain_training(recipe, batches_of(12, 6, 2), lr=0.1, loss=loss, max_grad_norm=0)
+
+
+@pytest.mark.parametrize(("kind", "returns"), [*((kind, "output") for kind in MODELS), ("causal", "dict")])
+def test_micro_batches_give_the_whole_batch_s_update_and_score(tmp_path, kind, returns):
+    trainer = fit(recipe := Whole(kind, returns), tmp_path, micro_batch_size=2, **SETTINGS)
+    assert_close(weights_of(trainer.model), expected(recipe))
+    torch.manual_seed(0)
+    whole = trainer.model.eval()(**recipe.collate(recipe.build_data().eval)).loss.item()
+    assert trainer.result.metrics["eval/loss"] == pytest.approx(whole, rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_compiled_model_s_output_is_weighted_alike(tmp_path):
+    class Compiled(Whole):
+        def build_model(self):
+            (model := super().build_model()).compile(backend="eager")
+            return model
+
+    assert_close(
+        weights_of(fit(Compiled("tags"), tmp_path, micro_batch_size=2, **SETTINGS).model), expected(Whole("tags"))
+    )
+
+
+def on_two(folder):
+    refusal = told(Whole(returns="scalar"), folder / "scalar", **SETTINGS)
+    return weights_of(fit(Whole(), folder / "whole", **SETTINGS).model), refusal
+
+
+def test_two_processes_give_it_too_and_both_refuse_the_bare_mean_over_tokens(tmp_path):
+    for weights, refusal in on_ranks(2, on_two, tmp_path):
+        assert_close(weights, expected(Whole()))
+        assert refusal.startswith("UsageError: The gradient depends on how a batch is split")
+        assert "whole output" in refusal
+
+
+def test_the_bare_mean_trains_where_the_batch_is_whole_or_the_user_accepts_it(tmp_path):
+    assert told(Whole(returns="scalar"), tmp_path / "whole", **SETTINGS) == ""
+    split = SETTINGS | {"micro_batch_size": 2}
+    assert "--check-splitting false" in told(Whole(returns="scalar"), tmp_path / "split", **split)
+    assert told(Whole(returns="scalar"), tmp_path / "split", check_splitting=False, **split) == ""
+
+
+def test_a_later_job_that_begins_to_split_is_refused_too(tmp_path):
+    fit(Whole(returns="scalar"), tmp_path, StopAt(1), **SETTINGS)
+    assert "UsageError: The gradient depends" in told(Whole(returns="scalar"), tmp_path, micro_batch_size=2)
+
+
+def test_a_large_model_s_bare_mean_is_found_by_its_last_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr("acctrain.job.splitting._QUICK_PARAMETERS", 1000)
+    assert "UsageError: The gradient depends" in told(Whole(returns="scalar"), tmp_path, micro_batch_size=2, **SETTINGS)
+    assert told(Whole(), tmp_path, micro_batch_size=2, **SETTINGS) == ""
+
+
+def test_an_output_without_a_loss_asks_for_labels(tmp_path):
+    assert "Give the model its labels" in told(Whole(returns="unlabelled"), tmp_path, **SETTINGS)
