@@ -75,9 +75,12 @@ class Bucket:
 
     def sizes(self, folder: str, watch: Watch | None = None) -> dict[str, int]:
         """Return the size of each file that `files` lists."""
-        found = self._if_there(partial(self._fs._find, self._path(folder), detail=True), watch) or {}
-        sizes = {path.removeprefix(self._root).removeprefix("/"): facts["size"] for path, facts in found.items()}
-        return {name: size for name, size in sizes.items() if not {"", ".."} & {*name.split("/")}}
+        return {name: facts["size"] for name, facts in self._find(folder, watch).items()}
+
+    def versions(self, folder: str) -> dict[str, str]:
+        """Return, for each file that `files` lists, a text that changes with its content."""
+        found = self._find(folder, None)
+        return {name: f"{facts['size']} {facts.get('ETag') or facts.get('etag')}" for name, facts in found.items()}
 
     def read_part(self, name: str, start: int, stop: int, watch: Watch, patience: float) -> bytes:
         return self._run([partial(self._fs._cat_file, self._path(name), start=start, end=stop)], watch, patience)[0]
@@ -144,6 +147,11 @@ class Bucket:
                 await self._fs._get_file(self._path(name), str(files[name]), callback=moved)
 
         self._run([partial(request, name) for name in files], watch, patience, moved)
+
+    def _find(self, folder: str, watch: Watch | None) -> dict[str, dict[str, Any]]:
+        found = self._if_there(partial(self._fs._find, self._path(folder), detail=True), watch) or {}
+        named = {path.removeprefix(self._root).removeprefix("/"): facts for path, facts in found.items()}
+        return {name: facts for name, facts in named.items() if not {"", ".."} & {*name.split("/")}}
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

@@ -28,6 +28,7 @@ _ENTRIES_ADDED: dict[str, Any] = {
     "run/first_loss": None,
     "run/fraction": 0.0,
     "run/has_baseline": True,
+    "run/highest_loss": 0.0,
     "run/skipped_examples": [],
     "run/trained_seconds": None,
     "recipe defaults": None,
@@ -42,6 +43,17 @@ _IDENTITY_ADDED: dict[str, Any] = {
 }
 # A subclass of a built-in recipe is recorded under its own name, so the fields have to tell.
 _FIELDS_OF_TEXT_RECIPES = {"train", "eval", "eval_fraction", "model", "encoding", "header", "max_length"}
+_FIELDS_OF_PICTURES = {"train", "eval", "eval_fraction", "model", "image_column", "image_size"}
+_READING_THEN: dict[str, Any] = {"hold_out": "rows", "all_parts": False, "keep_totals": True}
+_EXPORT_ADDED: dict[str, Any] = {
+    "documents": False,
+    "control_tokens": True,
+    "split_words": False,
+    "long_texts": "cut",
+    "bit_depth": 16,
+    "always_filled": [],
+    "multilingual": False,
+}
 _STREAM_ADDED: dict[str, Any] = {"rewinds": False, "sample": {}, "trained": False}
 
 
@@ -60,6 +72,8 @@ def upgrade(entries: Mapping[str, Any], version: int) -> Mapping[str, Any]:
     changes = {"identity": identity, "settings": _settings(entries["settings"])}
 
     fields = changes["settings"]["recipe"]
+    if fields.keys() >= _FIELDS_OF_PICTURES:
+        fields.update(_READING_THEN, heic=False, bit_depth=16)
     if fields.keys() >= _FIELDS_OF_TEXT_RECIPES:
         _upgrade_text_recipe(fields, changes)
         if "merge_lora" in fields:
@@ -71,7 +85,7 @@ def upgrade(entries: Mapping[str, Any], version: int) -> Mapping[str, Any]:
 
 def upgrade_export(task: Mapping[str, Any]) -> dict[str, Any]:
     """Return an export's `acctrain.json` as today's release would have written it."""
-    return {"documents": False, "control_tokens": True, "split_words": False, **task}
+    return _EXPORT_ADDED | dict(task)
 
 
 def _settings(old: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,6 +114,9 @@ def _exports_onto_another_base(fields: Mapping[str, Any]) -> bool:
 
 
 def _upgrade_text_recipe(fields: dict[str, Any], changes: dict[str, Any]) -> None:
+    fields.update(_READING_THEN, long_texts="cut")
+    if "response_column" in fields:
+        fields["label_column"] = "none"
     if "pair_column" in fields:
         fields["tune_thresholds"] = True  # Its rows were held out for them, whatever its model.
     if "spans_column" in fields:

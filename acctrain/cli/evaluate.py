@@ -22,7 +22,8 @@ from acctrain.folder.result import format_value
 from acctrain.monitor.console import show
 
 _ROLES = (*INPUT_ROLES, "label", "response", "tags", "spans", "negative", "chosen", "rejected")
-_READING = [*(f"{role}_column" for role in _ROLES), "encoding", "header"]
+_READING = [*(f"{role}_column" for role in _ROLES), "encoding", "header", "max_lost"]
+_TYPES: dict[str, Any] = {"header": boolean, "max_lost": float}
 
 parse_arguments = parse_with_fields
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading = parser.add_argument_group("how to read FILE", "By default, as the training data was read.")
     for name in _READING:
         spellings = dict.fromkeys([flag(f"recipe.{name}"), f"--recipe.{name}", flag(name)])
-        reading.add_argument(*spellings, dest=name, metavar="X", type=boolean if name == "header" else str)
+        reading.add_argument(*spellings, dest=name, metavar="X", type=_TYPES.get(name, str))
 
 
 def run(args: argparse.Namespace) -> None:

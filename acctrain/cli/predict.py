@@ -44,6 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", type=int, default=256, metavar="N", help="the longest response (default: 256)"
     )
+    parser.add_argument(
+        "--max-lost", type=float, metavar="SHARE", help="the share of rows that the model may be unable to spell"
+    )
     add_overwrite(parser)
 
 
@@ -69,5 +72,6 @@ def run(args: argparse.Namespace) -> None:
         header=args.header,
         max_new_tokens=args.max_new_tokens,
         overwrite=args.overwrite,
+        max_lost=args.max_lost,
         **{f"{role}_column": getattr(args, f"{role}_column") for role in INPUT_ROLES},
     )

@@ -29,6 +29,7 @@ class Progress:
     budget: float | None = None
     budget_used: float = 0.0  # the fraction of the time budget's schedule that lies behind
     first_loss: float | None = None
+    highest_loss: float = 0.0  # of the regular lines of the log
     has_baseline: bool = False  # whether the evaluation of step 0 has been made or dropped
     evaluated: Mark = field(default_factory=Mark)
     saved: Mark = field(default_factory=Mark)
@@ -47,6 +48,9 @@ class Progress:
 
     def note_first_loss(self, loss: float | None) -> None:
         self.first_loss = loss
+
+    def note_logged_loss(self, loss: float) -> None:
+        self.highest_loss = max(self.highest_loss, loss)
 
     def count_step(self) -> None:
         self.step += 1

@@ -5,12 +5,13 @@ from acctrain.files.fields import Field, find_field, is_compound, names_in
 from acctrain.files.literals import structured
 from acctrain.files.opening import open_table
 from acctrain.files.rows import MAX_ROW_CHARACTERS, Row, as_text, fold
-from acctrain.files.table import Table
+from acctrain.files.table import Piece, Table, pieces_of
 from acctrain.files.writing import write_matrix, write_table
 
 __all__ = [
     "MAX_ROW_CHARACTERS",
     "Field",
+    "Piece",
     "Row",
     "Table",
     "TokenCells",
@@ -21,6 +22,7 @@ __all__ = [
     "looks_like_conll",
     "names_in",
     "open_table",
+    "pieces_of",
     "structured",
     "write_matrix",
     "write_table",

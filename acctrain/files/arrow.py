@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from acctrain.errors import UsageError
 from acctrain.files.rows import Options, Part
+from acctrain.files.splits import VALIDATION, preferred
 
 BATCH_ROWS = 1024
 _BINARY_BATCH_ROWS = 16  # a row with a photo holds megabytes
-HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 
 
 def read_parquet(path: Path, options: Options) -> Part:
@@ -59,10 +60,9 @@ def read_hub_dataset(name: str, config: str | None, split: str) -> tuple[Part, l
 
 
 def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Part, list[Path]]:
+    has_validation = isinstance(dataset, dict) and split == "train" and not dataset.keys().isdisjoint(VALIDATION)
     if isinstance(dataset, dict):
-        # Held-out data goes by many names, but it never stands in for training data, nor the other way round.
-        wanted = (split, *HELD_OUT) if split in HELD_OUT else (split,)
-        found = next((key for key in wanted if key in dataset), None)
+        found = next((key for key in preferred(split) if key in dataset), None)
         if found is None:
             raise UsageError(f"{name} has no split {split!r}, only {', '.join(dataset)}. {advice}")
         name, dataset = f"{name}, split {found!r}", dataset[found]
@@ -70,7 +70,7 @@ def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Par
     part = _read_batches(name, schema, lambda: dataset.with_format("arrow").iter(_batch_rows(schema)))
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
     class_names = [path for file in files[:1] if (path := file.with_name("dataset_info.json")).exists()]
-    return part, files + class_names
+    return replace(part, has_validation=has_validation), files + class_names
 
 
 def _batch_rows(schema: Any) -> int:
@@ -105,4 +105,4 @@ def _read_batches(name: str, schema: Any, batches: Callable[[], Iterable[Any]]) 
                 position += 1
                 yield position, list(values)
 
-    return Part(name, "row", [column.strip() for column in schema.names], records)
+    return Part(name, "row", [column.strip() for column in schema.names], records, is_padded=True)

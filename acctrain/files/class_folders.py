@@ -1,23 +1,18 @@
 """What the folders that a file lies in say about its split and its class."""
 
 import logging
-import re
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from acctrain.errors import UsageError, first_few
-from acctrain.files.arrow import HELD_OUT
+from acctrain.files.rows import UNLABELLED
+from acctrain.files.splits import HELD_OUT, SPLIT, split_in, words_apart
 
 log = logging.getLogger(__name__)
 
 Name = tuple[str, ...]
 """A path, as its parts."""
-
-UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
-_SPLIT = re.compile(
-    rf"(?<![a-z])(train|{'|'.join(HELD_OUT)})(?:ing|uation)?(?:set|data|images)?(?![a-z])", re.IGNORECASE
-)
 
 
 class Place(NamedTuple):
@@ -99,7 +94,7 @@ def _splits(folders: Collection[Name]) -> dict[Name, Place]:
         found = {
             path: Place(split, parts[:-1] if end else parts[1:], parts[end])
             for path, parts in inner.items()
-            if (split := _split_in(parts[end]))
+            if (split := split_in(parts[end]))
         }
         training = [place.rest for place in found.values() if place.split == "train"]
         if 0 < len(training) < len(found) and (len(found) == len(inner) or (not end and len({*training}) > 1)):
@@ -107,21 +102,11 @@ def _splits(folders: Collection[Name]) -> dict[Name, Place]:
     return {}
 
 
-def _split_in(folder: str) -> str | None:
-    match = _SPLIT.search(_apart(folder))
-    return match[1].lower() if match else None
-
-
-def _apart(name: str) -> str:
-    """ChestTrain is two words."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-
-
 def _held_out(splits: dict[Name, Place]) -> str | None:
     """The first that has classes. A competition's test folder has none, even with a folder such as images in it."""
     trained = classes_of({place for place in splits.values() if place.split == "train"})
     classes = classes_of({*splits.values()}, {*filter(None, trained.values())})
-    labelled = {place.split for place, name in classes.items() if name and not _split_in(place.rest[-1])}
+    labelled = {place.split for place, name in classes.items() if name and not split_in(place.rest[-1])}
     return next((split for split in HELD_OUT if split in labelled), None)
 
 
@@ -130,10 +115,10 @@ def _doubt_the_classes(source: str, names: Sequence[str]) -> None:
     advice = "Give the folder that holds only the splits, each split by itself, or a table of paths and labels"
     nested, seen = [name for name in names if "/" in name], dict[str, str]()
     for name in nested:
-        twin = seen.setdefault(_SPLIT.sub("\0", _apart(name)), name)
-        if _split_in(twin) != _split_in(name):
+        twin = seen.setdefault(SPLIT.sub("\0", words_apart(name)), name)
+        if split_in(twin) != split_in(name):
             raise UsageError(f"{source}: {twin!r} and {name!r} would be two classes, but look like splits. {advice}.")
-    if name := next((name for name in nested if any(map(_SPLIT.fullmatch, name.split("/")[:-1]))), ""):
+    if name := next((name for name in nested if any(map(SPLIT.fullmatch, name.split("/")[:-1]))), ""):
         log.warning("%s: no splits were found, so %r is the name of a class. %s.", source, name, advice)
 
 

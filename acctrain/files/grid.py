@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import dropwhile, islice
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, first_few
 from acctrain.files.rows import Blank, Options, Part, list_columns
+from acctrain.files.totals import Totals
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +73,13 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
     widest = max(len(header), len(typical_row([row for _, row in sample[index:]])))
     may_shift = unit == "line" and any(len(row) == widest and used_width(row) < width for _, row in sample[index + 1 :])
 
+    def body() -> Cells:
+        yield from dropwhile(lambda found: options.header and found[0] <= header_position, cells())
+
     def records() -> Cells:
-        short = 0
-        for position, row in dropwhile(lambda found: options.header and found[0] <= header_position, cells()):
+        short, summed = 0, []
+        totals = Totals((position, row) for position, row in body() if not is_blank(row))
+        for position, row in body():
             if is_blank(row):
                 bare = not row or (unit == "line" and len(row) == 1 and (width > 1 or row != [""]))
                 yield position, Blank([] if bare else [""] * width)
@@ -90,7 +95,12 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
             elif len(row) < width:
                 short = short or position
                 row += [""] * (width - len(row))
+            if width > 1 and not options.keep_totals and totals.is_total(position, row):
+                summed.append(position)
+                row = Blank(row)
             yield position, Blank([""] * width) if row == repeated else row
+        if summed:
+            log.warning("%s, %s %s: left out, as a total of the rows above.", name, unit, first_few(summed, 5))
         if short:
             log.warning(
                 "%s, %s %d is the first with under %d fields; the rest count as empty.", name, unit, short, width

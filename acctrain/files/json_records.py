@@ -1,42 +1,37 @@
-"""JSON Lines, which is streamed, and JSON documents, which are read whole."""
+"""The records of a JSON file. JSON Lines and plain lists are streamed, and other documents are read whole."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from acctrain.errors import UsageError
-from acctrain.files.rows import Blank, Options, Part
-from acctrain.files.text import HEAD_CHARACTERS, open_text, read_head, read_lines
+from acctrain.files.json_values import decode, read_document, stream_list
+from acctrain.files.retrieval import nested_pairs
+from acctrain.files.rows import MAX_ROW_CHARACTERS, Blank, Options, Part, as_text
+from acctrain.files.splits import choose
+from acctrain.files.text import open_text, read_head, read_lines
 
 Records = Iterator[tuple[int, Any]]
 
 BARE_LINE: dict[str, Any] = {}
-SPACE = re.compile(r"\s*")
-SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-
-
-class Number(float):
-    """A float that remembers its spelling, so that the labels 1.1 and 1.10 stay apart."""
-
-    def __init__(self, typed: str) -> None:
-        self.typed = typed
-
-    def __str__(self) -> str:
-        return self.typed
-
-
-DECODER = json.JSONDecoder(parse_float=Number, strict=False)
+_ANOTHER_LIST = re.compile(r"\]\s*\n\[")  # with no comma between them, as where each line is a list
+_SAMPLE_ROWS = 200
 
 
 def read_json(path: Path, options: Options) -> Part:
     """The content decides between lines and a document, since both are commonly named `.json`."""
-    if _has_a_record_a_line(read_head(path, options)):
+    head, unit, has_validation = read_head(path, options), "record", False
+    source: Callable[[], Records]
+    if head.lstrip().startswith("{") and _has_a_record_a_line(path, options):
         unit, source = "line", partial(_read_lines, path, options)
+    elif head.lstrip().startswith("[") and not _ANOTHER_LIST.search(head):
+        source = lambda: _as_objects(stream_list(path, options), options)  # noqa: E731
     else:
-        unit, source = "record", partial(_read_document, path, options)
+        found, has_validation = _read_document(path, options)
+        source = partial(_as_objects, found, options)
 
     # A key may first appear in the last record, so naming the columns takes a pass of its own.
     keys: dict[str, Any] = {}
@@ -52,59 +47,64 @@ def read_json(path: Path, options: Options) -> Part:
             values = [] if record is BARE_LINE else [record.get(key) for key in keys]
             yield position, values if record else Blank(values)
 
-    return Part(str(path), unit, [key.strip() for key in keys], records)
+    return Part(str(path), unit, [key.strip() for key in keys], records, has_validation=has_validation)
 
 
-def _has_a_record_a_line(head: str) -> bool:
-    first, _, rest = head.lstrip().partition("\n")
-    more = bool(rest.strip()) or len(head) == HEAD_CHARACTERS
-    return first.startswith("{") and first.rstrip().endswith("}") and rest[:1] != "," and more and "\n" in head
+def _has_a_record_a_line(path: Path, options: Options) -> bool:
+    with open_text(path, options) as file:
+        lines = filter(str.strip, iter(partial(file.readline, MAX_ROW_CHARACTERS + 2), ""))
+        first, second = next(lines), next(lines, "")
+    return first.endswith("\n") and first.rstrip().endswith("}") and second[:1] not in ("", ",")
 
 
 def _read_lines(path: Path, options: Options) -> Records:
     for number, line in enumerate(read_lines(path, options), 1):
-        for record in [BARE_LINE] if line.isspace() else _decode(line.rstrip(), path, number):
+        for record in [BARE_LINE] if line.isspace() else decode(line.rstrip(), path, number):
             yield number, record
 
 
-def _read_document(path: Path, options: Options) -> Records:
-    with open_text(path, options) as file:
-        values = _decode(file.read(), path, 1)
-    records = _unwrap(values[0], path, options) if len(values) == 1 else values
-    return enumerate((_as_object(record, options) for record in records), 1)
+def _read_document(path: Path, options: Options) -> tuple[list[Any], bool]:
+    """Return the records that are asked for, and whether the document has a validation split."""
+    values = read_document(path, options)
+    if len(values) > 1:
+        return values, False
+    (document,) = values
+    if isinstance(document, dict) and options.all_parts:
+        lists = [key for key, value in document.items() if isinstance(value, list) and value]
+        if not options.count_known(lists) and (chosen := choose(str(path), lists, options.split)):
+            return [record for key in chosen.names for record in document[key]], chosen.has_validation
+        if pairs := nested_pairs(document, path):
+            return pairs, False
+    return _unwrap(document, path, options), False
 
 
-def _as_object(record: Any, options: Options) -> Any:
-    """spaCy's examples are pairs: `["Ada", {"entities": [[0, 3, "PER"]]}]`."""
-    match record:
-        case str():
-            return {"text": record}
-        case [str(text), {"entities": entities}] if options.count_known(["entities"]):
-            return {"text": text, "entities": entities}
-    return record
+def _as_objects(records: Iterable[Any], options: Options) -> Records:
+    records = iter(records)
+    first = list(islice(records, _SAMPLE_ROWS))
+    names = _name_items(first, options)
+    has_header = first[:1] == [names]
+    for position, record in islice(enumerate(chain(first, records), 1), has_header, None):
+        match record:
+            case str():
+                yield position, {"text": record}
+            case [str(text), {"entities": entities}] if options.count_known(["entities"]):  # as spaCy has them
+                yield position, {"text": text, "entities": entities}
+            case list() if names and len(record) == len(names):
+                yield position, dict(zip(names, record, strict=True))
+            case _:
+                yield position, record
 
 
-def _decode(text: str, path: Path, first_line: int) -> list[Any]:
-    """All the values in `text`. There can be several, as `jq` prints them."""
-    values, end = [], 0
-    try:
-        while end < len(text) and (start := SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-            value, end = DECODER.raw_decode(text, start)
-            values.append(value)
-        if SURROGATE.search(text):
-            json.dumps(values, ensure_ascii=False).encode()
-    except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise UsageError(
-            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON ({problem}). "
-            "Mend the line. JSON allows no comments or trailing commas, and a broken last line means a cut-off file."
-        ) from None
-    except UnicodeEncodeError as error:
-        where = path if "\n" in text else f"{path}, line {first_line}"
-        raise UsageError(f"{where}: {error.object[error.start]!a} is half of a character. Remove it.") from None
-    except (RecursionError, ValueError) as error:
-        raise UsageError(f"{path}, from line {first_line}: this JSON is too big to read ({error}).") from None
-    return values
+def _name_items(records: list[Any], options: Options) -> list[str]:
+    """Name the columns of records that are lists of single values. Of a text and its label, the text is the longer."""
+    if not records or not all(_is_column(record) and len(record) == len(records[0]) for record in records):
+        return []
+    if all(isinstance(item, str) for item in records[0]) and options.count_known(records[0]) > 1:
+        return records[0]
+    lengths = [sum(len(as_text(item)) for item in column) for column in zip(*records, strict=True)]
+    if options.labelled and len(lengths) == 2:
+        return ["text", "label"] if lengths[0] >= lengths[1] else ["label", "text"]
+    return [f"column{position}" for position in range(1, len(lengths) + 1)]
 
 
 def _unwrap(document: Any, path: Path, options: Options) -> list[Any]:

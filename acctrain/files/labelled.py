@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from acctrain.files.class_folders import UNLABELLED
-from acctrain.files.rows import MAX_ROW_CHARACTERS, Blank, Options, Part
+from acctrain.files.rows import MAX_ROW_CHARACTERS, UNLABELLED, Blank, Options, Part
 from acctrain.files.text import open_text, read_head, read_lines
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
@@ -30,14 +29,15 @@ def is_document(path: Path) -> bool:
     return bool(re.fullmatch(r"(\.(txt|text|md|eml|\d+|[0-9a-f]{16,}))?", path.suffix.lower()))
 
 
-def read_documents(folder: Path, files: list[Path], options: Options) -> Part:
-    """A row for each file, labelled by the subfolder that it is in."""
+def read_documents(folder: Path, files: list[Path], unreadable: list[Path], options: Options) -> Part:
+    """Return a row for each file, labelled by its subfolder. An `unreadable` one has no text, and so counts as lost."""
 
     def records() -> Iterator[tuple[int, list[Any]]]:
-        for number, path in enumerate(files, 1):
-            name = path.relative_to(folder)
-            with open_text(path, options) as file:
-                text = file.read(MAX_ROW_CHARACTERS + 1).strip()
+        for number, path in enumerate([*files, *unreadable], 1):
+            name, text = path.relative_to(folder), None
+            if number <= len(files):
+                with open_text(path, options) as file:
+                    text = file.read(MAX_ROW_CHARACTERS + 1).strip()
             has_label = len(name.parts) > 1 and name.parts[0].lower() not in UNLABELLED
             yield number, [str(name), text, name.parts[0] if has_label else None]
 

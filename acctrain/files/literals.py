@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+MAX_DEPTH = 100
 _MOST_CHARACTERS = 1_000_000  # for Python's parser, which needs hundreds of bytes for each
 _TOKEN = re.compile(
     r"""(?P<numpy>,\s*dtype=[^()]*(?=\))|(?:array|np\.\w+)(?=\())|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[\w.+-]+|\S""",
@@ -20,13 +21,25 @@ def structured(value: Any) -> Any:
     if not (isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}", "()")):
         return value
     with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
+        return value if is_too_deep(parsed := json.loads(text, strict=False), text) else parsed
     if len(text) <= _MOST_CHARACTERS:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             parsed = json.loads(json.dumps(ast.literal_eval("".join(_as_python(text)))))  # no bytes or sets
-            return parsed if isinstance(parsed, list | dict) else value
+            return parsed if isinstance(parsed, list | dict) and not is_too_deep(parsed, text) else value
     return value
+
+
+def is_too_deep(value: Any, text: str) -> bool:
+    """Return whether the value that `text` spells is nested too deeply for recursive code, such as a template."""
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return False
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        if not (level := [item for item in items if isinstance(item, list | dict)]):
+            return False
+    return True
 
 
 def _as_python(text: str) -> Iterator[str]:

@@ -6,16 +6,20 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 
 from acctrain.errors import UsageError, silenced
-from acctrain.files.arrow import HELD_OUT, read_hub_dataset, read_parquet, read_saved_dataset
+from acctrain.files.arrow import read_hub_dataset, read_parquet, read_saved_dataset
+from acctrain.files.brat import read_brat
 from acctrain.files.conll import CONLL_SUFFIXES, is_conll, read_conll
 from acctrain.files.delimited import read_delimited, read_text_or_delimited
 from acctrain.files.json_records import read_json
 from acctrain.files.labelled import is_document, is_fasttext, read_documents, read_fasttext
+from acctrain.files.retrieval import is_beir, read_beir
 from acctrain.files.rows import Options, Part, fold
+from acctrain.files.splits import Chosen, choose
 from acctrain.files.table import Table
 from acctrain.files.text import read_plain
 from acctrain.files.token_rows import by_sentence
@@ -33,13 +37,13 @@ TEXT_READERS: dict[str, Callable[[Path, Options], Part]] = {
     ".txt": read_text_or_delimited,
     ".md": read_plain,
 }
+WORKBOOKS = (".xlsx", ".xlsm")
 READERS = {
     **TEXT_READERS,
     **{f"{suffix}.gz": reader for suffix, reader in TEXT_READERS.items()},
     ".parquet": read_parquet,
-    ".xlsx": read_workbook,
-    ".xlsm": read_workbook,
 }
+SUFFIXES = (*READERS, *WORKBOOKS)
 _FASTTEXT = ("", ".txt", ".train", ".valid", ".dev", ".test", ".ft")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+))?(?:@(?P<split>\w+))?")
 
@@ -55,6 +59,8 @@ def open_table(
     labelled: bool = False,
     documents: bool | None = False,
     tagged: bool = False,
+    all_parts: bool = True,
+    keep_totals: bool = False,
 ) -> Table:
     """Open a file, a glob, a folder, a `save_to_disk` folder or a Hugging Face dataset.
 
@@ -62,8 +68,10 @@ def open_table(
     `flag_prefix` is how messages spell the flags `encoding` and `header`. With `labelled`, fastText's prefixes are
     labels. With `documents`, each text file in a folder is one row; None means so if it has a subfolder for each class.
     With `tagged`, CoNLL files and tables with a row for each token give a row of lists for each sentence.
+    Of a source that holds several splits, `split` is read: "train", "eval" for its validation data, or "test".
     """
-    options = Options(encoding, header, split, frozenset(map(fold, known)), flag_prefix, labelled)
+    known = frozenset(map(fold, known))
+    options = Options(encoding, header, split, known, flag_prefix, labelled, all_parts, keep_totals)
     name = str(source)
     path = Path(os.path.expanduser(name))
     try:
@@ -73,14 +81,60 @@ def open_table(
             part, files = read_saved_dataset(path, split)
         elif (hub := HUB_NAME.fullmatch(name)) and not _looks_local(path):
             part, files = read_hub_dataset(hub["name"], hub["config"], hub["split"] or split)
-        elif documents is not False and (files := _documents(path, options, by_class=not documents)):
-            part = read_documents(path, files, options)
+            part = replace(part, has_validation=part.has_validation and not hub["split"])
+        elif is_beir(path):
+            part, files = read_beir(path, options, _read_file)
         else:
-            files, read = _find_files(path, CONLL_SUFFIXES if tagged else ()), _read_tagged if tagged else _read_file
-            return Table(name, [read(file, options) for file in files], files, options)
+            return Table(name, *_read_files(path, options, documents=documents, tagged=tagged), options)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
     return Table(name, [by_sentence(part) if tagged else part], files, options)
+
+
+def _read_files(path: Path, options: Options, *, documents: bool | None, tagged: bool) -> tuple[list[Part], list[Path]]:
+    """Return the parts of a file, a pattern or a folder, and the files behind them."""
+    path, has_validation = _folder_of_split(path, options.split)
+    if tagged and (annotations := _brat_files(path)):
+        part, files = read_brat(path if path.is_dir() else path.parent, annotations, options)
+        parts = [part]
+    elif documents is not False and (found := _documents(path, options, by_class=not documents)):
+        files, unreadable = found
+        parts = [read_documents(path, files, unreadable, options)]
+    else:
+        if path.is_dir():
+            names = _list_folder(path, CONLL_SUFFIXES if tagged else ())
+            names, has_validation = choose(str(path), names, options.split) or Chosen(names, has_validation)
+            files = [path / name for name in names]
+        else:
+            files = _find_files(path)
+        parts = [part for file in files for part in _parts_of(file, options, tagged=tagged)]
+    return [replace(part, has_validation=has_validation or part.has_validation) for part in parts], files
+
+
+def _folder_of_split(path: Path, split: str) -> tuple[Path, bool]:
+    """Return the subfolder that holds a split, or else the path itself, and whether there is a validation split."""
+    folders = sorted(entry.name for entry in path.glob("[!.]*") if entry.is_dir()) if path.is_dir() else []
+    if not (chosen := choose(str(path), folders, split)):
+        return path, False
+    if len(chosen.names) > 1:
+        raise UsageError(f"{path} has several folders for one split ({', '.join(chosen.names)}). Name one of them.")
+    return path / chosen.names[0], chosen.has_validation
+
+
+def _brat_files(path: Path) -> list[Path]:
+    if path.is_dir():
+        return [path / name for name in _files_under(path) if name.suffix == ".ann"]
+    return [path.with_suffix(".ann")] if path.suffix in (".ann", ".txt") and path.with_suffix(".ann").is_file() else []
+
+
+def _parts_of(path: Path, options: Options, *, tagged: bool) -> list[Part]:
+    if _suffix(path) in WORKBOOKS:
+        parts = read_workbook(path, options)
+    elif tagged and READERS.get(_suffix(path)) not in (read_json, read_parquet) and is_conll(path, options):
+        return [read_conll(path, options)]  # CoNLL files go by any suffix, such as .annotated or .testa.
+    else:
+        parts = [_read_file(path, options)]
+    return [*map(by_sentence, parts)] if tagged else parts
 
 
 def _suffix(path: Path) -> str:
@@ -89,7 +143,7 @@ def _suffix(path: Path) -> str:
 
 def _looks_local(path: Path) -> bool:
     """A mistyped `data/train.csv` has the shape of a dataset's name, but must not wait for the network."""
-    return path.parent.exists() or _suffix(path) in (*READERS, *CONLL_SUFFIXES)
+    return path.parent.exists() or _suffix(path) in (*SUFFIXES, *CONLL_SUFFIXES)
 
 
 def _read_file(path: Path, options: Options) -> Part:
@@ -99,20 +153,13 @@ def _read_file(path: Path, options: Options) -> Part:
     if suffix in ("", ".gz"):
         return read_text_or_delimited(path, options)
     if suffix not in READERS:
-        kinds = ", ".join(kind for kind in READERS if not kind.endswith(".gz"))
+        kinds = ", ".join(kind for kind in SUFFIXES if not kind.endswith(".gz"))
         raise UsageError(f"{path}: {suffix} files cannot be read. Save it as one of {kinds}; text may be gzipped.")
     return READERS[suffix](path, options)
 
 
-def _read_tagged(path: Path, options: Options) -> Part:
-    """CoNLL files go by any suffix, such as .annotated or .testa."""
-    if READERS.get(_suffix(path)) not in (read_json, read_parquet, read_workbook) and is_conll(path, options):
-        return read_conll(path, options)
-    return by_sentence(_read_file(path, options))
-
-
-def _documents(folder: Path, options: Options, *, by_class: bool) -> list[Path]:
-    """Nothing for a folder that holds tables."""
+def _documents(folder: Path, options: Options, *, by_class: bool) -> tuple[list[Path], list[Path]] | None:
+    """Return a folder's text files, and the other files in its classes' folders. Return None if it holds tables."""
     everything = [
         folder / name
         for name in _files_under(folder)
@@ -120,27 +167,26 @@ def _documents(folder: Path, options: Options, *, by_class: bool) -> list[Path]:
     ]
     files, others = [*filter(is_document, everything)], [*filterfalse(is_document, everything)]
     nested = [file for file in files if file.parent != folder]
-    if any(_suffix(file) in READERS for file in others if file.parent != folder or not nested):
-        return []
+    if any(_suffix(file) in SUFFIXES for file in others if file.parent != folder or not nested):
+        return None
     if by_class and len({file.relative_to(folder).parts[0] for file in nested}) < 2:
-        return []
+        return None
     first = next((file for file in nested or files if file.stat().st_size), None)
     with silenced(__package__):
         if first is None or (
             _suffix(first) in ("", ".txt") and options.count_known(_read_file(first, options).columns) > 1
         ):
-            return []
-    _refuse_mixed_splits(folder, [Path(file.relative_to(folder).parts[0]) for file in nested])
-    if others:
-        log.warning("%s: left out %d files that are no text files, such as %s.", folder, len(others), others[0].name)
-    return files
+            return None
+    texts = {file.with_suffix("") for file in files}
+    unreadable = [file for file in others if file.parent != folder and file.with_suffix("") not in texts]
+    if passed := sorted({*others} - {*unreadable}):
+        log.warning("%s: left out %d files that are no text files, such as %s.", folder, len(passed), passed[0].name)
+    return files, unreadable
 
 
-def _find_files(path: Path, more_suffixes: Collection[str] = ()) -> list[Path]:
+def _find_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if path.is_dir():
-        return _list_folder(path, more_suffixes)
     if path.exists():
         raise UsageError(f"{path} is a pipe or a device, and the data is read more than once. Save it to a file.")
     if files := sorted(file for file in map(Path, glob.glob(str(path), recursive=True)) if file.is_file()):
@@ -150,33 +196,20 @@ def _find_files(path: Path, more_suffixes: Collection[str] = ()) -> list[Path]:
     raise UsageError(f"No such file or folder: {path}. {hint}")
 
 
-def _list_folder(folder: Path, more_suffixes: Collection[str]) -> list[Path]:
+def _list_folder(folder: Path, more_suffixes: Collection[str]) -> list[str]:
     """The data files in and under a folder, without hidden files, Excel's lock files and notes about the data."""
     names = [
-        name
+        str(name)
         for name in _files_under(folder)
-        if (_suffix(name) in READERS or _suffix(name).removesuffix(".gz") in more_suffixes)
+        if (_suffix(name) in SUFFIXES or _suffix(name).removesuffix(".gz") in more_suffixes)
         and not name.name.lower().startswith(("~$", "readme", "license"))
     ]
     if not names:
         raise UsageError(f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx or text file.")
-    _refuse_mixed_splits(folder, names)
-    return [folder / name for name in names]
+    return names
 
 
 def _files_under(folder: Path) -> list[Path]:
     """By their names within it, in order, without hidden ones. Nothing for a path that is no folder."""
     names = glob.glob("**/*", root_dir=folder, recursive=True) if folder.is_dir() else []
     return [name for name in sorted(map(Path, names)) if (folder / name).is_file()]
-
-
-def _refuse_mixed_splits(folder: Path, names: list[Path]) -> None:
-    words = {name: set(re.findall("[a-z]+", str(name).lower())) for name in names}
-    training = [name for name in names if "train" in words[name]]
-    held_out = [name for name in names if words[name].intersection(HELD_OUT) and name not in training]
-    if training and held_out:
-        part = folder / training[0] if (folder / training[0]).is_dir() else folder / training[0].parent / "train*"
-        raise UsageError(
-            f"{folder} holds both training and held-out data ({training[0]}, {held_out[0]}). "
-            f"Name one file, a subfolder or a pattern, such as '{part}'."
-        )

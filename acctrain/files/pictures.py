@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jp2"}
 SUFFIXES |= {".pbm", ".pgm", ".ppm", ".pnm"}
-SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read them, and each is to be named, not passed over
+SUFFIXES |= {".heic", ".heif", ".hif"}
+# These cannot be read, and each is to be counted as lost, not passed over.
+_UNREADABLE = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2", ".dcm", ".exr", ".jxl", ".psd", ".svg"}
 MAX_BYTES = 500_000_000
 _CLUTTER = re.compile(r"\..*|__MACOSX|@eaDir|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _NOTES = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)  # only files: a class may be called license
@@ -65,7 +67,10 @@ class Album:
                 and not _NOTES.fullmatch(name[-1])
             ):
                 self._entries[name] = entry
-        self.pictures = sorted(name for name in self._entries if _suffix(name) in SUFFIXES)
+        readable = [name for name in self._entries if _suffix(name) in SUFFIXES]
+        stems = set(map(_stem, readable))  # A camera saves a raw file beside each JPEG.
+        unreadable = [name for name in self._entries if _suffix(name) in _UNREADABLE and _stem(name) not in stems]
+        self.pictures = sorted(readable + unreadable)
         self.others = sorted(self._entries.keys() - self.pictures)
 
     def files(self) -> list[Path]:
@@ -108,13 +113,6 @@ def holds_pictures(source: str | Path) -> bool:
     return False
 
 
-def has_held_out(source: str, encoding: str | None) -> bool:
-    """Whether a folder or a zip has labelled pictures for evaluation beside those for training."""
-    with suppress(OSError, ValueError):  # `open_pictures` will say what is wrong
-        return has_held_out_folder(Album(Path(os.path.expanduser(source)), encoding).pictures)
-    return False
-
-
 def open_pictures(
     source: str,
     *,
@@ -123,6 +121,7 @@ def open_pictures(
     split: str = "train",
     known: Collection[str] = (),
     flag_prefix: str = "--recipe.",
+    **reading: Any,
 ) -> Table:
     """As `open_table`, and also pictures themselves. Of a folder, the split "test" is every picture."""
     path = Path(os.path.expanduser(source))
@@ -138,8 +137,9 @@ def open_pictures(
         album = None if any(_suffix(name) in (".parquet", ".arrow") for name in album.others) else album
     if album is None or not album.pictures:
         if album and (is_zip or (path.is_dir() and not _tables_in(album))):
-            raise UsageError(f"{source} holds no picture. Give JPEG, PNG, WebP, BMP, GIF, TIFF or AVIF files.")
-        return open_table(source, encoding=encoding, header=header, split=split, known=known, flag_prefix=flag_prefix)
+            raise UsageError(f"{source} holds no picture. Give JPEG, PNG, WebP, BMP, GIF, TIFF, HEIC or AVIF files.")
+        reading |= {"encoding": encoding, "header": header}
+        return open_table(source, split=split, known=known, flag_prefix=flag_prefix, **reading)
     folder = PictureFolder(source, album, Options(encoding, header, split, frozenset(), flag_prefix))
     if split == "train" and len({*folder.classes.values()} - {None}) < 2:
         advice = "Put each class's pictures in a folder of its own, or give a table of paths and labels"
@@ -237,6 +237,10 @@ def _open_zip(path: Path, encoding: str | None, flag_prefix: str) -> zipfile.Zip
 
 def _suffix(name: Name) -> str:
     return os.path.splitext(name[-1])[1].lower()
+
+
+def _stem(name: Name) -> Name:
+    return (*name[:-1], os.path.splitext(name[-1])[0])
 
 
 def _tables_in(album: Album) -> list[Name]:

@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from acctrain.errors import UsageError, first_few
 
 MAX_ROW_CHARACTERS = 10_000_000
+UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,22 @@ class Options:
     known: frozenset[str]
     flag_prefix: str
     labelled: bool = False  # whether to look for labels in fastText's prefixes
+    all_parts: bool = True  # whether to join like sheets of a workbook, and like lists of a JSON document
+    keep_totals: bool = False
 
     def count_known(self, names: Iterable[str]) -> int:
         return len(self.known.intersection(map(fold, names)))
 
 
 class Blank(list[Any]):
-    """The values of a wholly empty row. A bare line has none at all."""
+    """The values of a row that is no example, such as an empty one or a total. A bare line has none at all."""
+
+
+class Cell(str):
+    """A workbook's number or date, spelt as the sheet shows it. It is written back as what it was."""
+
+    value: Any
+    number_format: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Part:
     plain_text: bool = False
     has_header_row: bool = False
     documents: bool = False  # a file for each row
+    has_validation: bool = False  # whether its source has a validation split
+    is_padded: bool = False  # whether each object has the keys of all the others, as nulls
 
 
 @dataclass(slots=True)
@@ -48,12 +60,23 @@ class Row:
     """One value for each of the table's columns, and the place they came from."""
 
     values: list[Any]
-    _part: Part
+    _part: Part = field(repr=False)
     _position: int
 
     @property
     def where(self) -> str:
         return f"{self._part.name}, {self._part.unit} {self.values[0] if self._part.documents else self._position}"
+
+    @property
+    def is_unlabelled(self) -> bool:
+        """Whether it is a file in a folder for unlabelled data."""
+        folders = str(self.values[0]).lower().split("/")[:-1] if self._part.documents else ()
+        return not UNLABELLED.isdisjoint(folders)
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a null in one of its objects may only be Arrow's padding."""
+        return self._part.is_padded
 
     def text(self, column: int) -> str:
         """The value as it was typed, or "" where it is missing."""

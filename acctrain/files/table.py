@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 from acctrain.errors import UsageError, silenced
 from acctrain.files.rows import Blank, Options, Part, Row, fold, list_columns
@@ -18,6 +18,22 @@ from acctrain.files.text import open_text
 log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 500
+_SAMPLE_CHARACTERS = 20_000_000
+_PIECE, _REST_OF_LINE = 100_000, 10_000  # characters
+
+
+class Survey(NamedTuple):
+    size: int
+    rows: list[Row]
+    """Up to 1,000, from all over the table, since many are sorted."""
+
+
+class Piece(NamedTuple):
+    """A part of a long text. It ends with a line, where one ends soon enough."""
+
+    text: str
+    is_first: bool
+    is_last: bool
 
 
 class Table:
@@ -29,7 +45,9 @@ class Table:
         self.plain_text = all(part.plain_text for part in parts)
         self._parts = [_align(part, parts[0]) for part in parts]
         self.files, self.has_documents = files, parts[0].documents
+        self.has_validation = all(part.has_validation for part in parts)
         self._options = options
+        self._stamps: dict[Path, tuple[int, int]] = {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -38,11 +56,18 @@ class Table:
         reading = [self.columns, self.plain_text, options.encoding, options.header, options.split]
         digest = hashlib.sha256(json.dumps(reading).encode())
         for path in self.files:
+            self._stamps[path] = _stamp(path)
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
             if self.has_documents:  # its folder is its label
                 digest.update(os.fsencode(os.path.relpath(path, self._parts[0].name)))
         return digest.hexdigest()[:32]
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that has been written to since `fingerprint` read it."""
+        for path, stamp in self._stamps.items():
+            if not path.exists() or _stamp(path) != stamp:
+                raise UsageError(f"{path} changed while it was read. Let its writer finish, or give a copy of it.")
 
     def rows(self, *, blank: bool = False) -> Iterator[Row]:
         """With `blank`, wholly empty rows come too, but for bare lines at the end of a file."""
@@ -59,8 +84,31 @@ class Table:
     @cached_property
     def sample(self) -> list[Row]:
         """The first rows. What the reader has to say about them, a whole pass will say."""
+        rows, size = [], 0
         with silenced(__package__):
-            return list(islice(self.rows(), _SAMPLE_ROWS))
+            for row in self.rows():
+                rows.append(row)
+                size += len(str(row.values))
+                if len(rows) == _SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
+                    break
+        return rows
+
+    @cached_property
+    def survey(self) -> Survey:
+        """What one silent pass over all rows finds."""
+        rows: list[tuple[Row, int]] = []
+        count, stride, size = 0, 1, 0
+        with silenced(__package__):
+            for count, row in enumerate(self.rows(), 1):
+                # A hash of the position picks the rows, as every second row might be of one kind.
+                if (draw := (count - 1) * 0x9E3779B1 % 2**32) * stride < 2**32:
+                    rows.append((row, draw))
+                    size += len(str(row.values))
+                    if len(rows) > 2 * _SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
+                        stride *= 2
+                        rows = [(row, draw) for row, draw in rows if draw * stride < 2**32]
+                        size = sum(len(str(row.values)) for row, _ in rows)
+        return Survey(count, [row for row, _ in rows])
 
     def folder_of(self, row: Row) -> Path:
         """Where a row's relative paths start from: its file's folder, or for a dataset the working folder."""
@@ -68,17 +116,14 @@ class Table:
 
     @cached_property
     def _folders(self) -> dict[str, Path]:
-        pairs = zip(self._parts, self.files, strict=False)
-        return {part.name: file.parent for part, file in pairs if part.name.startswith(str(file))}
+        folders = {str(file): file.parent for file in self.files}
+        files = {part.name: part.name.partition(", sheet ")[0] for part in self._parts}
+        return {name: folders[file] for name, file in files.items() if file in folders}
 
-    def documents(self) -> Iterator[str]:
-        """The whole text of each file of a plain-text table, blank lines included."""
-        if not self.plain_text:
-            raise UsageError(f"{self.name} is a table ({list_columns(self.columns)}), but plain text is needed here.")
-        for path in self.files:
-            with open_text(path, self._options) as file:
-                text = file.read()
-            yield text
+    def pieces(self, path: Path) -> Iterator[Piece]:
+        """Yield the whole text of one of the files of a plain-text table, blank lines included."""
+        with open_text(path, self._options) as file:
+            yield from pieces_of(file)
 
     def find(
         self, role: str, usual: Sequence[str], given: str | None, flag: str, *, required: bool = True
@@ -109,7 +154,7 @@ class Table:
             raise self._doubt(f"several columns are named {given!r}", flag)
         if not (given.isdecimal() and 1 <= int(given) <= len(self.columns)):
             raise self._doubt(f"there is no column {given!r}", flag)
-        if self._header_may_be_data:
+        if self.header_may_be_data:
             name = self.columns[int(given) - 1]
             log.warning("%s: %s %s is the column headed %.60r. %s", self.name, flag, given, name, self._header_advice)
         return int(given) - 1
@@ -119,7 +164,7 @@ class Table:
         return [index for index, name in enumerate(self.columns) if fold(name) in folded]
 
     @property
-    def _header_may_be_data(self) -> bool:
+    def header_may_be_data(self) -> bool:
         return self._parts[0].has_header_row and not self._options.count_known(self.columns)
 
     @property
@@ -131,7 +176,23 @@ class Table:
         if self.plain_text:
             message += "It was read as plain text; if it is a table, name it .csv or .tsv. "
         message += f"Choose one with {flag} NAME, or by position with {flag} NUMBER."
-        return UsageError(f"{message} {self._header_advice}" if self._header_may_be_data else message)
+        return UsageError(f"{message} {self._header_advice}" if self.header_may_be_data else message)
+
+
+def pieces_of(file: TextIO) -> Iterator[Piece]:
+    """Yield a text in pieces. A tokenizer needs about 100 bytes for each character that it is given at once."""
+    ahead, is_first = file.read(_PIECE + _REST_OF_LINE + 1), True
+    while ahead or is_first:
+        end = ahead.find("\n", _PIECE) + 1 or _PIECE
+        text, ahead = ahead[:end], ahead[end:]
+        ahead += file.read(_PIECE + _REST_OF_LINE + 1 - len(ahead))
+        yield Piece(text, is_first, not ahead)
+        is_first = False
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _align(part: Part, first: Part) -> Part:

@@ -6,33 +6,74 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from acctrain.errors import UsageError, require
-from acctrain.files.grid import Cells, is_blank, read_grid, sample_rows
-from acctrain.files.rows import Options, Part, as_text
+from acctrain.errors import UsageError, first_few, require
+from acctrain.files.grid import Cells, find_header, is_blank, read_grid, sample_rows, typical_row, used_width
+from acctrain.files.rows import Cell, Options, Part, as_text, fold
+from acctrain.files.splits import choose
 
 log = logging.getLogger(__name__)
 
 FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
 
-def read_workbook(path: Path, options: Options) -> Part:
-    """Read the visible sheet that has the most familiar column names; of equals, the first."""
+def read_workbook(path: Path, options: Options) -> list[Part]:
+    """Read the visible sheet that has the most familiar column names, together with the sheets that are like it."""
     with _open(path) as book:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        samples = {sheet.title: sample_rows(_sheet_cells(sheet)) for sheet in visible}
-    known = {title: max(options.count_known(row) for _, row in rows) for title, rows in samples.items() if rows}
-    if not known:
+        samples = {sheet.title: rows for sheet in visible if (rows := [row for _, row in sample_rows(_rows(sheet))])}
+    if not samples:
         raise UsageError(f"{path} is empty.")
-    title = max(known, key=lambda title: (known[title], title.casefold() == options.split))
-    if others := [repr(other) for other in known if other != title]:
-        log.warning("%s: reading the sheet %r and leaving out %s.", path, title, ", ".join(others))
-    name = f"{path}, sheet {title!r}" if others else str(path)
-    return read_grid(name, "row", partial(_cells, path, title), options, "Name the extra column, or clear it.")
+    known = {title: max(map(options.count_known, rows)) for title, rows in samples.items()}
+    titles = [max(known, key=lambda title: (known[title], title.casefold() == options.split))]
+    accounted_for, has_validation = titles, False
+    if options.all_parts:
+        forms = {title: _form(rows, options) for title, rows in samples.items()}
+        accounted_for = [title for title in samples if forms[title] == forms[titles[0]]]
+        titles, has_validation = choose(str(path), accounted_for, options.split) or (accounted_for, False)
+    shown = first_few(map(repr, titles), 12)
+    if others := [repr(title) for title in samples if title not in accounted_for]:
+        log.warning(
+            "%s: reading the sheet%s %s and leaving out %s.", path, "s" * (len(titles) > 1), shown, ", ".join(others)
+        )
+    elif len(titles) > 1:
+        log.info("%s: reading the sheets %s.", path, shown)
+
+    def read(title: str) -> Part:
+        name = f"{path}, sheet {title!r}" if len(samples) > 1 else str(path)
+        return read_grid(name, "row", partial(_cells, path, title), options, "Name the extra column, or clear it.")
+
+    return [replace(sheet, has_validation=has_validation) for sheet in _with_all_columns([*map(read, titles)])]
+
+
+def _form(rows: list[list[str]], options: Options) -> object:
+    """Return what like sheets share: their familiar column names or, failing those, all names or their width."""
+    if not options.header:
+        return used_width(typical_row(rows))
+    names = {fold(name) for name in rows[find_header(rows, options)] if name.strip()}
+    return (names & options.known) or names
+
+
+def _with_all_columns(sheets: list[Part]) -> list[Part]:
+    """Give each sheet the columns that only others have, such as one for notes."""
+    names = {fold(name): name for sheet in sheets for name in sheet.columns}
+
+    def widened(sheet: Part) -> Part:
+        own = set(map(fold, sheet.columns))
+        missing = [name for folded, name in names.items() if folded not in own]
+
+        def records() -> Cells:
+            for position, row in sheet.records():
+                yield position, type(row)(row + [""] * len(missing)) if row else row
+
+        return replace(sheet, columns=sheet.columns + missing, records=records) if missing else sheet
+
+    return [*map(widened, sheets)]
 
 
 @contextmanager
@@ -49,20 +90,28 @@ def _open(path: Path) -> Iterator[Any]:
 
 def _cells(path: Path, title: str) -> Cells:
     with _open(path) as book:
-        yield from _sheet_cells(book[title])
+        yield from _rows(book[title])
 
 
-def _sheet_cells(sheet: Any) -> Cells:
+def _rows(sheet: Any) -> Cells:
     unescape = require("openpyxl.utils.escape", "xlsx").unescape
     sheet.reset_dimensions()  # some programs state a wrong size, and openpyxl would stop there
     width = 0
     for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = [unescape(cell.value) if isinstance(cell.value, str) else _as_shown(cell) for cell in row]
+        cells = [unescape(cell.value) if isinstance(cell.value, str) else _typed(cell) for cell in row]
         if is_blank(cells):
             yield number, []
         else:
             width = max(width, len(cells))  # empty cells at the end of a row are not stored
             yield number, cells + [""] * (width - len(cells))
+
+
+def _typed(cell: Any) -> str:
+    if cell.value is None:
+        return ""
+    typed = Cell(_as_shown(cell))
+    typed.value, typed.number_format = cell.value, cell.number_format
+    return typed
 
 
 def _as_shown(cell: Any) -> str:

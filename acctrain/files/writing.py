@@ -1,6 +1,7 @@
 """Write rows in the format that a file's name asks for."""
 
 import csv
+import datetime
 import io
 import json
 import math
@@ -17,8 +18,8 @@ from typing import Any, TextIO
 import numpy as np
 
 from acctrain.errors import UsageError, require
-from acctrain.files.json_records import Number
-from acctrain.files.rows import as_text
+from acctrain.files.json_values import Number
+from acctrain.files.rows import Cell, as_text
 from acctrain.redaction import printable
 
 Rows = Iterable[Sequence[Any]]
@@ -92,6 +93,8 @@ def _flatten(value: Any) -> str:
 
 
 def _to_json(value: Any) -> str:
+    if isinstance(value, Cell) and isinstance(value.value, int | float) and not re.match(r"-?0\d", value):
+        return str(value) if math.isfinite(value.value) else "null"  # A code such as 007 stays a text.
     if isinstance(value, np.ndarray):  # nine digits give a float32 back exactly
         return f"[{', '.join(f'{one:.9g}' if math.isfinite(one) else 'null' for one in value.tolist())}]"
     if isinstance(value, float) and not math.isfinite(value):
@@ -138,6 +141,12 @@ def _write_workbook(path: Path, columns: Sequence[str], rows: Rows) -> None:
     sheet = book.create_sheet()
 
     def make_cell(value: Any, number: int) -> Any:
+        if isinstance(value, Cell):
+            cell = openpyxl.cell.WriteOnlyCell(sheet, value.value)
+            cell.number_format = value.number_format
+            return cell
+        if isinstance(value, datetime.date) and not getattr(value, "tzinfo", None):  # Excel has no time zones.
+            return value
         if type(value) in (int, float) and abs(value) < 1e15:  # Excel keeps 15 digits, which would spoil a long id
             return value
         text = XLSX_ESCAPED.sub(lambda match: f"_x{ord(match[0]):04X}_", _flatten(value))
@@ -162,6 +171,8 @@ def _write_parquet(path: Path, columns: Sequence[str], rows: Rows) -> None:
 
     def make_array(values: Sequence[Any]) -> Any:
         try:
+            if any(isinstance(value, Cell) for value in values):
+                return pa.array([value.value if isinstance(value, Cell) else value or None for value in values])
             return pa.array(values)
         except (pa.ArrowException, OverflowError):  # JSON may mix types in a column, and Parquet may not
             return pa.array([None if value is None else _flatten(value) for value in values])

@@ -21,10 +21,11 @@ _WHY = {
     "requested": " on request",
 }
 _DIVERGED = 2.0  # times the first update's loss, since one batch's loss is noisy
+_EXPLODED, _RECOVERED = 100.0, 0.5  # Such a model may end at chance, and so a little above where it began.
 
 
 def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
-    """Return a sentence on how the run has ended worse than it began, if it has. `last` has its last metrics."""
+    """Return a sentence on how the run has diverged or ended worse, if it has. `last` has its last metrics."""
     best, first_loss = state.best, state.progress.first_loss
     has_fixed_target = state.data.train is not None and not state.optimizers.takes_turns
     # How many times its first value the training loss has become.
@@ -34,6 +35,10 @@ def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
     else:
         before, worse = {"train/loss": first_loss or 0.0}, ["train/loss"] if growth > _DIVERGED else []
     if not worse:
+        highest = state.progress.highest_loss
+        if first_loss and growth > _RECOVERED and highest > _EXPLODED * first_loss:
+            losses = map(format_value, (first_loss, highest, last["train/loss"]))
+            return "The run diverged: train/loss went from {} to {}, and came back only to {}.".format(*losses)
         return None
     changes = (f"{name} went from {format_value(before[name])} to {format_value(last[name])}" for name in worse)
     return f"The run ended worse than it began: {', and '.join(changes)}."

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,6 +24,7 @@ from acctrain.launching.cpu import die_with_parent
 T = TypeVar("T")
 
 _OPEN = "/proc/self/fd"
+_TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
 
 # How long a fork may not run at all. If it waits for a lock, that is likely one of a thread that it does not have.
 _STUCK_SECONDS, _LOCKED_SECONDS = 3.0, 0.05
@@ -54,9 +55,7 @@ def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
         except (EOFError, psutil.Error):
             raise ForkFailed("it died") from None
         finally:
-            with suppress(ProcessLookupError, ChildProcessError):
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+            _end(pid)
 
 
 def without_a_mark(work: Callable[[], T]) -> T:
@@ -64,6 +63,33 @@ def without_a_mark(work: Callable[[], T]) -> T:
     with suppress(ForkFailed):
         return in_a_fork(work)
     return work()
+
+
+@contextmanager
+def in_the_background(work: Callable[[], object]) -> Iterator[None]:
+    """Run `work` in a fork that prints nothing and is gone on exit. It may fail, or not even start, in silence.
+
+    Meanwhile tokenizers keep to one thread here too, since the forks use the other cores.
+    """
+    before, pid = os.environ.get(_TOKENIZER_THREADS), None
+    os.environ[_TOKENIZER_THREADS] = "false"
+    try:
+        with suppress(OSError):
+            pid = os.fork()
+        if pid == 0:
+            try:
+                _isolate()
+                work()
+            finally:
+                os._exit(0)
+        yield
+    finally:
+        if pid:
+            _end(pid)
+        if before is None:
+            del os.environ[_TOKENIZER_THREADS]
+        else:
+            os.environ[_TOKENIZER_THREADS] = before
 
 
 def own_read_positions() -> None:
@@ -103,17 +129,7 @@ def _is_locked(child: psutil.Process) -> bool:
 
 def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:
     try:
-        die_with_parent()
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        nowhere, unusable = os.open(os.devnull, os.O_RDWR), os.open(os.devnull, os.O_PATH)
-        for descriptor, mode in _descriptors():
-            if stat.S_ISREG(mode):
-                _reopen(descriptor, f"{_OPEN}/{descriptor}")
-            elif (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and descriptor != connection.fileno():
-                os.dup2(unusable, descriptor)  # a word from here would garble the parent's conversation
-        for descriptor in (1, 2):
-            os.dup2(nowhere, descriptor)
-        sys.stdout = sys.stderr = os.fdopen(nowhere, "w")
+        _isolate(keeping=connection.fileno())
         # OpenMP would hang in this thread, whose pool was left behind. A new thread gets a new pool.
         pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
         connection.send_bytes(pickle.dumps(pool.submit(work).result()))
@@ -121,6 +137,27 @@ def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:
         connection.send_bytes(pickle.dumps(ForkFailed(f"{type(error).__name__}: {first_line(error)}")))
     finally:
         os._exit(0)
+
+
+def _isolate(keeping: int | None = None) -> None:
+    """Cut a new fork off from its parent's files, sockets and terminal, but for one descriptor."""
+    die_with_parent()
+    os.environ[_TOKENIZER_THREADS] = "false"
+    nowhere, unusable = os.open(os.devnull, os.O_RDWR), os.open(os.devnull, os.O_PATH)
+    for descriptor, mode in _descriptors():
+        if stat.S_ISREG(mode):
+            _reopen(descriptor, f"{_OPEN}/{descriptor}")
+        elif (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and descriptor != keeping:
+            os.dup2(unusable, descriptor)  # a word from here would garble the parent's conversation
+    for descriptor in (1, 2):
+        os.dup2(nowhere, descriptor)
+    sys.stdout = sys.stderr = os.fdopen(nowhere, "w")
+
+
+def _end(pid: int) -> None:
+    with suppress(ProcessLookupError, ChildProcessError):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def _descriptors() -> Iterator[tuple[int, int]]:

@@ -54,7 +54,7 @@ def showing_warnings(rank: int = 0) -> Iterator[None]:
 class ProgressDisplay:
     """A bar on a terminal or in a notebook; elsewhere plain lines, further apart as the job goes on."""
 
-    def __init__(self, steps: float) -> None:
+    def __init__(self, steps: float = math.inf) -> None:
         self._total = f"/{steps}" if steps < math.inf else ""
         self._start = self._shown = monotonic()
         self._bar = None
@@ -68,18 +68,21 @@ class ProgressDisplay:
             )
 
     def show(self, step: int, progress: float, seconds_left: float, metrics: Mapping[str, float]) -> None:
+        text = f"step {step}{self._total}  {format_metrics({k: v for k, v in metrics.items() if k == 'train/loss'})}"
+        text += f"  {format_duration(seconds_left)} left" if seconds_left < math.inf else ""
+        self.show_text(progress, text)
+
+    def show_text(self, progress: float, text: str) -> None:
         now = monotonic()
         if self._bar is None and now - self._shown < min(max((now - self._start) / 10, 5), 60):
             return
         self._shown = now
-        text = f"step {step}{self._total}  {format_metrics({k: v for k, v in metrics.items() if k == 'train/loss'})}"
-        text += f"  {format_duration(seconds_left)} left" if seconds_left < math.inf else ""
         if self._bar is None:
             say(f"{progress:4.0%}  {text}")
         else:
             with suppress(OSError):
                 self._bar.n = min(progress, 1.0)
-                self._bar.set_description_str(text)
+                self._bar.set_description_str(safe_text(text))
 
     def close(self) -> None:
         if self._bar is not None:

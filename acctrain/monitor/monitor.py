@@ -52,6 +52,7 @@ class Silent:
         self._scheduler.tick()
         if self._progress.is_due(self._scheduler.plan.log_every, self._logged):
             self.log_training()
+            self._progress.note_logged_loss(self.train_metrics.get("train/loss", 0.0))
             self._logged, self._window = self._progress.mark, Totals()
 
     def evaluated(self, metrics: Mapping[str, float]) -> None: ...

@@ -1,7 +1,7 @@
 """The `causal-lm` recipe."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,15 +9,17 @@ import numpy as np
 
 from acctrain import UsageError
 from acctrain.files import Table
-from acctrain.recipes.common.cache import Notes, Record
+from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.chat import Chat
 from acctrain.recipes.text.columns import BESIDES, GENERATING, Columns, for_generating, known_names
+from acctrain.recipes.text.documents import document_encoder
 from acctrain.recipes.text.families import packs_for_generating
 from acctrain.recipes.text.language_model import LanguageModelRecipe
 from acctrain.recipes.text.passes import language_model_loss
 from acctrain.recipes.text.predict import predict_responses
-from acctrain.recipes.text.sequences import encode_chats, encode_documents, show_scored
+from acctrain.recipes.text.sequences import ChatEncoder, show_scored
+from acctrain.recipes.text.verdicts import find_verdicts
 
 
 @dataclass(kw_only=True)
@@ -32,8 +34,11 @@ class CausalLM(LanguageModelRecipe):
     """The column with the response."""
     text_column: str | int | None = None
     """The column with plain text, all of which is scored."""
+    label_column: str | int | None = None
+    """The column that says whether an answer is good. Rows with false are left out. none trains on every row."""
 
     _TASK = "causal-lm"
+    _KEPT_FIELDS = (*LanguageModelRecipe._KEPT_FIELDS, "label_column")
     _KNOWN_COLUMNS = known_names(GENERATING)
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
 
@@ -60,7 +65,8 @@ class CausalLM(LanguageModelRecipe):
 
     def _find_columns(self, table: Table) -> Columns:
         roles = [*GENERATING, *BESIDES]
-        return for_generating(table, {role: getattr(self, f"{role}_column") for role in roles})
+        columns = for_generating(table, {role: getattr(self, f"{role}_column") for role in roles})
+        return columns | find_verdicts(table, columns, self.label_column)
 
     @property
     def _is_chat(self) -> bool:
@@ -70,11 +76,16 @@ class CausalLM(LanguageModelRecipe):
         if ("text" in columns[0]) != ("text" in columns[-1]):
             raise UsageError(f"Only one of {self.train} and {self.eval} is plain text. Give both the same columns.")
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
+    def _fit_length(self, files: list[tuple[Table, Columns]]) -> None:
+        if self._is_chat:  # Plain text goes in windows, and loses nothing.
+            super()._fit_length(files)
+
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
         tokenizer, length, control = self._tokenizer, self._max_length, self.control_tokens
         if "text" in columns:
-            return encode_documents(table, columns, notes, tokenizer, length, control_tokens=control)
-        return encode_chats(table, columns, notes, Chat(tokenizer), length, control_tokens=bool(control))
+            return document_encoder(table, columns, tokenizer, length, control_tokens=control)
+        chat, whole_answers = Chat(tokenizer, self.date), self.long_texts == "fit"
+        return Encoder(ChatEncoder(columns, chat, length, whole_answers=whole_answers, control_tokens=bool(control)))
 
     def _collator(self) -> Collator:
         return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id, causal=True)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from torch import nn
 
 from acctrain import Gather, Mean, TrainConfig, UsageError, WholeBatch
 from acctrain.files import Table
-from acctrain.recipes.common.cache import Notes, Record
+from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.common.heads import is_classifier
 from acctrain.recipes.common.models import fp32_for_evaluation, is_quantized
 from acctrain.recipes.common.splits import Split
@@ -22,7 +22,7 @@ from acctrain.recipes.tasks.classes import Merge, number_classes
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.columns import Columns
-from acctrain.recipes.text.models import context_length, layers_times_width, load_for_training
+from acctrain.recipes.text.models import SENTENCE_ENCODERS, context_length, layers_times_width, load_for_training
 from acctrain.recipes.text.token_cap import token_cap
 from acctrain.recipes.vectors.checks import check_labelled, check_pairs
 from acctrain.recipes.vectors.columns import KNOWN, find_columns
@@ -32,6 +32,7 @@ from acctrain.recipes.vectors.examples import (
     Pairs,
     TextCollator,
     anchors_of,
+    distinct_matches,
     matches,
     text_collator,
     token_count,
@@ -40,7 +41,7 @@ from acctrain.recipes.vectors.layout import read_layout
 from acctrain.recipes.vectors.losses import LabelLoss, PairLoss
 from acctrain.recipes.vectors.predict import predict
 from acctrain.recipes.vectors.prompts import unpooled_tokens, with_prompts
-from acctrain.recipes.vectors.reading import Reader
+from acctrain.recipes.vectors.reading import Reader, has_longer_texts
 from acctrain.recipes.vectors.search import LabelSearch, PairSearch
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,8 @@ _UNITS_A_PASS = 40e6  # tokens times width times layers, which is about 2.5 GB o
 class Embedding(TextRecipe):
     """Fine-tune a Hugging Face model to give texts that belong together like vectors, for search and matching."""
 
-    model: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A sentence-transformers model or a plain encoder: its name, or a folder."""
+    model: str = "auto"
+    """A sentence-transformers model or a plain encoder. auto is all-MiniLM-L6-v2, or a multilingual one."""
     anchor_column: str | int | None = None
     """The column with a pair's query: a name, a position from 1, a path such as post.body, or '{title}: {body}'."""
     positive_column: str | int | None = None
@@ -65,8 +66,8 @@ class Embedding(TextRecipe):
     """In place of pairs, the column with a labelled text."""
     label_column: str | int | None = None
     """The column with a text's label, or with 1 or 0 for whether a pair belongs together; or none."""
-    merge_labels: Merge = True
-    """Whether labels that differ only in case or spaces are one class. numbers also merges 1 and 1.0."""
+    merge_labels: Merge = "auto"
+    """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
     query_prompt: str | None = None
     """What goes before each anchor or labelled text. Unset, the model's own."""
     document_prompt: str | None = None
@@ -81,6 +82,8 @@ class Embedding(TextRecipe):
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     _USUAL_LENGTH = 512
     _USUAL_HELD_OUT = 1000
+    _DEFAULT_MODELS = SENTENCE_ENCODERS
+    _KEPT_FIELDS = (*TextRecipe._KEPT_FIELDS, "merge_labels")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,7 +128,7 @@ class Embedding(TextRecipe):
         if not self._paired:
             counts = np.bincount(self._train.labels).tolist()
             return facts | {"labels": dict(zip(self._names, counts, strict=False)), **super().describe()}
-        pairs = np.unique(matches(self._train), axis=1).shape[1]
+        pairs = distinct_matches(self._train).shape[1]
         facts["negatives"] = int((Pairs(self._train).sizes - 2).sum())
         return facts | {**super().describe(), "duplicates": len(self._train) - pairs}
 
@@ -177,6 +180,13 @@ class Embedding(TextRecipe):
         if (measure := layout.settings.get("similarity_fn_name")) not in (None, "cosine"):
             log.warning("%s compares vectors by %s. It is trained and exported for the cosine.", self.model, measure)
 
+    def _fit_length(self, files: list[tuple[Table, Columns]]) -> None:
+        """Keep the length that the model was made for, unless the training data has longer texts."""
+        if has_longer_texts(*files[0], self._tokenizer, self._max_length, self._prompts):
+            super()._fit_length(files)
+        else:
+            self.max_length = self._max_length
+
     def _leave_the_classifier_out(self) -> None:
         if self._config.num_labels == 1:
             raise UsageError(
@@ -189,20 +199,20 @@ class Embedding(TextRecipe):
     def _reading_options(self) -> list[Any]:
         return [self._prompts, self.max_negatives, self._layout.lowers_case]
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
         if max(len(self._tokenizer(prompt)["input_ids"]) for prompt in self._prompts) >= self._max_length:
             raise UsageError(
                 f"The prompt leaves no room for a text in {self._max_length} tokens. See --recipe.max_length."
             )
-        return Reader(self._tokenizer, self._max_length, self.max_negatives, self._prompts).encode(
-            table, columns, notes
-        )
+        return Encoder(Reader(table, columns, self._tokenizer, self._max_length, self.max_negatives, self._prompts))
 
     def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
         self._names = list[str]()
         if self._paired:
             return super()._number_labels(tables, columns)
-        classes = number_classes([file.label_counts() for file in self._files], self.merge_labels)
+        classes = number_classes(
+            [file.label_counts() for file in self._files], self.merge_labels, from_folders=tables[0].has_documents
+        )
         self._names = classes.names
         return [file.label_codes(classes.numbers) for file in self._files]
 

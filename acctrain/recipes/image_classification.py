@@ -4,9 +4,9 @@ import hashlib
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -18,17 +18,29 @@ from transformers import AutoModelForImageClassification
 from acctrain import TrainConfig, UsageError
 from acctrain.errors import silenced
 from acctrain.files import Table
-from acctrain.files.pictures import PictureFolder, has_held_out, open_pictures, stamp_of
+from acctrain.files.class_folders import has_held_out_folder
+from acctrain.files.pictures import PictureFolder, open_pictures, stamp_of
 from acctrain.recipes.common.base import FileRecipe
-from acctrain.recipes.common.cache import Notes, Record, digest_of
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
+from acctrain.recipes.common.encoding import Encoder
+from acctrain.recipes.common.groups import find_groups
 from acctrain.recipes.common.heads import Head, output_layers, same_names
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized, load_pretrained
+from acctrain.recipes.common.records import Records, digest_of
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.common.stored import fill
 from acctrain.recipes.pictures.batches import Collator, Pictures, pixel_values, sizing
-from acctrain.recipes.pictures.decoding import as_array, pillow, thumbnail, usual_side
+from acctrain.recipes.pictures.copies import find_copies
+from acctrain.recipes.pictures.decoding import (
+    AT_ONCE,
+    Decoding,
+    as_array,
+    pillow,
+    thumbnail,
+    usual_bit_depth,
+    usual_side,
+)
 from acctrain.recipes.pictures.models import (
     Inputs,
     choose_size,
@@ -39,7 +51,7 @@ from acctrain.recipes.pictures.models import (
 )
 from acctrain.recipes.pictures.passes import speed_up
 from acctrain.recipes.pictures.predict import predict_pictures
-from acctrain.recipes.pictures.reading import KNOWN, encode_pictures, find_columns
+from acctrain.recipes.pictures.reading import KNOWN, encode_pictures, find_columns, refuse_path_template
 from acctrain.recipes.tasks.cells import BadLabel
 from acctrain.recipes.tasks.choice import choose
 from acctrain.recipes.tasks.classes import Merge
@@ -63,12 +75,16 @@ class ImageClassification(FileRecipe):
     """A table's column with the picture or its path: a name, a position from 1, or a template such as 'a/{id}.jpg'."""
     label_column: str | int | None = None
     """A table's column with the label."""
-    merge_labels: Merge = True
-    """Whether labels that differ only in case or spaces are one class. numbers also merges 1 and 1.0."""
+    merge_labels: Merge = "auto"
+    """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
     class_weights: Weights = False
     """For lopsided data: balanced, or weights such as {cracked: 5}."""
     image_size: int | None = None
     """The side of the square that pictures are resized to. Unset, the model's own, or less for small pictures."""
+    bit_depth: int | None = None
+    """How many of their 16 bits the pictures use, such as 12. Unset, as many as the brightest of a sample needs."""
+    heic: bool = True
+    """Whether HEIC photos are read, which takes pillow-heif."""
     augment: bool = True
     """Whether training pictures are shifted, zoomed, turned and lit a little differently each time."""
     mirror: bool = False
@@ -78,7 +94,13 @@ class ImageClassification(FileRecipe):
     _KNOWN_COLUMNS = KNOWN
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.05}
     _USUAL_HELD_OUT = 500
+    _KEPT_FIELDS = (*FileRecipe._KEPT_FIELDS, "merge_labels", "bit_depth", "heic")
     _task = cast(Task, None)  # annotated, it would be a field
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bit_depth is not None and not 8 <= self.bit_depth <= 16:
+            raise UsageError(f"--recipe.bit_depth is {self.bit_depth}. Give a number from 8 to 16.")
 
     def _stored_model(self) -> nn.Module:
         model = load_pretrained(
@@ -123,7 +145,7 @@ class ImageClassification(FileRecipe):
     def export(self, model: Any, path: Path) -> None:
         save_state(model, model.state_dict(keep_vars=True), path)
         self._inputs.save(path)
-        self._export_task(path, {})
+        self._export_task(path, {"bit_depth": self.bit_depth})
 
     def describe(self) -> Mapping[str, Any]:
         return {**self._task.describe(self._train.labels), **super().describe()}
@@ -142,21 +164,25 @@ class ImageClassification(FileRecipe):
     def _sizes(self) -> dict[str, Any]:
         return {"image_size": self._inputs.size}
 
-    def _eval_source(self) -> str | None:
-        return self.train if self.eval is None and self.eval_fraction is None and self._has_held_out else self.eval
+    def _has_validation(self, train: Table) -> bool:
+        if isinstance(train, PictureFolder):
+            return has_held_out_folder(train.album.pictures)
+        return super()._has_validation(train)
 
-    @cached_property
-    def _has_held_out(self) -> bool:
-        return has_held_out(self.train, self.encoding)
+    def _evaluate_on(self, source: str, reading: Mapping[str, Any]) -> None:
+        if "image_column" not in reading and source not in (self.train, self.eval):
+            refuse_path_template(str(self.image_column), source)
+        super()._evaluate_on(source, reading)
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
         pillow()
-        return super()._open(source, split, opener=open_pictures)
+        return super()._open(source, "train" if split == "train" else "eval", opener=open_pictures)
 
     def _find_columns(self, table: Table) -> Columns:
         return find_columns(table, {"image": self.image_column, "label": self.label_column}, COLUMN_FLAG)
 
-    def _survey(self, tables: list[Table], columns: list[Columns]) -> None:
+    def _load_preprocessor(self, files: list[tuple[Table, Columns]]) -> tuple[list[Any], list[Any]]:
+        tables, columns = [table for table, _ in files], [found for _, found in files]
         folders = [table for table in tables if isinstance(table, PictureFolder)]
         if folders == tables and (self.image_column, self.label_column) != (None, None):
             raise UsageError(f"{self.train} is no table, and its folders are its labels. Leave the column flags out.")
@@ -165,15 +191,20 @@ class ImageClassification(FileRecipe):
                 tables[1].name_classes({label_of(row, columns[0]) for row in tables[0].rows()})
             for table, found in zip(tables, columns, strict=True):
                 table.fingerprint += stamp_of(table, found["image"])
-            self._usual_side = 0 if self.image_size else usual_side(tables[0], columns[0]["image"])
-
-    def _load_preprocessor(self) -> tuple[list[Any], list[Any]]:
+        side = 0 if self.image_size else usual_side(tables[0], columns[0]["image"], heic=self.heic)
+        self.bit_depth = self.bit_depth or usual_bit_depth(tables[0], columns[0]["image"])  # The run keeps it.
         self._config, own = load_config(self.model), Inputs.of(self.model)
-        self._inputs = replace(own, size=choose_size(self._config, own.size, self.image_size, self._usual_side))
-        return [self._TASK, self._inputs.size], [pillow().__version__]
+        self._inputs = replace(own, size=choose_size(self._config, own.size, self.image_size, side))
+        return [self._TASK, self._inputs.size], [pillow().__version__, self.bit_depth, self.heic]
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
-        return encode_pictures(table, columns, notes, self._inputs.size)
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
+        decoding = Decoding(self._inputs.size, self.bit_depth, self.heic)
+        encode = partial(encode_pictures, table=table, columns=columns, decoding=decoding)
+        return Encoder(encode, block_rows=AT_ONCE, has_threads=True)
+
+    def _find_groups(self, records: Records) -> np.ndarray:
+        copies = find_copies(records.all_marks(), records.keys("copy"), records.labels()[1])
+        return find_groups(records, copies, are_copies=True)
 
     def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
         self._task, codes = read_task(self._files, tables, columns, partial(self._make_task, tables[0].has_documents))
@@ -181,7 +212,7 @@ class ImageClassification(FileRecipe):
 
     def _make_task(self, from_folders: bool, counts: list[Counter[str]]) -> Task:
         try:
-            task = SingleLabel(counts, self.merge_labels, as_typed=from_folders)
+            task = SingleLabel(counts, self.merge_labels, as_typed=from_folders, from_folders=from_folders)
         except BadLabel as bad:
             raise BadLabel(bad.cell, "is not one label. Give each picture one") from None
         with silenced("acctrain.recipes.tasks"):

@@ -1,8 +1,9 @@
 """The `preference` recipe."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from acctrain import UsageError
 from acctrain.files import Field, Table
-from acctrain.recipes.common.cache import Notes, Record
+from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.common.predict import Request
 from acctrain.recipes.common.splits import Example, Split
 from acctrain.recipes.preferences.batches import PairCollator
@@ -154,9 +155,16 @@ class Preference(LanguageModelRecipe):
     def _exported_facts(self) -> dict[str, Any]:
         return super()._exported_facts() | {"chat": self._is_chat}
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
-        reader = (ChatReader if self._is_chat else PlainReader)(self._tokenizer, self.control_tokens)
-        return encode_pairs(table, columns, notes, reader, self._max_length, self._tokenizer.eos_token_id)
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
+        tokenizer, control = self._tokenizer, self.control_tokens
+        reader = ChatReader(tokenizer, control, self.date) if self._is_chat else PlainReader(tokenizer, control)
+        lengths: dict[str, Any] = {"max_length": self._max_length, "whole_answers": self.long_texts == "fit"}
+        return Encoder(partial(encode_pairs, columns=columns, reader=reader, end_id=tokenizer.eos_token_id, **lengths))
+
+    def _split(self, whole: Split) -> tuple[Split, Split | None]:
+        if self.hold_out == "rows":  # Even so, neighbours with one prompt stay together.
+            whole = Pairs(whole.records, whole.rows, whole.labels)
+        return super()._split(whole)
 
     def _dataset(self, split: Split) -> Pairs:
         is_on_stored_base = split is self._eval and self._exports_adapter and self.frozen_dtype in ("bf16", "nf4")

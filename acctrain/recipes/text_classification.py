@@ -3,9 +3,10 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, cast
 from weakref import WeakKeyDictionary
@@ -17,14 +18,16 @@ from torch import nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from acctrain import TrainConfig, UsageError
+from acctrain.errors import silenced
 from acctrain.files import Table
-from acctrain.recipes.common.cache import Notes, Record
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
+from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.common.heads import Head, Row, Trained, clear_loaded, output_layers, same_names
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized, quietly
+from acctrain.recipes.common.records import Records
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split, hold_out
-from acctrain.recipes.tasks.choice import choose
+from acctrain.recipes.tasks.choice import are_amounts, choose
 from acctrain.recipes.tasks.classes import Merge
 from acctrain.recipes.tasks.multi_label import MultiLabel
 from acctrain.recipes.tasks.regression import Regression
@@ -36,7 +39,7 @@ from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.columns import CLASSIFYING, Columns, for_classifying, known_names
 from acctrain.recipes.text.families import packs_for_classifying
 from acctrain.recipes.text.labelled import classifier_collator, encode_labelled
-from acctrain.recipes.text.models import layers_times_width, load_for_training
+from acctrain.recipes.text.models import SENTENCE_ENCODERS, layers_times_width, load_for_training
 from acctrain.recipes.text.passes import class_logits
 from acctrain.recipes.text.predict import predict_labels
 from acctrain.recipes.text.token_cap import token_cap
@@ -52,16 +55,16 @@ _TUNED: WeakKeyDictionary[nn.Module, tuple[torch.Tensor, torch.Tensor]] = WeakKe
 class TextClassification(TextRecipe):
     """Fine-tune a Hugging Face model to give texts, or pairs of texts, a label, several labels or a score."""
 
-    model: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face model's name, or a folder."""
+    model: str = "auto"
+    """A Hugging Face model's name, or a folder. auto is all-MiniLM-L6-v2 for English, and else a multilingual one."""
     text_column: str | int | None = None
     """The column with the text: a name, a position from 1, a path such as post.body, or '{title}: {body}'."""
     pair_column: str | int | None = None
     """The column with the second text of a pair."""
     label_column: str | int | None = None
     """The column with the label. With a column of 0s and 1s for each label, their names joined by commas."""
-    merge_labels: Merge = True
-    """Whether labels that differ only in case or spaces are one class. numbers also merges 1 and 1.0."""
+    merge_labels: Merge = "auto"
+    """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
     task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
     """auto, single-label, multi-label or regression. auto is single-label unless the labels are clearly not."""
     label_separator: str | None = None
@@ -76,7 +79,8 @@ class TextClassification(TextRecipe):
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     _USUAL_LENGTH = 512
     _USUAL_HELD_OUT = 500
-    _KEPT_FIELDS = ("task", "tune_thresholds")
+    _DEFAULT_MODELS = SENTENCE_ENCODERS
+    _KEPT_FIELDS = (*TextRecipe._KEPT_FIELDS, "task", "tune_thresholds", "merge_labels")
     _task = cast(Task, None)
     _tuning = cast(Split | None, None)  # the rows that thresholds are chosen on
 
@@ -195,21 +199,29 @@ class TextClassification(TextRecipe):
                 f"Only one of {self.train} and {self.eval} holds pairs of texts. Give both the same columns."
             )
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
-        return encode_labelled(table, columns, notes, self._tokenizer, self._max_length)
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
+        lengths: dict[str, Any] = {"max_length": self._max_length, "both_ends": self.long_texts == "fit"}
+        return Encoder(partial(encode_labelled, columns=columns, tokenizer=self._tokenizer, **lengths))
+
+    def _has_classes(self, records: Records) -> bool:
+        with silenced("acctrain.recipes.tasks"):
+            return choose(records.label_counts(), self.task, self.label_separator).task == "single-label"
 
     def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
-        self._task, codes = read_task(self._files, tables, columns, self._make_task)
         self._has_documents = tables[0].has_documents
+        self._task, codes = read_task(self._files, tables, columns, self._make_task)
         return codes
 
     def _make_task(self, counts: list[Counter[str]]) -> Task:
-        name, self._separator = choose(counts[0], self.task, self.label_separator, self._columns["label"])
+        column, is_open = self._columns["label"], self.task == "auto" and not (self._is_resumed or self._has_documents)
+        if is_open and not self.label_separator and are_amounts(counts[0], column):
+            self.task = "regression"  # The run keeps it.
+        name, self._separator = choose(counts[0], self.task, self.label_separator, column)
         if name == "multi-label":
             return MultiLabel(counts, self.merge_labels, self._separator)
         if name == "regression":
             return Regression(counts, self._columns["label"])
-        return SingleLabel(counts, self.merge_labels, as_typed=self.task != "auto")
+        return SingleLabel(counts, self.merge_labels, as_typed=self.task != "auto", from_folders=self._has_documents)
 
     def _strata(self, examples: Split) -> np.ndarray:
         return self._task.strata(examples.labels)
@@ -218,8 +230,10 @@ class TextClassification(TextRecipe):
         self._tuning = None
         if isinstance(self._task, MultiLabel):
             if len(self._train) >= _FEWEST_TO_TUNE and self.eval_fraction != 0 and self._wants_thresholds():
-                held = hold_out(self._train, self._strata(self._train), min(len(self._train) // 10, _MOST_TUNED_ON))
-                self._train, self._tuning = self._train.where(~held), self._train.where(held)
+                size = min(len(self._train) // 10, _MOST_TUNED_ON)
+                if (held := hold_out(self._train, self._strata(self._train), size, self._groups)).any():
+                    self._train, self._tuning = self._train.where(~held), self._train.where(held)
+            if self._tuning is not None:
                 log.info("%d training rows are held out to choose each label's threshold.", len(self._tuning))
             else:
                 log.info("No rows are held out to choose thresholds, so a label applies from a score of 0.5.")

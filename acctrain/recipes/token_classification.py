@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +18,7 @@ from transformers import AutoModelForTokenClassification
 from acctrain import Gather, Mean, UsageError
 from acctrain.files import Table
 from acctrain.recipe import Origin
-from acctrain.recipes.common.cache import Notes, Record
+from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.common.heads import Head, Row, Trained, output_layers, same_names
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized
 from acctrain.recipes.common.predict import read_task_file
@@ -26,9 +26,9 @@ from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.common.stored import fill
 from acctrain.recipes.entities.columns import USUAL, find_columns
-from acctrain.recipes.entities.examples import UNSCORED, TagCollator, Windows, encode, text_of, words_of
+from acctrain.recipes.entities.examples import UNSCORED, TagCollator, Windows, encode, labels_in, text_of, words_of
 from acctrain.recipes.entities.predict import predict_entities
-from acctrain.recipes.entities.reading import find_scheme, read_annotated, warn_of_lone_tokens
+from acctrain.recipes.entities.reading import annotated_reader, find_scheme, warn_of_lone_tokens
 from acctrain.recipes.entities.scores import Answer, likeliest, read_entities, score_entities, token_logits
 from acctrain.recipes.entities.splitting import splitting_words, start_words_with_a_space
 from acctrain.recipes.entities.tags import Entity, look_alikes, tag_names
@@ -50,8 +50,8 @@ _CHARACTERS_SHOWN = 500
 class TokenClassification(TextRecipe):
     """Fine-tune a Hugging Face model to find entities in texts, or to tag each word."""
 
-    model: str = "FacebookAI/roberta-base"
-    """A Hugging Face model's name, or a folder."""
+    model: str = "auto"
+    """A Hugging Face model's name, or a folder. auto is roberta-base for English, and else xlm-roberta-base."""
     max_length: int | None = None
     """The most tokens in a window. A longer text goes in several, which overlap."""
     tokens_column: str | int | None = None
@@ -70,7 +70,8 @@ class TokenClassification(TextRecipe):
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     _USUAL_LENGTH = 512
     _USUAL_HELD_OUT = 500
-    _KEPT_FIELDS = ("split_words",)
+    _DEFAULT_MODELS = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
+    _KEPT_FIELDS = (*TextRecipe._KEPT_FIELDS, "split_words")
 
     def _stored_model(self) -> nn.Module:
         model = load_for_training(
@@ -171,17 +172,21 @@ class TokenClassification(TextRecipe):
     def _open(self, source: str, split: str, **options: Any) -> Table:
         return super()._open(source, split, tagged=True)
 
-    def _survey(self, tables: list[Table], columns: list[Columns]) -> None:
-        self._scheme = find_scheme(tables[0], columns[0])
+    def _load_preprocessor(self, files: list[tuple[Table, Columns]]) -> tuple[list[Any], list[Any]]:
+        self._scheme = find_scheme(*files[0])
         self._per_word = self._scheme == "per word"  # for the evaluation's tags too
-        for table, found in zip(tables, columns, strict=True):
+        for table, found in files:
             if "tokens" in found:
                 warn_of_lone_tokens(table, found["tokens"])
+        return super()._load_preprocessor(files)
+
+    def _fit_length(self, files: list[tuple[Table, Columns]]) -> None:
+        """Long texts go in windows, and lose nothing."""
 
     def _find_columns(self, table: Table) -> Columns:
         return find_columns(table, {role: getattr(self, f"{role}_column") for role in USUAL})
 
-    def _warn_of_unused(self, files: list[tuple[Table, Columns]]) -> None:
+    def _check_unused(self, files: list[tuple[Table, Columns]]) -> None:
         """Offsets count in one column, so no other could be joined to it."""
 
     def _load_tokenizer(self) -> None:
@@ -194,13 +199,14 @@ class TokenClassification(TextRecipe):
     def _reading_options(self) -> list[Any]:
         return [self._per_word]
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
-        texts = read_annotated(table, columns, notes, per_word=self._per_word)
-        return encode(texts, notes, self._tokenizer, self._max_length)
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
+        read = annotated_reader(table, columns, per_word=self._per_word)
+        return Encoder(lambda rows, notes: encode(read(rows, notes), notes, self._tokenizer, self._max_length))
 
     def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
         """A text's code is its rarest label, so that the held-out texts have every label in proportion."""
-        self._labels = sorted(self._files[0].notes["labels"])
+        numbers = {label: number for number, label in enumerate(labels_in(self._files[0]))}
+        self._labels = sorted(numbers)
         if not self._labels:
             raise UsageError(
                 f"{tables[0].name} has no entity in {[*columns[0].values()][1].name!r}. Check that column."
@@ -215,7 +221,7 @@ class TokenClassification(TextRecipe):
                 "%s has labels that differ only in spelling, and each is learnt apart: %s.", tables[0].name, alike
             )
         self._outputs = tag_names(self._labels)
-        self._only_in_eval = sorted(self._files[-1].notes["labels"].keys() - {*self._labels})
+        self._only_in_eval = sorted({*labels_in(self._files[-1])} - {*self._labels})
         if self._only_in_eval:
             unseen = ", ".join(self._only_in_eval[:10])
             log.warning(
@@ -225,7 +231,7 @@ class TokenClassification(TextRecipe):
             how = "each word has its own" if self._per_word else "neighbours with the same tag are one entity"
             log.info("The tags have no B- or I-, so %s.", how)
         cells, rows = self._files[0].labels()
-        sets, counts = [json.loads(cell) for cell in cells], Counter[int]()
+        sets, counts = [sorted(numbers[label] for label in json.loads(cell)) for cell in cells], Counter[int]()
         for labels, count in zip(sets, np.bincount(rows).tolist(), strict=True):
             counts.update(dict.fromkeys(labels, count))
         rarest = np.array([min(labels, key=counts.__getitem__, default=-1) + 1 for labels in sets])
@@ -235,9 +241,7 @@ class TokenClassification(TextRecipe):
         return [self._outputs]
 
     def _dataset(self, split: Split) -> Windows:
-        numbers = {name: number for number, name in enumerate(self._outputs)}
-        outputs = [numbers.get(name, UNSCORED) for name in tag_names(list(split.records.notes["labels"]))]
-        return Windows(split, np.array([*outputs, UNSCORED]))
+        return Windows(split, {name: number for number, name in enumerate(self._outputs)})
 
     def _collator(self) -> Collator:
         return classifier_collator(self._config, self._tokenizer)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -18,9 +19,9 @@ from PIL import Image
 from acctrain import UsageError
 from acctrain.errors import collecting_warnings
 from acctrain.files import Field, write_table
-from acctrain.files.class_folders import class_names
-from acctrain.files.pictures import Unreadable, has_held_out, holds_pictures, open_picture, open_pictures, stamp_of
-from acctrain.recipes.pictures.decoding import as_array, decode_rows, usual_side
+from acctrain.files.class_folders import class_names, has_held_out_folder
+from acctrain.files.pictures import Album, Unreadable, holds_pictures, open_picture, open_pictures, stamp_of
+from acctrain.recipes.pictures.decoding import Decoding, as_array, decode_rows, usual_side
 
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [128, 128, 128]]], np.uint8)
 UPRIGHT = Image.fromarray(COLOURS.repeat(16, 0).repeat(16, 1))
@@ -41,6 +42,10 @@ def zipped(path, names):
     return str(path)
 
 
+def has_held_out(source):
+    return has_held_out_folder(Album(Path(source)).pictures)
+
+
 def labels(source, split="train"):
     return dict(row.values for row in open_pictures(source, split=split).rows())
 
@@ -52,7 +57,9 @@ def saved(image, kind="PNG", **options):
 
 def decoded(folder, *files):
     table = open_pictures(write(folder, {f"{n:03}.png": file for n, file in enumerate(files)}), split="test")
-    return [found for chunk in decode_rows(table, table.rows(), Field.of(table, 0), 32) for _, found in chunk]
+    return [
+        found for chunk in decode_rows(table, table.rows(), Field.of(table, 0), Decoding(32, 16)) for _, found in chunk
+    ]
 
 
 LAYOUTS = {
@@ -86,7 +93,7 @@ def test_folders_name_the_classes_and_the_split(tmp_path, layout, store):
     with collecting_warnings("acctrain") as warnings:
         assert labels(source) == train
     assert not warnings
-    assert has_held_out(source, None) == bool(held_out)
+    assert has_held_out(source) == bool(held_out)
     assert not held_out or labels(source, "eval") == held_out
     assert labels(source, "test") == train | held_out
 
@@ -96,10 +103,10 @@ def test_validation_comes_before_test_and_a_test_folder_without_classes_is_no_sp
     assert [*labels(write(tmp_path / "three", names), "eval")] == names[4:]
     contest = write(tmp_path / "contest", [*names[:2], "test/1.png"])
     assert [*labels(contest)] == names[:2]
-    assert not has_held_out(contest, None)
+    assert not has_held_out(contest)
     tiny = ["train/a/images/1.png", "train/b/images/1.png", "val/images/1.png", "test/unknown/1.png"]
-    assert not has_held_out(write(tmp_path / "tiny", tiny), None)
-    assert has_held_out(write(tmp_path / "tiny", ["test/a/1.png"]), None)
+    assert not has_held_out(write(tmp_path / "tiny", tiny))
+    assert has_held_out(write(tmp_path / "tiny", ["test/a/1.png"]))
 
 
 @pytest.mark.parametrize(
@@ -292,4 +299,4 @@ def test_the_usual_size_is_not_that_of_the_first_class(tmp_path):
     small, large = saved(Image.new("1", (8, 8))), saved(Image.new("1", (30, 300)))
     files = {f"a/{n}.png": small for n in range(150)} | {f"b/{n}.png": large for n in range(250)}
     table = open_pictures(write(tmp_path, files))
-    assert usual_side(table, Field.of(table, 0)) == 300
+    assert usual_side(table, Field.of(table, 0), heic=True) == 300

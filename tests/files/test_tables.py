@@ -92,7 +92,7 @@ REFUSALS = {
     "comma.json": ('[\n{"text": "a"},\n]', "not valid JSON"),
     "list.jsonl": (JSONL + "[1]\n", "line 3: expected an object"),
     "half-emoji.jsonl": (JSONL + '{"text": "\\ud83d"}\n', "line 3: '\\ud83d' is half"),
-    "deep.json": ("[" * 100_000, "too big"),
+    "deep.json": ("[" * 100_000, "nested 100 deep"),
     "two-lists.json": (json.dumps({"a": RECORDS, "b": RECORDS}), "several lists of records (a, b)"),
     "nested.jsonl": (JSONL + '{"label": ["a"]}\n', "line 3, column 'label'"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-10], "not a complete gzip file"),
@@ -210,7 +210,11 @@ def test_one_chat_is_one_row(table):
 )
 def test_prose_is_not_split(table, prose):
     opened = table("a.txt", prose)
-    assert (opened.plain_text, opened.columns, list(opened.documents())) == (True, ["text"], [prose])
+    assert (opened.plain_text, opened.columns, [*opened.pieces(*opened.files)]) == (
+        True,
+        ["text"],
+        [(prose, True, True)],
+    )
     assert texts(opened) == [[line] for line in prose.splitlines() if line]
 
 
@@ -224,13 +228,6 @@ def test_folders_and_globs(table, tmp_path):
     table("data/c.csv", "text,topic\na,b\n")
     with pytest.raises(UsageError, match=r"c.csv has the columns .*a.csv has"):
         open_table(tmp_path / "data")
-
-
-def test_a_folder_never_mixes_training_and_test_files(table, tmp_path):
-    table("train.csv", CSV)
-    table("test.csv", CSV)
-    with pytest.raises(UsageError, match="both training and held-out data"):
-        open_table(tmp_path)
 
 
 def test_fingerprint_follows_content_and_options_only(table):

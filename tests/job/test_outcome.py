@@ -1,6 +1,7 @@
 """The baseline, the weights that are exported by default, and what a run says of itself at its end."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +11,7 @@ from harness import assert_close, assert_identical, exported, on_ranks, result_o
 from tiny_models import save_decoder, save_encoder, write_csv, write_jsonl
 from toys import Recorder, StopAt, Toy, fit, points, weights_of
 
-from acctrain import Data, TrainConfig, Trainer
+from acctrain import Data, TrainConfig, Trainer, progress
 from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
 from acctrain.recipes.digits import Digits
@@ -101,8 +102,19 @@ def test_a_training_loss_that_has_blown_up_is_named_without_any_evaluation(tmp_p
 def test_digits_at_a_ruinous_rate_says_so(tmp_path, capsys):
     assert main(["train", "--lr", "3", "--epochs", "3", "--output-dir", str(tmp_path)]) == 0
     last_line = capsys.readouterr().err.splitlines()[-1]
-    assert "ended worse than it began" in last_line
+    assert re.search("ended worse than it began|The run diverged", last_line)  # Rounding decides where it ends up.
     assert "lower lr" in last_line
+
+
+@pytest.mark.parametrize(("last", "is_named"), [(0.9, True), (0.1, False)])
+def test_a_loss_that_exploded_is_named_unless_it_has_recovered_and_a_resume_remembers_it(tmp_path, last, is_named):
+    class Scripted(Toy):
+        def loss(self, model, batch):
+            return 0 * sum(weight.sum() for weight in model.parameters()) + [1, 1e4, 3, last][progress().step]
+
+    fit(Scripted(eval_size=0), tmp_path, StopAt(3), steps=4, log_every=1)
+    message = fit(Scripted(eval_size=0), tmp_path, steps=4, log_every=1).result.message
+    assert (message or "").startswith("The run diverged: train/loss went from 1") == is_named
 
 
 def test_a_slow_moving_average_forgets_the_initial_weights_by_default(tmp_path):

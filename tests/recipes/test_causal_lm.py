@@ -125,7 +125,12 @@ def test_each_spelling_of_a_conversation_gives_the_same_example(read, decoder, t
 
 def test_truncated_and_dropped_rows_are_counted_and_named(read, caplog):
     rows = [("q", "a" * 9), ("q", "a" * 10), ("q" * 40, "a"), ("q", " "), ("", "a")]
-    recipe, data = read([{"prompt": prompt, "response": response} for prompt, response in rows], max_length=30)
+    recipe, data = read(
+        [{"prompt": prompt, "response": response} for prompt, response in rows],
+        max_length=30,
+        long_texts="cut",
+        max_lost=0.6,
+    )
     facts = recipe.describe()
     assert (facts["rows"], facts["truncated"], facts["dropped"]) == (5, 1, 3)
     assert [len(example.ids) for example in data.train] == [30, 30]

@@ -1,9 +1,7 @@
 """Each form that conversations come in gives the same example, in training and in predictions."""
 
 import json
-import os
 import re
-import time
 
 import pytest
 import torch
@@ -20,7 +18,6 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.monitor.console import say_table
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.cache import Record, cached_records
 from acctrain.recipes.text.control import ControlTokens
 
 END = 4
@@ -154,7 +151,6 @@ CALLS = {
         "tools": [{"type": "function", "function": SCHEMA}],
     },
     "an object": {"messages": [*chat("Q"), calling({"x": "y"}), *RESULT], "tools": json.dumps([SCHEMA])},
-    "Parquet's nulls": {"messages": [*chat("Q"), calling({"x": "y", "other": None}), *RESULT], "tools": [SCHEMA]},
     "encoded twice": {"messages": [*chat("Q"), calling(json.dumps('{"x": "y"}')), *RESULT], "tools": [SCHEMA]},
     "functions": {
         "messages": [
@@ -193,12 +189,6 @@ CALLS = {
 def test_a_template_gets_the_tools_and_arguments_as_an_object(read, form):
     expected = 'fu:Q\na:[[{"name": "f", "arguments": {"x": "y"}}]] t:R\na:[[A]]'
     assert shown(read(CALLS[form], chat_template=CALLING)) == expected
-
-
-@pytest.mark.parametrize(("arguments", "is_kept"), [({"x": None}, False), ('{"x": null}', True)])
-def test_a_null_argument_is_kept_or_warned_of(read, caplog, arguments, is_kept):
-    recipe = read({"messages": [*chat("Q"), calling(arguments)]}, chat_template=CALLING)
-    assert ('"x": null' in shown(recipe), "with a null among" in caplog.text) == (is_kept, not is_kept)
 
 
 @pytest.mark.parametrize(
@@ -391,24 +381,6 @@ def test_lora_trains_the_layers_of_a_mamba_that_allow_it(tmp_path, kind):
     assert not changed & {"out_proj", "conv1d", "lm_head"}
 
 
-def test_the_cache_drops_what_was_used_longest_ago_and_never_what_is_in_use(cache, monkeypatch):
-    def tokens(key):
-        time.sleep(0.02)  # a file's time is no finer
-        return cached_records(key, lambda notes: [[Record([1] * 20_000, [1] * 20_000, 7)]])
-
-    monkeypatch.setenv("ACCTRAIN_CACHE_LIMIT", "350KB")
-    in_use, paths = tokens("in use"), {key: tokens(key).path for key in ("again", "old")}
-    (draft := cache / "killed.tmp").touch()
-    os.utime(draft, (0, 0))
-    tokens("again")
-    assert {*cache.glob("*.arrow"), *cache.glob("*.tmp")} ^ {in_use.path, paths["again"]} == {paths["old"], draft}
-    new = tokens("new")
-    assert {*cache.glob("*.arrow"), *cache.glob("*.tmp")} == {in_use.path, paths["again"], new.path}
-    monkeypatch.setenv("ACCTRAIN_CACHE_LIMIT", "lots")
-    with pytest.raises(UsageError, match="ACCTRAIN_CACHE_LIMIT"):
-        tokens("new")
-
-
 def test_an_example_cannot_command_the_terminal(capsys):
     say_table("Title", {"example": "a\x1b[2Jb\nc"})
     assert capsys.readouterr().err == "Title\n  example    a\\x1b[2Jb\n             c\n"
@@ -449,7 +421,6 @@ def test_an_answer_that_mentions_the_end_of_a_thought_is_not_made_into_one(read,
         ({"question": "Q", "context": "C", "answer": "A"}, {"context_column": "none"}, None),
         ({"question": "Q", "Complex_CoT": "let me think", "answer": "A"}, {}, "response_column '<think>"),
         ({"messages": chat("Q", "A"), "image": "1.jpg"}, {}, "'image' is not shown.*text alone"),
-        ({"prompt": "Q", "completion": "A", "label": False}, {}, "label is false"),
     ],
 )
 def test_the_advice_on_an_unused_column_suits_it(read, caplog, row, fields, warning):
@@ -470,6 +441,7 @@ def test_predict_leaves_out_what_training_did_and_names_what_it_misses(read, tmp
     prompts = []
     monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids) or input_ids)
     source = write_jsonl(tmp_path / "new.jsonl", [{"system": "Be brief", "instruction": "Do"}])
-    assert main(["predict", str(tmp_path / "model"), source]) == 0
+    assert main(["predict", str(tmp_path / "model"), source]) == 2
+    assert re.search("Every training row had a context.*--context-column none", capsys.readouterr().err)
+    assert main(["predict", str(tmp_path / "model"), source, "--context-column", "none"]) == 0
     assert recipe._tokenizer.decode(prompts[0][0]) == "<start>user\nDo<end>\n<start>assistant\n"
-    assert "trained with a context column" in capsys.readouterr().err

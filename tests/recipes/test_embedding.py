@@ -277,7 +277,7 @@ def test_an_old_model_keeps_its_length_its_lower_casing_and_its_dense_weights(en
     (base / "1_Pooling/config.json").write_text(json.dumps(flags))
     (base / "2_Dense/model.safetensors").unlink()
     torch.save(layer.state_dict(), base / "2_Dense/pytorch_model.bin")
-    recipe = Embedding(model=str(base), train=write_jsonl(tmp_path / "a.jsonl", pairs(6)))
+    recipe = Embedding(model=str(base), train=write_jsonl(tmp_path / "a.jsonl", pairs(6)), long_texts="cut")
     trainer = fit(recipe, tmp_path / "run", **QUICK)
     texts, peer = ["ABCDEFG one", "abcdefg two", "b"], SentenceTransformer(str(tmp_path / "run/model"))
     ours = vectors(tmp_path, [{"text": text} for text in texts])
@@ -450,7 +450,7 @@ def test_scores_that_flatter_get_a_warning(encoder, tmp_path, caplog):
     mirrored = [{"query": row["passage"], "passage": row["query"]} for row in rows[:2]]
     read(encoder, tmp_path / "a.jsonl", eval=write_jsonl(tmp_path / "c.jsonl", [*mirrored, rows[5]]))
     assert "among only 3 texts" in caplog.text
-    assert "2 of the evaluation pairs are also in the training data, the other way round" in caplog.text
+    assert "3 of the evaluation examples are also in the training data" in caplog.text
 
 
 # Files

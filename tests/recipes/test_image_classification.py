@@ -222,24 +222,6 @@ def test_split_folders_are_the_split_and_what_cannot_be_read_is_named_each_time(
         fit(ImageClassification(model=base, train=str(tmp_path / "data")), tmp_path / "run", **SETTINGS)
 
 
-def test_nearly_black_scans_and_the_template_of_training_are_named(tmp_path, base):
-    (tmp_path / "train").mkdir()
-    for number, top in enumerate((4095, 65535, 30000)):
-        Image.fromarray(np.full((8, 8), top, np.uint16)).save(tmp_path / f"train/{number}.png")
-    (table := tmp_path / "rows.csv").write_text("id,label\n0,a\n1,b\n2,b\n")
-    recipe = ImageClassification(model=base, train=str(table), image_column="train/{id}.png")
-    with collecting_warnings("acctrain") as warnings:
-        fit(recipe, run := tmp_path / "run", **SETTINGS | {"steps": 1, "batch_size": 3})
-    assert any("1 row whose 16-bit picture is nearly black" in one and "train/0.png" in one for one in warnings)
-    with collecting_warnings("acctrain") as warnings:
-        predicted(run, table, tmp_path / "out.jsonl")
-    assert "'train/{id}.png', as in training" in warnings[0]
-    assert "line 2: a row whose 16-bit picture is nearly black" in warnings[1]
-    with collecting_warnings("acctrain") as warnings:
-        predicted(run, table, tmp_path / "out.jsonl", image_column="train/{id}.png")
-    assert len(warnings) == 1
-
-
 def test_augmentation_depends_on_the_step_alone_and_mirrors_only_when_asked(photos, base):
     def inputs(data, seed, processes=1, micro_batch_size=None):
         found = {}

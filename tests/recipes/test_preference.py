@@ -127,7 +127,7 @@ IMPLIED = [{side: f"Say {row['prompt']} {row[side]}" for side in ("chosen", "rej
 @pytest.mark.parametrize(
     ("kind", "rows", "fields"),
     [
-        ("llama", as_chats(PAIRS), {"max_length": 31}),
+        ("llama", as_chats(PAIRS), {"max_length": 31, "long_texts": "cut"}),
         ("gpt2", PAIRS, {"chat_template": "none"}),
         pytest.param("gemma2", IMPLIED, {}, marks=pytest.mark.long),
         pytest.param("mixtral", as_chats(PAIRS), {}, marks=pytest.mark.long),
@@ -388,7 +388,7 @@ def test_pairs_that_teach_nothing_are_dropped_and_named(read, caplog, template):
     }
     rows = [("Q", "Yes", "No" * 40), *bad.values(), ("Q", "Yes", "No" * 40), ("Q", "Yes", "Oh")]
     rows = [dict(zip(PAIRS[0], row, strict=True)) for row in rows]
-    facts = read(rows, max_length=40, chat_template=template)
+    facts = read(rows, max_length=40, chat_template=template, long_texts="cut", max_lost=0.7)
     assert [facts[name] for name in ("dropped", "truncated", "duplicates")] == [5, 2, 1]
     assert facts["lengths"]["max"] == 40
     for line, reason in enumerate(bad, 2):

@@ -164,7 +164,8 @@ def test_spellings_of_one_number_are_named_and_can_be_merged(read, tmp_path, cap
     source = write_csv(
         tmp_path / "a.csv", [("text", "label"), *zip("abcdef", ["1", "0", "1.0", "0.0", "1", "10"], strict=True)]
     )
-    assert len(read(source).describe()["labels"]) == 5
+    assert read(source).describe()["labels"] == {"0": 2, "1": 3, "10": 1}
+    assert len(read(source, merge_labels=True).describe()["labels"]) == 5
     assert re.search("'1' and '1.0', '0' and '0.0'.*--recipe.merge_labels numbers", caplog.text)
     assert read(source, merge_labels="numbers").describe()["labels"] == {"0": 2, "1": 3, "10": 1}
 
@@ -301,8 +302,10 @@ def test_predict_joins_labels_and_columns_as_training_did(encoder, tmp_path, cap
         for row in csv.DictReader(output.out.splitlines())
     ]
     assert (np.mean(found) > 0.8, output.err) == (True, "")
-    assert main(["predict", str(tmp_path / "run"), write_csv(tmp_path / "b.csv", [("body",), ("abc",)])]) == 0
-    assert "trained on the text '{title}{body}', and gets the column 'body' alone" in capsys.readouterr().err
+    command = ["predict", str(tmp_path / "run"), write_csv(tmp_path / "b.csv", [("body",), ("abc",)])]
+    assert main(command) == 2
+    assert re.search("trained on the text '{title}{body}'.*no column 'title'.*--text-column", capsys.readouterr().err)
+    assert main([*command, "--text-column", "body"]) == 0
 
 
 @pytest.mark.parametrize("how", ["accelerate", "fsdp"])
@@ -375,4 +378,6 @@ def test_what_a_folder_of_classes_leaves_out_is_counted(read, tmp_path, caplog):
         (tmp_path / "train" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "train" / name).write_text("words")
     assert read(tmp_path / "train").describe()["labels"] == {"a": 2, "b": 1}
-    assert re.search("left out 1 files.*x.png.*Dropped 1 row with a blank label.*unsup", caplog.text, re.DOTALL)
+    assert re.search(
+        "Dropped 1 row with a blank label.*unsup.*Dropped 1 row with a blank text.*x.png", caplog.text, re.DOTALL
+    )

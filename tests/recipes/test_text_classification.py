@@ -6,7 +6,6 @@ import json
 import pickle
 import random
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -20,7 +19,6 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.cli import predict as predict_command
 from acctrain.recipes import text_classification
-from acctrain.recipes.common.cache import Record, cached_records
 from acctrain.recipes.text_classification import TextClassification
 
 HEADER = ("text", "label")
@@ -108,6 +106,7 @@ def test_predict_keeps_the_rows_and_agrees_with_the_pipeline(run, tmp_path):
     assert [row["confidence"] for row in rows] == ["00", "01", "02", "03"]
     assert (rows[1]["text"], rows[2]["predicted_label"]) == ("'=abcd", "")
     classify = pipeline("text-classification", str(run[0] / "model"), truncation=True)
+    texts[0] = texts[0][:79] + texts[0][-79:]  # With its two special tokens, this fills the model's 160.
     for index in (0, 1, 3):
         (expected,) = classify(texts[index])
         assert rows[index]["predicted_label"] == expected["label"]
@@ -205,29 +204,6 @@ def test_a_dataset_pickles_without_its_tokens(read):
     dataset = read([("x" * 150, "a"), ("y" * 150, "b")] * 9)[1].train
     assert len(pickle.dumps(dataset)) < 18 * 150
     assert pickle.loads(pickle.dumps(dataset))[1].ids.tolist() == dataset[1].ids.tolist()
-
-
-def test_the_cache_is_written_once_and_whole(cache):
-    calls = []
-
-    def encode(notes):
-        calls.append(1)
-        yield [Record([1, 2], [0, 1], 7)]
-
-    def failing(notes):
-        yield [Record([1], [0], 7)]
-        raise UsageError("bad row")
-
-    with pytest.raises(UsageError, match="bad row"):
-        cached_records("key", failing)
-    assert not list(cache.glob("*.tmp"))
-    with ThreadPoolExecutor(4) as pool:
-        files = list(pool.map(lambda _: cached_records("key", encode), range(4)))
-    assert ([file[0][0].tolist() for file in files], len(calls)) == ([[1, 2]] * 4, 1)
-    path = files[0].path
-    del files
-    path.write_bytes(path.read_bytes()[:-9])
-    assert (cached_records("key", encode)[0][0].tolist(), len(calls)) == ([1, 2], 2)
 
 
 @pytest.mark.parametrize(

@@ -6,19 +6,25 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
+import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from acctrain import Data, Recipe, UsageError, __version__
-from acctrain.files import Table, names_in, open_table
+from acctrain.files import Field, Table, find_field, names_in, open_table
 from acctrain.recipe import Origin
 from acctrain.recipes.common.base_files import LEGAL, read_base_files, write_base_files
-from acctrain.recipes.common.cache import Notes, Record, Records, cached_records, digest_of
+from acctrain.recipes.common.cache import cached_records
+from acctrain.recipes.common.encoding import Encoder, encode_table
+from acctrain.recipes.common.groups import find_groups
 from acctrain.recipes.common.heads import Head
+from acctrain.recipes.common.lost_rows import refuse_lost_classes, refuse_lost_rows
 from acctrain.recipes.common.predict import TASK_FILE, Request
+from acctrain.recipes.common.records import Records, digest_of
+from acctrain.recipes.common.remote import local_source
 from acctrain.recipes.common.saving import in_the_model_s_layout
 from acctrain.recipes.common.splits import Split, hold_out
 from acctrain.recipes.common.stored import fill, stored_weights, to_meta
@@ -26,6 +32,7 @@ from acctrain.recipes.suited import kind_of, naming_the_recipe
 from acctrain.recipes.text.columns import Columns
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _FEWEST_TO_SPLIT = 20
 _TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
@@ -46,23 +53,34 @@ class FileRecipe(Recipe):
     _splits_exactly = True
 
     train: str
-    """The training data: a file, a glob, a folder or the name of a Hugging Face dataset."""
+    """The training data: a file, a glob, a folder, an s3:// or gs:// URL, or the name of a Hugging Face dataset."""
     eval: str | None = None
-    """The evaluation data. Without it, part of the training data is held out."""
+    """The evaluation data. Without it, the training data's validation split is used, or part of it is held out."""
     eval_fraction: float | None = None
     """The share to hold out when there is no evaluation data; 0 for none. Unset, a tenth, or less of a large file."""
+    group_column: str | int | None = None
+    """A column, such as a patient or a customer, whose rows are all trained on or all held out."""
+    hold_out: Literal["auto", "rows"] = "auto"
+    """auto takes a validation split, or holds out copies and related rows together. rows takes single training rows."""
+    max_lost: float | None = None
+    """The share of rows that may be unusable. Unset, a twentieth, and no whole class."""
     model: str
     """A Hugging Face model's name, or a folder."""
     encoding: str | None = None
     """The files' text encoding, such as cp1252, when it is not UTF-8."""
     header: bool = True
     """Whether the first row names the columns."""
+    all_parts: bool = True
+    """Whether like sheets of a workbook, and like lists of a JSON document, are all read."""
+    keep_totals: bool = False
+    """Whether a row such as Total, which adds up the rows above it, is an example."""
 
     _TASK: ClassVar[str]
     _KNOWN_COLUMNS: ClassVar[tuple[str, ...]]
     _USUAL_HELD_OUT: ClassVar[int]
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]]  # the defaults that do not depend on the data
-    _KEPT_FIELDS: ClassVar[tuple[str, ...]] = ()  # those that, left at their default, take the resumed run's value
+    # These fields, left at their default, take the value of the run that is resumed.
+    _KEPT_FIELDS: ClassVar[tuple[str, ...]] = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
     _CARRIED_FILES: ClassVar[tuple[str, ...]] = LEGAL  # patterns for the base model's files that an export keeps
     _is_resumed = False
     _tells_of_base = True  # whether to say what is kept of the base model, as a run that starts from it does once
@@ -73,6 +91,12 @@ class FileRecipe(Recipe):
             raise UsageError(f"--recipe.eval_fraction is {self.eval_fraction}. Give a share from 0 to under 1.")
         if self.eval_fraction and self.eval is not None:
             raise UsageError("Give either --recipe.eval or --recipe.eval_fraction, not both.")
+        if self.max_lost is not None and not 0 <= self.max_lost <= 1:
+            raise UsageError(f"--recipe.max_lost is {self.max_lost}. Give a share from 0 to 1.")
+        if self.hold_out not in ("auto", "rows"):
+            raise UsageError(f"--recipe.hold_out is {self.hold_out!r}. Give auto or rows.")
+        if self.group_column is not None and self.hold_out == "rows":
+            raise UsageError("--recipe.hold_out rows ignores groups. Leave it out, or leave out --recipe.group_column.")
 
     @property
     def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -95,34 +119,43 @@ class FileRecipe(Recipe):
             return self._read_files()
 
     def _read_files(self) -> Data:
-        sources = [(self, self.train, "train")]
         reader = self._other_eval or self
-        if (eval_source := reader._eval_source()) is not None:
-            sources.append((reader, eval_source, "eval"))
-        tables = [reader._open(source, split) for reader, source, split in sources]
-        columns = [reader._find_columns(table) for (reader, *_), table in zip(sources, tables, strict=True)]
+        tables = [self._open(self.train, "train")]
+        own_eval = self._eval_source(tables[0])
+        if self._other_eval:
+            tables.append(reader._open(self._other_eval.eval, "test"))
+        elif own_eval is not None:
+            tables.append(self._open(own_eval, "eval"))
+        columns = [self._find_columns(tables[0]), *(reader._find_columns(table) for table in tables[1:])]
+        files = list(zip(tables, columns, strict=True))
         self._columns = {role: field.name for role, field in columns[0].items()}
         reader._check_columns(columns)
-        self._warn_of_unused([*zip(tables, columns, strict=True)][bool(self._other_eval) :])
-        self._survey(tables, columns)
-        options, code = self._load_preprocessor()
+        self._check_unused(files[bool(self._other_eval) :])
+        group = self._find_group(tables[0])
+        options, code = self._load_preprocessor(files)
         self._base_files = read_base_files(self.model, self._CARRIED_FILES)
+
         places = [{role: field.key for role, field in found.items()} for found in columns]
         self._files: list[Records] = []
-        for table, found, place in zip(tables, columns, places, strict=True):
+        for table, found, place, grouped in zip(tables, columns, places, (group, None), strict=False):
+            reading = [place, grouped and grouped.key, self.all_parts, self.keep_totals]
             # The name is in the key because the stored warnings quote it.
-            key = [table.fingerprint, table.name, place, options, code, __version__]
-            self._files.append(cached_records(key, partial(self._encode, table, found)))
+            key = [table.fingerprint, table.name, reading, options, code, __version__]
+            self._files.append(cached_records(key, partial(self._write_records, table, found, grouped)))
             if not len(self._files[-1]):
                 raise UsageError(f"{table.name} has no usable row. Check its columns, and any warning above.")
+        self._refuse_losses(tables)
 
         labels = self._number_labels(tables, columns)
         whole, *given = (Split(file, np.arange(len(file)), ids) for file, ids in zip(self._files, labels, strict=True))
-        self._train, held_out = self._split(whole) if self._eval_source() is None else (whole, None)
+        self._groups = self._find_groups(whole.records) if self.hold_out == "auto" else whole.rows
+        self._train, held_out = self._split(whole) if own_eval is None else (whole, None)
         self._eval = given[0] if given else held_out
         self._meaning = self._prepare()
+        if self.hold_out == "auto":  # Another grouping may hold out other rows, and just as many.
+            self._meaning.append(xxhash.xxh3_64_hexdigest(self._train.rows.astype("<i8").tobytes()))
         self._doubt_the_recipe(tables[0])
-        self._overlap = 0 if self._eval is None else int(np.isin(self._eval.digests, self._train.digests).sum())
+        self._overlap = 0 if self._eval is None else self._eval.count_among(self._train)
         if self._overlap:
             log.warning("%d of the evaluation examples are also in the training data.", self._overlap)
         sizes = [len(self._train), int(self._train.labels.max())]
@@ -221,13 +254,45 @@ class FileRecipe(Recipe):
     def _named_columns(self) -> list[str]:
         return [str(value) for field, value in vars(self).items() if field.endswith("_column") and value is not None]
 
-    def _eval_source(self) -> str | None:
-        return self.eval
+    def _eval_source(self, train: Table) -> str | None:
+        """Return the run's evaluation data, which may be another split of its training data."""
+        is_free = self.eval is None and self.eval_fraction is None and self.group_column is None
+        return self.train if is_free and self._has_validation(train) else self.eval
+
+    def _has_validation(self, train: Table) -> bool:
+        return train.has_validation and self.hold_out == "auto"
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
         known = [*self._KNOWN_COLUMNS, *names_in(self._named_columns())]
         opener = options.pop("opener", open_table)
-        return opener(source, encoding=self.encoding, header=self.header, split=split, known=known, **options)
+        options |= {name: getattr(self, name) for name in ("encoding", "header", "all_parts", "keep_totals")}
+        return opener(local_source(str(source)), split=split, known=known, **options)
+
+    def _new_files(self, files: list[T]) -> list[T]:
+        """Return those of the files that no earlier job of the run has accepted."""
+        return files[1:] if self._other_eval else [] if self._is_resumed else files
+
+    def _write_records(self, table: Table, columns: Columns, group: Field | None, path: Path) -> None:
+        encode_table(table, self._encoder(table, columns), group, path)
+
+    def _refuse_losses(self, tables: list[Table]) -> None:
+        max_lost = (self._other_eval or self).max_lost
+        for table, records in self._new_files(list(zip(tables, self._files, strict=True))):
+            if max_lost is None and table is tables[0] and records.notes["lost_labels"] and self._has_classes(records):
+                refuse_lost_classes(table.name, records)
+            refuse_lost_rows(table.name, records, max_lost)
+
+    def _has_classes(self, records: Records) -> bool:
+        """Return whether each distinct label of the training data is a class."""
+        return True
+
+    def _find_group(self, train: Table) -> Field | None:
+        if self.group_column is None:
+            return None
+        return find_field(train, "group", (), str(self.group_column), "--recipe.group_column")
+
+    def _find_groups(self, records: Records) -> np.ndarray:
+        return find_groups(records, records.keys("related"))
 
     def _split(self, whole: Split) -> tuple[Split, Split | None]:
         if self.eval_fraction is not None:
@@ -236,13 +301,13 @@ class FileRecipe(Recipe):
             size = 0
         else:
             size = min(len(whole) // 10, max(self._USUAL_HELD_OUT, len(whole) // 100))
-        held = hold_out(whole, self._strata(whole), size)
+        held = hold_out(whole, self._strata(whole), size, self._groups)
         if held.any():
             return whole.where(~held), whole.where(held)
         if self.eval_fraction != 0 and not self._other_eval:
             log.warning(
-                "%s has too few examples to hold any out, so all %d are trained on and nothing is evaluated. "
-                "For scores, give --recipe.eval.",
+                "%s has too few examples to hold any out apart from their copies, so all %d are trained on and "
+                "nothing is evaluated. For scores, give --recipe.eval.",
                 self.train,
                 len(whole),
             )
@@ -258,17 +323,17 @@ class FileRecipe(Recipe):
     def _check_columns(self, columns: list[Columns]) -> None:
         """Refuse training and evaluation files that do not go together."""
 
-    def _encode(self, table: Table, columns: Columns, notes: Notes) -> Iterable[list[Record]]:
+    def _encoder(self, table: Table, columns: Columns) -> Encoder:
         raise NotImplementedError
 
-    def _warn_of_unused(self, files: list[tuple[Table, Columns]]) -> None:
-        """Name the columns that look like input, and that the model will not see."""
+    def _check_unused(self, files: list[tuple[Table, Columns]]) -> None:
+        """Name the columns that look like input and that the model will not see, or refuse to do without them."""
 
-    def _survey(self, tables: list[Table], columns: list[Columns]) -> None:
-        """Look the files over before the cache is asked for them. The first is the training data."""
+    def _load_preprocessor(self, files: list[tuple[Table, Columns]]) -> tuple[list[Any], list[Any]]:
+        """Fit the tokenizer or the processor to the files, of which the first is the training data.
 
-    def _load_preprocessor(self) -> tuple[list[Any], list[Any]]:
-        """Returns what the records depend on: the options, which a run must keep, and the code, which may change."""
+        Return what the records depend on: the options, which a run must keep, and the code, which may change.
+        """
         raise NotImplementedError
 
     def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:

@@ -2,8 +2,11 @@
 
 import fcntl
 import os
+import shutil
+import stat
 import time
-from contextlib import suppress
+from collections import defaultdict
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -12,6 +15,7 @@ from acctrain import UsageError
 
 _VARIABLE, _DEFAULT = "ACCTRAIN_CACHE_LIMIT", "10GB"
 _DRAFT_SECONDS = 86400  # after which a draft that has not grown is a killed job's
+_LOCKED_IN_USE = (".arrow", ".lock", ".used")
 
 
 def size_limit() -> int:
@@ -32,20 +36,27 @@ def hold(path: Path) -> int:
 
 
 def prune(folder: Path, limit: int) -> None:
-    found = {}
-    for path in folder.iterdir():
+    """Delete whole entries: a key's records, or the blocks and drafts that jobs have left on the way to them."""
+    entries = defaultdict[str, dict[Path, os.stat_result]](dict)
+    for path in folder.rglob("*"):
         with suppress(OSError):  # another job may be pruning too
             status = path.stat()
-            if path.suffix == ".arrow":
-                found[path] = status
-            elif path.suffix == ".tmp" and time.time() - status.st_mtime > _DRAFT_SECONDS:
+            if path.suffix == ".tmp" and time.time() - status.st_mtime > _DRAFT_SECONDS:
                 path.unlink()
-    size = sum(status.st_size for status in found.values())
-    for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+            elif stat.S_ISREG(status.st_mode):
+                entries[path.relative_to(folder).parts[0].partition(".")[0]][path] = status
+
+    def last_use(key: str) -> int:
+        return max((status.st_mtime_ns for path, status in entries[key].items() if path.suffix != ".lock"), default=0)
+
+    size = sum(status.st_size for files in entries.values() for status in files.values())
+    for key in sorted(entries, key=last_use):
         if size <= limit:
             return
-        with suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
-            path.with_suffix(".lock").unlink(missing_ok=True)
-            size -= found[path].st_size
+        with suppress(OSError), ExitStack() as held:
+            for path in entries[key].keys() & {folder / f"{key}{suffix}" for suffix in _LOCKED_IN_USE}:
+                fcntl.flock(held.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for path, status in entries[key].items():
+                path.unlink()
+                size -= status.st_size
+            shutil.rmtree(folder / f"{key}.data", ignore_errors=True)

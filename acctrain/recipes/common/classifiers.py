@@ -10,7 +10,7 @@ import torch
 from acctrain import UsageError
 from acctrain.errors import silenced
 from acctrain.files import Table
-from acctrain.recipes.common.cache import Records
+from acctrain.recipes.common.records import Records
 from acctrain.recipes.tasks.cells import LISTED, BadLabel
 from acctrain.recipes.tasks.task import Task
 from acctrain.recipes.text.columns import Columns

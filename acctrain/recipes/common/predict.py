@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import pkgutil
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,10 +20,11 @@ from acctrain import UsageError
 from acctrain.checkpoint.upgrade import upgrade_export
 from acctrain.config.recipes import BUILT_IN
 from acctrain.errors import first_few, require
-from acctrain.files import Row, Table, find_field, is_compound, names_in, open_table, write_table
+from acctrain.files import Field, Row, Table, find_field, is_compound, names_in, open_table, write_table
 from acctrain.folder.provenance import may_replace_file, note_own_file
-from acctrain.recipes.common.cache import in_chunks
+from acctrain.recipes.common.encoding import in_chunks
 from acctrain.recipes.common.models import load
+from acctrain.recipes.common.remote import local_source
 from acctrain.update.precision import has_native_bf16
 
 log = logging.getLogger(__name__)
@@ -51,11 +53,12 @@ class Request:
     header: bool
     max_new_tokens: int
     overwrite: bool = False
+    max_lost: float | None = None
 
     def open(self, known: Iterable[str], opener: Callable[..., Table] = open_table, **forms: Any) -> Table:
         known = [*known, *names_in([*self.task["columns"].values(), *self.given.values()])]
         options = {"encoding": self.encoding, "header": self.header, "split": "test", "flag_prefix": "--"}
-        table = opener(self.source, known=known, **options, **forms)
+        table = opener(local_source(self.source), known=known, **options, **forms)
         if self.output is not None and self.output.exists() and any(map(self.output.samefile, table.files)):
             raise UsageError(f"{self.output} is the input. Give --output another name.")
         if self.output is not None and not (self.overwrite or may_replace_file(self.output)):
@@ -66,10 +69,22 @@ class Request:
         return table
 
     def as_trained(self, table: Table, roles: Collection[str]) -> dict[str, str]:
-        """The columns of training, of these roles, that the table has too. A flag for any other role is refused."""
+        """Return the columns of training, of these roles, that the table has too. Refuse a flag for another role."""
         if extra := self.given.keys() - roles:
             raise UsageError(f"This model has no use for {FLAG.format(min(extra))}. Leave it out.")
         return {role: name for role, name in self.task["columns"].items() if role in roles and _has(table, name)}
+
+    def refuse_other_input(self, table: Table, columns: Mapping[str, Field]) -> None:
+        """Refuse to give the model one column, unasked, where it was trained on a template of several."""
+        for role, name in self.task["columns"].items():
+            used = re.findall(r"\{([^{}]+)\}", name)
+            if used and name != f"{{{used[0]}}}" and role in columns.keys() - self.given and columns[role].name != name:
+                missing = [column for column in used if not _has(table, column)]
+                raise UsageError(
+                    f"The model was trained on the {role} {name!r}, and {table.name} has no column "
+                    f"{first_few(map(repr, missing), 3)}. Add it, or say what the model is to see, as in "
+                    f"{FLAG.format(role)} {columns[role].name!r}."
+                )
 
     def write(self, table: Table, added: Sequence[str], answerer: Callable[[], Answerer]) -> None:
         """`answerer` loads the model, which it is asked to do only once the output is known to be writable."""
@@ -91,6 +106,7 @@ def predict(
     header: bool = True,
     max_new_tokens: int = 256,
     overwrite: bool = False,
+    max_lost: float | None = None,
     **named_columns: str | None,
 ) -> None:
     """Write `source` with its answers to `output`, or to standard output. Columns are named as `text_column=...`."""
@@ -101,7 +117,7 @@ def predict(
         )
     task = read_task_file(model_dir)
     given = {name.removesuffix("_column"): value for name, value in named_columns.items() if value is not None}
-    request = Request(model_dir, task, source, output, given, encoding, header, max_new_tokens, overwrite)
+    request = Request(model_dir, task, source, output, given, encoding, header, max_new_tokens, overwrite, max_lost)
     pkgutil.resolve_name(BUILT_IN[task["task"]])._predict(request)
     if output is not None:
         note_own_file(output)

@@ -1,12 +1,12 @@
 """Training and evaluation sets as rows of a cache file, and the choice of rows to hold out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from acctrain.recipes.common.cache import Records
+from acctrain.recipes.common.records import Records
 
 
 class Example(NamedTuple):
@@ -32,32 +32,51 @@ class Split:
         return Example(*self.records[self.rows[index]], int(self.labels[index]))
 
     def where(self, chosen: np.ndarray) -> "Split":
-        return Split(self.records, self.rows[chosen], self.labels[chosen])
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+
+    @property
+    def follows(self) -> np.ndarray:
+        """Whether each example comes from the same conversation or text as the one before."""
+        return self.records.follows[self.rows]
+
+    def count_among(self, other: "Split") -> int:
+        """Return how many of these examples the other split has too, in any spelling."""
+        ours, theirs = (split.records.keys("copy")[split.rows] for split in (self, other))
+        return int((np.isin(self.digests, other.digests) | np.isin(ours, theirs)).sum())
 
     @property
     def digests(self) -> np.ndarray:
         return self.records.digests[self.rows]
 
 
-def hold_out(whole: Split, strata: np.ndarray, size: int) -> np.ndarray:
-    """A mask of at most `size` rows, from each class in proportion, that leaves every class a training example.
+def hold_out(whole: Split, strata: np.ndarray, size: int, groups: np.ndarray) -> np.ndarray:
+    """Return a mask of about `size` rows, in whole groups and from each class in proportion.
 
-    The choice is a hash of the data alone, so it is the same for every seed, model and number of processes. The
-    exchanges of one conversation stay together, since each later one holds the answers of those before.
+    `groups` has a number for each of the cache's records. Every class keeps a training example. The choice is a hash of
+    the data alone, so it is the same for every seed, model and number of processes.
     """
-    starts = ~whole.records.follows[whole.rows]
-    if not starts.all():
-        held = hold_out(whole.where(starts), strata[starts], math.ceil(size * starts.mean()))
+    if not (starts := ~whole.follows).all():  # A conversation counts once, however many exchanges it has.
+        held = hold_out(whole.where(starts), strata[starts], math.ceil(size * starts.mean()), groups)
         return held[starts.cumsum() - 1]
-    _, group, copies = np.unique(whole.digests, return_inverse=True, return_counts=True)
-    shuffled = whole.digests + np.arange(len(whole), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    # Texts that occur once go first, so that the model is scored on nothing that it trained on.
-    order = np.lexsort((shuffled, copies[group] > 1, strata))
-    labels = strata[order]
-    class_sizes = np.bincount(labels)[labels]
-    ranks = np.arange(len(order)) - np.searchsorted(labels, labels)
-    spare = np.flatnonzero(ranks < class_sizes - 1)
-    turns = np.argsort(((ranks + 0.5) / class_sizes)[spare], kind="stable")
-    held = np.zeros(len(whole), bool)
-    held[order[spare[turns[:size]]]] = True
-    return held
+    _, firsts, members, sizes = np.unique(
+        groups[whole.rows], return_index=True, return_inverse=True, return_counts=True
+    )
+    shuffled = whole.digests[firsts] + firsts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    _, texts, copies = np.unique(whole.digests[firsts], return_inverse=True, return_counts=True)
+    is_repeated = copies[texts] > 1  # in another group, and so it goes last
+
+    # Each class keeps its largest group. One that is far larger than what is asked for stays too.
+    by_class = np.lexsort((shuffled[members], is_repeated[members], sizes[members], strata))
+    is_spare = sizes <= (max(2 * size, np.median(sizes)) if size else 0)
+    is_spare[members[by_class[np.append(np.diff(strata[by_class]) != 0, True)]]] = False
+
+    # A group counts for its rarest class, and its turn is how far into that class it lies.
+    by_group = np.lexsort((np.bincount(strata)[strata], members))
+    classes = strata[by_group[sizes.cumsum() - sizes]]
+    order = np.lexsort((shuffled, is_repeated, classes))
+    before, class_sizes = sizes[order].cumsum() - sizes[order], np.bincount(classes, sizes)[classes[order]]
+    turns = (before - before[classes[order].searchsorted(classes[order])] + sizes[order] / 2) / class_sizes
+    waiting = order[turns.argsort(kind="stable")]
+    waiting = waiting[is_spare[waiting]]
+    count = int((sizes[waiting].cumsum() - sizes[waiting] / 2 <= size).sum())
+    return np.isin(members, waiting[: max(count, 1)])

@@ -5,7 +5,7 @@ from contextlib import suppress
 from acctrain import UsageError
 from acctrain.files import Field, Table, structured
 from acctrain.recipes.entities.spans import holds_spans
-from acctrain.recipes.text.columns import COLUMN_FLAG, Columns, Given, find_required, in_two_roles
+from acctrain.recipes.text.columns import COLUMN_FLAG, Columns, Given, find_required, in_two_roles, only_text_column
 
 USUAL = {
     "tokens": ("tokens", "words", "token", "word"),
@@ -52,6 +52,8 @@ def find_text(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Field:
         with suppress(UsageError):
             return _find(table, "text", {"text": "data.text"}, flag=flag)
         return _find(table, "text", {"text": "data"}, flag=flag)
+    if given["text"] is None and not table.matching(USUAL["tokens"]):
+        given = {"text": only_text_column(table, USUAL["text"], table.matching(USUAL["spans"]))}
     return _find(table, "text", given, flag=flag)
 
 

@@ -2,41 +2,44 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from acctrain.recipes.common.cache import Notes, Record, Records, digest_of, in_chunks
+from acctrain.recipes.common.groups import text_key
+from acctrain.recipes.common.records import Notes, Record, Records, digest_of
 from acctrain.recipes.common.splits import Example, Split
 from acctrain.recipes.entities.reading import Annotated
-from acctrain.recipes.entities.tags import Entity
+from acctrain.recipes.entities.tags import Entity, tag_names
 from acctrain.recipes.entities.windows import Tokenized, tokenize, windows_of
 from acctrain.recipes.text.batches import Collator
 
 UNSCORED = -1
 
 
-def encode(texts: Iterable[Annotated], notes: Notes, tokenizer: Any, max_length: int) -> Iterator[list[Record]]:
-    """Targets number the labels in the order that this file has them, which `notes["labels"]` keeps."""
-    numbers = notes["labels"] = {}
-    for chunk in in_chunks(texts, lambda annotated: len(annotated.text.text)):
-        records = []
-        for annotated, tokens in zip(chunk, tokenize(tokenizer, [one.text for one in chunk]), strict=True):
-            if not len(tokens.words) and not annotated.entities:
-                notes.add("dropped", "in which the tokenizer finds no word", annotated.where)
-                continue
-            labels = sorted({numbers.setdefault(entity.label, len(numbers)) for entity in annotated.entities})
-            targets = _targets(annotated, tokens, numbers, notes)
-            digest, whole = digest_of(annotated.text.text), json.dumps([annotated.text.text, annotated.entities])
-            for number, (example, scored, shift, words) in enumerate(windows_of(tokens, max_length)):
-                own = np.full(len(example.ids), UNSCORED, np.int32)
-                own[scored.start + shift : scored.stop + shift] = targets[scored]
-                shown, extra = "" if number else whole, own.tobytes() + words.tobytes()
-                records.append(Record(example.ids, example.marks, digest, json.dumps(labels), shown, number > 0, extra))
-        yield records
+def encode(texts: list[Annotated], notes: Notes, tokenizer: Any, max_length: int) -> Iterator[Record]:
+    """A record's targets number the labels of its own text, which its `label` lists."""
+    for annotated, tokens in zip(texts, tokenize(tokenizer, [one.text for one in texts]), strict=True):
+        text, row = annotated.text.text, annotated.row
+        if not len(tokens.words) and not annotated.entities:
+            notes.lose("in which the tokenizer finds no word", row.where)
+            continue
+        labels = [*dict.fromkeys(entity.label for entity in annotated.entities)]
+        targets = _targets(annotated, tokens, {label: number for number, label in enumerate(labels)}, notes)
+        shared = Record([], [], digest_of(text), json.dumps(labels), copy_key=text_key(text), row=row)
+        for number, (example, scored, shift, words) in enumerate(windows_of(tokens, max_length)):
+            own = np.full(len(example.ids), UNSCORED, np.int32)
+            own[scored.start + shift : scored.stop + shift] = targets[scored]
+            shown, extra = "" if number else json.dumps([text, annotated.entities]), own.tobytes() + words.tobytes()
+            yield shared._replace(ids=example.ids, marks=example.marks, text=shown, follows=number > 0, extra=extra)
+
+
+def labels_in(records: Records) -> list[str]:
+    """Return a file's labels, in the order in which they first occur."""
+    return [*dict.fromkeys(label for cell in records.labels()[0] for label in json.loads(cell))]
 
 
 def _targets(annotated: Annotated, tokens: Tokenized, numbers: dict[str, int], notes: Notes) -> np.ndarray:
@@ -62,7 +65,11 @@ def _targets(annotated: Annotated, tokens: Tokenized, numbers: dict[str, int], n
             own[own == 0] = UNSCORED
     for problem, (start, end, label) in problems.items():
         quoted = f"{label} {annotated.text.text[start:end]!r:.40} at {start}"
-        notes.add("found", f"with entities {problem}", f"{annotated.where} ({quoted})")
+        notes.add("found", f"with entities {problem}", f"{annotated.row.where} ({quoted})")
+    if 2 * len(unfit) > len(annotated.entities):
+        notes.add(
+            "lost", "whose entities mostly start or end inside a word, so check their offsets", annotated.row.where
+        )
     return targets
 
 
@@ -88,16 +95,17 @@ class Windows:
     """A map-style dataset."""
 
     split: Split
-    outputs: np.ndarray
-    """The model's output for each of the file's targets. The last is for `UNSCORED`."""
+    outputs: dict[str, int]
+    """The model's output for each tag that it has."""
 
     def __len__(self) -> int:
         return len(self.split)
 
     def __getitem__(self, index: int) -> Tagged:
         ids, marks, _ = self.split[index]
-        targets = np.frombuffer(self.split.records.extra(self.split.rows[index]), np.int32, len(ids))
-        return Tagged(ids, marks, self.outputs[targets])
+        records, row = self.split.records, self.split.rows[index]
+        outputs = [self.outputs.get(name, UNSCORED) for name in tag_names(json.loads(records.label(row)))]
+        return Tagged(ids, marks, np.array([*outputs, UNSCORED])[np.frombuffer(records.extra(row), np.int32, len(ids))])
 
 
 @dataclass(frozen=True)

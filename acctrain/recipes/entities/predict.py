@@ -22,6 +22,7 @@ from acctrain.recipes.entities.windows import tokenize, windows_of
 from acctrain.recipes.text.columns import Columns, known_names
 from acctrain.recipes.text.fitting import fit_out
 from acctrain.recipes.text.labelled import classifier_collator
+from acctrain.recipes.text.spelling import refuse_unspelt_input
 
 Finder = Callable[[Sequence[Text]], list[dict[Entity, float]]]
 
@@ -31,6 +32,8 @@ def predict_entities(request: Request) -> None:
     columns = _find_columns(request, table)
     if "tokens" in columns:
         warn_of_lone_tokens(table, columns["tokens"])
+    request.refuse_other_input(table, columns)
+    refuse_unspelt_input(request, table, columns)
     added = ["predicted_entities", *["predicted_tags"] * ("tokens" in columns)]
     request.write(table, added, partial(_answerer, request, columns))
 

@@ -1,7 +1,7 @@
 """Rows become texts with entities."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, islice
 from typing import Any, Literal, NamedTuple
 
@@ -9,8 +9,9 @@ from acctrain import UsageError
 from acctrain.errors import silenced
 from acctrain.files import Field, Row, Table, TokenCells, as_text, structured
 from acctrain.files.conll import has_iob_prefix
-from acctrain.recipes.common.cache import Notes
-from acctrain.recipes.entities.spans import REFUSALS, read_spans
+from acctrain.recipes.common.records import Notes
+from acctrain.recipes.entities.offsets import COUNTINGS, MAY_DIFFER, Counting
+from acctrain.recipes.entities.spans import REFUSALS, countings_that_fit, read_spans
 from acctrain.recipes.entities.tags import OUTSIDE, Entity, Tag, chunks, flaw_of, parse_tag
 from acctrain.recipes.text.columns import Columns
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 Scheme = Literal["prefixed", "bare", "per word"]
 _TAGS_SAMPLED = 5000
+_MOST_MISFITS = 0.05  # of the spans that tell the ways of counting apart
 _STUDIO = ("annotations", "completions")
 
 
@@ -35,7 +37,7 @@ class Text(NamedTuple):
 class Annotated(NamedTuple):
     text: Text
     entities: list[Entity]
-    where: str
+    row: Row
 
 
 def listed(row: Row, field: Field) -> list[str]:
@@ -78,22 +80,51 @@ def find_scheme(table: Table, columns: Columns) -> Scheme:
     return "bare" if any(tag.prefix == OUTSIDE for tag in seen.values()) else "per word"
 
 
-def read_annotated(table: Table, columns: Columns, notes: Notes, *, per_word: bool) -> Iterator[Annotated]:
+def annotated_reader(
+    table: Table, columns: Columns, *, per_word: bool
+) -> Callable[[list[Row], Notes], list[Annotated]]:
+    """Look the whole table over for its conventions, and return the function that reads its rows by them."""
     scheme = "per word" if per_word else find_scheme(table, columns)
     scheme = "bare" if scheme == "per word" and not per_word else scheme
+    counting = _find_counting(table, columns) if "spans" in columns else Counting()
     answer = next(iter(table.matching(["answer"])), None)
-    for row in table.rows():
-        notes["rows"] += 1
+
+    def read(row: Row, notes: Notes) -> Annotated | None:
         if answer is not None and row.values[answer] in REFUSALS:
-            notes.add("dropped", "that Prodigy marks as rejected or ignored", row.where)
-        elif found := _tagged(row, columns, notes, scheme) if "tags" in columns else _spanned(row, columns, notes):
-            yield found
+            notes.leave_out("that Prodigy marks as rejected or ignored", row.where)
+            return None
+        return _tagged(row, columns, notes, scheme) if "tags" in columns else _spanned(row, columns, notes, counting)
+
+    return lambda rows, notes: [found for row in rows if (found := read(row, notes))]
+
+
+def _find_counting(table: Table, columns: Columns) -> Counting:
+    """Return the way of counting under which the spans lie on whole words. All the file has to agree on it."""
+    misfits: dict[Counting, list[str]] = {counting: [] for counting in COUNTINGS}
+    telling = 0
+    with silenced("acctrain.files"):
+        for row in table.rows():
+            text, value = columns["text"].text(row), columns["spans"].value(row)
+            for fitting in countings_that_fit(value, text, row.where) if MAY_DIFFER.search(text) and value else ():
+                if 0 < len(fitting) < len(COUNTINGS):
+                    telling += 1
+                    for counting in misfits.keys() - fitting:
+                        misfits[counting].append(row.where)
+    best = min(COUNTINGS, key=lambda counting: len(misfits[counting]))
+    if len(misfits[best]) > _MOST_MISFITS * telling:
+        raise UsageError(
+            f"{table.name}: its spans do not count line endings or emoji in one way. Most count {best}, but those of "
+            f"{misfits[best][0]} then miss their words. Export them again from one tool, or with each span's text."
+        )
+    if any(best):
+        log.warning("%s: the offsets count %s, as the words that they lie on show.", table.name, best)
+    return best
 
 
 def _tagged(row: Row, columns: Columns, notes: Notes, scheme: Scheme) -> Annotated | None:
     tokens, tags = listed(row, columns["tokens"]), [tag.strip() for tag in listed(row, columns["tags"])]
     if not "".join(tokens).strip() or not any(tags):
-        notes.add("dropped", "without tags" if "".join(tokens).strip() else "without tokens", row.where)
+        notes.lose("without tags" if "".join(tokens).strip() else "without tokens", row.where)
         return None
     if len(tokens) != len(tags):
         raise UsageError(
@@ -107,7 +138,7 @@ def _tagged(row: Row, columns: Columns, notes: Notes, scheme: Scheme) -> Annotat
     text = Text.joining(tokens)
     assert text.words is not None
     entities = [Entity(text.words[first][0], text.words[last - 1][1], label) for first, last, label in chunks(parsed)]
-    return Annotated(text, entities, row.where)
+    return Annotated(text, entities, row)
 
 
 def _parse(tag: str, scheme: Scheme) -> Tag:
@@ -123,21 +154,21 @@ def _bad_tag(row: Row, cells: Any, index: int, token: str, tag: str) -> UsageErr
     return UsageError(f"{where}: {token!r:.40} has {f'the tag {tag!r:.40}' if tag else 'no tag'}. {advice}")
 
 
-def _spanned(row: Row, columns: Columns, notes: Notes) -> Annotated | None:
+def _spanned(row: Row, columns: Columns, notes: Notes, counting: Counting) -> Annotated | None:
     text, value = columns["text"].text(row), columns["spans"].value(row)
     remarks: list[str] = []
     if not text.strip():
-        notes.add("dropped", "with a blank text", row.where)
+        notes.lose("with a blank text", row.where)
         return None
     if not as_text(value).strip():  # the tools leave the key out for a text without entities
         value = []
         remarks.append(f"with nothing in {columns['spans'].name!r}, taken to have no entities")
-    entities = read_spans(value, text, row.where, remarks.append)
+    entities = read_spans(value, text, row.where, remarks.append, counting)
     # Label Studio exports the tasks that nobody has opened too. A text without entities has an empty result.
     is_task = columns["text"].name.startswith("data.") and columns["spans"].name.startswith(_STUDIO)
     if entities is None or (is_task and not structured(value)):
-        notes.add("dropped", "without an annotation", row.where)
+        notes.leave_out("without an annotation", row.where)
         return None
     for remark in dict.fromkeys(remarks):
         notes.add("found", remark, row.where)
-    return Annotated(Text(text), entities, row.where)
+    return Annotated(Text(text), entities, row)

@@ -1,6 +1,5 @@
 """Texts become tokens, tokens are grouped into words, and a long text is laid out in overlapping windows."""
 
-import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,13 +10,9 @@ import numpy as np
 
 from acctrain.recipes.common.splits import Example
 from acctrain.recipes.entities.reading import Text
-from acctrain.recipes.entities.spans import trim
+from acctrain.recipes.entities.spans import is_letter, trim
 
 _OVERLAP = 1 / 4
-# Scripts without spaces between words, and Korean, which joins particles to names. Each token is a word there.
-_UNSPACED = re.compile(
-    r"[\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
-)
 
 
 class Tokenized(NamedTuple):
@@ -96,12 +91,8 @@ def _find_words(text: str, offsets: list[tuple[int, int]]) -> list[list[int]]:
         while end < len(text) and unicodedata.combining(text[end]):  # an uncased tokenizer drops accents
             end += 1
         last = words[-1][2] if words else -1
-        if start < last or (start == last and _is_letter(text[start - 1]) and _is_letter(text[start])):
+        if start < last or (start == last and is_letter(text[start - 1]) and is_letter(text[start])):
             words[-1][2] = max(last, end)
         else:
             words.append([position, start, end])
     return words
-
-
-def _is_letter(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)

@@ -20,14 +20,16 @@ from acctrain import UsageError
 from acctrain.errors import require, silenced
 from acctrain.files import Field, Row, Table
 from acctrain.files.pictures import Unreadable, open_picture
+from acctrain.recipes.pictures.copies import SIDE
 
 MAX_PIXELS = 80_000_000
 BICUBIC = 3
-DARK = "whose 16-bit picture is nearly black (stretch values under 4,096 to 65,535)"
-_DARK = 16
+AT_ONCE = 64
+_BIT_DEPTHS = (8, 10, 12, 14, 16)
 _PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF's tag, and its value
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")  # some others run a program
-_AT_ONCE, _MOST_THREADS, _MOST_MEASURED, _THUMBNAIL = 64, 8, 128, 96
+_HEIC_BRANDS = {b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")}
+_MOST_THREADS, _MOST_MEASURED, _THUMBNAIL = 8, 128, 96
 
 
 class Decoded(NamedTuple):
@@ -37,8 +39,15 @@ class Decoded(NamedTuple):
     """Of the file, so that it does not depend on the model."""
     converted: bool
     """Whether Pillow's plain conversion to RGB, which transformers uses, would give other pixels."""
-    dark: bool
-    """Whether it uses 12 of its 16 bits or fewer, which leaves next to nothing in 8."""
+    miniature: np.ndarray
+    """A few grey pixels, by which its copies are found."""
+
+
+class Decoding(NamedTuple):
+    size: int
+    bit_depth: int | None = None
+    """How many of their 16 bits the pictures use. Unset, each is taken to use as many as it needs."""
+    heic: bool = True
 
 
 def pillow(module: str = "Image") -> Any:
@@ -47,41 +56,53 @@ def pillow(module: str = "Image") -> Any:
 
 
 def decode_rows(
-    table: Table, rows: Iterable[Row], field: Field, size: int
+    table: Table, rows: Iterable[Row], field: Field, decoding: Decoding
 ) -> Iterator[list[tuple[Row, Decoded | Unreadable]]]:
     """Some rows at a time, in order. Pillow lets go of the interpreter's lock, so threads help."""
 
     def decode(row: Row) -> Decoded | Unreadable:
         try:
-            with _opened(table, row, field) as (file, image):
+            with _opened(table, row, field, heic=decoding.heic) as (file, image):
                 _turn_upright(image)
-                shown, converted = _in_8_bits(image)
-                pixels = shown.resize((size, size), BICUBIC).tobytes()
+                shown, converted = _in_8_bits(image, decoding.bit_depth)
+                shown = shown.resize((decoding.size, decoding.size), BICUBIC)
+                miniature = np.asarray(shown.convert("L").resize((SIDE, SIDE), BICUBIC)).ravel()
                 file.seek(0)
                 digest = int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
-                return Decoded(pixels, digest, converted, image.mode[0] == "I" and shown.getextrema()[1] <= _DARK)
+                return Decoded(shown.tobytes(), digest, converted, miniature)
         except Unreadable as error:
             return Unreadable(*error.args)  # without the traceback, which holds the picture
 
     rows = iter(rows)
-    while chunk := list(islice(rows, _AT_ONCE)):
+    while chunk := list(islice(rows, AT_ONCE)):
         with _quietly(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             decoded = list(pool.map(decode, chunk))
         yield list(zip(chunk, decoded, strict=True))
 
 
-def usual_side(table: Table, field: Field) -> int:
+def usual_side(table: Table, field: Field, *, heic: bool) -> int:
     """The median of the longer sides, from the headers of rows that are spread evenly over the table."""
     sides: list[int] = []
     stride = 1
     with _quietly(), silenced("acctrain.files"):
         for number, row in enumerate(table.rows()):
             if number % stride == 0:
-                with suppress(Unreadable), _opened(table, row, field) as (_, image):
+                with suppress(Unreadable), _opened(table, row, field, heic=heic) as (_, image):
                     sides.append(max(image.size))
                 if len(sides) == _MOST_MEASURED:
                     sides, stride = sides[::2], 2 * stride
     return int(np.median(sides or [0]))
+
+
+def usual_bit_depth(table: Table, field: Field) -> int | None:
+    """Return the bits that the brightest of some 16-bit pictures needs, or None if the sample has none."""
+    rows, brightest = table.survey.rows, []
+    with _quietly():
+        for row in rows[:: len(rows) // _MOST_MEASURED + 1]:
+            with suppress(Unreadable), _opened(table, row, field, heic=False) as (_, image):
+                if image.mode[0] == "I":
+                    brightest.append(int(np.asarray(image).max()))
+    return next((depth for depth in _BIT_DEPTHS if max(brightest) < 2**depth), 16) if brightest else None
 
 
 def as_array(pixels: Any, size: int) -> np.ndarray:
@@ -97,14 +118,19 @@ def thumbnail(pixels: np.ndarray) -> dict[str, str]:
 
 
 @contextmanager
-def _opened(table: Table, row: Row, field: Field) -> Iterator[tuple[io.BufferedIOBase, Any]]:
+def _opened(table: Table, row: Row, field: Field, *, heic: bool) -> Iterator[tuple[io.BufferedIOBase, Any]]:
     """Only the header has been read. Errors of the decoding that follows are turned into `Unreadable` too."""
     library = pillow()
     library.init()
     too_large = f"{row.where}: a picture may have {MAX_PIXELS // 10**6} million pixels. Shrink this one or remove it."
     try:
         with open_picture(table, row, field) as file:
-            image = library.open(file, formats=[name for name in _FORMATS if name in library.OPEN])
+            formats = [name for name in _FORMATS if name in library.OPEN]
+            if heic and file.read(12)[4:] in _HEIC_BRANDS:
+                require("pillow_heif", "images", "pillow-heif").register_heif_opener()
+                formats.append("HEIF")
+            file.seek(0)
+            image = library.open(file, formats=formats)
             if image.width * image.height > MAX_PIXELS:
                 raise UsageError(too_large)
             yield file, image
@@ -113,7 +139,7 @@ def _opened(table: Table, row: Row, field: Field) -> Iterator[tuple[io.BufferedI
     except (UsageError, Unreadable, MemoryError):
         raise
     except library.UnidentifiedImageError:
-        raise Unreadable("whose file is no picture that can be read (save HEIC as JPEG)") from None
+        raise Unreadable("whose file is no picture that can be read (save it as JPEG or PNG)") from None
     except Exception as error:  # the decoders and zipfile share no base class
         if isinstance(error, OSError) and error.errno and error.errno != errno.EINVAL:
             # The fault is not the file's, and a picture that was left out would stay out of the cache.
@@ -135,10 +161,10 @@ def _turn_upright(image: Any) -> None:
         pillow("ImageOps").exif_transpose(image, in_place=True)
 
 
-def _in_8_bits(image: Any) -> tuple[Any, bool]:
+def _in_8_bits(image: Any, bit_depth: int | None) -> tuple[Any, bool]:
     """In the mode L or RGB, and whether that took more than Pillow's plain conversion."""
     if image.mode[0] in "IF":
-        values = _scaled(np.asarray(image))
+        values = _scaled(np.asarray(image), bit_depth)
         inverse = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow heeds it up to 8 bits
         return pillow().fromarray(255 - values if inverse else values), True
     if image.has_transparency_data and (whole := image.convert("RGBA")).getextrema()[3][0] < 255:
@@ -152,9 +178,10 @@ def _in_8_bits(image: Any) -> tuple[Any, bool]:
     return image if image.mode == mode else image.convert(mode), False
 
 
-def _scaled(values: np.ndarray) -> np.ndarray:
-    """By the range of the format, so that a dark picture stays dark. Only values beyond it are stretched to fit."""
-    ranges = (1, 255) if values.dtype.kind == "f" else (65535,)
+def _scaled(values: np.ndarray, bit_depth: int | None) -> np.ndarray:
+    """Scale by the range of the whole data, so that a dark picture stays dark. A brighter one takes a wider range."""
+    depths = [bit_depth or 8, *(depth for depth in _BIT_DEPTHS if depth > (bit_depth or 8))]
+    ranges = [1, 255] if values.dtype.kind == "f" else [2**depth - 1 for depth in depths]
     values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
     low, high = min(values.min(), 0), values.max()
     high = next((top for top in ranges if low == 0 and high <= top), high)

@@ -1,6 +1,5 @@
 """An exported model's labels for pictures."""
 
-import logging
 from collections import defaultdict
 from typing import Any
 
@@ -12,11 +11,9 @@ from acctrain.files import Row
 from acctrain.files.pictures import PictureFolder, Unreadable, open_pictures, without_bytes
 from acctrain.recipes.common.predict import FLAG, Answerer, Request, load_exported, warn_of_rows
 from acctrain.recipes.pictures.batches import Collator, Example, pixel_values
-from acctrain.recipes.pictures.decoding import DARK, as_array, decode_rows
+from acctrain.recipes.pictures.decoding import Decoding, as_array, decode_rows
 from acctrain.recipes.pictures.models import Inputs, load_config
-from acctrain.recipes.pictures.reading import KNOWN, find_columns
-
-log = logging.getLogger(__name__)
+from acctrain.recipes.pictures.reading import KNOWN, find_columns, refuse_path_template
 
 
 def predict_pictures(request: Request) -> None:
@@ -26,11 +23,9 @@ def predict_pictures(request: Request) -> None:
         table.name_classes(names.values())
     given = request.as_trained(table, ["image"]) | request.given
     field = find_columns(table, {"image": given.get("image")}, FLAG)["image"]
-    if field.is_template and "image" not in request.given:
-        # A test table's ids often start at 1 again, and would then name the training pictures.
-        log.warning(
-            "The pictures are read from %r, as in training. If they lie elsewhere, give --image-column.", field.name
-        )
+    if "image" not in request.given:
+        refuse_path_template(field.name, table.name)
+    decoding = Decoding(inputs.size, request.task["bit_depth"])
 
     def answerer() -> Answerer:
         model = load_exported(AutoModelForImageClassification, request.model_dir)
@@ -47,7 +42,7 @@ def predict_pictures(request: Request) -> None:
         def answer(rows: list[Row]) -> list[list[Any]]:
             answers: list[list[Any]] = []
             doubts = defaultdict[str, list[Row]](list)
-            for chunk in decode_rows(table, rows, field, inputs.size):
+            for chunk in decode_rows(table, rows, field, decoding):
                 read = [picture for _, picture in chunk if not isinstance(picture, Unreadable)]
                 found = iter(labels_of([Example(as_array(picture.pixels, inputs.size)) for picture in read]))
                 for row, picture in chunk:
@@ -55,8 +50,6 @@ def predict_pictures(request: Request) -> None:
                     answers.append([None, None] if isinstance(picture, Unreadable) else next(found))
                     if isinstance(picture, Unreadable):
                         doubts[f"no label for a row {picture}"].append(row)
-                    elif picture.dark:
-                        doubts[f"a row {DARK}"].append(row)
             for doubt, some in doubts.items():
                 warn_of_rows(some, doubt)
             return answers

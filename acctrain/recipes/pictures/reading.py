@@ -1,12 +1,15 @@
 """Rows of pictures and labels become cached records."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
+
+import xxhash
 
 from acctrain import UsageError
 from acctrain.files import Row, Table
 from acctrain.files.pictures import PictureFolder, Unreadable, without_bytes
-from acctrain.recipes.common.cache import Notes, Record
-from acctrain.recipes.pictures.decoding import DARK, decode_rows
+from acctrain.recipes.common.records import Notes, Record
+from acctrain.recipes.pictures.decoding import Decoding, decode_rows
 from acctrain.recipes.text.columns import CLASSIFYING, Columns, find_required
 from acctrain.recipes.text.labelled import label_of
 
@@ -34,26 +37,35 @@ def find_columns(table: Table, given: Mapping[str, str | int | None], flag: str)
     return found
 
 
-def encode_pictures(table: Table, columns: Columns, notes: Notes, size: int) -> Iterator[list[Record]]:
-    def labelled() -> Iterator[Row]:
-        for row in table.rows():
-            notes["rows"] += 1
-            if label_of(row, columns).strip():
-                yield row
-            else:
-                notes.add("dropped", "in no class's folder" if table.has_documents else "with a blank label", row.where)
+def refuse_path_template(name: str, source: str) -> None:
+    """Refuse to find another table's pictures by the template of training, unasked."""
+    if "{" in name:
+        raise UsageError(
+            f"The training pictures were found by {name!r}. The ids in {source} may start again, and would then name "
+            f"those. Say where its pictures lie, as in --image-column {name!r}."
+        )
 
-    for chunk in decode_rows(table, labelled(), columns["image"], size):
-        records = []
-        for row, picture in chunk:
-            name = str(without_bytes(columns["image"].value(row)) or "")[-200:]
-            where = f"{row.where} ({name})" if name and not table.has_documents else row.where
-            if isinstance(picture, Unreadable):
-                notes.add("dropped", str(picture), where)
-                continue
-            if picture.dark:
-                notes.add("found", DARK, where)
-            if picture.converted:
-                notes.add("found", "with transparency or over 8 bits, which a pipeline will see differently", where)
-            records.append(Record([], [], picture.digest, label_of(row, columns), name or where, extra=picture.pixels))
-        yield records
+
+def encode_pictures(
+    rows: list[Row], notes: Notes, *, table: Table, columns: Columns, decoding: Decoding
+) -> Iterator[Record]:
+    labelled = []
+    for row in rows:
+        if label_of(row, columns).strip():
+            labelled.append(row)
+        else:
+            note = notes.leave_out if row.is_unlabelled else notes.lose
+            note("in no class's folder" if table.has_documents else "with a blank label", row.where)
+
+    for row, picture in chain.from_iterable(decode_rows(table, labelled, columns["image"], decoding)):
+        name, label = str(without_bytes(columns["image"].value(row)) or "")[-200:], label_of(row, columns)
+        where = f"{row.where} ({name})" if name and not table.has_documents else row.where
+        if isinstance(picture, Unreadable):
+            notes.lose(str(picture), where, label)
+            continue
+        if picture.converted:
+            notes.add("found", "with transparency or over 8 bits, which a pipeline will see differently", where)
+        pixels, copy_key = picture.pixels, xxhash.xxh3_64_intdigest(picture.pixels)
+        yield Record(
+            [], picture.miniature, picture.digest, label, name or where, extra=pixels, copy_key=copy_key, row=row
+        )

@@ -18,8 +18,8 @@ from acctrain.recipes.text.columns import (
 from acctrain.recipes.text.conversation import read_conversation
 
 ANSWERS = {
-    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred"),
-    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected"),
+    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred", "chosen_messages"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
 }
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
 _FEWEST_WORDS = 2  # of a prompt that plain texts imply
@@ -66,7 +66,7 @@ def is_chat(columns: Columns) -> bool:
 
 def find_columns(table: Table, given: Given, *, plain: bool) -> Columns:
     """Unless `plain`, they are read as a conversation wherever the prompt can be told from the answer."""
-    found = {role: find_required(table, role, usual, given[role], COLUMN_FLAG) for role, usual in ANSWERS.items()}
+    found = {role: find_required(table, role, _usual(table, role), given[role], COLUMN_FLAG) for role in ANSWERS}
     besides, prompt = {role: given[role] for role in BESIDES}, _prompt_name(table, given["prompt"])
     if not prompt and not plain:
         plain = not any(has_turns(found["chosen"], row) for row in table.sample)
@@ -92,6 +92,11 @@ def find_columns(table: Table, given: Given, *, plain: bool) -> Columns:
     if prompt and given["tools"] is None and "tools" not in found:
         found |= _tools_within(table, found["prompt"])
     return found | {role: Messages.within(found[role]) for role in roles}
+
+
+def _usual(table: Table, role: str) -> tuple[str, ...]:
+    """Return a role's usual names. The last, for whole conversations, counts only where the table has no other."""
+    return ANSWERS[role][:-1] if table.matching(ANSWERS[role][:-1]) else ANSWERS[role]
 
 
 def has_turns(field: Field, row: Row) -> bool:

@@ -7,13 +7,15 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from acctrain.files import Table
-from acctrain.recipes.common.cache import Notes, Record, digest_of, in_chunks
+from acctrain.files import Row
+from acctrain.recipes.common.groups import text_key
+from acctrain.recipes.common.records import Notes, Record, digest_of
 from acctrain.recipes.common.splits import Example, Split
 from acctrain.recipes.preferences.reading import EQUAL, NO_PROMPT, ChatReader, PlainReader, Texts
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.control import Encoding
-from acctrain.recipes.text.sequences import Dropped, marks_of
+from acctrain.recipes.text.models import CHARACTERS_A_TOKEN
+from acctrain.recipes.text.sequences import Dropped, encode_beginnings, marks_of
 
 _SCORED, _CHOSEN, _REJECTED = 1, 2, 4  # the bits of a mark
 _FACTS = np.dtype([("digest", "<u8"), ("length", "<u4")])  # of the tokens, and of the longer text
@@ -34,6 +36,11 @@ def padded_size(pair: Example) -> int:
 
 @dataclass(frozen=True)
 class Pairs(Split):
+    @property
+    def follows(self) -> np.ndarray:
+        """Whether each pair has the prompt of the one before."""
+        return np.append(False, self.digests[1:] == self.digests[:-1])
+
     @cached_property
     def facts(self) -> np.ndarray:
         return np.frombuffer(b"".join(map(self.records.extra, self.rows)), _FACTS)
@@ -53,37 +60,45 @@ class PairsOnTheStoredBase(Pairs):
 
 
 def encode_pairs(
-    table: Table, columns: Columns, notes: Notes, reader: ChatReader | PlainReader, max_length: int, end_id: int
-) -> Iterator[list[Record]]:
-    def usable() -> Iterator[tuple[Texts, str]]:
-        for row in table.rows():
-            notes["rows"] += 1
-            try:
-                yield reader.read(row, columns), row.where
-            except Dropped as reason:
-                notes.add("dropped", str(reason), row.where)
+    rows: list[Row],
+    notes: Notes,
+    *,
+    columns: Columns,
+    reader: ChatReader | PlainReader,
+    max_length: int,
+    whole_answers: bool,
+    end_id: int,
+) -> Iterator[Record]:
+    """With `whole_answers`, a pair that is too long is dropped, since either answer would lose its end."""
+    usable: list[tuple[Texts, Row]] = []
+    for row in rows:
+        try:
+            usable.append((reader.read(row, columns), row))
+        except Dropped as reason:
+            notes.lose(str(reason), row.where)
 
-    advice, last_prompt = f"{max_length} tokens (see --recipe.max_length)", None
-    for chunk in in_chunks(usable(), lambda item: sum(len(side.text) for side in item[0].sides)):
-        texts = [side.text for pair, _ in chunk for side in pair.sides]
-        encoded, records = iter(reader.control.encode(texts, add_special_tokens=reader.is_plain)), []
-        for pair, where in chunk:
-            sides = [_marked(next(encoded), side.scored, end_id if reader.is_plain else None) for side in pair.sides]
-            is_cut = any(len(side.ids) > max_length for side in sides)
-            try:
-                ids, marks, length = _joined(sides, max_length, advice, scores_all=reader.is_plain)
-            except Dropped as reason:
-                notes.add("dropped", str(reason), where)
-                continue
-            for remark in dict.fromkeys(pair.remarks):
-                notes.add("found", remark, where)
-            if is_cut:
-                notes.add("truncated", f"to {advice}", where)
-            facts = np.array((xxhash.xxh3_64_intdigest(ids.tobytes() + marks.tobytes()), length), _FACTS).tobytes()
-            prompt, shown = digest_of(pair.prompt), pair.prompt[-1].strip()[-SHOWN_CHARACTERS:]
-            records.append(Record(ids, marks, prompt, text=shown, follows=prompt == last_prompt, extra=facts))
-            last_prompt = prompt
-        yield records
+    advice = f"{max_length} tokens (see --recipe.max_length)"
+    texts = [side.text for pair, _ in usable for side in pair.sides]
+    encoded = iter(encode_beginnings(reader.control, texts, max_length, add_special_tokens=reader.is_plain))
+    for pair, row in usable:
+        sides = [_marked(next(encoded), side.scored, end_id if reader.is_plain else None) for side in pair.sides]
+        is_cut = any(len(side.ids) > max_length for side in sides)
+        is_cut = is_cut or any(len(side.text) > CHARACTERS_A_TOKEN * max_length for side in pair.sides)
+        try:
+            if is_cut and whole_answers:
+                raise Dropped(f"with an answer that does not end within {advice}")
+            ids, marks, length = _joined(sides, max_length, advice, scores_all=reader.is_plain)
+        except Dropped as reason:
+            notes.lose(str(reason), row.where)
+            continue
+        for remark in dict.fromkeys(pair.remarks):
+            notes.add("found", remark, row.where)
+        if is_cut:
+            notes.add("truncated", f"to {advice}", row.where)
+        facts = np.array((xxhash.xxh3_64_intdigest(ids.tobytes() + marks.tobytes()), length), _FACTS).tobytes()
+        shown = pair.prompt[-1].strip()[-SHOWN_CHARACTERS:]
+        digest, copy_key, related_key = digest_of(pair.prompt), text_key(*pair.prompt), text_key(pair.question)
+        yield Record(ids, marks, digest, text=shown, extra=facts, copy_key=copy_key, related_key=related_key, row=row)
 
 
 def _marked(encoding: Encoding, spans: list[tuple[int, int]], end_id: int | None) -> Example:

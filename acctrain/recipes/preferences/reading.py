@@ -10,10 +10,12 @@ from acctrain.recipes.text.chat import Chat
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.control import ControlTokens
 from acctrain.recipes.text.conversation import Conversation, Turn, read_conversation
+from acctrain.recipes.text.documents import prepared_document
 from acctrain.recipes.text.scoring import Exchanges, Scorer
-from acctrain.recipes.text.sequences import Dropped, prepared_document, rendered, speakers_of
+from acctrain.recipes.text.sequences import Dropped, rendered, speakers_of
 
 EQUAL, NO_PROMPT = "whose two answers are the same", "without a prompt"
+_QUESTION_CHARACTERS = 100  # Where a prompt is what two texts begin with, each pair has its own end of it.
 _BLANK = "with a blank answer"
 _TEMPLATED = "whose prompt seems to be in a chat template already (--recipe.chat_template none adds no second one)"
 
@@ -22,6 +24,8 @@ class Texts(NamedTuple):
     sides: list[Exchanges]
     prompt: list[str]
     """What is said in it, turn by turn."""
+    question: str
+    """The user's first turn, which pairs from one conversation share."""
     remarks: list[str]
 
 
@@ -30,8 +34,8 @@ class ChatReader:
 
     is_plain = False
 
-    def __init__(self, tokenizer: Any, control_tokens: bool | None) -> None:
-        self._chat, self._control_tokens = Chat(tokenizer), bool(control_tokens)
+    def __init__(self, tokenizer: Any, control_tokens: bool | None, date: str | None = None) -> None:
+        self._chat, self._control_tokens = Chat(tokenizer, date), bool(control_tokens)
         self._scorer, self.control = Scorer(self._chat), self._chat.control
 
     def read(self, row: Row, columns: Columns) -> Texts:
@@ -55,7 +59,8 @@ class ChatReader:
                 raise Dropped("whose answer has several turns, which the chat template cannot show in one text")
             sides.append(self._with_trailer(examples[0], turns))
             remarks += said
-        return Texts(sides, [turn.content for turn in prompt], remarks)
+        question = next((turn.content for turn in prompt if turn.role == "user"), "")
+        return Texts(sides, [turn.content for turn in prompt], question, remarks)
 
     def _with_trailer(self, example: Exchanges, turns: tuple[Turn, ...]) -> Exchanges:
         """TRL also scores what the template puts behind the last end token, which is mostly a line break."""
@@ -90,7 +95,7 @@ class PlainReader:
         if meant := [remark for text, remark in prepared if remark and text in wholes]:
             prepared = [(whole, meant[0]) for whole in wholes]
         sides = [Exchanges(text, 0, [(len(prompt), len(text))]) for text, _ in prepared]
-        return Texts(sides, [prompt], [remark for _, remark in prepared if remark])
+        return Texts(sides, [prompt], prompt[:_QUESTION_CHARACTERS], [remark for _, remark in prepared if remark])
 
 
 def _plain(row: Row, field: Field | None) -> str:

@@ -14,6 +14,12 @@ _SEPARATORS = "#|;,\n"
 _DOUBTFUL_SEPARATORS = "+/ "  # too common within a label's name for `auto` to split at
 _MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
 _NAMES_CLASSES = re.compile(r"categor|class|code|intent|topic|section|type", re.IGNORECASE)
+_NAMES_AMOUNTS = re.compile(
+    r"(price|amount|cost|salary|revenue|score|rating|points|count|votes|likes|views|(?<![a-z])age|years?|days|hours"
+    r"|minutes|seconds|duration|length|size|weight|quantity)(?![a-z]|.?(categor|class|code|type|id))",
+    re.IGNORECASE,
+)
+_MANY = 20  # different numbers
 
 
 class Choice(NamedTuple):
@@ -37,6 +43,38 @@ def choose(cells: Counter[str], task: str, separator: str | None, column: str = 
     return choice
 
 
+def are_amounts(cells: Counter[str], column: str) -> bool:
+    """Return whether many different whole numbers are amounts, and not classes. Refuse to guess where it is open."""
+    numbers = {cell: value for cell in cells if (value := number(cell)) is not None}
+    values, rows = set(numbers.values()), sum(cells[cell] for cell in numbers)
+    if len(values) <= _MANY or rows < 0.9 * cells.total() or any("," in cell for cell in numbers):
+        return False
+    if not all(value.is_integer() for value in values) or any(re.match(r"\s*0\d", cell) for cell in numbers):
+        return False
+    is_numbering = min(values) in (0, 1) and len(values) > 0.9 * max(values)
+    if _NAMES_AMOUNTS.search(column):
+        reason = f"{column!r} names an amount"
+    elif _NAMES_CLASSES.search(column) or is_numbering:
+        return False
+    elif rows < 3 * len(values):
+        reason = "few of them repeat"
+    elif "label" in column.lower() and rows > 10 * len(values):
+        return False
+    else:
+        raise UsageError(
+            f"The column {column!r} holds {len(values):,} different whole numbers, from {min(values):g} to "
+            f"{max(values):g}. If they are amounts, add --recipe.task regression. If they are the numbers of classes, "
+            "add --recipe.task single-label."
+        )
+    log.info(
+        "The task is regression, because the labels are %d different whole numbers, and %s. To train for another, set "
+        "--recipe.task.",
+        len(values),
+        reason,
+    )
+    return True
+
+
 def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
     single = Choice("single-label")
     if 2 * sum(count for cell, count in cells.items() if listed(cell) is not None) > cells.total():
@@ -54,7 +92,7 @@ def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
     distinct = len(set(numbers.values()))
     present = sum(count for cell, count in cells.items() if cell.strip().lower() not in _MISSING)
     if sum(cells[cell] for cell in numbers) >= 0.9 * present and ("," not in found or decimals):
-        many = distinct > 20 or (distinct > 4 and distinct >= 0.8 * cells.total())
+        many = distinct > _MANY or (distinct > 4 and distinct >= 0.8 * cells.total())
         if many and not all(value.is_integer() for value in numbers.values()) and not _are_codes(numbers, column):
             return Choice("regression"), f"the labels are {distinct:,} different numbers, with fractions"
         advice = "the labels are numbers. If they are ratings or amounts, and not classes, add --recipe.task regression"

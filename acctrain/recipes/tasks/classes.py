@@ -14,8 +14,10 @@ from acctrain.errors import first_few
 log = logging.getLogger(__name__)
 
 _MOST_CLASSES = 50_000
+_ALPHABET = 10  # With more labels of one letter than this, a and A are two.
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")  # as pandas writes it, once its column has a gap
 
-Merge = bool | Literal["numbers"]
+Merge = bool | Literal["auto", "numbers"]
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,25 @@ class Classes:
     """By each spelling."""
 
 
-def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
+def number_classes(files: list[Counter[str]], merge: Merge, *, from_folders: bool = False) -> Classes:
     """From how often each file has each label. The first file is the training data."""
     if len(files[0]) > _MOST_CLASSES:
         raise UsageError(f"There are more than {_MOST_CLASSES:,} different labels. Check --recipe.label_column.")
 
+    # Nobody makes the folders a and A by accident.
+    variants = Counter(spelling_key(label) for label in {label.strip() for label in files[0]})
+    is_alphabet = sum(len(label) == 1 for label in variants) > _ALPHABET
+    meant = {label for label in variants if variants[label] > 1 and (from_folders or (is_alphabet and len(label) == 1))}
+
     def key(label: str) -> str:
-        label = spelling_key(label) if merge else label
-        return _as_number(label) if merge == "numbers" else label
+        if not merge:
+            return label
+        folded = spelling_key(label)
+        if merge != "auto":
+            return _as_number(folded) if merge == "numbers" else folded
+        if folded in meant:
+            return label.strip()
+        return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(folded)) else folded
 
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for position, counts in enumerate(files):
@@ -56,7 +69,7 @@ def number_classes(files: list[Counter[str]], merge: Merge) -> Classes:
     if merged := [" = ".join(map(repr, counts)) for counts in spellings.values() if len(counts) > 1]:
         log.warning(
             "Merged labels that differ only in %s: %s. To keep them apart, add --recipe.merge_labels false.",
-            "their spelling" if merge == "numbers" else "case or spaces",
+            "case or spaces" if merge is True else "their spelling",
             first_few(merged, 8),
         )
     if lone := [repr(names[group]) for group in trained if spellings[group].total() == 1]:

@@ -17,13 +17,15 @@ from acctrain.recipes.tasks.task import Task, Weights
 class Classifying(Task):
     _weights: Tensor | None
 
-    def __init__(self, files: list[Counter[str]], labels: Mapping[str, list[str]], merge: Merge) -> None:
+    def __init__(
+        self, files: list[Counter[str]], labels: Mapping[str, list[str]], merge: Merge, *, from_folders: bool = False
+    ) -> None:
         """`files` counts each file's cells, and `labels` has each cell's labels."""
         counts = [Counter[str]() for _ in files]
         for cells, own in zip(files, counts, strict=True):
             for cell, count in cells.items():
                 own.update(dict.fromkeys(labels[cell], count))
-        self._classes = number_classes(counts, merge)
+        self._classes = number_classes(counts, merge, from_folders=from_folders)
         self.outputs = self._classes.names[: self._classes.trained]
 
     def describe(self, codes: np.ndarray) -> dict[str, Any]:

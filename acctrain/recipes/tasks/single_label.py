@@ -19,7 +19,7 @@ class SingleLabel(Classifying):
     name, problem_type = "single-label", "single_label_classification"
     best_metric = "max:eval/accuracy"
 
-    def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool) -> None:
+    def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool, from_folders: bool = False) -> None:
         """Unless `as_typed`, a list of one label that a cell spells out is that label."""
         labels = {cell: [cell] for cells in files for cell in cells}
         lists = not as_typed and all(listed(cell) is not None for cell in files[0])
@@ -27,7 +27,7 @@ class SingleLabel(Classifying):
         for cell, own in labels.items():
             if len(own) != 1:
                 raise BadLabel(cell, f"has {len(own)} labels, not one. Mend it, or add --recipe.task multi-label")
-        super().__init__(files, labels, merge)
+        super().__init__(files, labels, merge, from_folders=from_folders)
         self.codes = {cell: self._classes.numbers[label] for cell, (label,) in labels.items()}
 
     def strata(self, codes: np.ndarray) -> np.ndarray:

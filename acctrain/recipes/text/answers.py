@@ -22,12 +22,13 @@ from acctrain.recipes.text.chat import Chat, TemplateRefuses, stop_ids
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.control import ControlTokens
 from acctrain.recipes.text.conversation import read_conversation
+from acctrain.recipes.text.documents import prepared_document
 from acctrain.recipes.text.fitting import fit_out
 from acctrain.recipes.text.labelled import classifier_collator, texts_of, tokenize
-from acctrain.recipes.text.models import context_length
+from acctrain.recipes.text.models import CHARACTERS_A_TOKEN, context_length
 from acctrain.recipes.text.passes import class_logits
 from acctrain.recipes.text.scoring import Scorer
-from acctrain.recipes.text.sequences import escaped, prepared_document, speakers_of
+from acctrain.recipes.text.sequences import escaped, speakers_of
 
 ADDED = {
     "single_label_classification": ("predicted_label", "confidence"),
@@ -42,6 +43,7 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
     collate = classifier_collator(model.config, tokenizer)
     fit_out(model, packed=collate.packed)
     max_length, problem, names = task["max_length"], model.config.problem_type, model.config.id2label
+    both_ends = task["long_texts"] == "fit"
 
     def read_off(logits: torch.Tensor) -> list[list[Any]]:
         if problem == "regression":
@@ -65,10 +67,12 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
     def answer(rows: list[Row]) -> list[list[Any]]:
         answers: list[list[Any]] = [[None] * len(ADDED[problem]) for _ in rows]
         texts = {index: found for index, row in enumerate(rows) if (found := texts_of(row, columns))}
-        encoded = dict(zip(texts, tokenize(tokenizer, list(texts.values()), max_length), strict=True))
+        encoded = dict(
+            zip(texts, tokenize(tokenizer, list(texts.values()), max_length, both_ends=both_ends), strict=True)
+        )
         warn_of_rows([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a label")
-        cut = [rows[index] for index in encoded if encoded[index][2]]
-        warn_of_rows(cut, f"judged on the first {max_length} tokens")
+        cut = [rows[index] for index in encoded if encoded[index].is_truncated]
+        warn_of_rows(cut, f"judged on {max_length} tokens from {'both ends' if both_ends else 'the start'}")
         for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
             examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
             logits = class_logits(model, send_to_device(collate(examples), model.device)).cpu()
@@ -90,10 +94,13 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
     opening = Scorer(chat).opening() if chat else ""
     opening_ids = control.encode([opening])[0][0] if opening.strip() else []
 
+    def ids_of(text: str, **options: bool) -> list[int]:
+        return [] if len(text) > CHARACTERS_A_TOKEN * limit else control.encode([text], **options)[0][0]
+
     def prompt_of(row: Row) -> list[int]:
         if chat is None:
             text, _ = prepared_document(columns["text"].text(row), control, control_tokens)
-            return control.encode([text], add_special_tokens=True)[0][0] if text.strip() else []
+            return ids_of(text, add_special_tokens=True) if text.strip() else []
         conversation = chat.adapted(read_conversation(row, columns))
         while conversation.turns and conversation.turns[-1].role == "assistant":  # The answer to be compared with.
             conversation = conversation.before(-1)
@@ -103,7 +110,7 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
             text = chat.render(conversation if control_tokens else escaped(conversation, control), prompt=True)
         except TemplateRefuses as error:
             raise UsageError(f"{row.where}: {error}.") from None
-        return control.encode([text])[0][0]
+        return ids_of(text)
 
     def generate(prompts: list[list[int]], room: int) -> Iterator[tuple[str, bool]]:
         """Each response, and whether it ended by itself."""

@@ -1,9 +1,10 @@
 """What the text recipes have in common: the tokenizer, and the examples as tokens."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from torch import nn
@@ -11,15 +12,21 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from acctrain import UsageError
 from acctrain.files import Table
+from acctrain.recipe import Origin
 from acctrain.recipes.common.base import FileRecipe
 from acctrain.recipes.common.base_files import LEGAL, PREPROCESSING
-from acctrain.recipes.common.cache import digest_of
 from acctrain.recipes.common.models import load
 from acctrain.recipes.common.portable import save_tokenizer
+from acctrain.recipes.common.predict import read_task_file
+from acctrain.recipes.common.records import digest_of
 from acctrain.recipes.text.batches import Collator, token_count
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.models import context_length
-from acctrain.recipes.text.unused import warn_of_unused
+from acctrain.recipes.text.spelling import refuse_unspelt, why_not_english
+from acctrain.recipes.text.token_cap import longest_example
+from acctrain.recipes.text.unused import refuse_deciding_column, warn_of_unused
+
+log = logging.getLogger(__name__)
 
 _READING = 2
 """The version of how files become examples. It is part of the cache's keys and of a run's fingerprint."""
@@ -30,30 +37,69 @@ class TextRecipe(FileRecipe):
     """The base of the built-in text recipes."""
 
     max_length: int | None = None
-    """The most tokens in an example."""
+    """The most tokens in an example. Unset, as many as the model and the memory take."""
+    long_texts: Literal["fit", "cut"] = "fit"
+    """fit keeps as much of a long text as it can, and each answer whole. cut keeps the first 512 or 1,024 tokens."""
+
     _USUAL_LENGTH: ClassVar[int]
+    _DEFAULT_MODELS: ClassVar[tuple[str, str]]  # for English, and for other languages
+    _KEPT_FIELDS: ClassVar[tuple[str, ...]] = (*FileRecipe._KEPT_FIELDS, "model", "max_length", "long_texts")
     _CARRIED_FILES = (*LEGAL, *PREPROCESSING)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_length is not None and self.max_length < 8:
             raise UsageError(f"--recipe.max_length is {self.max_length}. Give at least 8 tokens.")
+        if self.long_texts not in ("fit", "cut"):
+            raise UsageError(f"--recipe.long_texts is {self.long_texts!r}. Give fit or cut.")
+
+    def _start_from(self, origin: Origin) -> None:
+        """Take the default model that the earlier run took, whatever today's data is like."""
+        super()._start_from(origin)
+        if self.model == "auto":
+            english, multilingual = self._DEFAULT_MODELS
+            if origin.fields:
+                was_multilingual = origin.fields.get("model") == multilingual
+            else:
+                was_multilingual = read_task_file(origin.export_folder()).get("multilingual", False)
+            self.model = multilingual if was_multilingual else english
 
     def _export_tokenizer(self, path: Path, facts: Mapping[str, Any]) -> None:
         save_tokenizer(self._tokenizer, path)
-        self._export_task(path, {"max_length": self._max_length, **facts})
+        reading = {"max_length": self._max_length, "long_texts": self.long_texts}
+        self._export_task(path, {**reading, "multilingual": self.model == self._DEFAULT_MODELS[1], **facts})
 
-    def _warn_of_unused(self, files: list[tuple[Table, Columns]]) -> None:
-        named: set[str] = set()
+    def _check_unused(self, files: list[tuple[Table, Columns]]) -> None:
+        if not self._is_resumed:
+            refuse_deciding_column(*files[0], left_out=self._left_out())
+        named = set() if self.group_column is None else {str(self.group_column)}
         for table, found in files:
             named |= warn_of_unused(table, found, left_out=self._left_out(), named=named)
 
-    def _load_preprocessor(self) -> tuple[list[Any], list[Any]]:
+    def _load_preprocessor(self, files: list[tuple[Table, Columns]]) -> tuple[list[Any], list[Any]]:
+        if self.model == "auto":
+            self.model = self._default_model(files)
         self._load_tokenizer()
+        if self.max_length is None and self.long_texts == "fit":
+            self._fit_length(files)
+        for table, found in self._new_files(files):
+            max_lost = (self._other_eval or self).max_lost
+            advice = f"Train a model for this language, such as {self._DEFAULT_MODELS[1]}."
+            refuse_unspelt(self._tokenizer, self.model, table, found, max_lost, advice, "--recipe.max_lost")
         options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
         options += [_READING, *self._reading_options()]
         # Taken before any call, as calls change the tokenizer's own record of its truncation.
-        return options, [self._tokenizer.truncation_side, digest_of(self._tokenizer.backend_tokenizer.to_str())]
+        return options, [
+            self._tokenizer.truncation_side,
+            digest_of(self._tokenizer.backend_tokenizer.to_str()),
+            self.long_texts,
+        ]
+
+    def _default_model(self, files: list[tuple[Table, Columns]]) -> str:
+        english, multilingual = self._DEFAULT_MODELS
+        if reason := why_not_english(load(AutoTokenizer, english), files):
+            log.info("The model is the multilingual %s, because %s.", multilingual, reason)
+        return multilingual if reason else english
 
     def _fingerprint(self, reading: list[Any], sizes: list[int]) -> str:
         return super()._fingerprint([*reading, sorted(self._tokenizer.get_vocab().items())], sizes)
@@ -85,9 +131,18 @@ class TextRecipe(FileRecipe):
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token or self._tokenizer.convert_ids_to_tokens(0)
         limit = context_length(self._config, self._tokenizer)
-        if self.max_length is not None and self.max_length > limit:
+        if self.max_length is not None and self.max_length > limit and not self._is_resumed:
             raise UsageError(f"--recipe.max_length is {self.max_length}, but {self.model} takes at most {limit}.")
-        self._max_length = self.max_length or min(limit, self._USUAL_LENGTH)
+        self._max_length = min(limit, self.max_length or self._USUAL_LENGTH)
+
+    def _fit_length(self, files: list[tuple[Table, Columns]]) -> None:
+        """Raise the length as far as the model and the memory allow. Setting the field makes the run keep it."""
+        room = longest_example(self._config, checkpointed=self._may_recompute())
+        limit = context_length(self._config, self._tokenizer)
+        self.max_length = self._max_length = min(limit, max(room, self._max_length))
+
+    def _may_recompute(self) -> bool:
+        return False
 
     def _left_out(self) -> list[str]:
         """The roles whose usual columns the user has turned off."""

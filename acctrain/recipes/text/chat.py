@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from itertools import product, takewhile
 from pathlib import Path
@@ -26,6 +27,7 @@ PLAIN_TEMPLATE = (
 TEMPLATE_ADVICE = "--recipe.chat_template can replace the template."
 
 _WRAPPED = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
+_CLOCK = re.compile(r"""strftime_now\(\s*(?:format\s*=\s*)?(['"])(?P<format>.*?)\1\s*\)""")
 STAND_IN = re.compile(r"Zq[a-z]+\d*qZ")
 
 
@@ -92,8 +94,10 @@ def read_template(source: str) -> Template:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, date: str | None = None) -> None:
+        """`date` is what a template takes for today's, in place of the clock's."""
         self.tokenizer = tokenizer
+        self._date = date
         added = alternatives(token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1)
         self._added, self._units = re.compile(added), re.compile(rf"{added}|<[^<>\s]+>|\w+|.", re.DOTALL)
         self.ending = cache(self._ending)
@@ -127,8 +131,9 @@ class Chat:
     def render(self, conversation: Conversation, *, prompt: bool = False) -> str:
         messages = [self._message(turn) for turn in conversation.turns]
         try:
+            template = _dated(self.tokenizer.get_chat_template(tools=conversation.tools), self._date)
             return self.tokenizer.apply_chat_template(
-                messages, tools=conversation.tools, tokenize=False, add_generation_prompt=prompt
+                messages, conversation.tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
             )
         except Exception as error:  # a template is code, and may fail in any way
             raise TemplateRefuses(f"the chat template refuses this conversation: {str(error).rstrip('.')}") from None
@@ -225,6 +230,14 @@ class Chat:
 
     def _arguments(self, call: Call) -> Any:
         return json.dumps(call.arguments, ensure_ascii=False) if self.style.arguments_as_text else call.arguments
+
+
+@cache
+def _dated(template: str, date: str | None) -> str:
+    """Write a date in the place of each call to the clock. transformers lets no function of ours into a template."""
+    if date is None:
+        return template
+    return _CLOCK.sub(lambda call: json.dumps(datetime.fromisoformat(date).strftime(call["format"])), template)
 
 
 def stop_ids(model: Any, tokenizer: Any, chat: Chat | None) -> list[int]:

@@ -1,6 +1,8 @@
 """Which columns of a table hold a recipe's inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -8,6 +10,8 @@ from typing import Any
 from acctrain import UsageError
 from acctrain.files import Field, Row, Table, as_text, find_field, fold, structured
 from acctrain.recipes.tasks.cells import number
+
+log = logging.getLogger(__name__)
 
 Columns = dict[str, Field]
 """From a role, such as "text" or "label", to where it is."""
@@ -51,6 +55,8 @@ BESIDES: dict[str, tuple[tuple[str, ...], Callable[[Any], bool]]] = {
     "context": (("input", "context"), _is_text),
 }
 """What a conversation may have in further columns: their usual names, and what their values are like."""
+# A word, or two characters of a script that is written without spaces.
+WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.!?:;]|$)")
 _TICKS = {**dict.fromkeys(("true", "yes", "y", "x"), True), **dict.fromkeys(("false", "no", "n", ""), False)}
 
 
@@ -60,6 +66,30 @@ def known_names(usual: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
 
 def used_columns(columns: Columns) -> set[int]:
     return {column for field in columns.values() for column in field.columns}
+
+
+def texts_within(value: Any) -> list[str]:
+    """Return the texts in a cell, at any depth of its lists and objects."""
+    value = structured(value)
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_within(item)]
+    return [value.strip()] if isinstance(value, str) and value.strip() else []
+
+
+def only_text_column(table: Table, usual: Sequence[str], taken: Collection[int] = ()) -> str | None:
+    """Return the one column besides those `taken` that holds words, where no column has a usual name for the text."""
+
+    def holds_words(column: int) -> bool:
+        values = [value for row in table.sample if (value := row.values[column])]
+        return 2 * sum(isinstance(value, str) and bool(WORD.search(value[:500])) for value in values) > len(values)
+
+    if table.matching(usual) or table.header_may_be_data:
+        return None
+    found = [name for column, name in enumerate(table.columns) if column not in taken and holds_words(column)]
+    if len(found) != 1 or not found[0]:
+        return None
+    log.info("%s: %r is the only column that can be the text, and is read as that.", table.name, found[0])
+    return found[0]
 
 
 @dataclass(frozen=True)
@@ -111,6 +141,10 @@ def for_classifying(table: Table, given: Given, flag: str = COLUMN_FLAG, *, pair
     ticks = _find_ticks(table, given["label"], flag.format("label")) if "label" in given else None
     if ticks:
         roles.remove("label")
+    if given["text"] is None and not table.matching(usual["text"]):
+        others = _find(table, usual, given, [role for role in roles if role != "text"], flag, optional=tuple(roles))
+        taken = used_columns(others | ({"label": ticks} if ticks else {})) | {*table.matching(usual["label"])}
+        given = {**given, "text": only_text_column(table, usual["text"], taken)}
     found = _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",))
     return found | {"label": ticks} if ticks else found
 

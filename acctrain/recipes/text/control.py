@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 Encoding = tuple[list[int], list[tuple[int, int]]]
 """Ids, and their places in the text."""
 
+STAYS_TEXT = "whose text spells a control token, which stays text (--recipe.control_tokens true makes it the token)"
 _PLANE = 0xF0000
 _MEANT_FOR_CONTENT = re.compile(r"[<\[]/?(think|thinking|tool_call|tool_response|tools)[>\]]", re.IGNORECASE)
 _SOUGHT_IN_CONTENT = re.compile(r"""\.r?split\(['"](.+?)['"]|['"]([^'"]+)['"] in [\w.\[\]'"]*content""")

@@ -21,7 +21,10 @@ _ROLES = {
     }.items()
     for alias in aliases.split()
 }
-_THOUGHTS, _WEIGHTS = ("reasoning_content", "reasoning", "thinking"), ("weight", "train", "loss", "loss_mask")
+_THOUGHTS, _WEIGHTS = (
+    ("reasoning_content", "reasoning", "thinking"),
+    ("weight", "train", "loss", "loss_mask", "loss_weight"),
+)
 _INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>|(.*?)^</think>", re.DOTALL | re.MULTILINE)
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
@@ -31,7 +34,6 @@ class Call:
     name: str
     arguments: dict[str, Any]
     id: str = ""
-    had_nulls: bool = field(default=False, compare=False)  # which `arguments` lacks
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ def read_conversation(row: Row, columns: Columns) -> Conversation:
 
 def _read(row: Row, columns: Columns) -> Conversation:
     values = {role: field.value(row) for role, field in columns.items()}
+    if row.is_padded:
+        values = {role: _without_padding(value) for role, value in values.items()}
     turns = _turns(values["messages"]) if "messages" in columns else _exchange(row, columns, values)
     if "system" in columns and (system := columns["system"].text(row)).strip():
         if not turns or turns[0].role != "system":
@@ -201,10 +205,13 @@ def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
     for part in parts:
         fields = _fields(part) if isinstance(part, dict) else {"text": part}
         kind = fields.get("type", "text")
-        if kind in ("text", "input_text", "output_text") and isinstance(fields.get("text"), str):
-            texts.append(fields["text"])
-        elif kind == "thinking" and isinstance(fields.get("thinking"), str):
-            turn = replace(turn, thought=turn.thought + fields["thinking"])
+        text = next((fields[key] for key in ("text", "value", "content", "thinking") if key in fields), None)
+        if kind in ("text", "input_text", "output_text") and isinstance(text, str):
+            texts.append(text)
+        elif kind in ("thinking", "reasoning") and isinstance(text, str):
+            turn = replace(turn, thought=turn.thought + text)
+        elif kind == "tool_call" and isinstance(text, str):
+            turn = replace(turn, calls=(*turn.calls, _call(structured(text))))
         elif kind == "tool_use":
             turn = replace(turn, calls=(*turn.calls, _call(fields)))
         elif kind == "tool_result":
@@ -221,12 +228,11 @@ def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
 def _call(item: Any) -> Call:
     fields = _fields(item) if isinstance(item, dict) else {}
     function = _fields(fields["function"]) if isinstance(fields.get("function"), dict) else fields
-    given = _take(function, "arguments", "parameters", "input", "args") or {}
-    kept = _without_nulls(given)  # Parquet gives each object the keys of all the others
-    arguments = structured(json.loads(kept, strict=False) if _is_json_text(kept) else kept)
+    given: Any = _take(function, "arguments", "parameters", "input", "args") or {}
+    arguments = structured(json.loads(given, strict=False) if _is_json_text(given) else given)
     if not (isinstance(function.get("name"), str) and function["name"] and isinstance(arguments, dict)):
         raise _Malformed(f"a tool call needs a name, and arguments that are a JSON object, but found {item!r:.150}.")
-    return Call(function["name"], arguments, as_text(fields.get("id")), had_nulls=kept != given)
+    return Call(function["name"], arguments, as_text(fields.get("id")))
 
 
 def _is_json_text(value: Any) -> bool:
@@ -241,20 +247,21 @@ def _tools(value: Any) -> list[Any] | None:
     tools = [structured(tool) for tool in (value if isinstance(value, list) else [value])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise _Malformed(f"expected the tools as a list of JSON schemas, but found {value!r:.100}.")
-    return [_tool(_without_nulls(tool)) for tool in tools]
+    return [*map(_tool, tools)]
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if "name" not in tool:
+    if tool.get("name") is None:
         return tool
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
     return {"type": "function", "function": function}
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_padding(value: Any) -> Any:
+    """Take out the nulls with which Arrow gives each object the keys of all the others. A message keeps its own."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        return {key: _without_padding(item) for key, item in value.items() if item is not None or _is_message(value)}
+    return [*map(_without_padding, value)] if isinstance(value, list) else value
 
 
 def _linked(turns: list[Turn]) -> Iterator[Turn]:

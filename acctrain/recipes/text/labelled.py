@@ -1,18 +1,27 @@
 """Rows of labelled texts become a classifier's examples."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from acctrain.files import Row, Table
-from acctrain.recipes.common.cache import Notes, Record, digest_of, in_chunks
+import numpy as np
+
+from acctrain.files import Row
+from acctrain.recipes.common.groups import pair_key
+from acctrain.recipes.common.records import Notes, Record, digest_of
 from acctrain.recipes.tasks.cells import LISTED
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.columns import Columns
 from acctrain.recipes.text.families import packs_for_classifying
-from acctrain.recipes.text.models import POSITIONS_FOLLOW_PADDING
+from acctrain.recipes.text.models import CHARACTERS_A_TOKEN, POSITIONS_FOLLOW_PADDING
 
 CHARACTERS_SHOWN = 500
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    is_truncated: bool
 
 
 def texts_of(row: Row, columns: Columns) -> tuple[str, ...]:
@@ -32,40 +41,63 @@ def label_of(row: Row, columns: Columns) -> str:
     return row.spell(value, field.name)
 
 
-def tokenize(tokenizer: Any, texts: list[tuple[str, ...]], max_length: int) -> list[tuple[list[int], list[int], bool]]:
-    """For each text or pair: its ids, its token types, and whether it was truncated."""
+def tokenize(
+    tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int, *, both_ends: bool = False
+) -> list[Tokens]:
+    """Tokenise each text or pair. One that is too long loses its end or, with `both_ends`, its middle."""
 
-    def encode(some: list[tuple[str, ...]], **options: Any) -> Iterator[tuple[list[int], list[int]]]:
-        sides = map(list, zip(*some, strict=True))
-        encoded = tokenizer(*sides, return_token_type_ids=True, return_attention_mask=False, verbose=False, **options)
-        return zip(encoded["input_ids"], encoded["token_type_ids"], strict=True)
+    def encode(some: list[tuple[str, ...]], **options: Any) -> list[Any]:
+        return tokenizer(*map(list, zip(*some, strict=True)), verbose=False, **options).encodings if some else []
 
-    whole = list(encode(texts)) if texts else []
-    too_long = [text for text, (ids, _) in zip(texts, whole, strict=True) if len(ids) > max_length]
-    cut = encode(too_long, truncation=True, max_length=max_length) if too_long else iter(())
-    return [(*next(cut), True) if len(ids) > max_length else (ids, types, False) for ids, types in whole]
+    most = CHARACTERS_A_TOKEN * max_length
+    short = [tuple(text if len(text) <= 2 * most else f"{text[:most]} {text[-most:]}" for text in own) for own in texts]
+    encodings = encode(short)
+    found = [
+        Tokens(one.ids, one.type_ids, own != whole) for one, own, whole in zip(encodings, short, texts, strict=True)
+    ]
+    long = [index for index, encoding in enumerate(encodings) if len(encoding) > max_length]
+    for index, cut in zip(
+        long, encode([short[index] for index in long], truncation=True, max_length=max_length), strict=True
+    ):
+        found[index] = Tokens(_with_both_ends(cut, encodings[index]) if both_ends else cut.ids, cut.type_ids, True)
+    return found
+
+
+def _with_both_ends(cut: Any, whole: Any) -> list[int]:
+    """Return the ids of the truncated encoding, with each text's share filled from its start and its end alike."""
+    ids, all_ids = np.array(cut.ids), np.array(whole.ids)
+    for text in range(whole.n_sequences):
+        places, own = np.equal(cut.sequence_ids, text), all_ids[np.equal(whole.sequence_ids, text)]
+        tail = places.sum() // 2
+        ids[places] = np.append(own[: places.sum() - tail], own[len(own) - tail :])
+    return ids.tolist()
+
+
+def lose_unlabelled(row: Row, label: str, has_text: bool, notes: Notes) -> None:
+    """Note a row that lacks its text or its label. A file in a folder such as `unsup` is meant to have no label."""
+    if has_text and row.is_unlabelled:
+        notes.leave_out("with a blank label", row.where)
+    else:
+        notes.lose("with a blank label" if has_text else "with a blank text", row.where, label)
 
 
 def encode_labelled(
-    table: Table, columns: Columns, notes: Notes, tokenizer: Any, max_length: int
-) -> Iterator[list[Record]]:
-    def usable() -> Iterator[tuple[tuple[str, ...], str, Row]]:
-        for row in table.rows():
-            notes["rows"] += 1
-            texts, label = texts_of(row, columns), label_of(row, columns)
-            if texts and label.strip():
-                yield texts, label, row
-            else:
-                notes.add("dropped", "with a blank label" if texts else "with a blank text", row.where)
-
-    for chunk in in_chunks(usable(), lambda item: sum(map(len, item[0]))):
-        records = []
-        encoded = tokenize(tokenizer, [texts for texts, _, _ in chunk], max_length)
-        for (texts, label, row), (ids, types, truncated) in zip(chunk, encoded, strict=True):
-            if truncated:
-                notes.add("truncated", f"to {max_length} tokens (see --recipe.max_length)", row.where)
-            records.append(Record(ids, types, digest_of(texts), label, " | ".join(texts)[:CHARACTERS_SHOWN]))
-        yield records
+    rows: list[Row], notes: Notes, *, columns: Columns, tokenizer: Any, max_length: int, both_ends: bool
+) -> Iterator[Record]:
+    usable = []
+    for row in rows:
+        texts, label = texts_of(row, columns), label_of(row, columns)
+        if texts and label.strip():
+            usable.append((texts, label, row))
+        else:
+            lose_unlabelled(row, label, bool(texts), notes)
+    encoded = tokenize(tokenizer, [texts for texts, _, _ in usable], max_length, both_ends=both_ends)
+    kept = f"{max_length} tokens{', half from each end' * both_ends}"
+    for (texts, label, row), (ids, types, truncated) in zip(usable, encoded, strict=True):
+        if truncated:
+            notes.add("truncated", f"to {kept} (see --recipe.max_length)", row.where)
+        shown = " | ".join(texts)[:CHARACTERS_SHOWN]
+        yield Record(ids, types, digest_of(texts), label, shown, copy_key=pair_key(*texts), row=row)
 
 
 def classifier_collator(config: Any, tokenizer: Any) -> Collator:

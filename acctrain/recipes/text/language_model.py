@@ -1,12 +1,14 @@
 """What the recipes that train a language model have in common: its template, LoRA, its types and its export."""
 
+import datetime
 import logging
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Any, ClassVar, Literal, cast, get_args
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, Gene
 
 from acctrain import Data, UsageError
 from acctrain.errors import Refusal, first_few
+from acctrain.files import Table
 from acctrain.recipe import Origin
 from acctrain.recipes.common.models import fp32_for_evaluation, is_quantized, quietly
 from acctrain.recipes.common.stored import source_of, store_narrow
@@ -21,7 +24,7 @@ from acctrain.recipes.text import lora, nf4
 from acctrain.recipes.text.adapter_files import CONFIG_FILE, save_adapter
 from acctrain.recipes.text.base import TextRecipe
 from acctrain.recipes.text.chat import PLAIN_TEMPLATE, Chat, Template, read_template, stop_ids
-from acctrain.recipes.text.columns import BESIDES
+from acctrain.recipes.text.columns import BESIDES, Columns, texts_within
 from acctrain.recipes.text.exported import Export
 from acctrain.recipes.text.families import packs_for_generating
 from acctrain.recipes.text.frozen import FrozenType, hold_frozen, narrowed
@@ -36,7 +39,7 @@ from acctrain.recipes.text.markers import (
 )
 from acctrain.recipes.text.models import load_for_training
 from acctrain.recipes.text.starting_adapter import StartingAdapter
-from acctrain.recipes.text.token_cap import token_cap
+from acctrain.recipes.text.token_cap import longest_example, token_cap
 from acctrain.recipes.text.token_rows import add_token_rows, untrained
 
 log = logging.getLogger(__name__)
@@ -82,13 +85,20 @@ class LanguageModelRecipe(TextRecipe):
     """How LoRA holds the frozen weights: auto (as in the model's files), fp32, bf16, or nf4 (4 bits)."""
     export_dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The exported weights' type: auto (for each, the narrowest that is exact), fp32, bf16 or fp16."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass: less memory for about a third more time."""
+    activation_checkpointing: bool | None = None
+    """Recompute each block in the backward pass: less memory for a third more time. Unset, if an example needs it."""
+    date: str | None = None
+    """What a chat template takes for today, such as 2026-03-01. Unset, the day on which the run began."""
 
     _USUAL_LENGTH = 1024
     _USUAL_HELD_OUT = 100
     _USUAL_CAP = 512  # tokens in a pass
-    _KEPT_FIELDS = ("frozen_dtype", "add_tokens", *_LORA_FIELDS)
+    _DEFAULT_MODELS = _DEFAULT_MODEL, "Qwen/Qwen2.5-0.5B-Instruct"
+    _KEPT_FIELDS: ClassVar[tuple[str, ...]] = (
+        *TextRecipe._KEPT_FIELDS,
+        *_LORA_FIELDS,
+        *("frozen_dtype", "add_tokens", "activation_checkpointing", "date"),
+    )
     _export = Export()
     _new_rows = NewRows()
     _origin = cast("Origin | None", None)  # Annotated, it would be a field.
@@ -116,6 +126,10 @@ class LanguageModelRecipe(TextRecipe):
             raise UsageError("Adapters are exported in fp32. Leave out --recipe.export_dtype, or merge them.")
         if self.frozen_dtype == "nf4":
             nf4.functional()
+        try:
+            self.date = self.date and datetime.date.fromisoformat(str(self.date)).isoformat()
+        except ValueError:
+            raise UsageError(f"--recipe.date is {self.date!r}. Give a day such as 2026-03-01.") from None
 
     def _carry_on(self, began_with: Mapping[str, Any]) -> None:
         super()._carry_on(began_with)
@@ -130,6 +144,7 @@ class LanguageModelRecipe(TextRecipe):
                 )
 
     def _start_from(self, origin: Origin) -> None:
+        super()._start_from(origin)
         if self.frozen_dtype == "auto" and origin.fields.get("frozen_dtype") == "fp32":
             self.frozen_dtype = "fp32"
         self._origin = origin
@@ -213,7 +228,7 @@ class LanguageModelRecipe(TextRecipe):
             )
             model.generation_config = GenerationConfig.from_model_config(model.config)
         model.generation_config.eos_token_id = ends
-        if self.activation_checkpointing:
+        if self.activation_checkpointing or (self._recomputes and model.supports_gradient_checkpointing):
             # Newer releases of transformers have renamed it, and warn about the old name.
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
@@ -281,7 +296,11 @@ class LanguageModelRecipe(TextRecipe):
         return bool(self.lora_rank) and not self.merge_lora
 
     def _exported_facts(self) -> dict[str, Any]:
-        return {"control_tokens": self.control_tokens, "left_out": self._left_out()}
+        return {
+            "control_tokens": self.control_tokens,
+            "left_out": self._left_out(),
+            "always_filled": self._always_filled,
+        }
 
     def _narrowed(self, model: nn.Module) -> set[nn.Parameter]:
         return narrowed(model)
@@ -304,6 +323,33 @@ class LanguageModelRecipe(TextRecipe):
     @property
     def _given_template(self) -> str | None:
         return self.chat_template
+
+    def _load_preprocessor(self, files: list[tuple[Table, Columns]]) -> tuple[list[Any], list[Any]]:
+        options, code = super()._load_preprocessor(files)
+        if self.date is None and self._is_chat and "strftime_now" in str(self._tokenizer.chat_template):
+            self.date = datetime.datetime.now(datetime.UTC).date().isoformat()  # The run keeps it.
+        table, columns = files[0]
+        besides = [role for role in BESIDES if role in columns]
+        self._always_filled = [
+            role for role in besides if all(texts_within(columns[role].value(row)) for row in table.sample)
+        ]
+        return options, [*code, self.date]
+
+    def _default_model(self, files: list[tuple[Table, Columns]]) -> str:
+        """Its tokenizer spells every script, and the multilingual models are several times its size."""
+        return _DEFAULT_MODEL
+
+    def _may_recompute(self) -> bool:
+        return self.activation_checkpointing is not False
+
+    def _prepare(self) -> list[Any]:
+        room = longest_example(self._config, checkpointed=False, sharers=int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        longest = int(self._train.records.lengths[self._train.rows].max())
+        self._recomputes = bool(self.activation_checkpointing)
+        if self.activation_checkpointing is None and longest > max(room, self._USUAL_LENGTH):
+            log.info("Activations are recomputed, so that the longest example, of %d tokens, fits in memory.", longest)
+            self._recomputes = True
+        return []
 
     def _load_tokenizer(self) -> None:
         super()._load_tokenizer()
@@ -335,7 +381,7 @@ class LanguageModelRecipe(TextRecipe):
         self._new_rows = add_markers(self._tokenizer, markers)
 
     def _max_tokens(self) -> int:
-        checkpointed, trains_all = self.activation_checkpointing, not self.lora_rank
+        checkpointed, trains_all = self._recomputes, not self.lora_rank
         return token_cap(self._config, usual=self._USUAL_CAP, checkpointed=checkpointed, trains_all=trains_all)
 
 

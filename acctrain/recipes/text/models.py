@@ -5,6 +5,13 @@ from typing import Any
 from acctrain.recipes.common.models import load_pretrained
 from acctrain.recipes.text.fitting import fit_out
 
+SENTENCE_ENCODERS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+)
+"""The default models for whole texts: in English, and in other languages."""
+CHARACTERS_A_TOKEN = 32
+"""Several times what any language needs. Text beyond so many for each token of an example is never tokenised."""
 POSITIONS_FOLLOW_PADDING = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
 """Models that number their positions from the padding id upwards."""
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from transformers import AutoConfig
 
+from acctrain import UsageError
 from acctrain.files import Field, Table
 from acctrain.recipes.common.models import load
 from acctrain.recipes.common.predict import FLAG, Request
@@ -19,6 +20,7 @@ from acctrain.recipes.text.columns import (
     for_generating,
     known_names,
 )
+from acctrain.recipes.text.spelling import refuse_unspelt_input
 from acctrain.recipes.text.unused import warn_of_unused
 
 log = logging.getLogger(__name__)
@@ -61,22 +63,22 @@ def _find_columns(table: Table, request: Request, *, classifying: bool) -> Colum
         columns = for_generating(table, names, FLAG)
         if "text" in columns and "text" not in trained:  # it is asked a question even by a line of a text file
             columns = {"prompt": columns["text"]}
-    for role, name in trained.items():
-        if "{" in name and role in columns and role not in given and columns[role].name != name:
-            log.warning(
-                "The model was trained on the %s %r, and gets the column %r alone.", role, name, columns[role].name
-            )
+    request.refuse_other_input(table, columns)
     for role in ("system", "context", "tools") if "prompt" in columns else ("tools",):
         # In OpenAI's files, the prompt's own column has a place for tools, which may well be empty.
         is_within = "prompt" in columns and trained.get(role) == f"{columns['prompt'].name}.tools"
         if role in trained and role not in columns and role not in given and not is_within:
-            log.warning(
-                "The model was trained with a %s column, and %s has none. See %s.", role, table.name, FLAG.format(role)
-            )
+            if role in task["always_filled"]:
+                raise UsageError(
+                    f"Every training row had a {role}, in the column {trained[role]!r}, and {table.name} has none. "
+                    f"Add the column, or name it with {FLAG.format(role)}. To do without, add {FLAG.format(role)} none."
+                )
+            log.info("Some training rows had a %s, and %s has none. See %s.", role, table.name, FLAG.format(role))
     answers = {
         role: Field.of(table, table.find_named(name, ""))
         for role in ("response", "label")
         if table.has(name := trained.get(role, ""))
     }
     warn_of_unused(table, columns | answers, FLAG, left_out=task.get("left_out", ()), known=True)
+    refuse_unspelt_input(request, table, columns)
     return columns

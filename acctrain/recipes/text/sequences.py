@@ -1,31 +1,41 @@
-"""Conversations and plain text become a language model's examples."""
+"""Conversations become a language model's examples."""
 
-import re
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
-from typing import Any
+from itertools import groupby, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files import Table
-from acctrain.recipes.common.cache import Notes, Record, digest_of, in_chunks
+from acctrain.files import Row
+from acctrain.recipes.common.encoding import in_chunks
+from acctrain.recipes.common.groups import text_key
+from acctrain.recipes.common.records import Notes, Record, digest_of
 from acctrain.recipes.text.batches import Example
 from acctrain.recipes.text.chat import TEMPLATE_ADVICE, Chat, TemplateRefuses
 from acctrain.recipes.text.columns import Columns
-from acctrain.recipes.text.control import ControlTokens
+from acctrain.recipes.text.control import STAYS_TEXT, ControlTokens, Encoding
 from acctrain.recipes.text.conversation import Conversation, Turn, read_conversation
+from acctrain.recipes.text.models import CHARACTERS_A_TOKEN
 from acctrain.recipes.text.scoring import Exchanges, Scorer, Unverified
+from acctrain.recipes.text.verdicts import is_marked_bad
 
-# A tokenizer needs about 100 bytes for each character, so a long document goes to it in pieces that end with a line.
-_PIECE = re.compile(r".{1,100000}(?:[^\n]{0,10000}\n)?", re.DOTALL)
-_STAYS_TEXT = "whose text spells a control token, which stays text (--recipe.control_tokens true makes it the token)"
-_NULLS = "with a null among a tool call's arguments, left out like Parquet's padding (arguments as a JSON text keep it)"
+_NOTHING_SCORED = "without a response that is to be scored"
+_FEW_ANSWERS = 16  # A conversation with no more is rendered whole, however long it is.
 
 
 class Dropped(Exception):
     """A row that cannot be used. The message goes on from "Dropped 3 rows"."""
+
+
+class _Rendered(NamedTuple):
+    row: Row
+    conversation: Conversation
+    examples: list[Exchanges]
+    is_cut: bool
 
 
 def escaped(conversation: Conversation, control: ControlTokens) -> Conversation:
@@ -48,53 +58,105 @@ def rendered(
     except Unverified:
         raise Dropped("whose answer the chat template alters, or mixes with other turns") from None
     if not examples:
-        raise Dropped("without a response that is to be scored")
-    if any(call.had_nulls for turn in conversation.turns for call in turn.calls):
-        remarks.add(_NULLS)
-    return examples, sorted(remarks) + [_STAYS_TEXT] * (safe != conversation)
+        raise Dropped(_NOTHING_SCORED)
+    return examples, sorted(remarks) + [STAYS_TEXT] * (safe != conversation)
 
 
-def encode_chats(
-    table: Table, columns: Columns, notes: Notes, chat: Chat, max_length: int, *, control_tokens: bool
-) -> Iterator[list[Record]]:
-    scorer, advice = Scorer(chat), f"{max_length} tokens (see --recipe.max_length)"
+class ChatEncoder:
+    """Turns rows into examples. With `whole_answers`, one that is too long is cut after an answer, and never in one."""
 
-    def usable() -> Iterator[tuple[list[Exchanges], Conversation, str]]:
-        for row in table.rows():
-            notes["rows"] += 1
-            conversation = chat.adapted(read_conversation(row, columns))
-            speakers = speakers_of(conversation)
-            if "assistant" not in speakers or all(speaker == "assistant" for speaker in speakers):
-                notes.add("dropped", f"without a {'prompt' if 'assistant' in speakers else 'response'}", row.where)
+    def __init__(
+        self, columns: Columns, chat: Chat, max_length: int, *, whole_answers: bool, control_tokens: bool
+    ) -> None:
+        self._columns = columns
+        self._chat = chat
+        self._scorer = Scorer(chat)
+        self._max_length = max_length
+        self._whole_answers = whole_answers
+        self._control_tokens = control_tokens
+        self._limit = f"{max_length} tokens (see --recipe.max_length)"
+
+    def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
+        for chunk in in_chunks(self._usable(rows, notes), lambda one: sum(len(own.text) for own in one.examples)):
+            texts = [example.text for one in chunk for example in one.examples]
+            encodings = iter(encode_beginnings(self._chat.control, texts, self._max_length))
+            for one in chunk:
+                yield from self._records(one, [next(encodings) for _ in one.examples], notes)
+
+    def _usable(self, rows: list[Row], notes: Notes) -> Iterator[_Rendered]:
+        for row in rows:
+            if is_marked_bad(row, self._columns):
+                notes.leave_out(f"whose answer the column {self._columns['label'].name!r} marks as bad", row.where)
                 continue
+            whole = self._chat.adapted(read_conversation(row, self._columns))
+            speakers = speakers_of(whole)
+            if "assistant" not in speakers or all(speaker == "assistant" for speaker in speakers):
+                notes.lose(f"without a {'prompt' if 'assistant' in speakers else 'response'}", row.where)
+                continue
+            if not any(turn.role == "assistant" and turn.scored for turn in whole.turns):
+                notes.leave_out(_NOTHING_SCORED, row.where)
+                continue
+            conversation = self._first_turns(whole) if self._whole_answers else whole
             try:
-                examples, remarks = rendered(conversation, scorer, row.where, control_tokens=control_tokens)
+                examples, remarks = rendered(conversation, self._scorer, row.where, control_tokens=self._control_tokens)
             except Dropped as reason:
-                notes.add("dropped", str(reason), row.where)
+                notes.lose(str(reason), row.where)
                 continue
             for remark in remarks:
                 notes.add("found", remark, row.where)
-            yield examples, conversation, row.where
+            yield _Rendered(row, conversation, examples, conversation is not whole)
 
-    for chunk in in_chunks(usable(), lambda item: sum(len(example.text) for example in item[0])):
-        encoded = iter(chat.control.encode([example.text for examples, _, _ in chunk for example in examples]))
-        records = []
-        for examples, conversation, where in chunk:
-            own: list[Record] = []
-            cut = False
-            for example, (ids, offsets) in zip(examples, encoded, strict=False):
-                marks = marks_of(example.scored, offsets[:max_length])
-                cut = cut or len(ids) > max_length
-                if marks.any():
-                    end = marks.nonzero()[0][-1] + 1  # What follows the last scored token cannot affect the loss.
-                    said = [(turn.role, turn.content) for turn in conversation.turns[: example.turns]]
-                    own.append(Record(ids[:end], marks[:end], digest_of(said), follows=bool(own)))
-            if not own:
-                notes.add("dropped", f"whose prompt alone fills {advice}", where)
-            elif cut:
-                notes.add("truncated", f"to {advice}", where)
-            records += own
-        yield records
+    def _first_turns(self, conversation: Conversation) -> Conversation:
+        """Leave out the answers that would begin beyond the limit. Each costs a rendering of all that is before it."""
+        turns = conversation.turns
+        answers = [number for number, turn in enumerate(turns) if number and turn.role == "assistant" and turn.scored]
+
+        def begins_too_late(answer: int) -> bool:
+            with suppress(TemplateRefuses):
+                prompt = self._chat.render(conversation.before(answer), prompt=True)
+                ((_, offsets),) = encode_beginnings(self._chat.control, [prompt], self._max_length)
+                return len(offsets) >= self._max_length or len(prompt) > CHARACTERS_A_TOKEN * self._max_length
+            return False
+
+        if len(answers) <= _FEW_ANSWERS:
+            return conversation
+        late = bisect_left(answers, True, 1, min(len(answers), self._max_length), key=begins_too_late)
+        return conversation if late == len(answers) else conversation.before(answers[late])
+
+    def _records(self, one: _Rendered, encodings: list[Encoding], notes: Notes) -> list[Record]:
+        records: list[Record] = []
+        is_cut, turns = one.is_cut, one.conversation.turns
+        for example, (ids, offsets) in zip(one.examples, encodings, strict=True):
+            reach = reach_of(example.text, offsets, self._max_length)
+            whole = [(start, stop) for start, stop in example.scored if stop <= reach]
+            is_cut = is_cut or whole != example.scored
+            marks = marks_of(whole if self._whole_answers else example.scored, offsets[: self._max_length])
+            if marks.any():
+                end = marks.nonzero()[0][-1] + 1  # What follows the last scored token cannot affect the loss.
+                said = [(turn.role, turn.content) for turn in turns[: example.turns]]
+                records.append(Record(ids[:end], marks[:end], digest_of(said), follows=bool(records), row=one.row))
+        if not records:
+            problem = "whose first answer does not end within" if self._whole_answers else "whose prompt alone fills"
+            notes.lose(f"{problem} {self._limit}", one.row.where)
+            return []
+        if is_cut:
+            notes.add("truncated", f"to {'the turns that fit in ' * self._whole_answers}{self._limit}", one.row.where)
+        opening = [
+            turn.content for turn in takewhile(lambda turn: turn.role != "assistant", turns) if turn.role == "user"
+        ]
+        everything = [text for turn in turns for text in (turn.content, *(str(call.arguments) for call in turn.calls))]
+        records[0] = records[0]._replace(copy_key=text_key(*everything), related_key=text_key(*opening))
+        return records
+
+
+def encode_beginnings(control: ControlTokens, texts: list[str], tokens: int, **options: bool) -> list[Encoding]:
+    """Encode no more of each text than so many tokens can hold."""
+    return control.encode([text[: CHARACTERS_A_TOKEN * tokens] for text in texts], **options)
+
+
+def reach_of(text: str, offsets: list[tuple[int, int]], tokens: int) -> int:
+    """Return how many characters of a text its first tokens hold whole, given the offsets of `encode_beginnings`."""
+    return offsets[tokens][0] if len(offsets) > tokens else min(len(text), CHARACTERS_A_TOKEN * tokens)
 
 
 def speakers_of(conversation: Conversation) -> list[str]:
@@ -111,53 +173,6 @@ def marks_of(spans: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> np
         marks[(ends > start) & (begins < stop)] = 1
     marks[0] = 0  # Nothing predicts the first token.
     return marks
-
-
-def prepared_document(text: str, control: ControlTokens, control_tokens: bool | None) -> tuple[str, str]:
-    """The text to tokenise, and what there is to say about it.
-
-    A document that starts or ends with a control token, or has one alone on a line, was written with them on purpose.
-    """
-    if control_tokens or not control.pattern.search(text):
-        return text, ""
-    name = control.pattern.pattern
-    if control_tokens is None and re.search(rf"\A\s*(?:{name})|(?:{name})\s*\Z|^(?:{name})\r?$", text, re.MULTILINE):
-        return text, "written with control tokens, which count as such (--recipe.control_tokens false makes them text)"
-    return control.escape(text), _STAYS_TEXT
-
-
-def encode_documents(
-    table: Table, columns: Columns, notes: Notes, tokenizer: Any, max_length: int, *, control_tokens: bool | None
-) -> Iterator[list[Record]]:
-    """Nothing is truncated: a long document becomes windows, each starting on the last token of the one before."""
-    control = ControlTokens(tokenizer)
-
-    def pieces() -> Iterator[tuple[str, bool]]:
-        if table.plain_text:
-            documents = ((text, table.name) for text in table.documents())
-        else:
-            documents = ((columns["text"].text(row), row.where) for row in table.rows())
-        for text, where in documents:
-            notes["rows"] += 1
-            if not text.strip():
-                notes.add("dropped", "with a blank text", where)
-                continue
-            text, remark = prepared_document(text, control, control_tokens)
-            if remark:
-                notes.add("found", remark, where)
-            for piece in _PIECE.finditer(text):
-                yield piece[0], piece.end() == len(text)
-
-    for chunk in in_chunks(pieces(), lambda item: len(item[0])):
-        records = []
-        encoded = control.encode([text for text, _ in chunk], add_special_tokens=True)
-        for (_, last), (ids, _) in zip(chunk, encoded, strict=True):
-            if last and ids[-1:] != [tokenizer.eos_token_id]:
-                ids.append(tokenizer.eos_token_id)
-            for start in range(0, len(ids) - 1, max_length - 1):
-                window = ids[start : start + max_length]
-                records.append(Record(window, np.arange(len(window)).clip(max=1).astype(np.uint8), digest_of(window)))
-        yield records
 
 
 def show_scored(example: Example, tokenizer: Any) -> str:

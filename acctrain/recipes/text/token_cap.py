@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate.state import AcceleratorState, is_initialized
 
+from acctrain.memory import process_limit
 from acctrain.recipes.text.families import packs_for_classifying, packs_for_generating
 
 _SHARE = 1 / 4  # of a GPU's memory, for activations; the rest is for weights, gradients and the optimizer
@@ -33,6 +34,13 @@ def token_cap(config: Any, *, usual: int, checkpointed: bool = False, trains_all
     else:
         cap = 8 * usual
     return min([cap, *_rope_switches(config.get_text_config())])
+
+
+def longest_example(config: Any, *, checkpointed: bool, sharers: int = 1) -> int:
+    """Return the power of two up to which one example's activations fit. `sharers` are processes on one CPU."""
+    device = AcceleratorState().device if is_initialized() else torch.device("cpu")
+    memory = (device.type != "cpu" and _total_memory(device)) or process_limit() / sharers
+    return 2 ** math.floor(math.log2(max(_SHARE * memory / _token_bytes(config, checkpointed), 1)))
 
 
 def _total_memory(device: torch.device) -> int | None:

@@ -3,11 +3,11 @@
 import logging
 import re
 from collections.abc import Collection
-from typing import Any
 
+from acctrain import UsageError
 from acctrain.errors import silenced
-from acctrain.files import Row, Table, fold, structured
-from acctrain.recipes.text.columns import BESIDES, COLUMN_FLAG, Columns, used_columns
+from acctrain.files import Row, Table, fold
+from acctrain.recipes.text.columns import BESIDES, COLUMN_FLAG, WORD, Columns, texts_within, used_columns
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,37 @@ _THOUGHTS = re.compile(r"reason|think|thought|rationale|cot$")
 _NOT_INPUTS = re.compile(
     r"label|categor|class|author|user(name)?$|name$|url|link|path|file|date|time|source|licen[sc]e"
 )
-# A word, or two characters of a script that is written without spaces.
-_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.!?:;]|$)")
+_ABOUT_THE_ANSWER = re.compile(r"explan|feedback|critique|comment|note|chosen|rejected|answer|solution|response|output")
+_TARGETS = ("response", "label", "chosen")
+_MOST_UNDECIDED = 0.02  # of the rows
+
+
+def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collection[str]) -> None:
+    """Refuse an unused column where rows that the model cannot tell apart differ in it, and in their answers too."""
+    target = next((role for role in _TARGETS if role in columns), None)
+    inputs = [field for role, field in columns.items() if role not in (*_TARGETS, "rejected")]
+    if target is None or {"anchor", "messages"} & columns.keys() or any("{" in field.name for field in inputs):
+        return  # Whoever writes a template has chosen what the model sees.
+    for column in _unused(table, columns, left_out, (), known=False):
+        name = table.columns[column]
+        if not inputs or _THOUGHTS.search(fold(name)) or _ABOUT_THE_ANSWER.search(fold(name)):
+            continue
+        firsts: dict[int, tuple[int, int]] = {}
+        undecided, rows, example = 0, 0, ""
+        with silenced("acctrain.files"):
+            for rows, row in enumerate(table.rows(), 1):  # noqa: B007
+                own = hash(str(columns[target].value(row))), hash(str(row.values[column]))
+                first = firsts.setdefault(hash(str([field.value(row) for field in inputs])), own)
+                if first[0] != own[0] and first[1] != own[1]:
+                    undecided, example = undecided + 1, example or row.where
+        if undecided > _MOST_UNDECIDED * rows:
+            role = "prompt" if "prompt" in columns else "text"
+            raise UsageError(
+                f"{table.name}: the column {name!r} is not shown to the model, but it decides the answer. Without it, "
+                f"{undecided:,} rows have an earlier row's input and another answer, such as {example}. "
+                f"{_advice(name, columns, COLUMN_FLAG)} To do without it, give {COLUMN_FLAG.format(role)} "
+                f"'{{{inputs[0].name}}}'."
+            )
 
 
 def warn_of_unused(
@@ -38,14 +67,7 @@ def warn_of_unused(
 
     With `known`, only for those whose name says that they are input. Returns their names.
     """
-    used = used_columns(columns)
-    passed_over = used | {column for role in left_out for column in table.matching(BESIDES[role][0])}
-    passed_over |= {*table.matching(["rejected", *named])}
-    unused = [
-        name
-        for column, name in enumerate(table.columns)
-        if column not in passed_over and _is_input(table, column, known) and not _repeats(table, column, used)
-    ]
+    unused = [table.columns[column] for column in _unused(table, columns, left_out, named, known=known)]
     if unused:
         log.warning(
             "%s: the column%s %s not shown to the model. %s",
@@ -54,12 +76,20 @@ def warn_of_unused(
             ", ".join(map(repr, unused)) + (" are" if len(unused) > 1 else " is"),
             _advice(unused[0], columns, flag),
         )
-    for column in table.matching(["label"]) if "response" in columns and not known else ():
-        if column not in used and any(str(row.values[column]).lower() == "false" for row in table.sample):
-            log.warning(
-                "%s: rows whose label is false are trained on like the others. Take out bad answers.", table.name
-            )
     return set(unused)
+
+
+def _unused(
+    table: Table, columns: Columns, left_out: Collection[str], named: Collection[str], known: bool
+) -> list[int]:
+    used = used_columns(columns)
+    passed_over = used | {column for role in left_out for column in table.matching(BESIDES[role][0])}
+    passed_over |= {*table.matching(["rejected", *named])}
+    return [
+        column
+        for column in range(len(table.columns))
+        if column not in passed_over and _is_input(table, column, known) and not _repeats(table, column, used)
+    ]
 
 
 def _advice(name: str, columns: Columns, flag: str) -> str:
@@ -86,9 +116,9 @@ def _is_input(table: Table, column: int, known: bool) -> bool:
             return bool(values) or any(row.values[column] for row in table.rows())
     if known or not values or _NOT_INPUTS.search(name):
         return False
-    return 2 * sum(len(_WORD.findall(max(_texts(value), key=len, default="")[:500])) >= 3 for value in values) >= len(
-        values
-    )
+    return 2 * sum(
+        len(WORD.findall(max(texts_within(value), key=len, default="")[:500])) >= 3 for value in values
+    ) >= len(values)
 
 
 def _repeats(table: Table, column: int, used: set[int]) -> bool:
@@ -96,15 +126,11 @@ def _repeats(table: Table, column: int, used: set[int]) -> bool:
     rows = [row for row in table.sample[:50] if row.values[column]]
 
     def repeats(row: Row) -> bool:
-        own, seen = _texts(row.values[column]), [text for other in used for text in _texts(row.values[other])]
+        own, seen = (
+            texts_within(row.values[column]),
+            [text for other in used for text in texts_within(row.values[other])],
+        )
         is_part = all(any(text == other or (len(text) > 20 and text in other) for other in seen) for text in own)
         return bool(own) and (is_part or (len(seen) > 1 and all(text in "\n".join(own) for text in seen)))
 
     return bool(rows) and all(map(repeats, rows))
-
-
-def _texts(value: Any) -> list[str]:
-    value = structured(value)
-    if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
-    return [value.strip()] if isinstance(value, str) and value.strip() else []

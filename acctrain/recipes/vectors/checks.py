@@ -6,7 +6,7 @@ import numpy as np
 
 from acctrain import UsageError
 from acctrain.recipes.common.splits import Split
-from acctrain.recipes.vectors.examples import Pairs, identities, matches
+from acctrain.recipes.vectors.examples import Pairs, distinct_matches, identities
 
 log = logging.getLogger(__name__)
 
@@ -14,15 +14,15 @@ _FEW_CANDIDATES = 20
 
 
 def check_labelled(source: str, train: Split) -> None:
-    labels, _ = np.unique(np.stack([train.labels, identities(train.records)[train.rows]]), axis=1)
-    if np.bincount(labels).max() < 2:
+    _, distinct = np.unique(identities(train.records)[train.rows] + train.labels, return_index=True)
+    if np.bincount(train.labels[distinct]).max() < 2:
         raise UsageError(
             f"No two training texts of {source} share a label, unless they are equal. Check --recipe.label_column."
         )
 
 
 def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
-    pairs, candidates = np.unique(matches(train), axis=1), _count_candidates(train)
+    pairs, candidates = distinct_matches(train), _count_candidates(train)
     if candidates < 2:
         raise UsageError(f"{source} has one positive alone, so there is nothing to tell it from. Add more.")
     if len(np.unique(pairs[0])) * candidates == pairs.shape[1]:
@@ -37,14 +37,6 @@ def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
             "Evaluation searches among only %s, so its scores are higher than a real search would get. For more, "
             "raise --recipe.eval_fraction or give a larger --recipe.eval.",
             f"{candidates} text{'s' * (candidates > 1)}",
-        )
-    anchors, positives = matches(held_out)
-    # The difference of two identities stands for the pair in that order.
-    if mirrored := int((np.isin(positives - anchors, pairs[0] - pairs[1]) & (anchors != positives)).sum()):
-        log.warning(
-            "%d of the evaluation pairs are also in the training data, the other way round, so the scores are too "
-            "high. Keep each pair in one direction, or give other pairs as --recipe.eval.",
-            mirrored,
         )
 
 

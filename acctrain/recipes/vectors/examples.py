@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from acctrain.recipes.common.cache import Records
+from acctrain.recipes.common.records import Records
 from acctrain.recipes.common.splits import Example, Split
 from acctrain.recipes.text.batches import Collator
 from acctrain.recipes.text.families import packs_for_embedding
@@ -41,6 +41,12 @@ def anchors_of(split: Split) -> Split:
 def matches(anchors: Split) -> np.ndarray:
     """Two rows: the identities of the anchors, and of their positives."""
     return identities(anchors.records)[np.stack([anchors.rows, anchors.rows + 1])]
+
+
+def distinct_matches(anchors: Split) -> np.ndarray:
+    """Return `matches` with each pair once."""
+    pairs = matches(anchors)
+    return pairs[:, np.unique(pairs[0] * 3 + pairs[1], return_index=True)[1]]  # Identities are random, so sums differ.
 
 
 class Pairs:

@@ -16,6 +16,7 @@ from acctrain.recipes.common.splits import Example
 from acctrain.recipes.text.columns import CLASSIFYING, find_required
 from acctrain.recipes.text.fitting import fit_out
 from acctrain.recipes.text.labelled import tokenize
+from acctrain.recipes.text.spelling import refuse_unspelt_input
 from acctrain.recipes.vectors.columns import KNOWN, texts_in, usual_names
 from acctrain.recipes.vectors.encoder import add_head, auto_class, embed, lower_case
 from acctrain.recipes.vectors.examples import for_pooling, text_collator
@@ -29,7 +30,10 @@ _ROLES = ("text", "anchor", "positive")
 
 def predict(request: Request) -> None:
     table = request.open(KNOWN, labelled=request.header, documents=True)
-    answerer = partial(_answerer, request, *_find_column(request, table))
+    role, field = _find_column(request, table)
+    request.refuse_other_input(table, {role: field})
+    refuse_unspelt_input(request, table, {role: field})
+    answerer = partial(_answerer, request, role, field)
     if request.output is None or request.output.suffix.lower() != ".npy":
         request.write(table, ["embedding"], answerer)
     else:
@@ -87,7 +91,9 @@ def _answerer(request: Request, role: str, field: Field) -> Answerer:
         texts = {index: (prompt + text,) for index, row in enumerate(rows) if (text := _text(role, field, row)).strip()}
         encoded = dict(zip(texts, tokenize(tokenizer, list(texts.values()), max_length), strict=True))
         warn_of_rows([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a vector")
-        warn_of_rows([rows[index] for index in encoded if encoded[index][2]], f"cut to the first {max_length} tokens")
+        warn_of_rows(
+            [rows[index] for index in encoded if encoded[index].is_truncated], f"cut to the first {max_length} tokens"
+        )
         vectors: dict[int, np.ndarray] = {}
         for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
             examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]

@@ -1,4 +1,3 @@
-output_dir: .
 seed: 0
 epochs: null
 steps: 12

@@ -1,0 +1,16 @@
+"""Work of a job's start-up that the next job will not repeat, such as tokens in a cache.
+
+A job whose deadline comes during start-up has failed, unless it has done such work. Then it has only paused.
+"""
+
+_latest: list[str] = []
+
+
+def note_kept_work(state: str) -> None:
+    """Record how far the work has got, as a clause for the job's last line."""
+    _latest[:] = [state]
+
+
+def take_kept_work() -> str | None:
+    """Return the latest note, and forget it."""
+    return _latest.pop() if _latest else None

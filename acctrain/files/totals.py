@@ -1,0 +1,78 @@
+"""The rows of a sheet that add up the rows above them, and so are no examples."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+_WORDS = r"(sub-?)?total(e|s|t)?|totaal|sum(a|ma|me)?|gesamt\w*|average|mean|count|итого|всего|合计|合計|总计|합계"
+_CAPTION = re.compile(rf"\W*(\w+ )?({_WORDS})( [\w()]+){{0,2}}\W*", re.IGNORECASE)
+_LONGEST_CAPTION = 30
+_AMOUNT = re.compile(r"[^\w-]{0,3}(-?\d[\d.,'\s]{0,24})\W{0,3}")
+_FEWEST_ABOVE = 2
+
+
+@dataclass
+class _Column:
+    total: float = 0.0
+    count: int = 0
+    largest: float = 0.0
+    section: list[float] = field(default_factory=list)  # the values since the last total
+
+    def add(self, value: float) -> None:
+        self.total += value
+        self.count += 1
+        self.largest = max(self.largest, abs(value))
+        self.section.append(value)
+
+    def is_summed_up_by(self, value: float) -> bool:
+        """Return whether a value is a sum or the mean, or far above all values, as a sum that is out of date is."""
+        if self.count < _FEWEST_ABOVE or not self.largest or value in self.section:  # It is a label like the others.
+            return False
+        results = (self.total, sum(self.section), self.total / self.count)
+        return any(math.isclose(value, result, rel_tol=0.005) for result in results) or value > 3 * self.largest
+
+
+class Totals:
+    """Tells a total by its caption and its numbers. `rows` is a second pass, which is read only up to a caption."""
+
+    def __init__(self, rows: Iterator[tuple[int, list[str]]]) -> None:
+        self._rows = rows
+        self._columns = defaultdict[int, _Column](_Column)
+        self._above = 0
+
+    def is_total(self, position: int, cells: Sequence[str]) -> bool:
+        """Ask in the order of the rows."""
+        if not any(len(cell) < _LONGEST_CAPTION and _CAPTION.fullmatch(cell) for cell in cells[:2]):
+            return False
+        amounts = _amounts(cells)
+        if not amounts or len(amounts) != sum(bool(cell.strip()) for cell in cells) - 1:
+            return False
+        for place, row in self._rows:
+            if place == position:
+                break
+            self._above += 1
+            for column, value in _amounts(row).items():
+                self._columns[column].add(value)
+        if not any(self._sums_up(self._columns[column], value) for column, value in amounts.items()):
+            return False
+        for summed in self._columns.values():
+            summed.section.clear()
+        return True
+
+    def _sums_up(self, column: _Column, value: float) -> bool:
+        counts_texts = not column.count and value == self._above >= _FEWEST_ABOVE
+        return counts_texts or column.is_summed_up_by(value)
+
+
+def _amounts(cells: Sequence[str]) -> dict[int, float]:
+    """Return the numbers in a row by their columns, whatever their currency and separators."""
+    matches = {column: found[1].strip() for column, cell in enumerate(cells) if (found := _AMOUNT.fullmatch(cell))}
+    return {column: _number(text) for column, text in matches.items()}
+
+
+def _number(text: str) -> float:
+    """Read a number whose last point or comma is the decimal one, unless it is a comma before three digits."""
+    whole, _, fraction = re.sub(r",(?=\d{3}$)", "", text).replace(",", ".").rpartition(".")
+    return float(".".join(re.sub(r"[^\d-]", "", digits) for digits in (whole, fraction) if digits))
