@@ -44,7 +44,7 @@ class Totals:
 
     def is_total(self, position: int, cells: Sequence[str]) -> bool:
         """Ask in the order of the rows."""
-        if not any(len(cell) < _LONGEST_CAPTION and _CAPTION.fullmatch(cell) for cell in cells[:2]):
+        if not (_is_caption(cells[0]) or _is_caption(cells[1])):
             return False
         amounts = _amounts(cells)
         if not amounts or len(amounts) != sum(bool(cell.strip()) for cell in cells) - 1:
@@ -64,6 +64,10 @@ class Totals:
     def _sums_up(self, column: _Column, value: float) -> bool:
         counts_texts = not column.count and value == self._above >= _FEWEST_ABOVE
         return counts_texts or column.is_summed_up_by(value)
+
+
+def _is_caption(cell: str) -> bool:
+    return len(cell) < _LONGEST_CAPTION and _CAPTION.fullmatch(cell) is not None
 
 
 def _amounts(cells: Sequence[str]) -> dict[int, float]:

@@ -20,6 +20,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 from acctrain import TrainConfig, UsageError
 from acctrain.errors import silenced
 from acctrain.files import Table
+from acctrain.launching.cpu import release_freed_pages
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
 from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.common.heads import Head, Row, Trained, clear_loaded, output_layers, same_names
@@ -183,8 +184,9 @@ class TextClassification(TextRecipe):
             order, collate = np.argsort(self._tuning.records.lengths[self._tuning.rows]), self._collator()
             parts = np.array_split(order, math.ceil(len(order) / _TUNED_AT_ONCE))
             batches = (send_to_device(collate([self._tuning[index] for index in part]), model.device) for part in parts)
-            logits = torch.cat([class_logits(model, batch).float() for batch in batches])
-            _TUNED[model] = weight, self._task.tune(logits, self._tuning.labels[order])
+            scored = ((class_logits(model, batch).detach().float(), batch["labels"]) for batch in batches)
+            _TUNED[model] = weight, self._task.tune(scored)
+            release_freed_pages()  # With many labels, these passes leave the heap full of holes.
         self._task.thresholds = _TUNED[model][1]
 
     def _open(self, source: str, split: str, **options: Any) -> Table:

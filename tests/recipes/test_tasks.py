@@ -208,7 +208,8 @@ def test_thresholds_follow_a_label_s_own_scores_only_when_it_has_many_examples()
     generator = torch.Generator().manual_seed(0)
     true = torch.rand(2000, 4, generator=generator) < torch.tensor([0.3, 0.3, 0.3, 0.002])
     middles = torch.tensor([-2.0, -2.0, 1.0, 3.0])
-    thresholds = choose_thresholds(middles + 2 * true - 1 + 0.5 * torch.randn(2000, 4, generator=generator), true)
+    logits = middles + 2 * true - 1 + 0.5 * torch.randn(2000, 4, generator=generator)
+    thresholds = choose_thresholds(zip(logits.split(300), true.split(300), strict=True), 4)
     torch.testing.assert_close(thresholds[:3], middles[:3], rtol=0, atol=0.4)
     assert thresholds[3] < 0
 

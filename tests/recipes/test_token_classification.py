@@ -28,6 +28,7 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.errors import collecting_warnings
 from acctrain.recipes.common.predict import predict
+from acctrain.recipes.entities import windows
 from acctrain.recipes.entities.examples import UNSCORED, text_of
 from acctrain.recipes.entities.reading import Text
 from acctrain.recipes.entities.scores import score_entities
@@ -506,3 +507,11 @@ def test_a_device_gives_the_cpu_s_results_and_an_update_waits_for_it_once(tmp_pa
     assert _scores(metrics) == pytest.approx(_scores(_train(recipe, tmp_path / "cpu")), rel=1e-4)
     on_cpu = predicted(tmp_path / "cpu", recipe.train)
     assert [row["predicted_tags"] for row in rows] == [row["predicted_tags"] for row in on_cpu]
+
+
+def test_a_long_text_has_the_same_tokens_in_pieces(roberta, monkeypatch):
+    texts = [Text("Ada met Bob,  in Paris. " * 20), Text("Ada")]
+    wholes = list(tokenize(_tokenizer(roberta), texts))
+    monkeypatch.setattr(windows, "_PIECE", 30)
+    for whole, joined in zip(wholes, tokenize(_tokenizer(roberta), texts), strict=True):
+        np.testing.assert_equal(tuple(joined), tuple(whole))

@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+import tracemalloc
 
 import numpy as np
 import pillow_heif
@@ -153,15 +154,16 @@ def test_no_answer_is_trained_without_its_end(read):
 
 def test_a_classifier_sees_both_ends_of_a_long_text_at_the_cost_of_those(read, encoder, tmp_path, capsys):
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
-    lengths, encode = [], tokenizer._encode_plus
-    tokenizer._encode_plus = lambda text, **options: lengths.extend(map(len, text)) or encode(text, **options)
+    tracemalloc.start()
     for pair, expected in {
         ("abc" + "-" * 10**6 + "xyz",): "abc----xyz",
         ("q", "ab" + "-" * 30 + "yz"): "qab----yz",
     }.items():
         ((ids, _, is_truncated),) = tokenize(tokenizer, [pair], 12, both_ends=True)
         assert (tokenizer.decode(ids, skip_special_tokens=True), len(ids), is_truncated) == (expected, 12, True)
-    assert max(lengths) < 1000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3e6  # The ids of the whole text would take 8 MB.
 
     recipe = read(TextClassification, labelled(["-" * 50 + end * 4 for end in "xy"] * 8), max_length=16)
     fit(recipe, tmp_path / "run", steps=30, lr=3e-3)
@@ -286,7 +288,7 @@ def test_value_parts_with_loss_weights_and_chosen_messages(read):
     assert re.findall(r"\[\[(\w+)", pair.describe()["example"]) == ["yes", "no"]
 
 
-def test_a_template_s_date_is_that_of_the_run_s_first_job(read, monkeypatch):
+def test_a_template_s_date_is_that_of_the_run_s_first_job(read, tmp_path, monkeypatch):
     fields = {"chat_template": "{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE}
     first = read(CausalLM, [{"prompt": "Q", "response": "A"}], **fields)
     assert shown(first).startswith(datetime.datetime.now(datetime.UTC).date().isoformat())
@@ -296,7 +298,7 @@ def test_a_template_s_date_is_that_of_the_run_s_first_job(read, monkeypatch):
     monkeypatch.setenv("HF_HOME", "another machine")
     fit(later := CausalLM(**fields), "run", steps=3)
     assert shown(later).startswith("2020-02-02")
-    assert_identical(exported("run"), exported("whole"))
+    assert_identical(exported(tmp_path / "run"), exported(tmp_path / "whole"))
 
 
 def entities_of(recipe):

@@ -4,8 +4,9 @@ Each block becomes a file that is named by the block's content. So a later job p
 and a file that changes meanwhile cannot spoil them.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from time import monotonic, sleep
@@ -65,7 +66,7 @@ def encode_table(table: Table, encoder: Encoder, group: Field | None, path: Path
     """Write a table's records to `path`. `group` is the column of the rows that are held out together."""
     notes = Notes()
     # The reader warns as it goes, and a later job that finds the cache reads nothing.
-    with collecting_warnings(files.__name__) as notes["reader"]:
+    with collecting_warnings(files.__name__) as notes["reader"], _without_collecting():
         parts = _Blocks(table, encoder, group, path).write_all()
     table.check_unchanged()
 
@@ -78,6 +79,18 @@ def encode_table(table: Table, encoder: Encoder, group: Field | None, path: Path
     write_records(path, batches(), notes)
     for draft in [*path.parent.glob(f"{path.stem}.*.part")]:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the collector of cycles, whose full passes over torch's and transformers' objects take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Blocks:
@@ -146,5 +159,7 @@ class _Blocks:
             records = list(self._encoder.encode(block.rows, notes))
             groups = [group_key(self._group, record.row) if self._group and record.row else 0 for record in records]
             write_records(block.path, [as_batch(records, groups)], notes)
+            del records
+            gc.collect(0)  # A chat template does leave cycles behind.
             self._slowest = max(self._slowest, monotonic() - start)
         return block.path

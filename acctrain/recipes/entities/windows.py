@@ -1,18 +1,22 @@
 """Texts become tokens, tokens are grouped into words, and a long text is laid out in overlapping windows."""
 
+import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from acctrain.recipes.common.encoding import in_chunks
 from acctrain.recipes.common.splits import Example
 from acctrain.recipes.entities.reading import Text
 from acctrain.recipes.entities.spans import is_letter, trim
 
 _OVERLAP = 1 / 4
+_PIECE = 100_000  # characters; a tokenizer needs about 100 bytes for each, and no signal can interrupt it
+_GAP = re.compile(r"(?<=\w) (?=\w)")
 
 
 class Tokenized(NamedTuple):
@@ -40,15 +44,40 @@ class Window(NamedTuple):
 
 def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Iterator[Tokenized]:
     """As transformers' pipeline does, which is given a list of tokens as a text with spaces between them."""
-    encodings = tokenizer([text.text for text in texts], verbose=False).encodings if texts else []
-    for (text, given), encoding in zip(texts, encodings, strict=True):
-        own = np.flatnonzero(np.logical_not(encoding.special_tokens_mask))
-        before = int(own[0]) if len(own) else 0
-        offsets = [trim(text, *offset) for offset in encoding.offsets[before : before + len(own)]]
+    pieces = [[*_pieces(text.text)] for text in texts]
+    all_pieces = (piece for own in pieces for _, piece in own)
+    encodings = (one for chunk in in_chunks(all_pieces, len) for one in tokenizer(chunk, verbose=False).encodings)
+    for (text, given), own in zip(texts, pieces, strict=True):
+        ids, types, before, offsets = _joined((start, next(encodings)) for start, _ in own)
+        offsets = [trim(text, *offset) for offset in offsets]
         words = _find_words(text, offsets) if given is None else _given_words(given, offsets)
         starts = list(accumulate((start for start, _ in offsets), max))
-        ids, types = np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.uint8)
-        yield Tokenized(ids, types, before, starts, np.array(words, np.int32).reshape(-1, 3))
+        arrays = np.array(ids, np.int32), np.array(types, np.uint8)
+        yield Tokenized(*arrays, before, starts, np.array(words, np.int32).reshape(-1, 3))
+
+
+def _pieces(text: str) -> Iterator[tuple[int, str]]:
+    """Yield a long text in pieces that part between two words, each with its start. The tokens stay the same."""
+    start = 0
+    while gap := _GAP.search(text, start + _PIECE):
+        yield start, text[start : gap.start()]
+        start = gap.start()
+    yield start, text[start:]
+
+
+def _joined(pieces: Iterable[tuple[int, Any]]) -> tuple[list[int], list[int], int, list[tuple[int, int]]]:
+    """Return a text's ids and types, how many come before its own, and its own tokens' offsets."""
+    ids, types, before, offsets = list[int](), list[int](), 0, list[tuple[int, int]]()
+    for start, encoding in pieces:
+        own = np.flatnonzero(np.logical_not(encoding.special_tokens_mask))
+        first = int(own[0]) if len(own) else 0
+        if not offsets:
+            ids, types, before = encoding.ids, encoding.type_ids, first
+        else:  # They go before the tokens that close the text.
+            at = before + len(offsets)
+            ids[at:at], types[at:at] = (one[first : first + len(own)] for one in (encoding.ids, encoding.type_ids))
+        offsets += [(start + begin, start + end) for begin, end in encoding.offsets[first : first + len(own)]]
+    return ids, types, before, offsets
 
 
 def windows_of(text: Tokenized, max_length: int) -> Iterator[Window]:

@@ -1,7 +1,7 @@
 """Any number of labels for each example, each decided by a threshold of its own."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,12 @@ class MultiLabel(Classifying):
             odds = torch.tensor(self._odds) * (1 if self._weights is None else self._weights.cpu())
             head.bias.detach().copy_(odds.log())
 
-    def tune(self, logits: Tensor, codes: np.ndarray) -> Tensor:
-        """The thresholds that suit these examples, which are neither trained on nor scored."""
-        return choose_thresholds(logits.cpu(), self._table.ticks(torch.tensor(codes))[:, : len(self.outputs)])
+    def tune(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+        """Return the thresholds for these batches of logits and codes, which are neither trained on nor scored."""
+        size = len(self.outputs)
+        return choose_thresholds(
+            ((logits.cpu(), self._table.ticks(codes.cpu())[:, :size]) for logits, codes in batches), size
+        )
 
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
         """With the thresholds in the bias, a label applies where any program's score for it is above a half."""
@@ -61,21 +64,36 @@ class MultiLabel(Classifying):
         weights = self._weights_on(logits.device) if training else None
         total = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
         scores: dict[str, Any] = {"loss": Mean(total, targets.numel())}
-        return scores if training else scores | {"margins": Gather(logits - self.thresholds.to(logits.device))}
+        return scores if training else scores | self._judged(logits - self.thresholds.to(logits.device), codes)
+
+    def _judged(self, margins: Tensor, codes: Tensor) -> dict[str, Gather]:
+        """Return each example's labels as bits, since there may be many, and the confidence of its worst mistake."""
+        margins = F.pad(margins, (0, len(self._classes.names) - len(self.outputs)), value=-torch.inf)
+        chosen = margins > 0
+        confidence = margins.abs().sigmoid().where(chosen != self._table.ticks(codes), 0).amax(1)
+        bits = F.pad(chosen, (0, -chosen.shape[1] % 8)).unflatten(1, (-1, 8)).to(torch.uint8)
+        packed = (bits << torch.arange(8, device=bits.device, dtype=torch.uint8)).sum(2, dtype=torch.uint8)
+        return {"chosen": Gather(packed), "confidence": Gather(confidence)}
 
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
-        names, true = self._classes.names, self._table.ticks(torch.tensor(codes)).numpy()
-        margins = F.pad(metrics["margins"], (0, len(names) - len(self.outputs)), value=-torch.inf)
-        chosen, scores = (margins > 0).numpy(), margins.sigmoid().numpy()
-        confidence = np.where(chosen != true, np.maximum(scores, 1 - scores), 0).max(1)
-        return by_label(names, true.sum(0), chosen.sum(0), (true & chosen).sum(0)) | {
-            "micro_f1": float(2 * (true & chosen).sum() / max(true.sum() + chosen.sum(), 1)),
-            "accuracy": float((true == chosen).all(1).mean()),
+        names, confidence = self._classes.names, metrics["confidence"].numpy()
+        packed, support = metrics["chosen"].numpy(), self._counts(codes)
+        chosen, hits = np.zeros((2, len(names)), np.int64)
+
+        def ticks(index: int) -> np.ndarray:
+            return np.unpackbits(packed[index], count=len(names), bitorder="little")
+
+        for index, code in enumerate(codes):
+            chosen += (own := ticks(index))
+            hits[self._sets[code]] += own[self._sets[code]]
+        return by_label(names, support, chosen, hits) | {
+            "micro_f1": float(2 * hits.sum() / max(support.sum() + chosen.sum(), 1)),
+            "accuracy": float((confidence == 0).mean()),
             "Most confident mistakes": [
                 {
                     **cells_of(text(index)),
                     "label": self.show(codes[index]),
-                    "predicted": ", ".join(names[label] for label in np.flatnonzero(chosen[index])),
+                    "predicted": ", ".join(names[label] for label in np.flatnonzero(ticks(index))),
                     "confidence": float(confidence[index]),
                 }
                 for index in np.argsort(-confidence, kind="stable")[:ROWS_SHOWN]

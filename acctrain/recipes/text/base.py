@@ -21,6 +21,7 @@ from acctrain.recipes.common.predict import read_task_file
 from acctrain.recipes.common.records import digest_of
 from acctrain.recipes.text.batches import Collator, token_count
 from acctrain.recipes.text.columns import Columns
+from acctrain.recipes.text.labelled import plain_backend
 from acctrain.recipes.text.models import context_length
 from acctrain.recipes.text.spelling import refuse_unspelt, why_not_english
 from acctrain.recipes.text.token_cap import longest_example
@@ -88,10 +89,9 @@ class TextRecipe(FileRecipe):
             refuse_unspelt(self._tokenizer, self.model, table, found, max_lost, advice, "--recipe.max_lost")
         options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
         options += [_READING, *self._reading_options()]
-        # Taken before any call, as calls change the tokenizer's own record of its truncation.
         return options, [
             self._tokenizer.truncation_side,
-            digest_of(self._tokenizer.backend_tokenizer.to_str()),
+            digest_of(plain_backend(self._tokenizer).to_str()),
             self.long_texts,
         ]
 

@@ -45,22 +45,28 @@ def tokenize(
     tokenizer: Any, texts: Sequence[tuple[str, ...]], max_length: int, *, both_ends: bool = False
 ) -> list[Tokens]:
     """Tokenise each text or pair. One that is too long loses its end or, with `both_ends`, its middle."""
-
-    def encode(some: list[tuple[str, ...]], **options: Any) -> list[Any]:
-        return tokenizer(*map(list, zip(*some, strict=True)), verbose=False, **options).encodings if some else []
-
     most = CHARACTERS_A_TOKEN * max_length
     short = [tuple(text if len(text) <= 2 * most else f"{text[:most]} {text[-most:]}" for text in own) for own in texts]
-    encodings = encode(short)
-    found = [
-        Tokens(one.ids, one.type_ids, own != whole) for one, own, whole in zip(encodings, short, texts, strict=True)
-    ]
-    long = [index for index, encoding in enumerate(encodings) if len(encoding) > max_length]
-    for index, cut in zip(
-        long, encode([short[index] for index in long], truncation=True, max_length=max_length), strict=True
-    ):
-        found[index] = Tokens(_with_both_ends(cut, encodings[index]) if both_ends else cut.ids, cut.type_ids, True)
+    backend = plain_backend(tokenizer)
+    encodings = backend.encode_batch_fast([own if len(own) > 1 else own[0] for own in short])
+    found = []
+    for encoding, own, whole in zip(encodings, short, texts, strict=True):
+        if len(encoding) <= max_length:
+            found.append(Tokens(encoding.ids, encoding.type_ids, own != whole))
+        else:
+            (cut,) = tokenizer(
+                *([text] for text in own), truncation=True, max_length=max_length, verbose=False
+            ).encodings
+            found.append(Tokens(_with_both_ends(cut, encoding) if both_ends else cut.ids, cut.type_ids, True))
     return found
+
+
+def plain_backend(tokenizer: Any) -> Any:
+    """Return the tokenizer's fast core, without the padding and truncation that its file or its last call has set."""
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
 
 
 def _with_both_ends(cut: Any, whole: Any) -> list[int]:

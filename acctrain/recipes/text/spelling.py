@@ -1,7 +1,6 @@
 """Whether a model can read the user's texts at all: their script, and their language."""
 
 from collections import Counter
-from functools import cache
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -22,11 +21,14 @@ _CLEARLY = 20  # times as likely as English
 
 def why_not_english(tokenizer: Any, files: list[tuple[Table, Columns]]) -> str | None:
     """Return why the English model with this tokenizer does not suit the files, if it does not."""
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
     for table, columns in files:
         rows = table.survey.rows
         if len(unspelt := _unspelt(tokenizer, table, columns)) > _MOST_UNSPELT * len(rows):
             return f"an English model cannot spell {len(unspelt) / len(rows):.0%} of {table.name}"
-        languages = Counter(filter(None, (_foreign_language(_texts(row, columns)) for row in rows)))
+        languages = Counter(filter(None, (_foreign_language(identifier, _texts(row, columns)) for row in rows)))
         if languages.total() > _MOST_FOREIGN * len(rows):
             share, ((commonest, _),) = languages.total() / len(rows), languages.most_common(1)
             return f"{share:.0%} of {table.name} is in another language than English ({commonest})"
@@ -85,18 +87,11 @@ def _lost_shares(tokenizer: Any, texts: list[str]) -> list[float]:
     return shares
 
 
-def _foreign_language(texts: list[str]) -> str | None:
+def _foreign_language(identifier: Any, texts: list[str]) -> str | None:
     """Return the code of the language that any of the texts is clearly in, other than English."""
     for text in texts:
-        ranking = _identifier().rank(text)
+        ranking = identifier.rank(text)
         language, likelihood = ranking[0]
         if language != "zxx" and likelihood > _CLEARLY * dict(ranking)["en"]:  # zxx stands for no language at all
             return language
     return None
-
-
-@cache
-def _identifier() -> Any:
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
