@@ -83,7 +83,7 @@ def encode_table(table: Table, encoder: Encoder, group: Field | None, path: Path
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Pause the collector of cycles, whose full passes over torch's and transformers' objects take a third of the time."""
+    """Pause the collector of cycles, whose passes over all that torch has imported take a third of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
