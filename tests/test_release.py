@@ -290,6 +290,17 @@ def test_a_run_folder_of_1_1_opens_and_its_command_ends_it_as_an_unbroken_run(tm
     torch.testing.assert_close(*({key: one[key] for key in names} for one in (weights, finished)), rtol=0, atol=5e-4)
 
 
+@pytest.mark.parametrize("name", ["sheets", "verdicts"])
+def test_a_run_of_1_1_keeps_its_rows_its_split_and_its_lengths(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(folder := shutil.copytree(STORED / "5f00c34" / name, tmp_path / "run"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    expected = json.loads((STORED / f"5f00c34/{name}.json").read_text())
+    assert main(["evaluate", "."]) == 0
+    carry_out(f"acctrain {expected['command']}")
+    assert_holds(rows_of(folder), expected["metrics"])
+    carry_out(f"acctrain {expected['command']}")  # The finished run takes the same command for its own.
+
+
 def test_the_data_order():
     assert shuffled(0, 0, 10, 0, 10) == [5, 7, 3, 4, 9, 6, 1, 2, 8, 0]
     assert shuffled(7, 3, 10**9, 10**8, 10**8 + 3) == [134891452, 315942897, 698537525]

@@ -1,0 +1,50 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 6
+time_limit: null
+time_budget: null
+batch_size: 8
+micro_batch_size: null
+lr: 0.00015
+weight_decay: 0.01
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.06
+ema_decay: null
+ema_warmup: null
+log_every: 1
+eval_every: 2
+save_every: 10m
+keep_checkpoints: 2
+best_metric: null
+patience: null
+precision: fp32
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+init_from: null
+check_data: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: text-classification
+  train: train.xlsx
+  eval: null
+  eval_fraction: null
+  model: base
+  encoding: null
+  header: true
+  max_length: null
+  text_column: null
+  pair_column: null
+  label_column: null
+  merge_labels: true
+  task: auto
+  label_separator: null
+  class_weights: null

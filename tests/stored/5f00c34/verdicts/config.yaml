@@ -1,0 +1,58 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 6
+time_limit: null
+time_budget: null
+batch_size: 8
+micro_batch_size: null
+lr: 0.0001
+weight_decay: 0.0
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.05
+ema_decay: null
+ema_warmup: null
+log_every: 1
+eval_every: 2
+save_every: 10m
+keep_checkpoints: 2
+best_metric: null
+patience: null
+precision: fp32
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+init_from: null
+check_data: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: causal-lm
+  train: train.jsonl
+  eval: null
+  eval_fraction: null
+  model: base
+  encoding: null
+  header: true
+  max_length: null
+  context_column: null
+  system_column: null
+  history_column: null
+  tools_column: null
+  chat_template: null
+  control_tokens: null
+  lora_rank: 0
+  merge_lora: true
+  frozen_dtype: auto
+  export_dtype: auto
+  activation_checkpointing: false
+  messages_column: null
+  prompt_column: null
+  response_column: null
+  text_column: null
