@@ -1,33 +1,57 @@
 """A folder in brat's standoff format: each text file has its annotations in a .ann file beside it."""
 
+import codecs
+import logging
 import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from acctrain.errors import UsageError
-from acctrain.files.rows import MAX_ROW_CHARACTERS, Options, Part
+from acctrain.errors import UsageError, first_few
+from acctrain.files.rows import MAX_ROW_CHARACTERS, Blank, Options, Part
 from acctrain.files.text import open_text, read_lines
+
+log = logging.getLogger(__name__)
 
 _ENTITY = re.compile(r"T\S*\s+(?P<label>\S+) (?P<places>\d+ \d+(;\d+ \d+)*)(\s(?P<quoted>.*))?")
 
 
-def read_brat(folder: Path, annotations: list[Path], options: Options) -> tuple[Part, list[Path]]:
-    """Return a row for each annotated text, and the files that it reads. Relations, events and notes are left out."""
-    pairs = [(path.with_suffix(".txt"), path) for path in annotations]
-    for text, path in pairs:
-        if not text.is_file():
-            raise UsageError(f"{path} has no {text.name} beside it. brat keeps each text with its annotations.")
+def read_brat(folder: Path, texts: list[Path], options: Options) -> tuple[Part, list[Path]]:
+    """Return a row for each text, and the files that it reads. Relations, events and notes are left out.
+
+    A text that has no annotations yet is no example, though `predict` finds its entities.
+    """
+    for path in texts:
+        if not path.is_file():
+            raise UsageError(f"{path.with_suffix('.ann')} has no {path.name} beside it. brat keeps the two together.")
+    annotations = {path: own for path in texts if (own := path.with_suffix(".ann")).is_file()}
+    if len(annotations) < len(texts):
+        lacking = first_few((path.name for path in texts if path not in annotations), 3)
+        log.warning("%s: texts without a .ann file are neither trained on nor scored: %s.", folder, lacking)
 
     def records() -> Iterator[tuple[int, list[Any]]]:
-        for number, (text_path, path) in enumerate(pairs, 1):
-            with open_text(text_path, options, newline="") as file:
-                text = file.read(MAX_ROW_CHARACTERS + 1)
-            yield number, [str(text_path.relative_to(folder)), text, [*_spans(path, text, options)]]
+        for number, path in enumerate(texts, 1):
+            with open_text(path, options, newline="") as file:
+                name, text = str(path.relative_to(folder)), file.read(MAX_ROW_CHARACTERS + 1)
+            if path in annotations:
+                yield number, [name, text, _without_the_mark([*_spans(annotations[path], text, options)], path, text)]
+            else:
+                yield number, Blank([name, text, None])
 
-    part = Part(str(folder), "file", ["file", "text", "spans"], records, documents=True)
-    return part, [file for pair in pairs for file in pair]
+    return Part(str(folder), "file", ["file", "text", "spans"], records, documents=True), [
+        *texts,
+        *annotations.values(),
+    ]
+
+
+def _without_the_mark(spans: list[dict[str, Any]], path: Path, text: str) -> list[dict[str, Any]]:
+    """Move the spans back by one where they count a byte-order mark, which the text has lost."""
+    with path.open("rb") as file:
+        has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    if not has_mark or any(text[span["start"] : span["end"]] == span.get("text") for span in spans):
+        return spans
+    return [span | {"start": span["start"] - 1, "end": span["end"] - 1} for span in spans]
 
 
 def _spans(path: Path, text: str, options: Options) -> Iterator[dict[str, Any]]:

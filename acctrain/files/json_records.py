@@ -71,11 +71,16 @@ def _read_document(path: Path, options: Options) -> tuple[list[Any], bool]:
     (document,) = values
     if isinstance(document, dict) and options.all_parts:
         lists = [key for key, value in document.items() if isinstance(value, list) and value]
-        if not options.count_known(lists) and (chosen := choose(str(path), lists, options.split)):
+        forms = {key: _form(document[key][0]) for key in lists}
+        if chosen := choose(str(path), lists, options.split, lambda one, other: forms[one] == forms[other]):
             return [record for key in chosen.names for record in document[key]], chosen.has_validation
         if pairs := nested_pairs(document, path):
             return pairs, False
     return _unwrap(document, path, options), False
+
+
+def _form(record: Any) -> object:
+    return record.keys() if isinstance(record, dict) else type(record)
 
 
 def _as_objects(records: Iterable[Any], options: Options) -> Records:

@@ -6,7 +6,9 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from acctrain.files.delimited import read_delimited, read_text_or_delimited
 from acctrain.files.json_records import read_json
 from acctrain.files.labelled import is_document, is_fasttext, read_documents, read_fasttext
 from acctrain.files.retrieval import is_beir, read_beir
-from acctrain.files.rows import Options, Part, fold
+from acctrain.files.rows import UNLABELLED, Options, Part, fold
 from acctrain.files.splits import Chosen, choose
 from acctrain.files.table import Table
 from acctrain.files.text import read_plain
@@ -44,6 +46,7 @@ READERS = {
     ".parquet": read_parquet,
 }
 SUFFIXES = (*READERS, *WORKBOOKS)
+_NOTES = ("readme", "license")
 _FASTTEXT = ("", ".txt", ".train", ".valid", ".dev", ".test", ".ft")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+))?(?:@(?P<split>\w+))?")
 
@@ -94,8 +97,8 @@ def open_table(
 def _read_files(path: Path, options: Options, *, documents: bool | None, tagged: bool) -> tuple[list[Part], list[Path]]:
     """Return the parts of a file, a pattern or a folder, and the files behind them."""
     path, has_validation = _folder_of_split(path, options.split)
-    if tagged and (annotations := _brat_files(path)):
-        part, files = read_brat(path if path.is_dir() else path.parent, annotations, options)
+    if tagged and (texts := _brat_files(path)):
+        part, files = read_brat(path if path.is_dir() else path.parent, texts, options)
         parts = [part]
     elif documents is not False and (found := _documents(path, options, by_class=not documents)):
         files, unreadable = found
@@ -103,7 +106,8 @@ def _read_files(path: Path, options: Options, *, documents: bool | None, tagged:
     else:
         if path.is_dir():
             names = _list_folder(path, CONLL_SUFFIXES if tagged else ())
-            names, has_validation = choose(str(path), names, options.split) or Chosen(names, has_validation)
+            chosen = choose(str(path), names, options.split, partial(_are_like_files, path, options, tagged))
+            names, has_validation = chosen or Chosen(names, has_validation)
             files = [path / name for name in names]
         else:
             files = _find_files(path)
@@ -114,17 +118,34 @@ def _read_files(path: Path, options: Options, *, documents: bool | None, tagged:
 def _folder_of_split(path: Path, split: str) -> tuple[Path, bool]:
     """Return the subfolder that holds a split, or else the path itself, and whether there is a validation split."""
     folders = sorted(entry.name for entry in path.glob("[!.]*") if entry.is_dir()) if path.is_dir() else []
-    if not (chosen := choose(str(path), folders, split)):
+    if not (chosen := choose(str(path), folders, split, partial(_are_like_folders, path))):
         return path, False
     if len(chosen.names) > 1:
         raise UsageError(f"{path} has several folders for one split ({', '.join(chosen.names)}). Name one of them.")
     return path / chosen.names[0], chosen.has_validation
 
 
+def _are_like_files(folder: Path, options: Options, tagged: bool, *names: str) -> bool:
+    one, other = (folder / name for name in names)
+    with suppress(UsageError), silenced(__package__):
+        columns = ({*map(fold, _parts_of(file, options, tagged=tagged)[0].columns)} for file in (one, other))
+        return _suffix(one) == _suffix(other) and next(columns) == next(columns)
+    return False
+
+
+def _are_like_folders(parent: Path, *names: str) -> bool:
+    one, other = ({*map(_suffix, _files_under(parent / name))} for name in names)
+    return names[0].lower() not in UNLABELLED and not one.isdisjoint(other)
+
+
 def _brat_files(path: Path) -> list[Path]:
-    if path.is_dir():
-        return [path / name for name in _files_under(path) if name.suffix == ".ann"]
-    return [path.with_suffix(".ann")] if path.suffix in (".ann", ".txt") and path.with_suffix(".ann").is_file() else []
+    """Return the text files of a folder that has brat's annotations, or the one whose annotations a path names."""
+    if not path.is_dir():
+        is_annotated = path.suffix in (".ann", ".txt") and path.with_suffix(".ann").is_file()
+        return [path.with_suffix(".txt")] if is_annotated else []
+    names = [name for name in _files_under(path) if name.suffix in (".ann", ".txt") and name.stem.lower() not in _NOTES]
+    has_annotations = any(name.suffix == ".ann" for name in names)
+    return sorted({path / name.with_suffix(".txt") for name in names}) if has_annotations else []
 
 
 def _parts_of(path: Path, options: Options, *, tagged: bool) -> list[Part]:
@@ -163,7 +184,7 @@ def _documents(folder: Path, options: Options, *, by_class: bool) -> tuple[list[
     everything = [
         folder / name
         for name in _files_under(folder)
-        if name.stem.lower() not in ("readme", "license") and name.parts[0] != "__MACOSX"
+        if name.stem.lower() not in _NOTES and name.parts[0] != "__MACOSX"
     ]
     files, others = [*filter(is_document, everything)], [*filterfalse(is_document, everything)]
     nested = [file for file in files if file.parent != folder]

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-_WORDS = r"(sub-?)?total(e|s|t)?|totaal|sum(a|ma|me)?|gesamt\w*|average|mean|count|итого|всего|合计|合計|总计|합계"
-_CAPTION = re.compile(rf"\W*(\w+ )?({_WORDS})( [\w()]+){{0,2}}\W*", re.IGNORECASE)
+_SUM = r"(sub-?|grand )?total(e|s|t)?|totaal|sum(a|ma|me)?|gesamt\w*|итого|всего|合计|合計|总计|합계"
+_BARE_CAPTION = re.compile(rf"\W*({_SUM}|average|mean|count)\W*", re.IGNORECASE)
+_SUM_CAPTION = re.compile(rf"\W*(\w+ )?({_SUM})( [\w()]+){{0,2}}\W*", re.IGNORECASE)
+_CAPTION = re.compile(f"{_BARE_CAPTION.pattern}|{_SUM_CAPTION.pattern}", re.IGNORECASE)
 _LONGEST_CAPTION = 30
 _AMOUNT = re.compile(r"[^\w-]{0,3}(-?\d[\d.,'\s]{0,24})\W{0,3}")
 _FEWEST_ABOVE = 2
@@ -26,12 +28,19 @@ class _Column:
         self.largest = max(self.largest, abs(value))
         self.section.append(value)
 
-    def is_summed_up_by(self, value: float) -> bool:
-        """Return whether a value is a sum or the mean, or far above all values, as a sum that is out of date is."""
-        if self.count < _FEWEST_ABOVE or not self.largest or value in self.section:  # It is a label like the others.
-            return False
-        results = (self.total, sum(self.section), self.total / self.count)
-        return any(math.isclose(value, result, rel_tol=0.005) for result in results) or value > 3 * self.largest
+    def is_sum(self, value: float) -> bool:
+        """Return whether a value is the sum of all values or of the last section's, and not one more like them."""
+        sums = (self.total, sum(self.section))
+        return self._stands_out(value) and any(math.isclose(value, one, rel_tol=1e-4) for one in sums)
+
+    def is_summary(self, value: float) -> bool:
+        """Return whether a value is the mean, or far above all values, as a sum that is out of date is."""
+        return self._stands_out(value) and (
+            math.isclose(value, self.total / self.count, rel_tol=0.005) or value > 3 * self.largest
+        )
+
+    def _stands_out(self, value: float) -> bool:
+        return self.count >= _FEWEST_ABOVE and self.largest > 0 and value not in self.section
 
 
 class Totals:
@@ -43,11 +52,14 @@ class Totals:
         self._above = 0
 
     def is_total(self, position: int, cells: Sequence[str]) -> bool:
-        """Ask in the order of the rows."""
-        if not (_is_caption(cells[0]) or _is_caption(cells[1])):
+        """Ask in the order of the rows. A row with a bare caption and only numbers needs less proof than any other."""
+        if not any(map(_is_caption, cells)) or not (amounts := _amounts(cells)):
             return False
-        amounts = _amounts(cells)
-        if not amounts or len(amounts) != sum(bool(cell.strip()) for cell in cells) - 1:
+        texts = [cell for column, cell in enumerate(cells) if cell.strip() and column not in amounts]
+        is_bare = len(texts) == 1 and _BARE_CAPTION.fullmatch(texts[0])
+        if not is_bare and not (
+            all(len(text) < _LONGEST_CAPTION for text in texts) and any(map(_SUM_CAPTION.fullmatch, texts))
+        ):
             return False
         for place, row in self._rows:
             if place == position:
@@ -55,7 +67,9 @@ class Totals:
             self._above += 1
             for column, value in _amounts(row).items():
                 self._columns[column].add(value)
-        if not any(self._sums_up(self._columns[column], value) for column, value in amounts.items()):
+        pairs = [(self._columns[column], value) for column, value in amounts.items()]
+        are_sums = [column.is_sum(value) for column, value in pairs]
+        if not (all(are_sums) or (is_bare and (any(are_sums) or any(self._sums_up(*pair) for pair in pairs)))):
             return False
         for summed in self._columns.values():
             summed.section.clear()
@@ -63,7 +77,7 @@ class Totals:
 
     def _sums_up(self, column: _Column, value: float) -> bool:
         counts_texts = not column.count and value == self._above >= _FEWEST_ABOVE
-        return counts_texts or column.is_summed_up_by(value)
+        return counts_texts or column.is_summary(value)
 
 
 def _is_caption(cell: str) -> bool:

@@ -33,9 +33,9 @@ def read_workbook(path: Path, options: Options) -> list[Part]:
     titles = [max(known, key=lambda title: (known[title], title.casefold() == options.split))]
     accounted_for, has_validation = titles, False
     if options.all_parts:
-        forms = {title: _form(rows, options) for title, rows in samples.items()}
-        accounted_for = [title for title in samples if forms[title] == forms[titles[0]]]
-        titles, has_validation = choose(str(path), accounted_for, options.split) or (accounted_for, False)
+        accounted_for = [title for title in samples if _are_like(samples[title], samples[titles[0]], options)]
+        chosen = choose(str(path), accounted_for, options.split, lambda *_: True)
+        titles, has_validation = chosen or (accounted_for, False)
     shown = first_few(map(repr, titles), 12)
     if others := [repr(title) for title in samples if title not in accounted_for]:
         log.warning(
@@ -51,12 +51,12 @@ def read_workbook(path: Path, options: Options) -> list[Part]:
     return [replace(sheet, has_validation=has_validation) for sheet in _with_all_columns([*map(read, titles)])]
 
 
-def _form(rows: list[list[str]], options: Options) -> object:
-    """Return what like sheets share: their familiar column names or, failing those, all names or their width."""
+def _are_like(rows: list[list[str]], best: list[list[str]], options: Options) -> bool:
+    """Return whether a sheet has two of the best sheet's columns and of its familiar ones, or else its width."""
     if not options.header:
-        return used_width(typical_row(rows))
-    names = {fold(name) for name in rows[find_header(rows, options)] if name.strip()}
-    return (names & options.known) or names
+        return used_width(typical_row(rows)) == used_width(typical_row(best))
+    own, wanted = ({fold(name) for name in one[find_header(one, options)] if name.strip()} for one in (rows, best))
+    return all(len(own & names) >= min(2, len(names)) for names in (wanted, wanted & options.known))
 
 
 def _with_all_columns(sheets: list[Part]) -> list[Part]:

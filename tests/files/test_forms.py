@@ -88,6 +88,25 @@ def test_each_split_is_read_by_itself(tmp_path, store, has_validation):
     assert open_table(source, known=KNOWN, labelled=True, documents=None).has_validation == has_validation
 
 
+def test_only_names_that_tell_parts_apart_are_splits(tmp_path):
+    def read(*names):
+        folder = tmp_path / names[0]
+        for name in names:
+            write(folder / f"{name}.csv", as_csv([(name, "x")]))
+        write(folder / "sample_submission.csv", "id,label\n1,x\n")
+        return [text for text, _ in rows(folder)]
+
+    assert read("tweet_eval_train", "tweet_eval_dev", "tweet_eval_test") == ["tweet_eval_train"]
+    assert read("train_test_split/train", "train_test_split/test") == ["train_test_split/train"]
+    with pytest.raises(UsageError, match=r"train_val.csv may hold training data or held-out data"):
+        read("val", "train", "train_val")
+    with pytest.raises(UsageError, match=r"data that belongs to no split \(extra.csv\)"):
+        read("train", "test", "extra")
+    departments = {name: [["text", "label"], [name, "x"]] for name in ("Sales", "Training", "Dev", "Legal")}
+    assert [text for text, _ in rows(workbook(tmp_path / "a.xlsx", departments))] == [*departments]
+    assert open_table(write(tmp_path / "a.json", {"labels": ["app", "card"], **SPLITS}), known=KNOWN).has_validation
+
+
 def test_lists_of_values_are_named_by_their_header_or_their_lengths(tmp_path):
     for content in ([["label", "text"], ["card", "a"]], [["card", "I lost it"]]):
         assert open_table(write(tmp_path / "a.json", content), known=KNOWN, labelled=True).columns == ["label", "text"]
@@ -98,12 +117,12 @@ def test_like_sheets_are_all_read_and_others_are_named(tmp_path):
     cells = {
         "About": [["Made by", "the help desk"]],
         "Jan": [["text", "label"], ["a", "x"]],
-        "Feb": [["Tickets of February"], [], ["Label", "Text", "Note"], ["y", "b", "late"]],
+        "Feb": [["Tickets of February"], [], ["Label", "Text", "Question"], ["y", "b", "late"]],
     }
     with collecting_warnings("acctrain") as warnings:
         assert rows(workbook(tmp_path / "a.xlsx", cells)) == [["a", "x", ""], ["b", "y", "late"]]
     assert "'Jan', 'Feb' and leaving out 'About'" in warnings[0]
-    assert rows(tmp_path / "a.xlsx", all_parts=False) == [["a", "x"]]
+    assert rows(tmp_path / "a.xlsx", all_parts=False) == [["y", "b", "late"]]
 
 
 def test_a_workbook_s_numbers_and_dates_are_written_as_what_they_were(tmp_path):
@@ -145,6 +164,8 @@ def test_subtotals_and_counts_are_totals_and_a_text_that_only_sounds_like_one_is
     assert len(rows(write(tmp_path / "a.csv", "text,label\na,x\nb,y\nTotal,2\n"))) == 2
     ones = "text,label\ngood,1\nbad,0\ntotal junk,1\nnice,1\nawful,0\nmean people,0\nso average,1\ntotal,0\n"
     assert len(rows(write(tmp_path / "a.csv", ones))) == 8
+    wide = "id,date,text,label\n1,May,a,20\n2,May,b,30\n3,May,Total knee replacement,900\n,EUR,Total,950\n"
+    assert [row[0] for row in rows(write(tmp_path / "a.csv", wide))] == ["1", "2", "3"]
 
 
 QUERIES, CORPUS = {"1": "When?", "2": "Where?"}, {"a": "At nine.", "b": "Here.", "c": "Unasked."}
@@ -184,6 +205,11 @@ def test_brat_s_entities_are_spans(tmp_path):
     (_, text, spans), second = rows(tmp_path, tagged=True)
     assert [text[span["start"] : span["end"]] for span in spans] == ["Blue\r\nHarbour", "Blue", "Works"]
     assert second == ["two.txt", "Nothing.", []]
+    write(tmp_path / "two.txt", "\ufeffAda")
+    write(tmp_path / "two.ann", "T1\tPER 1 4\tAda\n")
+    write(tmp_path / "unread.txt", "Not yet annotated.")
+    assert [(span["start"], span["end"]) for span in rows(tmp_path, tagged=True)[-1][2]] == [(0, 3)]
+    assert len([*open_table(tmp_path, tagged=True).rows(blank=True)]) == 3
     write(tmp_path / "two.ann", "T1\tORG four\n")
     with pytest.raises(UsageError, match=r"two.ann, line 1: expected an entity"):
         rows(tmp_path, tagged=True)

@@ -229,6 +229,10 @@ def test_answers_that_are_marked_bad_are_left_out(read, column, good, bad):
 def test_a_label_that_may_be_no_verdict_is_not_taken_for_one(read):
     rows = [{"question": f"Q{n}", "answer": ["No.", "Yes, it is."][n % 2], "label": bool(n % 2)} for n in range(4)]
     assert len(read(CausalLM, rows).data.train) == 4
+    rows = [row | {"answer": f"This claim is {str(row['label']).lower()}."} for row in rows]
+    assert len(read(CausalLM, rows).data.train) == 4
+    with pytest.raises(UsageError, match="holds no and yes"):
+        read(CausalLM, [{"prompt": "Q", "response": "A", "label": label} for label in ("yes", "no")])
     with pytest.raises(UsageError, match=r"holds 0 and 1.*label_column 'label'.*label_column none"):
         read(CausalLM, [{"prompt": "Q", "response": "A", "label": n % 2} for n in range(4)])
 
@@ -243,6 +247,16 @@ def test_an_unused_column_that_decides_the_answer_is_refused(read, kind, role, t
     assert "A shelf" in read(kind, rows, **{f"{role}_column": "{story}\\n{question}"}).describe()["example"]
     read(kind, rows, **{f"{role}_column": "{question}"})
     read(kind, [row | {"question": f"How many on day {n}?"} for n, row in enumerate(rows)])
+
+
+@pytest.mark.parametrize("column", ["source", "profile", "note", "expression"])
+def test_a_column_of_any_name_is_refused_where_nothing_else_tells_the_rows_apart(read, column):
+    rows = [{"id": f"r{n}", "instruction": "Solve it.", column: f"{n} + 1", "output": n + 1} for n in range(20)]
+    with pytest.raises(UsageError, match=f"the column '{column}' is not shown"):
+        read(CausalLM, rows)
+    with pytest.raises(UsageError, match=f"the column '{column}' is not shown"):
+        read(CausalLM, [{column: row[column], "messages": chat("Solve it.", str(row["output"]))} for row in rows])
+    read(CausalLM, [row | {"instruction": f"Solve {max(n, 2)}."} for n, row in enumerate(rows)])
 
 
 def test_the_only_column_that_can_be_the_text_is_the_text(read):
@@ -262,6 +276,7 @@ def test_the_only_column_that_can_be_the_text_is_the_text(read):
         ("label", [*range(100, 400, 10)] * 12, "single-label"),
         ("price_category", [*range(100, 1000, 7)], "single-label"),
         ("target", [*range(100, 400, 10)] * 5, None),
+        ("account", [*range(100, 400, 10)] * 5, None),
     ],
 )
 def test_whole_numbers_are_amounts_or_classes_or_else_a_question(read, column, labels, task):
@@ -270,7 +285,7 @@ def test_whole_numbers_are_amounts_or_classes_or_else_a_question(read, column, l
         assert read(TextClassification, rows, label_column=column).describe()["task"] == task
     else:
         with pytest.raises(UsageError, match=r"--recipe.task regression.*--recipe.task single-label"):
-            read(TextClassification, rows)
+            read(TextClassification, rows, label_column=column)
 
 
 def test_a_null_stays_in_json_and_only_arrow_s_padding_goes(read, tmp_path):
@@ -320,6 +335,12 @@ def test_spans_are_read_as_the_whole_file_counts_line_endings_and_emoji(read, as
     assert entities_of(read(TokenClassification, rows)) == [*texts.values()]
 
 
+def test_an_entity_that_starts_a_line_shows_the_counting_in_a_script_without_spaces(read):
+    texts = {"通知\r\n张伟去了": "张伟", "通知\r\n他去了北京吗": "北京"}
+    rows = [counted(text, name, lambda text: text.replace("\r", "")) for text, name in texts.items()]
+    assert entities_of(read(TokenClassification, rows, max_lost=1)) == [*texts.values()]
+
+
 def test_spans_that_disagree_on_line_endings_are_refused_and_spans_may_be_objects(read):
     text = "Minutes\r\nthey chose Quill today"
     with pytest.raises(UsageError, match="do not count line endings"):
@@ -351,10 +372,11 @@ def test_heic_photos_are_read_and_folders_that_differ_in_case_are_two_classes(ba
 def test_scans_of_12_bits_share_one_scale_and_predict_asks_where_another_table_s_pictures_are(base, tmp_path, capsys):
     (tmp_path / "train").mkdir()
     for number, level in enumerate((4095, 2048, 160)):
-        Image.fromarray(np.full((8, 8), level, np.uint16)).save(tmp_path / f"train/{number}.png")
+        (pixels := np.full((32, 32), level, np.uint16))[0, 0] = 65535  # a hot pixel
+        Image.fromarray(pixels).save(tmp_path / f"train/{number}.png")
     table = write_csv(tmp_path / "rows.csv", [("id", "label"), (0, "a"), (1, "b"), (2, "b")])
     recipe = ImageClassification(model=base, train=table, image_column="train/{id}.png", augment=False)
-    assert [recipe.build_data().train[index].pixels.max() for index in range(3)] == [255, 128, 10]
+    assert [recipe.build_data().train[index].pixels[-1, -1, 0] for index in range(3)] == [255, 128, 10]
     fit(recipe, "run", steps=1)
     assert json.loads((tmp_path / "run/model/acctrain.json").read_text())["bit_depth"] == 12
     other = write_csv(tmp_path / "test.csv", [("id", "label"), (0, "a")])

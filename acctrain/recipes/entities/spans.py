@@ -78,6 +78,8 @@ def countings_that_fit(value: Any, text: str, where: str) -> Iterator[set[Counti
     def fits(start: int, end: int) -> bool:
         if not 0 <= start < end <= len(text) or text[start:end].isspace():
             return False
+        if text[start] in "\r\n" or text[end - 1] in "\r\n":  # In a script without spaces, only this tells.
+            return False
         inner = [edge for edge in trim(text, start, end) if 0 < edge < len(text)]
         return not any(is_letter(text[edge - 1]) and is_letter(text[edge]) for edge in inner)
 

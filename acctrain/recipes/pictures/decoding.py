@@ -95,14 +95,21 @@ def usual_side(table: Table, field: Field, *, heic: bool) -> int:
 
 
 def usual_bit_depth(table: Table, field: Field) -> int | None:
-    """Return the bits that the brightest of some 16-bit pictures needs, or None if the sample has none."""
+    """Return the bits that nine in ten of some 16-bit pictures fit in, or None if the sample has none."""
     rows, brightest = table.survey.rows, []
     with _quietly():
         for row in rows[:: len(rows) // _MOST_MEASURED + 1]:
             with suppress(Unreadable), _opened(table, row, field, heic=False) as (_, image):
                 if image.mode[0] == "I":
-                    brightest.append(int(np.asarray(image).max()))
-    return next((depth for depth in _BIT_DEPTHS if max(brightest) < 2**depth), 16) if brightest else None
+                    brightest.append(_brightest(np.asarray(image)))
+    if not brightest:
+        return None
+    return next((depth for depth in _BIT_DEPTHS if np.quantile(brightest, 0.9, method="higher") < 2**depth), 16)
+
+
+def _brightest(values: np.ndarray) -> float:
+    """Return the highest value but for a few, such as a hot pixel or a burnt-in marker."""
+    return float(np.quantile(values, 0.995, method="lower"))
 
 
 def as_array(pixels: Any, size: int) -> np.ndarray:
@@ -181,10 +188,13 @@ def _in_8_bits(image: Any, bit_depth: int | None) -> tuple[Any, bool]:
 def _scaled(values: np.ndarray, bit_depth: int | None) -> np.ndarray:
     """Scale by the range of the whole data, so that a dark picture stays dark. A brighter one takes a wider range."""
     depths = [bit_depth or 8, *(depth for depth in _BIT_DEPTHS if depth > (bit_depth or 8))]
-    ranges = [1, 255] if values.dtype.kind == "f" else [2**depth - 1 for depth in depths]
+    is_float = values.dtype.kind == "f"
+    ranges = [1, 255] if is_float else [2**depth - 1 for depth in depths]
     values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
     low, high = min(values.min(), 0), values.max()
-    high = next((top for top in ranges if low == 0 and high <= top), high)
+    needed = high if is_float or high > ranges[-1] else _brightest(values)
+    high = next((top for top in ranges if low == 0 and needed <= top), high)
+    values = values.clip(max=high)
     values -= low
     values *= 255 / ((high - low) or 1)
     return values.round(out=values).astype(np.uint8)

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from acctrain import UsageError
+from acctrain.files.splits import words_apart
 from acctrain.recipes.tasks.cells import listed, number, split_all
 
 log = logging.getLogger(__name__)
@@ -15,11 +16,10 @@ _DOUBTFUL_SEPARATORS = "+/ "  # too common within a label's name for `auto` to s
 _MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
 _NAMES_CLASSES = re.compile(r"categor|class|code|intent|topic|section|type", re.IGNORECASE)
 _NAMES_AMOUNTS = re.compile(
-    r"(price|amount|cost|salary|revenue|score|rating|points|count|votes|likes|views|(?<![a-z])age|years?|days|hours"
-    r"|minutes|seconds|duration|length|size|weight|quantity)(?![a-z]|.?(categor|class|code|type|id))",
-    re.IGNORECASE,
+    r"(?<![a-z])(price|amount|cost|salary|revenue|score|rating|point|count|vote|like|view|age|year|day|hour|minute"
+    r"|second|duration|length|size|weight|quantity)s?(?![a-z]|.?(categor|class|code|type|id))"
 )
-_MANY = 20  # different numbers
+_MANY, _VERY_MANY = 20, 100  # different numbers
 
 
 class Choice(NamedTuple):
@@ -52,11 +52,11 @@ def are_amounts(cells: Counter[str], column: str) -> bool:
     if not all(value.is_integer() for value in values) or any(re.match(r"\s*0\d", cell) for cell in numbers):
         return False
     is_numbering = min(values) in (0, 1) and len(values) > 0.9 * max(values)
-    if _NAMES_AMOUNTS.search(column):
+    if _NAMES_AMOUNTS.search(words_apart(column).lower()):
         reason = f"{column!r} names an amount"
     elif _NAMES_CLASSES.search(column) or is_numbering:
         return False
-    elif rows < 3 * len(values):
+    elif rows < (3 if len(values) > _VERY_MANY else 1.5) * len(values):
         reason = "few of them repeat"
     elif "label" in column.lower() and rows > 10 * len(values):
         return False

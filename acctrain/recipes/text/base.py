@@ -85,7 +85,10 @@ class TextRecipe(FileRecipe):
             self._fit_length(files)
         for table, found in self._new_files(files):
             max_lost = (self._other_eval or self).max_lost
-            advice = f"Train a model for this language, such as {self._DEFAULT_MODELS[1]}."
+            other = (
+                "one with a byte-level tokenizer" if self.model == self._DEFAULT_MODELS[1] else self._DEFAULT_MODELS[1]
+            )
+            advice = f"Train a model for this language, such as {other}."
             refuse_unspelt(self._tokenizer, self.model, table, found, max_lost, advice, "--recipe.max_lost")
         options = [self._TASK, self._max_length, self._tokenizer.chat_template, self._tokenizer.eos_token]
         options += [_READING, *self._reading_options()]

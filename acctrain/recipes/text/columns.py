@@ -55,8 +55,8 @@ BESIDES: dict[str, tuple[tuple[str, ...], Callable[[Any], bool]]] = {
     "context": (("input", "context"), _is_text),
 }
 """What a conversation may have in further columns: their usual names, and what their values are like."""
-# A word, or two characters of a script that is written without spaces.
-WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.!?:;]|$)")
+# A word, or two characters of a script that is written without spaces or with combining vowels.
+WORD = re.compile(r"[\u0900-\u109f\u1780-\u17ff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.!?:;]|$)")
 _TICKS = {**dict.fromkeys(("true", "yes", "y", "x"), True), **dict.fromkeys(("false", "no", "n", ""), False)}
 
 
@@ -83,10 +83,14 @@ def only_text_column(table: Table, usual: Sequence[str], taken: Collection[int] 
         values = [value for row in table.sample if (value := row.values[column])]
         return 2 * sum(isinstance(value, str) and bool(WORD.search(value[:500])) for value in values) > len(values)
 
+    def spaces(column: int) -> int:
+        return sum(value.count(" ") for row in table.sample if isinstance(value := row.values[column], str))
+
     if table.matching(usual) or table.header_may_be_data:
         return None
-    found = [name for column, name in enumerate(table.columns) if column not in taken and holds_words(column)]
-    if len(found) != 1 or not found[0]:
+    free = [column for column in range(len(table.columns)) if column not in taken]
+    found = [table.columns[column] for column in free if holds_words(column)]
+    if len(found) != 1 or not found[0] or (table.columns[max(free, key=spaces)] != found[0] and max(map(spaces, free))):
         return None
     log.info("%s: %r is the only column that can be the text, and is read as that.", table.name, found[0])
     return found[0]

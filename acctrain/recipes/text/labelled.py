@@ -98,7 +98,7 @@ def encode_labelled(
         else:
             lose_unlabelled(row, label, bool(texts), notes)
     encoded = tokenize(tokenizer, [texts for texts, _, _ in usable], max_length, both_ends=both_ends)
-    kept = f"{max_length} tokens{', half from each end' * both_ends}"
+    kept = f"{max_length} tokens" + ", half from each end, where truncation=True keeps only the start" * both_ends
     for (texts, label, row), (ids, types, truncated) in zip(usable, encoded, strict=True):
         if truncated:
             notes.add("truncated", f"to {kept} (see --recipe.max_length)", row.where)

@@ -86,7 +86,8 @@ class ChatEncoder:
     def _usable(self, rows: list[Row], notes: Notes) -> Iterator[_Rendered]:
         for row in rows:
             if is_marked_bad(row, self._columns):
-                notes.leave_out(f"whose answer the column {self._columns['label'].name!r} marks as bad", row.where)
+                name = self._columns["label"].name
+                notes.leave_out(f"whose answer {name!r} marks as bad (see --recipe.label_column)", row.where)
                 continue
             whole = self._chat.adapted(read_conversation(row, self._columns))
             speakers = speakers_of(whole)

@@ -8,6 +8,7 @@ from acctrain import UsageError
 from acctrain.errors import silenced
 from acctrain.files import Row, Table, fold
 from acctrain.recipes.text.columns import BESIDES, COLUMN_FLAG, WORD, Columns, texts_within, used_columns
+from acctrain.recipes.text.conversation import read_conversation
 
 log = logging.getLogger(__name__)
 
@@ -19,39 +20,67 @@ _INPUTS = {
 _MEDIA = {"image", "images", "audio", "video"}
 _THOUGHTS = re.compile(r"reason|think|thought|rationale|cot$")
 _NOT_INPUTS = re.compile(
-    r"label|categor|class|author|user(name)?$|name$|url|link|path|file|date|time|source|licen[sc]e"
+    r"label|categor|class|author|user(name)?$|name$|url|link|path|(?<!pro)file|(?<!candi)date|time|source$|licen[sc]e"
 )
-_ABOUT_THE_ANSWER = re.compile(r"explan|feedback|critique|comment|note|chosen|rejected|answer|solution|response|output")
-_TARGETS = ("response", "label", "chosen")
-_MOST_UNDECIDED = 0.02  # of the rows
+_ABOUT_THE_ANSWER = re.compile(
+    r"explan|justif|feedback|critique|comment|note|chosen|rejected|answer|solution|response|output"
+)
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4} \d")
+_TARGETS = ("response", "label", "chosen", "messages")
+# The share of rows with an earlier row's input and another answer: for a column that looks like input, and for any.
+_UNDECIDED, _NEARLY_ALL = 0.1, 0.7
 
 
 def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collection[str]) -> None:
     """Refuse an unused column where rows that the model cannot tell apart differ in it, and in their answers too."""
-    target = next((role for role in _TARGETS if role in columns), None)
-    inputs = [field for role, field in columns.items() if role not in (*_TARGETS, "rejected")]
-    if target is None or {"anchor", "messages"} & columns.keys() or any("{" in field.name for field in inputs):
+    role = next((role for role in ("messages", "prompt", "text") if role in columns), None)
+    if role is None or "{" in columns[role].name or columns.keys().isdisjoint(_TARGETS):
         return  # Whoever writes a template has chosen what the model sees.
-    for column in _unused(table, columns, left_out, (), known=False):
-        name = table.columns[column]
-        if not inputs or _THOUGHTS.search(fold(name)) or _ABOUT_THE_ANSWER.search(fold(name)):
-            continue
-        firsts: dict[int, tuple[int, int]] = {}
-        undecided, rows, example = 0, 0, ""
-        with silenced("acctrain.files"):
-            for rows, row in enumerate(table.rows(), 1):  # noqa: B007
-                own = hash(str(columns[target].value(row))), hash(str(row.values[column]))
-                first = firsts.setdefault(hash(str([field.value(row) for field in inputs])), own)
-                if first[0] != own[0] and first[1] != own[1]:
-                    undecided, example = undecided + 1, example or row.where
-        if undecided > _MOST_UNDECIDED * rows:
-            role = "prompt" if "prompt" in columns else "text"
+    if not (limits := _candidates(table, columns, left_out)):
+        return
+    firsts: dict[int, tuple[int, list[int]]] = {}
+    undecided: dict[int, list[str]] = {column: [] for column in limits}
+    with silenced("acctrain.files"):
+        for row in table.rows():
+            seen, answer = map(hash, _seen_and_answer(row, columns))
+            cells = [hash(str(row.values[column])) for column in limits]
+            first_answer, first_cells = firsts.setdefault(seen, (answer, cells))
+            for column, cell, first in zip(limits, cells, first_cells, strict=True):
+                if answer != first_answer and cell != first:
+                    undecided[column].append(row.where)
+    for column, places in undecided.items():
+        if len(places) > limits[column] * table.survey.size:
+            name = table.columns[column]
             raise UsageError(
                 f"{table.name}: the column {name!r} is not shown to the model, but it decides the answer. Without it, "
-                f"{undecided:,} rows have an earlier row's input and another answer, such as {example}. "
+                f"{len(places):,} rows have an earlier row's input and another answer, such as {places[0]}. "
                 f"{_advice(name, columns, COLUMN_FLAG)} To do without it, give {COLUMN_FLAG.format(role)} "
-                f"'{{{inputs[0].name}}}'."
+                f"'{{{columns[role].name}}}'."
             )
+
+
+def _candidates(table: Table, columns: Columns, left_out: Collection[str]) -> dict[int, float]:
+    """Return the unused columns that could decide the answer, each with the share of rows that would show it."""
+    inputs, used, limits = _unused(table, columns, left_out, (), known=False), used_columns(columns), {}
+    turned_off = {column for role in left_out for column in table.matching(BESIDES[role][0])}
+    for column, name in enumerate(map(fold, table.columns)):
+        if column in used | turned_off or _THOUGHTS.search(name) or name == "rejected" or _repeats(table, column, used):
+            continue
+        texts = [" ".join(texts_within(row.values[column])) for row in table.sample]
+        if column in inputs and not _ABOUT_THE_ANSWER.search(name):
+            limits[column] = _UNDECIDED
+        elif 2 * sum(" " in text and not _DATE.match(text) for text in texts) > len(texts) or column in inputs:
+            limits[column] = _NEARLY_ALL
+    return limits
+
+
+def _seen_and_answer(row: Row, columns: Columns) -> tuple[str, str]:
+    if "messages" in columns:
+        turns = read_conversation(row, columns).turns
+        return str(turns[:-1]), str(turns[-1:])
+    answer = next(role for role in _TARGETS if role in columns)
+    inputs = [field.value(row) for role, field in columns.items() if role not in (*_TARGETS, "rejected")]
+    return str(inputs), str(columns[answer].value(row))
 
 
 def warn_of_unused(

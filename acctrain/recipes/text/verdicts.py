@@ -13,6 +13,7 @@ _WORDS = {
     **dict.fromkeys(("true", "yes", "good", "correct", "desirable", "accepted"), True),
     **dict.fromkeys(("false", "no", "bad", "incorrect", "wrong", "undesirable", "rejected"), False),
 }
+_OPENING = 100  # characters of an answer
 _FLAG = COLUMN_FLAG.format("label")
 
 
@@ -32,10 +33,11 @@ def find_verdicts(table: Table, columns: Columns, given: str | int | None) -> Co
         if not rows or None in map(_verdict, cells) or _repeats_the_answer(rows, cells, columns):
             continue
         name = table.columns[column]
-        if fold(name) == "label" and 0 in map(number, cells):
+        if fold(name) == "label" and any(number(cell) == 0 or fold(cell) == "no" for cell in cells):
+            values = " and ".join(sorted(set(cells))[:2])
             raise UsageError(
-                f"{table.name}: the column {name!r} holds 0 and 1, which may be classes, or may mark bad and good "
-                f"answers. To leave out the rows with 0, add {_FLAG} {name!r}. To train on all, add {_FLAG} none."
+                f"{table.name}: the column {name!r} holds {values}, which may be classes, or may mark bad and good "
+                f"answers. To leave out the bad ones, add {_FLAG} {name!r}. To train on all, add {_FLAG} none."
             )
         return {"label": Field.of(table, column)}
     return {}
@@ -61,6 +63,7 @@ def _repeats_the_answer(rows: list[Row], cells: list[str], columns: Columns) -> 
     agreeing = 0
     for row, cell in zip(rows, cells, strict=True):
         turns = read_conversation(row, columns).turns
-        first_word = re.match(r"\W*(\w*)", turns[-1].content if turns else "")
-        agreeing += bool(first_word) and _verdict(first_word[1]) == _verdict(cell)  # type: ignore[index]
+        words = re.findall(r"\w+", turns[-1].content[:_OPENING] if turns else "")
+        said = [verdict for word in words if (verdict := _verdict(word)) is not None]
+        agreeing += said[:1] == [_verdict(cell)]
     return agreeing > 0.9 * len(rows)
