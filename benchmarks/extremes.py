@@ -126,7 +126,7 @@ def gigabyte(folder: Path, messages: list[list[str]]) -> None:
             file.write(start + block)
             file.writelines(between + block for _ in range(10**9 // len(block)))
             file.write(end)
-        job(folder, f"1 GB as {name}.gz, for 90 s", "causal-lm", train, "--time-limit=90s", f"--output-dir={name}")
+        job(folder, f"1 GB as {name}.gz, for 60 s", "causal-lm", train, "--time-limit=60s", f"--output-dir={name}")
 
 
 CASES = {case.__name__: case for case in (short_jobs, pairs, labels, long_text, long_chats, gigabyte)}

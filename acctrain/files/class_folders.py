@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from acctrain.errors import UsageError, first_few
 from acctrain.files.rows import UNLABELLED
-from acctrain.files.splits import HELD_OUT, SPLIT, split_in, words_apart
+from acctrain.files.splits import HELD_OUT, SPLIT, preferred, split_in, words_apart
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +25,16 @@ class Place(NamedTuple):
     """The name of the split's folder."""
 
 
-def choose_split(source: str, files: Sequence[Name], split: str) -> dict[Name, Place]:
-    """The files of "train" or "eval", or for any other word all."""
+def choose_split(source: str, files: Sequence[Name], split: str | None) -> dict[Name, Place]:
+    """Return the files of a split, or without one all."""
     folders = {name[:-1] for name in files}
     if not (splits := _splits(folders)):
-        if split in ("train", "eval"):
+        if split:
             _doubt_the_classes(source, sorted(filter(None, class_names(folders).values())))
         return {name: Place("", name[:-1]) for name in files}
-    if split not in ("train", "eval"):
+    if not split:
         return {name: splits.get(name[:-1], Place("", ())) for name in files}
-    held_out = _held_out(splits)
+    held_out = _held_out(splits, HELD_OUT if split == "train" else preferred(split))
     if (wanted := "train" if split == "train" else held_out) is None:
         raise UsageError(f"{source} has no held-out pictures in folders by class. Give labelled pictures.")
     if split == "train":
@@ -102,12 +102,12 @@ def _splits(folders: Collection[Name]) -> dict[Name, Place]:
     return {}
 
 
-def _held_out(splits: dict[Name, Place]) -> str | None:
+def _held_out(splits: dict[Name, Place], wanted: Sequence[str] = HELD_OUT) -> str | None:
     """The first that has classes. A competition's test folder has none, even with a folder such as images in it."""
     trained = classes_of({place for place in splits.values() if place.split == "train"})
     classes = classes_of({*splits.values()}, {*filter(None, trained.values())})
     labelled = {place.split for place, name in classes.items() if name and not split_in(place.rest[-1])}
-    return next((split for split in HELD_OUT if split in labelled), None)
+    return next((split for split in wanted if split in labelled), None)
 
 
 def _doubt_the_classes(source: str, names: Sequence[str]) -> None:

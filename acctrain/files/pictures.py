@@ -86,7 +86,8 @@ class PictureFolder(Table):
 
     def __init__(self, name: str, album: Album, options: Options) -> None:
         self.album = album
-        self._chosen = choose_split(name, album.pictures, options.split)
+        is_everything = options.split == "test" and not options.labelled
+        self._chosen = choose_split(name, album.pictures, None if is_everything else options.split)
         self.name_classes(())
         super().__init__(name, [Part(name, "file", ["image", "label"], self._records, documents=True)], [], options)
         self.files = album.files()
@@ -121,9 +122,10 @@ def open_pictures(
     split: str = "train",
     known: Collection[str] = (),
     flag_prefix: str = "--recipe.",
+    labelled: bool = False,
     **reading: Any,
 ) -> Table:
-    """As `open_table`, and also pictures themselves. Of a folder, the split "test" is every picture."""
+    """As `open_table`, and also pictures themselves. Unless `labelled`, a folder's "test" is every picture."""
     path = Path(os.path.expanduser(source))
     if path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")):
         raise UsageError(f"{source}: the only archives that can be read are zips. Unpack it, and give the folder.")
@@ -140,7 +142,7 @@ def open_pictures(
             raise UsageError(f"{source} holds no picture. Give JPEG, PNG, WebP, BMP, GIF, TIFF, HEIC or AVIF files.")
         reading |= {"encoding": encoding, "header": header}
         return open_table(source, split=split, known=known, flag_prefix=flag_prefix, **reading)
-    folder = PictureFolder(source, album, Options(encoding, header, split, frozenset(), flag_prefix))
+    folder = PictureFolder(source, album, Options(encoding, header, split, frozenset(), flag_prefix, labelled))
     if split == "train" and len({*folder.classes.values()} - {None}) < 2:
         advice = "Put each class's pictures in a folder of its own, or give a table of paths and labels"
         table = next(("/".join(name) for name in _tables_in(album)), None)
@@ -153,7 +155,7 @@ def open_pictures(
         tables = _tables_in(album)
         passed = first_few(map("/".join, dict.fromkeys([*tables, *album.others])), 1)
         advice = " The folders are the labels. If that table has them, give it instead." * (
-            bool(tables) and split != "test"
+            bool(tables) and (labelled or split != "test")
         )
         log.warning("%s: passed over what is no picture: %s.%s", source, passed, advice)
     return folder

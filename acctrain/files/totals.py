@@ -50,6 +50,7 @@ class Totals:
         self._rows = rows
         self._columns = defaultdict[int, _Column](_Column)
         self._above = 0
+        self._ahead: tuple[int, list[str]] = 0, []  # the first row that has not been counted in
 
     def is_total(self, position: int, cells: Sequence[str]) -> bool:
         """Ask in the order of the rows. A row with a bare caption and only numbers needs less proof than any other."""
@@ -57,23 +58,24 @@ class Totals:
             return False
         texts = [cell for column, cell in enumerate(cells) if cell.strip() and column not in amounts]
         is_bare = len(texts) == 1 and _BARE_CAPTION.fullmatch(texts[0])
-        if not is_bare and not (
-            all(len(text) < _LONGEST_CAPTION for text in texts) and any(map(_SUM_CAPTION.fullmatch, texts))
-        ):
+        if not is_bare and not any(map(_SUM_CAPTION.fullmatch, texts)):
             return False
-        for place, row in self._rows:
-            if place == position:
-                break
-            self._above += 1
-            for column, value in _amounts(row).items():
-                self._columns[column].add(value)
+        while self._ahead[0] < position:
+            self._count_in(self._ahead[1])
+            self._ahead = next(self._rows)
         pairs = [(self._columns[column], value) for column, value in amounts.items()]
         are_sums = [column.is_sum(value) for column, value in pairs]
         if not (all(are_sums) or (is_bare and (any(are_sums) or any(self._sums_up(*pair) for pair in pairs)))):
             return False
+        self._ahead = position, []  # It is no part of a later total.
         for summed in self._columns.values():
             summed.section.clear()
         return True
+
+    def _count_in(self, row: list[str]) -> None:
+        self._above += bool(row)
+        for column, value in _amounts(row).items():
+            self._columns[column].add(value)
 
     def _sums_up(self, column: _Column, value: float) -> bool:
         counts_texts = not column.count and value == self._above >= _FEWEST_ABOVE

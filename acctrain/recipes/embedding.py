@@ -15,8 +15,10 @@ from torch import nn
 from acctrain import Gather, Mean, TrainConfig, UsageError, WholeBatch
 from acctrain.files import Table
 from acctrain.recipes.common.encoding import Encoder
+from acctrain.recipes.common.groups import find_groups
 from acctrain.recipes.common.heads import is_classifier
 from acctrain.recipes.common.models import fp32_for_evaluation, is_quantized
+from acctrain.recipes.common.records import Records
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.tasks.classes import Merge, number_classes
 from acctrain.recipes.text.base import TextRecipe
@@ -215,6 +217,13 @@ class Embedding(TextRecipe):
         )
         self._names = classes.names
         return [file.label_codes(classes.numbers) for file in self._files]
+
+    def _find_groups(self, records: Records) -> np.ndarray:
+        """Join an anchor to the pairs that have it as their positive too, unless that chains most of the file."""
+        related = records.keys("related")
+        of_anchors = related * ~records.follows
+        groups = find_groups(records, related * np.isin(related, of_anchors))
+        return groups if 2 * np.bincount(groups).max() <= len(groups) else find_groups(records, of_anchors)
 
     def _split(self, whole: Split) -> tuple[Split, Split | None]:
         """All pairs of an anchor stay together, so that no held-out query has been trained on."""

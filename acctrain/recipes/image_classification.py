@@ -20,13 +20,16 @@ from acctrain.errors import silenced
 from acctrain.files import Table
 from acctrain.files.class_folders import has_held_out_folder
 from acctrain.files.pictures import PictureFolder, open_pictures, stamp_of
+from acctrain.recipe import Origin
 from acctrain.recipes.common.base import FileRecipe
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
 from acctrain.recipes.common.encoding import Encoder
 from acctrain.recipes.common.groups import find_groups
 from acctrain.recipes.common.heads import Head, output_layers, same_names
 from acctrain.recipes.common.models import fp32_for_evaluation, head_for, is_quantized, load_pretrained
+from acctrain.recipes.common.predict import read_task_file
 from acctrain.recipes.common.records import Records, digest_of
+from acctrain.recipes.common.remote import is_url
 from acctrain.recipes.common.saving import save_state
 from acctrain.recipes.common.splits import Split
 from acctrain.recipes.common.stored import fill
@@ -102,6 +105,12 @@ class ImageClassification(FileRecipe):
         if self.bit_depth is not None and not 8 <= self.bit_depth <= 16:
             raise UsageError(f"--recipe.bit_depth is {self.bit_depth}. Give a number from 8 to 16.")
 
+    def _start_from(self, origin: Origin) -> None:
+        """Go on with the source's scale. The full 16 bits are chosen anew, since earlier releases knew no other."""
+        super()._start_from(origin)
+        if (depth := (origin.fields or read_task_file(origin.export_folder())).get("bit_depth")) != 16:
+            self.bit_depth = self.bit_depth or depth
+
     def _stored_model(self) -> nn.Module:
         model = load_pretrained(
             AutoModelForImageClassification,
@@ -176,7 +185,13 @@ class ImageClassification(FileRecipe):
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
         pillow()
-        return super()._open(source, "train" if split == "train" else "eval", opener=open_pictures)
+        table = super()._open(source, split, opener=open_pictures, labelled=True)
+        if is_url(source) and table.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".xlsx")):
+            raise UsageError(
+                f"{source} is a table, and the pictures that it names are not fetched from the bucket. Give the URL of "
+                "a folder or a zip with a folder for each class, or of a Parquet file that holds the pictures."
+            )
+        return table
 
     def _find_columns(self, table: Table) -> Columns:
         return find_columns(table, {"image": self.image_column, "label": self.label_column}, COLUMN_FLAG)

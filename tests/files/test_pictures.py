@@ -101,6 +101,9 @@ def test_folders_name_the_classes_and_the_split(tmp_path, layout, store):
 def test_validation_comes_before_test_and_a_test_folder_without_classes_is_no_split(tmp_path):
     names = [f"{split}/{label}/1.png" for split in ("train", "test", "valid") for label in "ab"]
     assert [*labels(write(tmp_path / "three", names), "eval")] == names[4:]
+    assert [
+        row.values[0] for row in open_pictures(str(tmp_path / "three"), split="test", labelled=True).rows()
+    ] == names[2:4]
     contest = write(tmp_path / "contest", [*names[:2], "test/1.png"])
     assert [*labels(contest)] == names[:2]
     assert not has_held_out(contest)

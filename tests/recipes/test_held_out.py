@@ -105,7 +105,9 @@ def test_labels_that_mean_nothing_score_at_chance_and_would_not_with_single_rows
 
 
 def patients(tmp_path):
-    rows = [(f"note {number}", "ab"[number % 2], f"P{number % 23}") for number in range(200)]
+    rows = [
+        (f"note {number}" if number > 23 else "Thanks!", "ab"[number % 2], f"P{number % 23}") for number in range(200)
+    ]
     return write_csv(tmp_path / "a.csv", [("text", "label", "patient"), *rows])
 
 
@@ -141,23 +143,50 @@ def test_a_validation_split_is_scored_and_the_test_split_is_left_for_evaluate(en
     assert "Labels seen only in evaluation: 'c'" in capsys.readouterr().err
 
 
+def split_of(strata):
+    digests = np.random.default_rng(0).integers(2**63, size=len(strata), dtype=np.uint64)
+    return Split(SimpleNamespace(digests=digests, follows=np.zeros(len(strata), bool)), np.arange(len(strata)), strata)
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 25)), min_size=1, max_size=80), st.integers(0, 20))
 def test_groups_are_held_out_whole_and_every_class_is_still_trained_on(examples, size):
     strata, groups = np.array(examples).T
-    digests = np.random.default_rng(0).integers(2**63, size=len(strata), dtype=np.uint64)
-    whole = Split(SimpleNamespace(digests=digests, follows=np.zeros(len(strata), bool)), np.arange(len(strata)), strata)
+    whole = split_of(strata)
     held = hold_out(whole, strata, size, groups)
     assert not {*groups[held]} & {*groups[~held]}
     assert {*strata[~held]} == {*strata}
-    assert held.sum() <= (size and size + np.bincount(groups).max())
+    assert held.sum() <= (size and size + (1 + len({*strata})) * np.bincount(groups).max())
     assert hold_out(whole, strata, size, whole.rows).sum() == min(size, len(strata) - len({*strata}))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "classes", "expected"),
+    [
+        ([100] * 12, [0, 1] * 6, [100, 100]),
+        ([50] * 40, [0] * 36 + [1] * 4, [200, 50]),
+        ([3000] * 3 + [3, 2], [0] * 5, [3005]),
+    ],
+)
+def test_large_groups_still_give_each_class_a_score(sizes, classes, expected):
+    groups, strata = np.repeat(np.arange(len(sizes)), sizes), np.repeat(classes, sizes)
+    held = hold_out(split_of(strata), strata, min(len(groups) // 10, 500), groups)
+    assert np.bincount(strata[held]).tolist() == expected
+
+
+def test_paraphrases_that_are_paired_in_a_ring_stay_together(encoder, tmp_path):
+    rows = [
+        {"query": f"{item} way {n}", "passage": f"{item} way {(n + 1) % 3}"} for item in range(50) for n in range(3)
+    ]
+    (recipe := Embedding(model=encoder, train=write_jsonl(tmp_path / "a.jsonl", rows))).build_data()
+    trained, held = ({row // 6 for row in split.rows} for split in (recipe._train, recipe._eval))
+    assert (len(held), trained & held) == (5, set())
 
 
 def test_copies_are_found_among_many_pictures_and_a_fixed_camera_makes_none():
     draw = np.random.default_rng(0)
     originals = draw.integers(20, 230, (5000, SIDE * SIDE))
-    scene = originals[-1] + draw.integers(-3, 4, (40, SIDE * SIDE))
+    scene = draw.integers(20, 230, SIDE * SIDE) + draw.integers(-3, 4, (40, SIDE * SIDE))
     pixels = np.concatenate([originals, originals[:500] + draw.integers(-4, 5, (500, SIDE * SIDE)) + 9, scene])
-    keys = find_copies(pixels.astype(np.uint8), np.arange(len(pixels)), np.zeros(len(pixels), int))
+    keys = find_copies(pixels.astype(np.uint8), np.arange(len(pixels)), np.arange(len(pixels)) // 5500)
     assert (keys[:500] == keys[5000:5500]).all()
-    assert (len({*keys[:4999]}), keys[5500:].any()) == (4999, False)
+    assert (len({*keys[:5000]}), keys[5500:].any()) == (5000, False)

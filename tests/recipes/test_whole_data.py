@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+import string
 import tracemalloc
 
 import numpy as np
@@ -12,6 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 from harness import assert_identical, exported
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 from test_causal_lm import chat
@@ -109,6 +112,11 @@ def test_a_model_that_cannot_spell_the_text_is_refused_by_every_command(read, tm
 
 
 @pytest.fixture(scope="module")
+def tokenizer(encoder):
+    return transformers.AutoTokenizer.from_pretrained(encoder)
+
+
+@pytest.fixture(scope="module")
 def roomy(tmp_path_factory):
     return save_decoder(tmp_path_factory.mktemp("roomy"), max_position_embeddings=8192)
 
@@ -172,6 +180,13 @@ def test_a_classifier_sees_both_ends_of_a_long_text_at_the_cost_of_those(read, e
     assert all(row["predicted_label"] == row["label"] for row in answers)
 
 
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=2), st.integers(8, 15), st.sampled_from(["left", "right"]))
+def test_a_text_that_is_cut_has_the_tokenizer_s_own_tokens(tokenizer, lengths, limit, side):
+    texts, tokenizer.truncation_side = tuple(string.ascii_letters[size : 2 * size] for size in lengths), side
+    expected = tokenizer(*([text] for text in texts), truncation=True, max_length=limit).encodings[0]
+    assert tokenize(tokenizer, [texts], limit)[0][:2] == (expected.ids, expected.type_ids)
+
+
 def test_an_embedding_model_keeps_its_own_length_unless_the_data_is_longer(read, encoder, tmp_path):
     (base := SentenceTransformer(encoder)).max_seq_length = 24
     base.save(str(tmp_path / "base"))
@@ -201,6 +216,17 @@ def test_losing_more_than_a_small_share_is_refused_with_the_flag_that_accepts_it
     with pytest.raises(UsageError, match=r"40 of the 200 rows.*line 161.*--recipe.max_lost 0.2\.$"):
         read(kind, good * 80 + [bad] * 40)
     read(kind, good * 80 + [bad] * 40, max_lost=0.2)
+
+
+def test_a_resumed_job_judges_only_an_evaluation_file_that_is_new(read, tmp_path):
+    fields = {
+        "model": (first := read(TextClassification, labelled([*"abcd", *[""] * 9]), max_lost=1)).model,
+        "train": first.train,
+    }
+    fit(TextClassification(eval=first.train, max_lost=0.7, **fields), "run", StopAt(1), steps=3)
+    fit(TextClassification(eval=first.train, **fields), "run", StopAt(2), steps=3)
+    with pytest.raises(UsageError, match="19 of the 20 rows"):
+        fit(TextClassification(eval=write_jsonl(tmp_path / "b.jsonl", labelled(["a", *[""] * 19])), **fields), "run")
 
 
 def test_losing_a_whole_class_is_refused(read, encoder, tmp_path):
@@ -379,6 +405,9 @@ def test_scans_of_12_bits_share_one_scale_and_predict_asks_where_another_table_s
     assert [recipe.build_data().train[index].pixels[-1, -1, 0] for index in range(3)] == [255, 128, 10]
     fit(recipe, "run", steps=1)
     assert json.loads((tmp_path / "run/model/acctrain.json").read_text())["bit_depth"] == 12
+    dim = write_csv(tmp_path / "dim.csv", [("image", "label"), ("train/2.png", "a"), ("train/2.png", "b")])
+    fit(later := ImageClassification(model=base, train=dim), "later", steps=1, init_from="run/model")
+    assert later.bit_depth == 12
     other = write_csv(tmp_path / "test.csv", [("id", "label"), (0, "a")])
     for command in ("predict", "evaluate"):
         assert main([command, "run", other]) == 2

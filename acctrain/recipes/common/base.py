@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from acctrain import Data, Recipe, UsageError, __version__
+from acctrain.config.recipes import same_value
 from acctrain.files import Field, Table, find_field, names_in, open_table
 from acctrain.recipe import Origin
 from acctrain.recipes.common.base_files import LEGAL, read_base_files, write_base_files
@@ -44,6 +44,10 @@ class Fingerprint(str):
     """A digest that remembers its parts, for comparing it with one that was taken in another way."""
 
     parts: list[Any]
+
+
+def _places(columns: Columns) -> dict[str, Any]:
+    return {role: field.key for role, field in columns.items()}
 
 
 @dataclass(kw_only=True)
@@ -82,7 +86,7 @@ class FileRecipe(Recipe):
     # These fields, left at their default, take the value of the run that is resumed.
     _KEPT_FIELDS: ClassVar[tuple[str, ...]] = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
     _CARRIED_FILES: ClassVar[tuple[str, ...]] = LEGAL  # patterns for the base model's files that an export keeps
-    _is_resumed = False
+    _is_resumed = _has_new_eval = False
     _tells_of_base = True  # whether to say what is kept of the base model, as a run that starts from it does once
     _other_eval = cast("Any", None)  # the recipe that reads the file of `evaluate`; annotated, it would be a field
 
@@ -135,15 +139,8 @@ class FileRecipe(Recipe):
         options, code = self._load_preprocessor(files)
         self._base_files = read_base_files(self.model, self._CARRIED_FILES)
 
-        places = [{role: field.key for role, field in found.items()} for found in columns]
-        self._files: list[Records] = []
-        for table, found, place, grouped in zip(tables, columns, places, (group, None), strict=False):
-            reading = [place, grouped and grouped.key, self.all_parts, self.keep_totals]
-            # The name is in the key because the stored warnings quote it.
-            key = [table.fingerprint, table.name, reading, options, code, __version__]
-            self._files.append(cached_records(key, partial(self._write_records, table, found, grouped)))
-            if not len(self._files[-1]):
-                raise UsageError(f"{table.name} has no usable row. Check its columns, and any warning above.")
+        self._files = [self._records_of(*files[0], group, [options, code])]
+        self._files += [self._records_of(*file, None, [options, code]) for file in files[1:]]
         self._refuse_losses(tables)
 
         labels = self._number_labels(tables, columns)
@@ -165,7 +162,7 @@ class FileRecipe(Recipe):
         return Data(
             train,
             eval=evaluation,
-            fingerprint=self._fingerprint([tables[0].fingerprint, places[0], options], sizes),
+            fingerprint=self._fingerprint([tables[0].fingerprint, _places(columns[0]), options], sizes),
             **self._batching(),
         )
 
@@ -178,6 +175,7 @@ class FileRecipe(Recipe):
 
     def _carry_on(self, began_with: Mapping[str, Any]) -> None:
         self._is_resumed, self._tells_of_base = True, False
+        self._has_new_eval = self.eval is not None and not same_value(began_with.get("eval"), str(self.eval))
         for field in fields(self):
             if field.name in self._KEPT_FIELDS and getattr(self, field.name) == field.default:
                 setattr(self, field.name, began_with.get(field.name, field.default))
@@ -270,10 +268,18 @@ class FileRecipe(Recipe):
 
     def _new_files(self, files: list[T]) -> list[T]:
         """Return those of the files that no earlier job of the run has accepted."""
-        return files[1:] if self._other_eval else [] if self._is_resumed else files
+        if self._other_eval or self._has_new_eval:
+            return files[1:]
+        return [] if self._is_resumed else files
 
-    def _write_records(self, table: Table, columns: Columns, group: Field | None, path: Path) -> None:
-        encode_table(table, self._encoder(table, columns), group, path)
+    def _records_of(self, table: Table, columns: Columns, group: Field | None, preprocessing: list[Any]) -> Records:
+        reading = [_places(columns), group and group.key, self.all_parts, self.keep_totals]
+        # The name is in the key because the stored warnings quote it.
+        key = [table.fingerprint, table.name, reading, preprocessing, __version__]
+        records = cached_records(key, lambda path: encode_table(table, self._encoder(table, columns), group, path))
+        if not len(records):
+            raise UsageError(f"{table.name} has no usable row. Check its columns, and any warning above.")
+        return records
 
     def _refuse_losses(self, tables: list[Table]) -> None:
         max_lost = (self._other_eval or self).max_lost
@@ -306,7 +312,7 @@ class FileRecipe(Recipe):
             return whole.where(~held), whole.where(held)
         if self.eval_fraction != 0 and not self._other_eval:
             log.warning(
-                "%s has too few examples to hold any out apart from their copies, so all %d are trained on and "
+                "%s has too few examples, or groups of copies, to hold any out, so all %d are trained on and "
                 "nothing is evaluated. For scores, give --recipe.eval.",
                 self.train,
                 len(whole),

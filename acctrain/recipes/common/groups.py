@@ -40,10 +40,11 @@ def find_groups(records: Records, related: np.ndarray, *, are_copies: bool = Fal
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    followers = np.flatnonzero(records.follows)
+    followers, named = np.flatnonzero(records.follows), records.keys("group")
     most_related = len(records) if are_copies else max(_MOST_RELATED * (len(records) - len(followers)), 2)
-    links = [np.stack([followers, followers - 1]), _links(related, most_related)]
-    links += [_links(records.keys(kind), len(records)) for kind in ("copy", "group")]
+    links = [np.stack([followers, followers - 1]), _links(named, len(records))]
+    # Named groups stand alone, or one "Thanks!" in each would join them all.
+    links += [_links(records.keys("copy") * (named == 0), len(records)), _links(related * (named == 0), most_related)]
     ends = np.concatenate(links, axis=1)
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(records), len(records)))
     return connected_components(graph, directed=False)[1]

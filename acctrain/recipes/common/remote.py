@@ -16,15 +16,18 @@ from acctrain.recipes.common.cache_limit import hold, prune, size_limit
 
 log = logging.getLogger(__name__)
 
-_URL = re.compile(r"\w{2,}://")
 _STORES = ("s3", "s3a", "gs", "gcs")
 _PATIENCE = 60.0  # seconds without a byte
 _FILES_AT_ONCE = 16
 
 
+def is_url(source: str) -> bool:
+    return bool(re.match(r"\w{2,}://", str(source)))
+
+
 def local_source(source: str) -> str:
     """Return what to open for a source: itself, or a copy of the file, folder or pattern that its URL names."""
-    if not _URL.match(source):
+    if not is_url(source):
         return source
     if not isinstance(url := locate(source), Url):
         return str(url)
@@ -37,7 +40,7 @@ def local_source(source: str) -> str:
         versions = {
             file: version
             for file, version in bucket.versions(folder).items()
-            if name == folder or "**" in name or PurePosixPath("/", file).match(f"/{name}")
+            if name in (folder, file) or "**" in name or PurePosixPath("/", file).match(f"/{name}")
         }
         if not versions:
             raise UsageError(f"There is no file or folder {url}. Check the URL, and the credentials' right to list it.")

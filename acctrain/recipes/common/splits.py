@@ -8,6 +8,8 @@ import numpy as np
 
 from acctrain.recipes.common.records import Records
 
+_FAR_TOO_FEW = 4  # times less than a class's share of the held-out rows
+
 
 class Example(NamedTuple):
     ids: np.ndarray
@@ -58,16 +60,15 @@ def hold_out(whole: Split, strata: np.ndarray, size: int, groups: np.ndarray) ->
     if not (starts := ~whole.follows).all():  # A conversation counts once, however many exchanges it has.
         held = hold_out(whole.where(starts), strata[starts], math.ceil(size * starts.mean()), groups)
         return held[starts.cumsum() - 1]
-    _, firsts, members, sizes = np.unique(
-        groups[whole.rows], return_index=True, return_inverse=True, return_counts=True
-    )
+    numbers = groups[whole.rows]
+    _, firsts, members, sizes = np.unique(numbers, return_index=True, return_inverse=True, return_counts=True)
     shuffled = whole.digests[firsts] + firsts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     _, texts, copies = np.unique(whole.digests[firsts], return_inverse=True, return_counts=True)
     is_repeated = copies[texts] > 1  # in another group, and so it goes last
 
-    # Each class keeps its largest group. One that is far larger than what is asked for stays too.
+    # Each class keeps its largest group.
     by_class = np.lexsort((shuffled[members], is_repeated[members], sizes[members], strata))
-    is_spare = sizes <= (max(2 * size, np.median(sizes)) if size else 0)
+    is_spare = np.full(len(sizes), size > 0)
     is_spare[members[by_class[np.append(np.diff(strata[by_class]) != 0, True)]]] = False
 
     # A group counts for its rarest class, and its turn is how far into that class it lies.
@@ -77,6 +78,19 @@ def hold_out(whole: Split, strata: np.ndarray, size: int, groups: np.ndarray) ->
     before, class_sizes = sizes[order].cumsum() - sizes[order], np.bincount(classes, sizes)[classes[order]]
     turns = (before - before[classes[order].searchsorted(classes[order])] + sizes[order] / 2) / class_sizes
     waiting = order[turns.argsort(kind="stable")]
-    waiting = waiting[is_spare[waiting]]
-    count = int((sizes[waiting].cumsum() - sizes[waiting] / 2 <= size).sum())
-    return np.isin(members, waiting[: max(count, 1)])
+    return np.isin(members, _take(waiting[is_spare[waiting]], sizes, classes, size))
+
+
+def _take(waiting: np.ndarray, sizes: np.ndarray, classes: np.ndarray, size: int) -> np.ndarray:
+    """Return the first groups that hold about `size` rows, and any larger ones that the scores cannot do without."""
+    fitting = waiting[sizes[waiting] <= size]
+    taken = fitting[sizes[fitting].cumsum() - sizes[fitting] / 2 <= size]
+    if sizes.max() == 1:
+        return taken
+    # Scores on some of the classes, or on a few stray rows, would choose the wrong weights.
+    due = np.bincount(classes, sizes) * size / sizes.sum()
+    lacking = np.bincount(classes[taken], sizes[taken], len(due)) < due / _FAR_TOO_FEW
+    rest = waiting[~np.isin(waiting, taken) & (lacking & (due >= 1))[classes[waiting]]]
+    if not len(taken) and not len(rest):
+        return waiting[:1]
+    return np.append(taken, rest[np.unique(classes[rest], return_index=True)[1]])

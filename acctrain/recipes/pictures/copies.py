@@ -7,8 +7,7 @@ SIDE = 16
 
 _CORRELATION = 0.98
 _ROUNDS, _BITS = 16, 64
-# More pictures that look alike, or most of a class, are the work of a fixed camera, and differ in what is to be learnt.
-_FEW_COPIES, _MOST_COPIES = 3, 16
+_FEW_COPIES = 3  # More that look alike and are most of a class come from a fixed camera, and differ in their details.
 _AT_ONCE = 2**14
 
 
@@ -34,7 +33,7 @@ def find_copies(miniatures: np.ndarray, digests: np.ndarray, classes: np.ndarray
     ends = np.concatenate(links).T
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(pixels), len(pixels)))
     groups = connected_components(graph, directed=False)[1]
-    most = np.full(groups.max() + 1, _MOST_COPIES)
+    most = np.full(groups.max() + 1, len(pixels))
     np.minimum.at(most, groups, np.bincount(classes[firsts])[classes[firsts]] // 2)
     return np.where((np.bincount(groups) <= most.clip(min=_FEW_COPIES))[groups], groups + 1, 0)[numbers]
 

@@ -100,5 +100,5 @@ def _windows(passage: _Passage, ids: list[int], max_length: int) -> Iterator[Rec
     for start in range(0, len(ids) - 1, max_length - 1):
         window = ids[start : start + max_length]
         marks, digest = np.arange(len(window)).clip(max=1).astype(np.uint8), digest_of(window)
-        copy_key = (is_whole and passage.document_key) or digest
+        copy_key = (is_whole and passage.document_key) or digest_of(passage.document_key, digest)
         yield Record(window, marks, digest, copy_key=copy_key, related_key=passage.document_key, row=passage.row)

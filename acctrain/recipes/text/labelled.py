@@ -49,16 +49,13 @@ def tokenize(
     short = [tuple(text if len(text) <= 2 * most else f"{text[:most]} {text[-most:]}" for text in own) for own in texts]
     backend = plain_backend(tokenizer)
     encodings = backend.encode_batch_fast([own if len(own) > 1 else own[0] for own in short])
-    found = []
-    for encoding, own, whole in zip(encodings, short, texts, strict=True):
-        if len(encoding) <= max_length:
-            found.append(Tokens(encoding.ids, encoding.type_ids, own != whole))
-        else:
-            (cut,) = tokenizer(
-                *([text] for text in own), truncation=True, max_length=max_length, verbose=False
-            ).encodings
-            found.append(Tokens(_with_both_ends(cut, encoding) if both_ends else cut.ids, cut.type_ids, True))
-    return found
+    kept_end = "both" if both_ends else "start" if tokenizer.truncation_side == "right" else "end"
+    return [
+        Tokens(encoding.ids, encoding.type_ids, own != whole)
+        if len(encoding) <= max_length
+        else _truncated(encoding, max_length, kept_end)
+        for encoding, own, whole in zip(encodings, short, texts, strict=True)
+    ]
 
 
 def plain_backend(tokenizer: Any) -> Any:
@@ -69,14 +66,18 @@ def plain_backend(tokenizer: Any) -> Any:
     return backend
 
 
-def _with_both_ends(cut: Any, whole: Any) -> list[int]:
-    """Return the ids of the truncated encoding, with each text's share filled from its start and its end alike."""
-    ids, all_ids = np.array(cut.ids), np.array(whole.ids)
-    for text in range(whole.n_sequences):
-        places, own = np.equal(cut.sequence_ids, text), all_ids[np.equal(whole.sequence_ids, text)]
-        tail = places.sum() // 2
-        ids[places] = np.append(own[: places.sum() - tail], own[len(own) - tail :])
-    return ids.tolist()
+def _truncated(encoding: Any, max_length: int, kept_end: str) -> Tokens:
+    """Cut an encoding down. The tokenizer's own truncation builds every pair of the windows that it cuts off."""
+    texts = [np.flatnonzero(np.equal(encoding.sequence_ids, text)) for text in range(encoding.n_sequences)]
+    is_kept = np.ones(len(encoding), bool)
+    room = max_length - len(encoding) + sum(map(len, texts))
+    # As with longest_first, the shorter text takes at most half of the room, and the longer one the rest.
+    for left, places in zip(range(len(texts), 0, -1), sorted(texts, key=len), strict=True):
+        share = min(len(places), room // left)
+        tail = {"start": 0, "both": share // 2, "end": share}[kept_end]
+        is_kept[places[share - tail : len(places) - tail]] = False
+        room -= share
+    return Tokens(np.array(encoding.ids)[is_kept].tolist(), np.array(encoding.type_ids)[is_kept].tolist(), True)
 
 
 def lose_unlabelled(row: Row, label: str, has_text: bool, notes: Notes) -> None:

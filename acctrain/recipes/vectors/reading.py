@@ -98,7 +98,8 @@ class Reader:
                 notes.add("truncated", f"to {most} negatives (see --recipe.max_negatives)", row.where)
             for positive in positives:
                 yield _Text(row, anchor, copy_key=pair_key(anchor, positive), related_key=text_key(anchor))
-                yield from (_Text(row, text, follows=True) for text in (positive, *negatives[:most]))
+                yield _Text(row, positive, follows=True, related_key=text_key(positive))
+                yield from (_Text(row, text, follows=True) for text in negatives[:most])
 
     def _judged_wrong(self, table: Table) -> dict[int, list[str]]:
         """For each anchor that has a match: the texts that rows with a label of 0 pair it with."""
