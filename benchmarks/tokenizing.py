@@ -18,9 +18,10 @@ def prepare(path: Path) -> tuple[float, float, float]:
     """Seconds with an empty cache, seconds with a full one, and the peak megabytes."""
     from huggingface_hub import snapshot_download
 
+    from acctrain.recipes.text.models import SENTENCE_ENCODERS
     from acctrain.recipes.text_classification import TextClassification
 
-    model = snapshot_download(TextClassification.model, allow_patterns=["*.json", "*.txt"])
+    model = snapshot_download(SENTENCE_ENCODERS[0], allow_patterns=["*.json", "*.txt"])
     os.environ["HF_HOME"] = str(path.parent)
     seconds = []
     for _ in range(2):

@@ -11,6 +11,11 @@ def note_kept_work(state: str) -> None:
     _latest[:] = [state]
 
 
-def take_kept_work() -> str | None:
-    """Return the latest note, and forget it."""
-    return _latest.pop() if _latest else None
+def kept_work() -> str | None:
+    """Return this job's latest note."""
+    return _latest[0] if _latest else None
+
+
+def forget_kept_work() -> None:
+    """Begin a job without the note of an earlier one in this process."""
+    _latest.clear()

@@ -4,6 +4,7 @@ import logging
 
 from acctrain.config.units import format_duration
 from acctrain.data.datasets import size_of
+from acctrain.deadline.kept_work import kept_work
 from acctrain.export.card import write_card
 from acctrain.export.model import export_model
 from acctrain.folder import atomic
@@ -20,7 +21,7 @@ def close_job(job: Job, stop_reason: str) -> Result:
     """Every rank must call it."""
     state, clock, finished = job.state, job.scheduler.clock, STATUS[stop_reason] == "finished"
     has_worked = job.scheduler.progressed or job.scoring.passes.batches
-    if (stop_reason == "time_limit" and not has_worked and not clock.restarted_at) or (
+    if (stop_reason == "time_limit" and not has_worked and not _had_less_time(job)) or (
         stop_reason == "time_budget" and not job.progress.step
     ):
         raise clock.too_short("time_budget" if finished else None)
@@ -83,10 +84,15 @@ def _export(job: Job) -> bool:
         return exported and job.group.on_main(job.folder.send_model)
 
 
+def _had_less_time(job: Job) -> bool:
+    """Return whether the next job will have more of its time left to train. Every rank must call it."""
+    return bool(job.scheduler.clock.restarted_at or job.group.broadcast(kept_work()))
+
+
 def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:
     """A run is not finished while another job could add what this one dropped."""
     scheduler, cause = job.scheduler, job.interruption()
-    if cause == "time_limit" and "export" in dropped and not (scheduler.progressed or scheduler.clock.restarted_at):
+    if cause == "time_limit" and "export" in dropped and not (scheduler.progressed or _had_less_time(job)):
         raise scheduler.clock.too_short(work="the export")
     fits_a_job = job.group.broadcast(scheduler.evaluation_fits_a_job())
     changes_the_model = "export" in dropped or (scheduler.plan.picks_best and scheduler.progressed and fits_a_job)

@@ -20,7 +20,7 @@ from acctrain.config.units import parse_duration
 from acctrain.data.loaders import Loader
 from acctrain.deadline.clock import Clock
 from acctrain.deadline.interrupts import Request
-from acctrain.deadline.kept_work import take_kept_work
+from acctrain.deadline.kept_work import forget_kept_work, kept_work
 from acctrain.errors import CutShort, Refusal, UsageError
 from acctrain.folder.atomic import write_text
 from acctrain.folder.layout import START_AFRESH, Limits, RunFolder
@@ -71,7 +71,7 @@ def open_job(
 ) -> Job | NothingToDo:
     """Every rank must call it. `built` is a state that the trainer already has. After `CutShort`, call `cut_short`."""
     config, catalog = resolve(given, recipe.defaults), Catalog(folder)
-    take_kept_work()  # An earlier job of this process may have left a note.
+    forget_kept_work()
     if config.init_from:
         refuse_own_folder(config.init_from, folder)
     _take_folder(folder, config, clock, group, resources)
@@ -194,7 +194,7 @@ def _open_loader(loader: Loader, saved: Checkpoint | None, clock: Clock, group: 
 def cut_short(clock: Clock, folder: RunFolder, group: ProcessGroup) -> NothingToDo:
     """Start-up met a signal or the deadline. Nothing has changed, so there is nothing to save."""
     request = group.broadcast(group.interrupts.request)
-    kept = group.broadcast(take_kept_work())
+    kept = group.broadcast(kept_work())
     if not request or request.stop_reason != "signal":
         if not clock.restarted_at and not kept:
             raise clock.too_short()

@@ -73,15 +73,17 @@ def in_the_background(work: Callable[[], object]) -> Iterator[None]:
     """
     before, pid = os.environ.get(_TOKENIZER_THREADS), None
     os.environ[_TOKENIZER_THREADS] = "false"
+    ours, theirs = Pipe(duplex=False)
     try:
-        with suppress(OSError):
-            pid = os.fork()
-        if pid == 0:
-            try:
-                _isolate()
-                work()
-            finally:
-                os._exit(0)
+        with ours:
+            with theirs, suppress(OSError):
+                if (pid := os.fork()) == 0:
+                    try:
+                        _isolate()
+                        work()
+                    finally:
+                        os._exit(0)
+            ours.poll(_STUCK_SECONDS)  # The pipe closes once the fork has its own position in each file.
         yield
     finally:
         if pid:
@@ -144,10 +146,12 @@ def _isolate(keeping: int | None = None) -> None:
     die_with_parent()
     os.environ[_TOKENIZER_THREADS] = "false"
     nowhere, unusable = os.open(os.devnull, os.O_RDWR), os.open(os.devnull, os.O_PATH)
-    for descriptor, mode in _descriptors():
+    descriptors = list(_descriptors())
+    for descriptor, mode in descriptors:
         if stat.S_ISREG(mode):
             _reopen(descriptor, f"{_OPEN}/{descriptor}")
-        elif (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and descriptor != keeping:
+    for descriptor, mode in descriptors:
+        if (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and descriptor != keeping:
             os.dup2(unusable, descriptor)  # a word from here would garble the parent's conversation
     for descriptor in (1, 2):
         os.dup2(nowhere, descriptor)

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from toys import fit
 
 from acctrain import UsageError
 from acctrain.cli import main
+from acctrain.files import write_table
 from acctrain.monitor import console
 from acctrain.recipes import text_classification
 from acctrain.recipes.common import encoding
@@ -123,12 +125,16 @@ def test_each_job_gets_further_and_the_last_has_what_one_job_makes(make, on_each
     assert resumed == all_ids(make())
 
 
-@pytest.mark.parametrize("helper_dies", [False, True])
-def test_all_cores_share_the_blocks(make, on_each_block, tmp_path, monkeypatch, capsys, helper_dies):
+@pytest.mark.parametrize(
+    ("name", "helper_dies"), [("a.csv", True), ("a.csv", False), ("a.xlsx", False), ("a.parquet", False)]
+)
+def test_all_cores_share_the_blocks(encoder, on_each_block, tmp_path, monkeypatch, capsys, name, helper_dies):
+    write_table(tmp_path / name, ROWS[0], [(text, str(label)) for text, label in ROWS[1:]])
+    make = partial(TextClassification, model=encoder, train=name)
     alone, main_pid = all_ids(make()), os.getpid()
 
     def note(first):
-        (tmp_path / f"{os.getpid()}.pid").touch()
+        (tmp_path / f"{os.getpid()}-{first}.block").touch()
         if helper_dies and os.getpid() != main_pid:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -139,8 +145,17 @@ def test_all_cores_share_the_blocks(make, on_each_block, tmp_path, monkeypatch, 
     monkeypatch.setattr(encoding, "_PATIENCE", 0.5 if helper_dies else 30)
     monkeypatch.setattr(console, "monotonic", iter(np.arange(0, 1e4, 10)).__next__)
     assert all_ids(make()) == alone
-    assert len([*tmp_path.glob("*.pid")]) == 3
-    assert "a.csv: 1,024 of 6,000 rows" in capsys.readouterr().err
+    workers = [path.name.partition("-")[0] for path in tmp_path.glob("*.block")]
+    assert (len({*workers}), len(workers)) == (3, 8 if helper_dies else 6)
+    assert f"{name}: 1,024 of 6,000 rows" in capsys.readouterr().err
+
+
+def test_a_job_without_a_step_only_pauses_if_it_has_prepared_data(make, tmp_path, monkeypatch):
+    monkeypatch.setattr(TextClassification, "loss", lambda *_: time.sleep(60))
+    settings = {"time_limit": "5s", "eval_at_start": False}
+    assert fit(make(), tmp_path / "run", **settings).result.status == "paused"
+    with pytest.raises(UsageError, match="too short for a single step"):
+        fit(make(), tmp_path / "run", **settings)
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _BLOCK_CHARACTERS = 500_000
 _SECONDS_ALONE = 1.0  # Most files are done by then, and are not worth a fork.
-_MOST_PROCESSES = 16  # Each one parses the whole file.
+_MOST_PROCESSES = 16  # Each one parses all the blocks.
 _PATIENCE, _POLL_SECONDS = 5.0, 0.02  # for a helper that may have died
 
 
@@ -115,26 +115,30 @@ class _Blocks:
     def _write_own_share(self, helpers: ExitStack) -> list[Path]:
         total = None if self._encoder.items else self._table.survey.size
         parts: list[Path] = []
-        start, sharers, done = monotonic(), 1, 0
+        unseen: dict[Path, int] = {}  # the blocks that were not done at the last look, with their rows
+        blocks, start, sharers, done = enumerate(self._blocks()), monotonic(), 1, 0
         with closing(ProgressDisplay()) as display:
-            for number, block in enumerate(self._blocks()):
+            for number, block in blocks:
                 parts.append(block.path)
-                done += len(block.rows)
+                unseen[block.path] = len(block.rows)
                 if number % sharers or block.path.exists():
                     continue
                 self._write(block)
+                done += sum(unseen.pop(path) for path in list(unseen) if path.exists())
                 status = f"{done:,} of {total:,} rows" if total else f"{done:,} pieces"
-                note_kept_work(f"{status} of {self._table.name} are prepared")
+                if number or done != total:  # A file of one block does not explain a job without a step.
+                    note_kept_work(f"{status} of {self._table.name} are prepared")
                 display.show_text(done / total if total else 0.0, f"preparing {self._table.name}: {status}")
                 if sharers < self._processes and monotonic() - start > _SECONDS_ALONE and done != total:
                     sharers = self._processes
                     for share in range(1, sharers):
-                        helpers.enter_context(in_the_background(partial(self._write_share, share, number + 1)))
+                        helpers.enter_context(in_the_background(partial(self._write_share, blocks, share)))
         return parts
 
-    def _write_share(self, share: int, first: int) -> None:
-        for number, block in enumerate(self._blocks()):
-            if number >= first and number % self._processes == share:
+    def _write_share(self, blocks: Iterator[tuple[int, _Block]], share: int) -> None:
+        """In a fork, read on from where the parent has got to."""
+        for number, block in blocks:
+            if number % self._processes == share:
                 self._write(block)
 
     def _wait_for(self, parts: list[Path]) -> list[Path]:
