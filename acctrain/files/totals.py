@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 _SUM = r"(sub-?|grand )?total(e|s|t)?|totaal|sum(a|ma|me)?|gesamt\w*|итого|всего|合计|合計|总计|합계"
 _BARE_CAPTION = re.compile(rf"\W*({_SUM}|average|mean|count)\W*", re.IGNORECASE)
@@ -54,7 +55,8 @@ class Totals:
 
     def is_total(self, position: int, cells: Sequence[str]) -> bool:
         """Ask in the order of the rows. A row with a bare caption and only numbers needs less proof than any other."""
-        if not any(map(_is_caption, cells)) or not (amounts := _amounts(cells)):
+        short = [cell for cell in cells if len(cell) < _LONGEST_CAPTION and not cell.isdigit()]
+        if not any(map(_is_caption, short)) or not (amounts := _amounts(cells)):
             return False
         texts = [cell for column, cell in enumerate(cells) if cell.strip() and column not in amounts]
         is_bare = len(texts) == 1 and _BARE_CAPTION.fullmatch(texts[0])
@@ -82,8 +84,9 @@ class Totals:
         return counts_texts or column.is_summary(value)
 
 
+@lru_cache(4096)  # Most short cells are labels, which recur.
 def _is_caption(cell: str) -> bool:
-    return len(cell) < _LONGEST_CAPTION and _CAPTION.fullmatch(cell) is not None
+    return _CAPTION.fullmatch(cell) is not None
 
 
 def _amounts(cells: Sequence[str]) -> dict[int, float]:
