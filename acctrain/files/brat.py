@@ -14,6 +14,7 @@ from acctrain.files.text import open_text, read_lines
 
 log = logging.getLogger(__name__)
 
+_OTHER = re.compile(r"\s*([REAMN]\d|[#*]|$)")  # relations, events, attributes, normalisations and notes
 _ENTITY = re.compile(r"T\S*\s+(?P<label>\S+) (?P<places>\d+ \d+(;\d+ \d+)*)(\s(?P<quoted>.*))?")
 
 
@@ -57,9 +58,9 @@ def _without_the_mark(spans: list[dict[str, Any]], path: Path, text: str) -> lis
 def _spans(path: Path, text: str, options: Options) -> Iterator[dict[str, Any]]:
     """Yield each entity. One in several fragments is one span if only white space parts them, and else one each."""
     for number, line in enumerate(read_lines(path, options), 1):
-        if not line.startswith("T"):
+        if _OTHER.match(line) or not (line.lstrip().startswith("T") or "\t" in line):  # A note may go on in a new line.
             continue
-        if not (found := _ENTITY.fullmatch(line.rstrip())):
+        if not (found := _ENTITY.fullmatch(line.strip())):
             raise UsageError(f"{path}, line {number}: expected an entity such as 'T1<tab>PER 0 3<tab>Ada'. Mend it.")
         fragments = [[*map(int, fragment.split())] for fragment in found["places"].split(";")]
         if any(text[end:start].strip() for (_, end), (start, _) in pairwise(fragments)):

@@ -1,5 +1,6 @@
 """Questions and the passages that answer them, as BEIR, LlamaIndex and SQuAD keep them, become a row for each pair."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -51,15 +52,7 @@ def read_beir(path: Path, options: Options, read: Callable[[Path, Options], Part
     if qrels is None:
         raise UsageError(f"{folder} has no split {options.split!r}. Name one of the files in {folder / 'qrels'}.")
     files = [qrels, min(folder.glob("queries.*")), min(folder.glob("corpus.*"))]
-    try:
-        judgments = [
-            (as_text(row["queryid"]), as_text(row["corpusid"]), float(as_text(row["score"])) > 0)
-            for row in records(qrels, "query-id", "corpus-id", "score")
-        ]
-    except ValueError as error:
-        raise (
-            error if isinstance(error, UsageError) else UsageError(f"{qrels}: a score is no number: {error}.")
-        ) from None
+    judgments = [_judgment(row, qrels) for row in records(qrels, "query-id", "corpus-id", "score")]
     judged = {passage for _, passage, _ in judgments}
     queries = {as_text(row["id"]): row["text"] for row in records(files[1], "_id", "text")}
     corpus = {key: row for row in records(files[2], "_id", "text") if (key := as_text(row["id"])) in judged}
@@ -68,6 +61,13 @@ def read_beir(path: Path, options: Options, read: Callable[[Path, Options], Part
     has_validation = path.is_dir() and not splits.keys().isdisjoint(VALIDATION)
     rows = [[*pair.values()] for pair in pairs]
     return Part(str(qrels), "pair", [*pairs[0]], lambda: enumerate(rows, 1), has_validation=has_validation), files
+
+
+def _judgment(row: Record, qrels: Path) -> Judgment:
+    query, passage, score = (as_text(row[name]).strip() for name in ("queryid", "corpusid", "score"))
+    if not re.fullmatch(r"-?\d+(\.\d*)?", score):
+        raise UsageError(f"{qrels}: {query!r} and {passage!r} have the score {score!r:.40}. Give a number, such as 1.")
+    return query, passage, float(score) > 0
 
 
 def _judgments(relevant: Mapping[str, Any]) -> Iterator[Judgment]:

@@ -184,6 +184,9 @@ def test_queries_with_a_corpus_are_pairs(tmp_path):
     assert rows(tmp_path / "beir/qrels/test.tsv") == [["When?", "At nine.", 1], ["When?", "Unasked.", 0]]
     write(tmp_path / "beir/qrels/train.tsv", "query-id\tcorpus-id\tscore\n1\ta\t1\n2\tb\t1\n")
     assert rows(tmp_path / "beir") == PAIRS
+    write(tmp_path / "beir/qrels/train.tsv", "query-id\tcorpus-id\tscore\n1\ta\tNaN\n")
+    with pytest.raises(UsageError, match="'1' and 'a' have the score 'NaN'"):
+        rows(tmp_path / "beir")
 
 
 def test_squad_s_questions_are_rows(tmp_path):
