@@ -215,7 +215,7 @@ class ImageClassification(FileRecipe):
     def _encoder(self, table: Table, columns: Columns) -> Encoder:
         decoding = Decoding(self._inputs.size, self.bit_depth, self.heic)
         encode = partial(encode_pictures, table=table, columns=columns, decoding=decoding)
-        return Encoder(encode, block_rows=AT_ONCE, has_threads=True)
+        return Encoder(encode, block_rows=AT_ONCE, bytes_a_character=500, has_threads=True)
 
     def _find_groups(self, records: Records) -> np.ndarray:
         copies = find_copies(records.all_marks(), records.keys("copy"), records.labels()[1])

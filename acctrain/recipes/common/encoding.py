@@ -8,6 +8,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, NamedTuple, TypeVar
@@ -39,6 +40,8 @@ class Encoder(NamedTuple):
     items: Callable[[], Iterator[Any]] | None = None
     """What to encode in place of the table's rows."""
     block_rows: int = 1024
+    bytes_a_character: int = 1
+    """How many bytes of a row are as much work as one character of text. Rows of pictures are large and cheap."""
     has_threads: bool = False
     """Whether it uses all cores by itself."""
 
@@ -151,10 +154,15 @@ class _Blocks:
         return missing
 
     def _blocks(self) -> Iterator[_Block]:
-        spelt = ((row, repr(row)) for row in (self._encoder.items or self._table.rows)())
-        for number, chunk in enumerate(in_chunks(spelt, lambda pair: len(pair[1]), self._encoder.block_rows)):
-            content = xxhash.xxh3_64_hexdigest("".join(text for _, text in chunk).encode())
-            yield _Block(self._path.with_suffix(f".{number}-{content}.part"), [row for row, _ in chunk])
+        def measured(row: Any) -> tuple[Any, int, bytes]:
+            spelt = repr(row).encode()
+            return row, len(spelt) // self._encoder.bytes_a_character, xxhash.xxh3_64_digest(spelt)
+
+        items = map(measured, (self._encoder.items or self._table.rows)())
+        for number, chunk in enumerate(in_chunks(items, itemgetter(1), self._encoder.block_rows)):
+            rows, _, digests = zip(*chunk, strict=True)
+            content = xxhash.xxh3_64_hexdigest(b"".join(digests))
+            yield _Block(self._path.with_suffix(f".{number}-{content}.part"), list(rows))
 
     def _write(self, block: _Block) -> Path:
         if not block.path.exists():
