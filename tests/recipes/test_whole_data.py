@@ -27,6 +27,7 @@ from toys import StopAt, fit
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
+from acctrain.recipes.common.lost_rows import accepting, is_too_much
 from acctrain.recipes.embedding import Embedding
 from acctrain.recipes.entities.examples import text_of
 from acctrain.recipes.image_classification import ImageClassification
@@ -216,6 +217,12 @@ def test_losing_more_than_a_small_share_is_refused_with_the_flag_that_accepts_it
     with pytest.raises(UsageError, match=r"40 of the 200 rows.*line 161.*--recipe.max_lost 0.2\.$"):
         read(kind, good * 80 + [bad] * 40)
     read(kind, good * 80 + [bad] * 40, max_lost=0.2)
+
+
+def test_the_share_that_a_refusal_names_is_accepted():
+    for rows in (100, 200, 701):
+        for lost in range(1, rows + 1):
+            assert not is_too_much(lost, rows, float(accepting(lost, rows).split()[-1].removesuffix(".")))
 
 
 def test_a_resumed_job_judges_only_an_evaluation_file_that_is_new(read, tmp_path):

@@ -14,7 +14,7 @@ _FEW_ROWS = 5  # So many may be lost from a small file too, unless they are most
 
 def is_too_much(lost: int, rows: int, max_lost: float | None) -> bool:
     if max_lost is not None:
-        return lost > max_lost * rows
+        return lost / rows > max_lost
     return lost > _USUAL_SHARE * rows and (lost > _FEW_ROWS or 2 * lost > rows)
 
 
