@@ -149,7 +149,8 @@ def _edited_defaults(saved: Mapping[str, Any], recipe_defaults: Mapping[str, Any
 
 def _plain_defaults(recipe_defaults: Mapping[str, Any]) -> dict[str, Any]:
     config = make_config(recipe_defaults)
-    return {name: value for name, value in plain(config).items() if name in given(config) and name in _KEPT}
+    chosen = given(config)
+    return {name: value for name, value in plain(config).items() if name in chosen and name in _KEPT}
 
 
 def _describe(changes: Changes) -> str:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 from harness import on_ranks, result_of
+from test_same_data import Stream
 from torch import nn
 from torch.nn import functional as F
 from toys import StopAt, Toy, fit, points, rank, sleep_for_ever, told
@@ -197,20 +198,12 @@ def test_a_method_that_only_has_tie_within_a_word_counts_as_a_forward_pass():
     assert children_read(module := Reading()) == [module.table]
 
 
-class Reordered(torch.utils.data.IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return iter(self.rows)
-
-
 @dataclass
 class Fingerprinted(Toy):
     step: int = 1
 
     def build_data(self):
-        return Data(Reordered(points(50, 1)[:: self.step]), fingerprint="v1")
+        return Data(Stream(points(50, 1)[:: self.step]), fingerprint="v1")
 
 
 def test_a_fingerprint_does_not_vouch_for_the_order_of_a_replayed_stream(tmp_path):

@@ -37,16 +37,20 @@ def find_groups(records: Records, related: np.ndarray, *, are_copies: bool = Fal
 
     Unless its examples `are_copies`, a `related` key that much of the file has is ignored: it is a fixed opening.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     followers, named = np.flatnonzero(records.follows), records.keys("group")
     most_related = len(records) if are_copies else max(_MOST_RELATED * (len(records) - len(followers)), 2)
     links = [np.stack([followers, followers - 1]), _links(named, len(records))]
     # Named groups stand alone, or one "Thanks!" in each would join them all.
     links += [_links(records.keys("copy") * (named == 0), len(records)), _links(related * (named == 0), most_related)]
-    ends = np.concatenate(links, axis=1)
-    graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(records), len(records)))
+    return components(np.concatenate(links, axis=1), len(records))
+
+
+def components(links: np.ndarray, count: int) -> np.ndarray:
+    """Return a number for each item, equal for those that a chain of `links` joins. Each column is one link."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
     return connected_components(graph, directed=False)[1]
 
 

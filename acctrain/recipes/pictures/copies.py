@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from acctrain.recipes.common.groups import components
+
 SIDE = 16
 """Pictures are compared as grey squares of this many pixels a side."""
 
@@ -17,9 +19,6 @@ def find_copies(miniatures: np.ndarray, digests: np.ndarray, classes: np.ndarray
     Each round sorts the pictures by the signs of random projections, and compares neighbours. All the arithmetic is on
     whole numbers, so that every machine finds the same copies.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     _, firsts, numbers = np.unique(digests, return_index=True, return_inverse=True)
     pixels = miniatures.reshape(-1, SIDE * SIDE)[firsts]
     random, links = np.random.RandomState(0), []
@@ -30,9 +29,7 @@ def find_copies(miniatures: np.ndarray, digests: np.ndarray, classes: np.ndarray
         order = np.packbits(bits, axis=1).view(">u8")[:, 0].argsort(kind="stable")
         for pairs in _in_parts(np.stack([order[:-1], order[1:]], 1)):
             links.append(pairs[_look_alike(pixels[pairs[:, 0]], pixels[pairs[:, 1]])])
-    ends = np.concatenate(links).T
-    graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(pixels), len(pixels)))
-    groups = connected_components(graph, directed=False)[1]
+    groups = components(np.concatenate(links).T, len(pixels))
     most = np.full(groups.max() + 1, len(pixels))
     np.minimum.at(most, groups, np.bincount(classes[firsts])[classes[firsts]] // 2)
     return np.where((np.bincount(groups) <= most.clip(min=_FEW_COPIES))[groups], groups + 1, 0)[numbers]
