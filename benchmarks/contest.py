@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from acctrain.monitor.history import read_history
+from acctrain.folder.history import read_history
 
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 """Stops glibc from returning freed memory. acctrain asks for this by itself, so the peers are also tried with it."""

@@ -36,7 +36,7 @@ run: |
   # acctrain also exits with 0 when it has paused, which SkyPilot would take for success.
   case $(acctrain status "$RUN" | head -n 1) in
     *finished*) exit 0 ;;
-    *signal* | *time_limit*) exit 75 ;;
+    *signal* | *time_limit* | "") exit 75 ;;  # Without an answer from the store, the next job finds out.
     *paused*) exit 3 ;;  # by `acctrain stop`, or at the run's own request
     *) exit 1 ;;
   esac

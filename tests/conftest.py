@@ -1,5 +1,6 @@
 import os
 
+import fsspec
 import pytest
 import stores
 import torch
@@ -39,6 +40,25 @@ def store(s3_port, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     made = stores.Store(s3_port, tmp_path)
     for name, value in (stores.environment(made.link.port) | made.machine()).items():
+        monkeypatch.setenv(name, value)
+    yield made
+    made.link.close()
+
+
+@pytest.fixture(scope="session")
+def gcs_port():
+    server = stores.start_gcs()
+    yield server.server_port
+    server.shutdown()
+
+
+@pytest.fixture
+def gcs(gcs_port, tmp_path, monkeypatch):
+    """The same as `store`, for gs://."""
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon"})
+    made = stores.Store(gcs_port, tmp_path, "gs")
+    for name, value in (stores.gcs_environment(made.link.port) | made.machine()).items():
         monkeypatch.setenv(name, value)
     yield made
     made.link.close()

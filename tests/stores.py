@@ -1,11 +1,16 @@
-"""An S3 server on loopback, behind a link that can be slow, cut or silent. The benchmarks use the link too."""
+"""S3 and GCS servers on loopback, behind a link that can be slow, cut or silent. The benchmarks use the link too."""
 
+import json
 import logging
+import re
 import socket
 import threading
 import time
 import uuid
 from contextlib import suppress
+from http.server import ThreadingHTTPServer
+from io import BytesIO
+from urllib.parse import parse_qs, urlparse
 
 import fsspec
 
@@ -35,6 +40,12 @@ def client(port):
     )
 
 
+def gcs_client(port):
+    from gcsfs.core import GCSFileSystem
+
+    return GCSFileSystem(endpoint_url=f"http://127.0.0.1:{port}", token="anon", project="p", use_listings_cache=False)
+
+
 def start_moto():
     from moto.server import ThreadedMotoServer
 
@@ -44,14 +55,68 @@ def start_moto():
     return server
 
 
+def gcs_environment(port):
+    """No credentials, and no look at a cloud's metadata server."""
+    return {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+        "FSSPEC_GS_TOKEN": "anon",
+        "NO_GCE_CHECK": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+def start_gcs():
+    """The emulator, with what it lacks of the real store: conditional writes, and parts that come by POST."""
+    from gcp_storage_emulator.server import RequestHandler
+    from gcp_storage_emulator.storage import Storage
+
+    storage, turn = Storage(use_memory_fs=True), threading.Lock()
+
+    class Handler(RequestHandler):
+        def do_POST(self):
+            query, body = parse_qs(urlparse(self.path).query), self.rfile.read(int(self.headers["Content-Length"] or 0))
+            self.rfile = BytesIO(body)
+            with turn:
+                if "upload_id" in query:
+                    return self.do_PUT()
+                if query.get("ifGenerationMatch") == ["0"]:
+                    bucket, name = re.search("/b/(.+)/o", self.path)[1], json.loads(re.search(b"{.*}", body)[0])["name"]
+                    if name in storage.objects.get(bucket, ()):
+                        return self.send_error(412)
+                return super().do_POST()
+
+        def do_GET(self):
+            with turn:
+                super().do_GET()
+
+        def do_DELETE(self):
+            with turn:
+                super().do_DELETE()
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *arguments: Handler(storage, *arguments))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
+REPLIES = {
+    "denied": (403, b"<Error><Code>InvalidAccessKeyId</Code><Message>The key does not exist.</Message></Error>"),
+    "raced": (412, b"<Error><Code>PreconditionFailed</Code><Message>A condition did not hold.</Message></Error>"),
+    "forbidden": (403, b'{"error": {"code": 403, "message": "The caller does not have storage.objects.list access."}}'),
+    "anonymous": (401, b'{"error": {"code": 401, "message": "Anonymous caller does not have access."}}'),
+}
+
+
 class Link:
-    """`mode` is up, down (connections are dropped), silent (they hang), or denied (all get a 403)."""
+    """`mode` is up, down (connections are dropped), silent (they hang), or the name of a reply that all get.
+
+    `bytes_per_second` holds for each direction, over all connections.
+    """
 
     def __init__(self, server_port):
         self._server_port, self._listener = server_port, socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.mode, self.bytes_per_second, self.sent = "up", None, 0
-        self._turn = threading.Lock()
+        self.mode, self.bytes_per_second, self.sent, self.received = "up", None, 0, 0
+        self._turn, self._free_at = threading.Lock(), {True: 0.0, False: 0.0}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -66,11 +131,12 @@ class Link:
 
     def _serve(self, near):
         with near, suppress(OSError):
-            if self.mode == "denied":
+            if self.mode in REPLIES:
                 near.recv(1 << 16)
-                body = b"<Error><Code>InvalidAccessKeyId</Code><Message>The key does not exist.</Message></Error>"
-                near.sendall(b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(body))
-                return near.sendall(body)
+                code, body = REPLIES[self.mode]
+                near.sendall(b"HTTP/1.1 %d No\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % (code, len(body)))
+                near.sendall(body)
+                return near.recv(1 << 16)
             near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with socket.create_connection(("127.0.0.1", self._server_port)) as far:
                 far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -84,10 +150,12 @@ class Link:
                     time.sleep(0.05)
                 if self.mode == "down":
                     break
-                if upwards:
-                    with self._turn:
-                        time.sleep(len(data) / self.bytes_per_second if self.bytes_per_second else 0)
-                        self.sent += len(data)
+                with self._turn:  # first come, first served, as in a router's queue
+                    seconds = len(data) / self.bytes_per_second if self.bytes_per_second else 0
+                    through = self._free_at[upwards] = max(self._free_at[upwards], time.monotonic()) + seconds
+                    self.sent += len(data) * upwards
+                    self.received += len(data) * (not upwards)
+                time.sleep(max(through - time.monotonic(), 0))
                 target.sendall(data)
         for end in (source, target):
             with suppress(OSError):
@@ -97,10 +165,14 @@ class Link:
 class Store:
     """A new bucket. `url` is a run's place in it, which jobs reach through `link`, and the test directly."""
 
-    def __init__(self, server_port, scratch):
-        self.link, self.fs, self._scratch = Link(server_port), client(server_port), scratch
+    def __init__(self, server_port, scratch, protocol="s3"):
+        self.link, self._scratch = Link(server_port), scratch
+        self.fs = client(server_port) if protocol == "s3" else gcs_client(server_port)
         self.fs.mkdir(bucket := f"bucket-{uuid.uuid4().hex[:8]}")
-        self.url = f"s3://{bucket}/run"
+        self.bucket, self.url = bucket, f"{protocol}://{bucket}/run"
+
+    def unfinished_uploads(self):
+        return [upload["Key"] for upload in self.fs.list_multipart_uploads(self.bucket)]
 
     def machine(self):
         """The variables of one whose disk is empty."""

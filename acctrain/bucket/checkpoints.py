@@ -47,7 +47,10 @@ class RemoteCheckpoints:
         files = {self._source(name, file): folder / file for file in (*_listed(self.manifest(name)), MANIFEST)}
         self.bucket.download(files, self._watch, self._patience)
 
-    def upload(self, folder: Path, name: str, moved: Callback, before_commit: Callable[[], None]) -> None:
+    def upload(
+        self, folder: Path, name: str, moved: Callback, before_commit: Callable[[], None], arrived: set[str]
+    ) -> None:
+        """Send the files that have not `arrived` in an earlier try, and then commit."""
         new = _listed(atomic.read_json(folder / MANIFEST))
         old = _listed(self.manifest(name)) if name in self.names() else {}
         same = {file for file in new if new[file] == old.get(file) and self._source(name, file) == _own(name, file)}
@@ -55,7 +58,7 @@ class RemoteCheckpoints:
         if old:
             self._set_aside(name, sorted(old.keys() & new.keys() - same))
         changed = {_own(name, file): folder / file for file in new.keys() - same}
-        self.bucket.upload(changed, self._watch, self._patience, moved)
+        self.bucket.upload(changed, self._watch, self._patience, moved, arrived)
         before_commit()
         self.bucket.upload({_own(name, MANIFEST): folder / MANIFEST}, self._watch, self._patience)
         self._files |= {*changed, _own(name, MANIFEST)}

@@ -1,8 +1,11 @@
 """The files under one URL. Unlike fsspec's blocking calls, each can be given up, and none waits for ever."""
 
 import asyncio
+import copy
+import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -10,23 +13,23 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-import fsspec
 from fsspec.asyn import get_loop
 from fsspec.callbacks import Callback
-from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
+from acctrain.bucket.protocols import FILES_AT_ONCE, protocol_of
 from acctrain.config.units import format_duration
 from acctrain.config.url import Url
-from acctrain.errors import Refusal, RunFailed, UsageError, first_line, require
+from acctrain.errors import Refusal, RunFailed, UsageError
+
+logger = logging.getLogger(__name__)
 
 PATIENCE = 10.0  # seconds for a small request, with the client's own retries
-
-_PACKAGES = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
-_FILES_AT_ONCE, _PARTS_AT_ONCE = 4, 4
-_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000  # S3 wants parts of 5 MiB or more, and s3fs holds each in memory
+_RETRY_SECONDS = 0.5
 
 Watch = Callable[[], None]
 """Called while a request is under way. It raises to give the request up."""
+
+Request = Callable[[], Awaitable[Any]]
 
 
 class BucketError(RunFailed):
@@ -37,27 +40,27 @@ class BucketError(RunFailed):
 
 class Bucket:
     def __init__(self, url: Url) -> None:
-        self.url, self._package = url, _PACKAGES.get(url.protocol, ("", ""))[0]
-        if self._package:
-            require(*_PACKAGES[url.protocol])
+        self.url = url
         try:
-            self._plain, self._root = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+            self._protocol = protocol_of(url)(url)
+        except UsageError:
+            raise
         except (ImportError, ValueError, OSError) as error:
             raise UsageError(f"Cannot open {url}: {_reason(error)}. Give a URL such as s3://bucket/run.") from None
+        self._fs, self._root = self._protocol.fs, self._protocol.root
+        self._outage = 0.0
         if get_loop().get_exception_handler() is None:
             get_loop().set_exception_handler(_ignore_dropped_connections)
-        self._fs = self._plain if self._plain.async_impl else AsyncFileSystemWrapper(self._plain, asynchronous=True)
-        if self._package == "s3fs":  # its retries come on top of botocore's, and a slow link outlasts its 15 s
-            self._fs.retries, self._fs.read_timeout = 2, 600
 
-    @property
-    def replaces_in_one_step(self) -> bool:
-        """Whether an upload that is cut short leaves the earlier file, as it does in an object store."""
-        return bool(self._package)
+    def outlasting(self, outage: float) -> "Bucket":
+        """Return the same bucket, whose requests are tried again through an outage of that many seconds."""
+        patient = copy.copy(self)
+        patient._outage = outage
+        return patient
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """For requests that are not tried again: their error is the user's to act on."""
+        """For requests whose error is the user's to act on."""
         try:
             yield
         except BucketError as error:
@@ -65,8 +68,8 @@ class Bucket:
             raise (Refusal if error.lasting else RunFailed)(f"Cannot use {self.url}: {error}. {advice}") from None
 
     def names(self, watch: Watch | None = None) -> set[str]:
-        """Of the files and folders at the top."""
-        paths = self._if_there(partial(self._fs._ls, self._root, detail=False), watch) or ()
+        """Return the names of the files and folders at the top."""
+        paths = self._if_there(self._protocol.list_top, watch) or ()
         return {path.rstrip("/").rpartition("/")[2] for path in paths}
 
     def files(self, folder: str, watch: Watch | None = None) -> list[str]:
@@ -77,6 +80,11 @@ class Bucket:
         """Return the size of each file that `files` lists."""
         return {name: facts["size"] for name, facts in self._find(folder, watch).items()}
 
+    def size(self, name: str, watch: Watch | None = None) -> int:
+        """Return a file's size, which is 0 if it is not there."""
+        facts = self._if_there(partial(self._fs._info, self._path(name)), watch)
+        return facts["size"] if facts else 0
+
     def versions(self, folder: str) -> dict[str, str]:
         """Return, for each file that `files` lists, a text that changes with its content."""
         found = self._find(folder, None)
@@ -85,27 +93,32 @@ class Bucket:
     def read_part(self, name: str, start: int, stop: int, watch: Watch, patience: float) -> bytes:
         return self._run([partial(self._fs._cat_file, self._path(name), start=start, end=stop)], watch, patience)[0]
 
-    def read(self, name: str, watch: Watch | None = None) -> bytes | None:
-        return self._if_there(partial(self._fs._cat_file, self._path(name)), watch)
+    def read(self, name: str, watch: Watch | None = None, patience: float = PATIENCE) -> bytes | None:
+        return self._if_there(partial(self._fs._cat_file, self._path(name)), watch, patience)
 
-    def write(self, name: str, data: bytes, watch: Watch | None = None, *, exclusive: bool = False) -> bool:
-        """False if it was to be `exclusive`, and somebody else was first."""
+    def write(self, name: str, data: bytes, watch: Watch | None = None, patience: float = PATIENCE) -> None:
+        self._run([partial(self._fs._pipe_file, self._path(name), data)], watch, patience)
 
-        async def request() -> bool:
-            await self._make_room(name)
+    def create(self, name: str, data: bytes, watch: Watch) -> None:
+        """Write a file unless it is there already."""
+
+        async def request() -> None:
             try:
-                await self._fs._pipe_file(self._path(name), data, mode="create" if exclusive else "overwrite")
-            except OSError as error:  # S3 answers 412, or 409 while the other's write is under way
-                if exclusive and (isinstance(error, FileExistsError) or "Conflict" in str(error.__cause__)):
-                    return False
-                raise
-            return True
+                await self._fs._pipe_file(self._path(name), data, mode="create")
+            except OSError as error:
+                if not self._protocol.lost_race(error):
+                    raise
 
-        return self._run([request], watch)[0]
+        self._run([request], watch)
+
+    def splice(self, name: str, keep: int, data: bytes, watch: Watch, patience: float) -> None:
+        """Replace all that follows a file's first `keep` bytes. Where the store can, those stay in it."""
+        self._run([partial(self._protocol.splice, self._path(name), keep, data)], watch, patience)
 
     def modified(self, name: str, watch: Watch | None = None) -> float:
-        """By the store's own clock."""
-        return self._run([lambda: asyncio.to_thread(self._plain.modified, self._path(name))], watch)[0].timestamp()
+        """Return when a file was written, by the store's own clock."""
+        request = partial(asyncio.to_thread, self._protocol.blocking.modified, self._path(name))
+        return self._run([request], watch)[0].timestamp()
 
     def delete(self, names: Iterable[str], watch: Watch | None = None) -> None:
         async def request(name: str) -> None:
@@ -115,38 +128,45 @@ class Bucket:
         self._run([partial(request, name) for name in names], watch)
 
     def copy(self, names: Mapping[str, str], watch: Watch, patience: float) -> None:
-        """From each key to its value, inside the store."""
+        """Copy from each key to its value, inside the store."""
+        requests = [partial(self._fs._cp_file, self._path(one), self._path(other)) for one, other in names.items()]
+        self._run(requests, watch, patience)
 
-        async def request(source: str) -> None:
-            await self._make_room(names[source])
-            await self._fs._cp_file(self._path(source), self._path(names[source]))
-
-        self._run([partial(request, name) for name in names], watch, patience)
-
-    def upload(self, files: Mapping[str, Path], watch: Watch, patience: float, moved: Callback | None = None) -> None:
-        """Side by side. `moved` counts the bytes."""
-        moved = moved or Callback()
+    def upload(
+        self,
+        files: Mapping[str, Path],
+        watch: Watch,
+        patience: float,
+        moved: Callback | None = None,
+        arrived: set[str] | None = None,
+    ) -> None:
+        """Send files side by side. `moved` counts the bytes. Those in `arrived`, which grows, are left out."""
+        moved, arrived = moved or Callback(), set() if arrived is None else arrived
 
         async def request(name: str) -> None:
-            part = _PART_BYTES * (os.path.getsize(files[name]) // (_PART_BYTES * _MOST_PARTS) + 1)
-            options = {"s3fs": {"chunksize": part, "max_concurrency": _PARTS_AT_ONCE}, "gcsfs": {"chunksize": part}}
-            await self._make_room(name)
-            await self._fs._put_file(
-                str(files[name]), self._path(name), callback=moved, **options.get(self._package, {})
-            )
+            options = self._protocol.upload_options(os.path.getsize(files[name]))
+            await self._fs._put_file(str(files[name]), self._path(name), callback=_Share(moved), **options)
+            arrived.add(name)
 
-        self._run([partial(request, name) for name in files], watch, patience, moved)
+        self._run([partial(request, name) for name in files if name not in arrived], watch, patience, moved)
 
     def download(self, files: Mapping[str, Path], watch: Watch, patience: float) -> None:
-        """Side by side. A file that is not there is passed over."""
+        """Fetch files side by side. A file that is not there is passed over."""
         moved = Callback()
 
         async def request(name: str) -> None:
             files[name].parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
-                await self._fs._get_file(self._path(name), str(files[name]), callback=moved)
+                await self._fs._get_file(self._path(name), str(files[name]), callback=_Share(moved))
 
         self._run([partial(request, name) for name in files], watch, patience, moved)
+
+    def abort_unfinished(self, names: Collection[str], watch: Watch) -> None:
+        """Drop what cancelled or killed uploads to these files and folders have left, if the credentials allow it."""
+        try:
+            self._run([partial(self._protocol.abort_unfinished, names)], watch)
+        except BucketError as error:
+            logger.debug("Unfinished uploads were not aborted: %s", error)
 
     def _find(self, folder: str, watch: Watch | None) -> dict[str, dict[str, Any]]:
         found = self._if_there(partial(self._fs._find, self._path(folder), detail=True), watch) or {}
@@ -156,37 +176,44 @@ class Bucket:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    async def _make_room(self, name: str) -> None:
-        """Only where folders are real. s3fs would make the bucket."""
-        if self._fs is not self._plain:
-            await self._fs._makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
-
-    def _if_there(self, request: Callable[[], Awaitable[Any]], watch: Watch | None) -> Any:
-        """None where there is no such file or folder."""
+    def _if_there(self, request: Request, watch: Watch | None, patience: float = PATIENCE) -> Any:
+        """Return the request's answer, or None where there is no such file or folder."""
 
         async def tolerant() -> Any:
             with suppress(FileNotFoundError):
                 return await request()
             return None
 
-        return self._run([tolerant], watch)[0]
+        return self._run([tolerant], watch, patience)[0]
 
     def _run(
-        self,
-        requests: list[Callable[[], Awaitable[Any]]],
-        watch: Watch | None,
-        patience: float = PATIENCE,
-        moved: Callback | None = None,
+        self, requests: list[Any], watch: Watch | None, patience: float = PATIENCE, moved: Callback | None = None
     ) -> list[Any]:
-        """Fails after `patience` seconds in which no request has ended and no byte has moved."""
+        end, is_first = monotonic() + self._outage, True
+        while True:
+            try:
+                return self._try(requests, watch, patience, moved)
+            except BucketError as error:
+                if error.lasting or monotonic() >= end:
+                    raise
+                if is_first:
+                    left = format_duration(end - monotonic())
+                    logger.warning("Cannot reach %s: %s. Trying again for %s.", self.url, error, left)
+            is_first = False
+            time.sleep(_RETRY_SECONDS)
+            if watch:
+                watch()
+
+    def _try(self, requests: list[Request], watch: Watch | None, patience: float, moved: Callback | None) -> list[Any]:
+        """Fail after `patience` seconds in which no request has ended and no byte has moved."""
         answers: list[Any] = []
 
-        async def in_turn(request: Callable[[], Awaitable[Any]], turns: asyncio.Semaphore) -> None:
+        async def in_turn(request: Request, turns: asyncio.Semaphore) -> None:
             async with turns:
                 answers.append(await request())
 
         async def all_of_them() -> None:
-            turns = asyncio.Semaphore(_FILES_AT_ONCE)
+            turns = asyncio.Semaphore(FILES_AT_ONCE)
             async with asyncio.TaskGroup() as tasks:
                 for request in requests:
                     tasks.create_task(in_turn(request, turns))
@@ -205,9 +232,21 @@ class Bucket:
             future.cancel()
         if isinstance(errors := future.exception(), BaseExceptionGroup):
             error = errors.exceptions[0]
-            lasting = isinstance(error, PermissionError | FileNotFoundError) or "Credential" in type(error).__name__
-            raise BucketError(_reason(error), lasting=lasting) from error
+            raise BucketError(_reason(error), lasting=self._protocol.is_lasting(error)) from error
         return answers
+
+
+class _Share(Callback):
+    """Adds one file's progress to a total. gcsfs sets a callback's value, where s3fs adds to it."""
+
+    def __init__(self, total: Callback) -> None:
+        super().__init__()
+        self._total = total
+        self._added = 0
+
+    def call(self, *_: Any, **__: Any) -> None:
+        self._total.relative_update(self.value - self._added)
+        self._added = self.value
 
 
 def _ignore_dropped_connections(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -217,4 +256,6 @@ def _ignore_dropped_connections(loop: asyncio.AbstractEventLoop, context: dict[s
 
 
 def _reason(error: BaseException) -> str:
-    return first_line(error).rstrip(".") or type(error).__name__
+    """Return an error in one line. gcsfs has the request in its first, and the store's answer in its second."""
+    reason = ": ".join(str(error).strip().splitlines()[:2]).rstrip(".") or type(error).__name__
+    return f"{reason} does not exist" if isinstance(error, FileNotFoundError) and " " not in reason else reason

@@ -15,16 +15,19 @@ from pathlib import Path
 from time import monotonic
 
 from acctrain.bucket.checkpoints import BucketStore, RemoteCheckpoints, step_of
-from acctrain.bucket.client import Bucket, BucketError
+from acctrain.bucket.client import Bucket, BucketError, Watch
+from acctrain.bucket.history import RemoteHistory
 from acctrain.bucket.lease import LEASE, Lease, LeaseLost, is_held
 from acctrain.bucket.mirror import RECORDS
 from acctrain.bucket.model import STAGED, RemoteModel
+from acctrain.bucket.protocols import protocol_of
 from acctrain.bucket.unsent import Unsent
 from acctrain.bucket.uploads import Uploads
 from acctrain.checkpoint.manifest import MANIFEST, find_damage
 from acctrain.config.url import Url, locate
-from acctrain.errors import CutShort, UsageError
+from acctrain.errors import CutShort, Refusal, RunFailed, UsageError
 from acctrain.folder import atomic
+from acctrain.folder.history import Line
 from acctrain.folder.layout import CHECKPOINT, Limits, RunFolder, not_a_run
 from acctrain.folder.provenance import is_own_run
 from acctrain.folder.result import Result, write_result
@@ -32,7 +35,7 @@ from acctrain.folder.store import Store
 
 logger = logging.getLogger(__name__)
 
-_OUTAGE_SECONDS = 60.0  # that a job waits for the store at its end
+_OUTAGE_SECONDS = 60.0  # that a job waits for the store, at its start and at its end
 _LAST_WORDS = 1.0  # seconds for a request on the way out, which may fail
 
 
@@ -79,10 +82,17 @@ class BucketFolder(RunFolder):
         self._names: set[str] = set()
         self._limits = Limits()
         self._uploads: Uploads | None = None
+        self._is_claimed = False
+        self._history = RemoteHistory(self, self._limits.hang_timeout)
 
     @cached_property
-    def _bucket(self) -> Bucket:
+    def _client(self) -> Bucket:
         return Bucket(self._url)
+
+    @property
+    def _bucket(self) -> Bucket:
+        """A job sits out a short outage, while a command such as `status` fails at once."""
+        return self._client.outlasting(self._outage if self._is_claimed else 0.0)
 
     # Reading
 
@@ -93,6 +103,7 @@ class BucketFolder(RunFolder):
             for name in RECORDS:
                 (self.path / name).unlink(missing_ok=True)
             self._download([name for name in RECORDS if name in self._names])
+            self._history.fetch_end(self._bucket, self._names, self._watch)
             for path in (self.model, self.trackers):
                 shutil.rmtree(path, ignore_errors=True)
             remote = self._remote()
@@ -117,6 +128,15 @@ class BucketFolder(RunFolder):
                 self._download(self._bucket.files("", self._watch))
         return super().fetch_model()
 
+    def fetch_metrics(self) -> Path:
+        with self._bucket.reaching():
+            self._history.fetch_all(self._bucket, self._watch)
+        return self.metrics
+
+    def last_metrics(self, step: int) -> Line | None:
+        with self._bucket.reaching():
+            return self._history.rewind(self._bucket, step, self._watch)
+
     def exists(self) -> bool:
         return bool(self._names)
 
@@ -131,6 +151,7 @@ class BucketFolder(RunFolder):
             return is_held(self._bucket, self._names)
 
     def request_stop(self) -> None:
+        self._refuse_unsafe_protocol()
         with self._bucket.reaching():
             self._bucket.write(self.stop.name, b"")
 
@@ -138,13 +159,17 @@ class BucketFolder(RunFolder):
 
     @contextmanager
     def claimed(self, limits: Limits = Limits()) -> Iterator[None]:
-        self._limits, self._lease, self._gave_up = limits, Lease(self._bucket), False
+        self._refuse_unsafe_protocol()
+        self._limits, self._lease, self._gave_up = limits, Lease(self._client), False
         self._stopped = self._warned = False
         with ExitStack() as stack:
             stack.enter_context(super().claimed())
+            self._history = RemoteHistory(self, limits.hang_timeout)
+            self._is_claimed = True
+            stack.callback(setattr, self, "_is_claimed", False)
             with self._bucket.reaching():
                 self._refuse_strangers_files()
-                last = self._lease.acquire(self._unsent.holder, self._watch)
+                last = self._lease.acquire(self._unsent.holder, self._watch, self._outage)
                 stack.callback(self._let_go)
                 self._lease.keep(
                     self._follow_stop, lambda error: self._uploads.notice(error) if self._uploads else None
@@ -163,8 +188,9 @@ class BucketFolder(RunFolder):
         bucket, ours = self._bucket, {STAGED, *(path.name for path in self._contents())}
         with self._bucket.reaching():
             names = self._lease.confirm(self._watch)
-            files = [name for name in RECORDS[::-1] if name in names]
-            files += [file for name in ours.difference(RECORDS) & names for file in bucket.files(name, self._watch)]
+            single = (self.metrics.name, self.recent_metrics.name, *RECORDS[::-1])
+            files = [name for name in single if name in names]
+            files += [file for name in ours.difference(single) & names for file in bucket.files(name, self._watch)]
             if files:
                 home = next(name for number in count(1) if (name := f"previous-{number}") not in names)
                 bucket.copy({file: f"{home}/{file}" for file in files}, self._watch, self._limits.hang_timeout)
@@ -247,7 +273,8 @@ class BucketFolder(RunFolder):
         self.stop.unlink(missing_ok=True)
         self._follow_stop(self._names)
         self._open_store(remote := self._remote())
-        self._uploads = Uploads(self, self._bucket, self._lease, self._limits.hang_timeout, in_step=not is_ahead)
+        patience = self._limits.hang_timeout
+        self._uploads = Uploads(self, self._client, self._history, self._lease, patience, in_step=not is_ahead)
         for name in self._local_checkpoints()[-1:] if is_ahead else ():
             path = self.checkpoints / name
             if atomic.read_json(path / MANIFEST) != remote.manifest(name) and not find_damage(path):
@@ -266,6 +293,13 @@ class BucketFolder(RunFolder):
         if (ours := self._local_checkpoints()[-1:]) > remote.names()[-1:]:
             logger.warning("%s has changed since this machine saved %s, which is dropped.", self.shown, ours[0])
         return False
+
+    def _refuse_unsafe_protocol(self) -> None:
+        if not protocol_of(self._url).holds_runs:
+            raise Refusal(
+                f"{self._url.protocol}:// cannot hold a run safely, since two jobs could both take it, or a kill could "
+                "leave half a file. Give a folder, or a URL that begins with s3://, gs:// or az://."
+            )
 
     def _refuse_strangers_files(self) -> None:
         names = self._bucket.names(self._watch)
@@ -298,15 +332,13 @@ class BucketFolder(RunFolder):
         uploads, self._uploads = self._uploads, None
         if uploads:
             uploads.close()
-        end = monotonic() + min(max(self._limits.seconds_left() + self.closing_seconds, _LAST_WORDS), 5.0)
-
-        def watch() -> None:
-            if monotonic() > end:
-                raise BucketError("there is no time left")
-
+            with suppress(RunFailed):
+                spare = self._limits.seconds_left() + self.closing_seconds - _LAST_WORDS
+                uploads.tidy_up(_for_at_most(min(spare, _LAST_WORDS if self._gave_up else self._outage)))
+        watch = _for_at_most(min(max(self._limits.seconds_left() + self.closing_seconds, _LAST_WORDS), 5.0))
         with suppress(BucketError):
             if self._stopped and self.stop.exists():
-                self._bucket.delete([self.stop.name], watch)
+                self._client.delete([self.stop.name], watch)
         self._lease.release(watch)
         self.store, self._limits = Store(self.checkpoints), Limits()
 
@@ -334,6 +366,16 @@ class BucketFolder(RunFolder):
 
     def _download(self, names: list[str]) -> None:
         self._bucket.download({name: self.path / name for name in names}, self._watch, self._limits.hang_timeout)
+
+
+def _for_at_most(seconds: float) -> Watch:
+    end = monotonic() + seconds
+
+    def watch() -> None:
+        if monotonic() > end:
+            raise BucketError("there is no time left")
+
+    return watch
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -55,15 +55,15 @@ class Lease:
         self._thread: threading.Thread | None = None
         self._error: BucketError | None = None
 
-    def acquire(self, dead: str, watch: Watch) -> str | None:
-        """Returns the token of the job before. `dead` is that of a job which is known to be gone."""
-        bucket = self._bucket
+    def acquire(self, dead: str, watch: Watch, outage: float = 0.0) -> str | None:
+        """Return the token of the job before. `dead` is that of a job which is known to be gone."""
+        bucket = self._bucket.outlasting(outage)
         number, last = read_lease(bucket, names := bucket.names(watch), watch)
         if last.get("seconds") and last["token"] != dead:
-            self._outlast(number, last, watch)
+            self._outlast(bucket, number, last, watch)
         self._number, self._renewed = number + 1, monotonic()
         # The client's own retry may have been first, and a store may ignore the condition, so the file is read back.
-        bucket.write(f".lease-{self._number}", self._contents(SECONDS), watch, exclusive=True)
+        bucket.create(f".lease-{self._number}", self._contents(SECONDS), watch)
         if (standing := read_lease(bucket, bucket.names(watch), watch)[1]).get("token") != self.token:
             raise self._refusal(standing)
         bucket.delete([name for name in names if LEASE.fullmatch(name)], watch)
@@ -117,9 +117,8 @@ class Lease:
             if not self._lost:
                 self._bucket.write(f".lease-{self._number}", self._contents(0), watch)
 
-    def _outlast(self, number: int, lease: dict[str, Any], watch: Watch) -> None:
+    def _outlast(self, bucket: Bucket, number: int, lease: dict[str, Any], watch: Watch) -> None:
         """Wait until the lease has run out, by the store's clock. A renewal shows that its job is alive."""
-        bucket = self._bucket
         bucket.write(_CLOCK, b"", watch)
         age = bucket.modified(_CLOCK, watch) - bucket.modified(f".lease-{number}", watch) - 1  # in whole seconds
         bucket.delete([_CLOCK], watch)

@@ -65,8 +65,7 @@ class RemoteModel:
             self._bucket.upload({f"{target}/{name}": folder / name for name in names}, self._watch, self._patience)
 
         touched = {*plan.changed, *plan.stale, *plan.in_the_way} - {CARD}
-        is_one_step = len(touched) <= 1 and self._bucket.replaces_in_one_step
-        if is_one_step or not (plan.ours or plan.in_the_way):
+        if len(touched) <= 1 or not (plan.ours or plan.in_the_way):
             self._replace(plan, there, send)
         else:
             send(plan.new, STAGED)

@@ -12,16 +12,19 @@ from time import monotonic
 
 from fsspec.callbacks import Callback
 
-from acctrain.bucket.checkpoints import RemoteCheckpoints
-from acctrain.bucket.client import Bucket, BucketError
+from acctrain.bucket.checkpoints import RemoteCheckpoints, step_of
+from acctrain.bucket.client import Bucket, BucketError, Watch
+from acctrain.bucket.history import RemoteHistory
 from acctrain.bucket.lease import Lease, LeaseLost
-from acctrain.bucket.mirror import Mirror
+from acctrain.bucket.mirror import OUTBOX, Mirror
+from acctrain.bucket.model import MODEL, STAGED
 from acctrain.folder.layout import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _RECORD_SECONDS, _RETRY_SECONDS = 5.0, 1.0
-_PROBE = ".probe"
+_RECORD_SHARE = 0.1  # of the link's time, which is the most that metrics and trackers' files take between checkpoints
+_PROBES = [f".probe-{number}" for number in range(4)]
 _PROBE_BYTES, _PROBE_SECONDS = (1 << 18, 1 << 26), 1.0
 _NEARLY_DONE = 0.75
 
@@ -31,12 +34,18 @@ class _GivenUp(Exception):
 
 
 class Uploads:
-    def __init__(self, folder: RunFolder, bucket: Bucket, lease: Lease, patience: float, *, in_step: bool) -> None:
-        self._bucket, self._lease, self._patience = bucket, lease, patience
-        self._outbox = folder.path / ".outbox"
+    def __init__(
+        self, folder: RunFolder, bucket: Bucket, history: RemoteHistory, lease: Lease, patience: float, *, in_step: bool
+    ) -> None:
+        self._bucket, self._history, self._lease, self._patience = bucket, history, lease, patience
+        self._outbox = folder.path / OUTBOX
         shutil.rmtree(self._outbox, ignore_errors=True)
         self._outbox.mkdir()
-        self._mirror = Mirror(folder, bucket, self._outbox / "records", patience, in_step=in_step)
+        self._mirror = Mirror(folder, bucket, history, patience, in_step=in_step)
+        self._large = {folder.checkpoints.name, folder.trackers.name, folder.metrics.name, MODEL, STAGED, *_PROBES}
+        self._has_leftovers = True  # whether an upload may have been left unfinished, as by a killed job
+        self._arrived: set[str] = set()  # the files of the checkpoint that is being sent
+        self._records_due = 0.0
         self.keep = 0  # checkpoints; 0 keeps all
         self._speeds: list[float] = []
         self._litter: list[str] = []
@@ -120,6 +129,16 @@ class Uploads:
             self._thread.join()
         shutil.rmtree(self._outbox, ignore_errors=True)
 
+    def tidy_up(self, watch: Watch) -> None:
+        """After `close`: leave no unfinished upload, and one whole `metrics.jsonl`. It may fail at no loss."""
+        self._lease.check_fresh()
+        try:
+            if self.newest and not self._mirror.is_behind():
+                self._history.settle(self._bucket, step_of(self.newest), watch, final=True)
+        except BucketError:
+            self._has_leftovers = True
+        self._abort_leftovers(watch)
+
     def _work(self) -> None:
         while not self._closed:
             self._wake.clear()
@@ -127,16 +146,20 @@ class Uploads:
                 self._round()
                 self.error = None
             except _GivenUp:
+                self._has_leftovers = True
                 continue
             except LeaseLost:
                 return
             except (BucketError, OSError) as error:
-                self.error = error
+                self.error, self._has_leftovers = error, True
             self.notice(self.error)
             self._wake.wait(_RETRY_SECONDS if self.error else _RECORD_SECONDS)
 
     def _round(self) -> None:
-        asked = self._asked
+        asked, before = self._asked, self.newest
+        if self._has_leftovers:
+            self._lease.confirm(self._watch)
+            self._abort_leftovers(self._watch)
         if self._probing:
             self._probe()
         with self._lock:
@@ -144,15 +167,38 @@ class Uploads:
                 shutil.rmtree(self._outbox / "sending", ignore_errors=True)
                 (self._outbox / "next").rename(self._outbox / "sending")
                 self._sending, self._next = self._next, None
+                self._arrived.clear()
             damaged = set(self._damaged)
         if self._sending or damaged:
             self._send_checkpoint(damaged)
         if self.wants_model:
             self._send_model()
-        if self._mirror.is_behind():
-            self._send_records(with_result=asked > self._answered)
+        is_awaited = asked > self._answered
+        if self._mirror.is_behind() and (is_awaited or monotonic() > self._records_due):
+            self._lease.confirm(self._watch)
+            start = monotonic()
+            self._mirror.send_all(self.newest, self._watch, with_result=is_awaited)
+            self._records_due = start + (monotonic() - start) / _RECORD_SHARE
         self._bucket.delete(self._litter, self._watch)
         self._answered, self._litter = asked, []
+        if self.newest and self.newest != before and not self._hurried:
+            self._settle_metrics(step_of(self.newest))
+
+    def _abort_leftovers(self, watch: Watch) -> None:
+        if self._has_leftovers:
+            self._bucket.abort_unfinished(self._large, watch)
+            self._has_leftovers = False
+
+    def _settle_metrics(self, step: int) -> None:
+        def watch() -> None:
+            self._watch()
+            if self._hurried:
+                raise _GivenUp
+
+        try:
+            self._history.settle(self._bucket, step, watch, final=False)
+        except BucketError:  # The lines are in the bucket either way.
+            self._has_leftovers = True
 
     def _send_checkpoint(self, damaged: set[str]) -> None:
         folder, moved = self._outbox / "sending", Callback()
@@ -166,7 +212,8 @@ class Uploads:
         def before_commit() -> None:
             if moved.value > size / 2:
                 self._speeds = [*self._speeds[-2:], moved.value / (monotonic() - start)]
-            self._send_records()  # so that the metrics reach as far as the checkpoint
+            self._send_records()
+            self._mirror.send_metrics(self._watch)  # so that they reach as far as the checkpoint
             self._lease.confirm(self._watch)
 
         self._send_records()
@@ -176,9 +223,10 @@ class Uploads:
             self._damaged.remove(name)
         if self._sending:
             start = monotonic()
-            remote.upload(folder, self._sending, moved, before_commit)
+            remote.upload(folder, self._sending, moved, before_commit, self._arrived)
         self.newest, self._sending, size = next(reversed(remote.names()), None), None, 0
         self._mirror.resend_journal()
+        self._records_due = 0.0
         shutil.rmtree(folder, ignore_errors=True)
         remote.prune(self.keep)
 
@@ -192,13 +240,14 @@ class Uploads:
         self._mirror.send_model(watch)
         self.wants_model = False
 
-    def _send_records(self, *, with_result: bool = False) -> None:
+    def _send_records(self) -> None:
         self._lease.confirm(self._watch)
-        self._mirror.send_records(self.newest, self._watch, with_result=with_result)
+        self._mirror.send_records(self.newest, self._watch)
 
     def _probe(self) -> None:
         """With ever more bytes, until the time says more about the link's speed than about its latency."""
-        files = {f"{_PROBE}-{number}": self._outbox / _PROBE for number in range(4)}
+        noise = self._outbox / "noise"
+        files = dict.fromkeys(_PROBES, noise)
         size, most, speeds = _PROBE_BYTES[0], min(self.checkpoint_bytes, _PROBE_BYTES[1]), list[float]()
 
         def watch() -> None:
@@ -209,7 +258,7 @@ class Uploads:
         self._lease.confirm(self._watch)
         self._litter, is_repeat = list(files), False
         while self._probing:
-            (self._outbox / _PROBE).write_bytes(os.urandom(size // len(files)))
+            noise.write_bytes(os.urandom(size // len(files)))
             start = monotonic()
             self._bucket.upload(files, watch, self._patience)
             speeds.append(size / (seconds := monotonic() - start))

@@ -14,6 +14,7 @@ import yaml
 from acctrain.config.url import Url
 from acctrain.errors import Refusal, UsageError
 from acctrain.folder import atomic, lock
+from acctrain.folder.history import Line, last_line, take_in_recent
 from acctrain.folder.result import Result, read_result, write_result
 from acctrain.folder.store import Store
 
@@ -45,6 +46,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.recent_metrics = self.path / ".metrics.recent"
         self.result = self.path / "result.json"
         self.journal = self.path / "run.json"
         self.tables = self.path / "tables.json"
@@ -67,6 +69,15 @@ class RunFolder:
     def fetch_model(self) -> Path:
         """Where `model/` is on this machine. Without one, the folder is taken for an export itself."""
         return self.model if self.model.is_dir() and not any(self.path.glob("*.safetensors")) else self.path
+
+    def fetch_metrics(self) -> Path:
+        """Return where all of `metrics.jsonl` is on this machine."""
+        return self.metrics
+
+    def last_metrics(self, step: int) -> Line | None:
+        """Return the last line of `metrics.jsonl` that a job keeps if it goes on from `step`."""
+        take_in_recent(self.metrics, self.recent_metrics)
+        return last_line(self.metrics, step)
 
     def is_running(self) -> bool:
         return lock.is_locked(self.lock)
@@ -154,7 +165,7 @@ class RunFolder:
             logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / home.name)
 
     def _contents(self) -> list[Path]:
-        files = [self.config, self.metrics, self.tables, self.trackers, self.journal]
+        files = [self.config, self.metrics, self.recent_metrics, self.tables, self.trackers, self.journal]
         return [self.result, self.checkpoints, self.model, *files]
 
     def _refuse_strangers(self) -> None:

@@ -133,6 +133,7 @@ def open_job(
         refuse_split_dependence(state, examples, clock.left())
 
     # From here on, the job writes to its folder.
+    group.on_main(lambda: folder.last_metrics(state.progress.step))  # It may take a download, which can be cut short.
     job = Job(state, loader, data_check, scheduler, schedule, callbacks, folder, settings, saved, resources)
     if saved:
         saved.release()

@@ -8,10 +8,10 @@ from typing import Any
 from acctrain.config.recipes import recipe_name
 from acctrain.deadline.progress import Mark
 from acctrain.deadline.scheduler import Scheduler
+from acctrain.folder.history import History
 from acctrain.folder.layout import RunFolder
 from acctrain.metrics import Totals, Update
 from acctrain.monitor.console import ProgressDisplay, format_metrics, say, say_table
-from acctrain.monitor.history import History
 from acctrain.monitor.journal import Journal
 from acctrain.monitor.summary import summarize_job
 from acctrain.monitor.trackers import start_tracker
@@ -95,7 +95,7 @@ class Monitor(Silent):
         self._training = self._loading = self._waiting = 0.0
         self._displayed = self._journaled = monotonic()
         self._write_journal()  # before any other file, since it marks the folder as a run's
-        self._history = History(folder.metrics, progress.step if saved else None)
+        self._history = History(folder.metrics, folder.last_metrics(progress.step if saved else -1))
         self._own_trackers = [
             start_tracker(tracker, name, folder.trackers, run_id, progress.step, settings)
             for tracker in state.config.log_with or ()

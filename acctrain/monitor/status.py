@@ -8,9 +8,9 @@ import yaml
 
 from acctrain.checkpoint.catalog import Catalog
 from acctrain.config.units import format_duration
+from acctrain.folder.history import read_history
 from acctrain.folder.layout import RunFolder
 from acctrain.monitor.console import format_metrics
-from acctrain.monitor.history import read_history
 from acctrain.redaction import remember_secrets
 
 

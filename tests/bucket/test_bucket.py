@@ -288,7 +288,7 @@ def test_a_step_that_is_saved_again_is_whole_wherever_its_upload_is_cut(store, t
     def upload(folder, requests):
         bucket.left = requests
         with suppress(BucketError):
-            RemoteCheckpoints(bucket, lambda: None, 10).upload(folder, "step-1", None, lambda: None)
+            RemoteCheckpoints(bucket, lambda: None, 10).upload(folder, "step-1", None, lambda: None, set())
         bucket.left = 10**6
         shutil.rmtree(tmp_path / "read", ignore_errors=True)
         RemoteCheckpoints(bucket, lambda: None, 10).download("step-1", tmp_path / "read")

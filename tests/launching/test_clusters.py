@@ -122,7 +122,7 @@ def test_a_terminated_job_is_resumed_to_the_end(cluster, new_machine, run_url):
         (0, "paused (signal)", {"resume"}),
         (0, "paused (stop_file)", {"give up"}),
         (0, "paused (requested)", {"give up"}),
-        (0, "", {"retry", "give up"}),  # the store cannot be reached
+        (0, "", {"retry", "resume"}),  # the store cannot be reached
         (1, "failed (error)", {"retry", "give up"}),
         (2, "finished (completed)", {"give up"}),  # a bad command, on the URL of an earlier run
     ],
@@ -130,7 +130,8 @@ def test_a_terminated_job_is_resumed_to_the_end(cluster, new_machine, run_url):
 def test_only_a_finished_run_completes_the_job(cluster, tmp_path, code, state, verdicts):
     """The script alone, around a stand-in for acctrain, since each real start takes seconds."""
     (program := tmp_path / "acctrain").write_text(
-        f'#!/bin/sh\n[ "$1" = train ] && exit {code}\necho "status      {state}"\necho "message     not finished"\n'
+        f'#!/bin/sh\n[ "$1" = train ] && exit {code}\n[ -n "{state}" ] || exit 1\n'
+        f'echo "status      {state}"\necho "message     not finished"\n'
     )
     program.chmod(0o755)
     env = {"RUN": "run", "HOME": str(tmp_path), "PATH": f"{tmp_path}{os.pathsep}{os.defpath}"}

@@ -11,8 +11,8 @@ from typing import Any
 from acctrain.bucket.folder import existing_folder
 from acctrain.errors import UsageError
 from acctrain.folder.atomic import read_json
+from acctrain.folder.history import read_history
 from acctrain.folder.layout import RunFolder
-from acctrain.monitor.history import read_history
 from acctrain.monitor.status import goodput
 from acctrain.redaction import redacted_settings, remember_secrets, safe_text
 
@@ -69,7 +69,7 @@ def read_runs(paths: Sequence[Path | str]) -> list[Run]:
 
 
 def _read_run(folder: RunFolder, name: str, color: int) -> Run:
-    status, journal, series = folder.status(), folder.read_journal(), _read_series(folder.metrics)
+    status, journal, series = folder.status(), folder.read_journal(), _read_series(folder.fetch_metrics())
     result = folder.read_result() if status != "running" else None
     jobs, settings = journal.get("jobs", []), folder.read_config() or {}
     remember_secrets(settings)  # an older run recorded them
