@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 from weakref import WeakSet
 
 from accelerate import Accelerator
+from accelerate.state import is_initialized
 from torch import Tensor, nn
 from torch.distributed import Store
 
@@ -21,7 +23,7 @@ from acctrain.config.recipes import output_dir, recipe_reference
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.config.units import parse_duration
 from acctrain.config.url import local_path
-from acctrain.deadline.interrupts import Interrupts, Request
+from acctrain.deadline.interrupts import Request, pass_on_sigusr2
 from acctrain.errors import CutShort, PeerLost, UsageError
 from acctrain.export.model import export_model
 from acctrain.folder.provenance import note_own_run
@@ -35,6 +37,7 @@ from acctrain.job.opening import NothingToDo, cut_short, open_job
 from acctrain.job.plan import make_clock
 from acctrain.job.rescue import wind_up
 from acctrain.job.state import load_for_use, read_newest
+from acctrain.launching.cluster import LAUNCHER, adopt_cluster_ranks, refuse_different_runs
 from acctrain.launching.elastic import run_on_processes
 from acctrain.launching.failure import Failure
 from acctrain.launching.launcher import follow_launcher, job_start
@@ -74,8 +77,12 @@ class Trainer:
         self._start = job_start()  # None in a notebook, where the job starts with `fit`
         self._recipe, self._given, self._callbacks = recipe, config or TrainConfig(), list(callbacks)
         self._config = resolve(self._given, recipe.defaults)
+        if not is_initialized():
+            adopt_cluster_ranks()
         self._group = ProcessGroup(connect(accelerator))
         self._folder = job_folder(output_dir(recipe, self._config), trusted=bool(self._config.trust_checkpoint))
+        if LAUNCHER in os.environ:
+            refuse_different_runs(self._group.all_gather(str(self._folder.shown)))
         self._last_step = 0  # of a job that ended before it had built anything
         self._state: TrainState | None = None
         self._job: Job | None = None  # while `fit` trains
@@ -119,7 +126,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Score the weights that `save_model` would write or, from a callback, the current (averaged) ones."""
-        self.accelerator.wait_for_everyone()  # a process that calls this alone stops here, and is named as stuck
+        self._group.barrier()
         state = self._built()
         if not state.eval_sets:
             raise UsageError("There is no evaluation data. Return Data(train, eval=...) from build_data.")
@@ -134,7 +141,7 @@ class Trainer:
         It replaces an earlier export in `path`. Replacing your own files, or a trained model by weights that have had
         no training, takes `overwrite`.
         """
-        self.accelerator.wait_for_everyone()
+        self._group.barrier()
         staging = partial(merged_into, overwrite=overwrite, trained=self._is_trained())
         export_model(self._built(), local_path(path, "The path of save_model").expanduser(), staging)
         self._warn_if_untrained("exported")
@@ -168,7 +175,8 @@ class Trainer:
                 _TRAINED.add(self._state.model)
             if self._state:
                 self._state.soundness.reset()
-            self._job, self._start, self._group.interrupts = None, None, Interrupts()
+            self._job = self._start = None
+            self._group.reset()
 
     def _open(self, resources: ExitStack) -> Job | NothingToDo:
         clock = make_clock(self._start, self._config, self._group, self._folder.closing_seconds)
@@ -238,6 +246,8 @@ def launch(recipe: Recipe, config: TrainConfig | None = None, *, processes: int)
     for number, tensors in trained.items():
         set_own_tensors(sent[number], tensors)
         _TRAINED.add(sent[number])
+    if (result.stop_reason, result.message) == ("signal", "SIGUSR2"):
+        pass_on_sigusr2()
     return result
 
 

@@ -9,7 +9,7 @@ arithmetic, but the rules are CUDA's:
 - A non-blocking copy to the host leaves garbage there until the host has waited for it.
 - It has its own random numbers and its own autocast.
 
-It knows nothing of time, of the order between streams, of sparse tensors or of collectives.
+It knows nothing of time, of the order between streams, or of sparse tensors. Its collectives are in `blocking`.
 """
 
 import sys
@@ -31,6 +31,8 @@ MEMORY = 24 << 30
 
 waits: list[str] = []
 """One line for each time that the host has waited: the operation, and the code that called it."""
+before_waits = []
+"""Functions that each wait calls first."""
 
 aten = torch.ops.aten
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -66,6 +68,8 @@ _arriving = threading.Lock()
 
 def _wait(reason, ticket=None):
     """For all the work so far, or for that before a `ticket`."""
+    for function in before_waits:
+        function()
     frame = sys._getframe()
     while frame.f_back and (frame.f_globals is globals() or frame.f_globals["__name__"].split(".")[0] == "torch"):
         frame = frame.f_back
@@ -116,6 +120,7 @@ class DeviceModule:
 
     Event, Stream = Event, Stream
     _current = None
+    uuid = "only"
 
     def is_available(self):
         return True
@@ -140,6 +145,9 @@ class DeviceModule:
 
     def get_device_name(self, device=None):
         return "stand-in"
+
+    def get_device_properties(self, device=None):
+        return self
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
@@ -180,7 +188,7 @@ class DeviceModule:
 # Memory
 
 
-def _on_host(tensor):
+def on_host(tensor):
     """The same memory as a CPU tensor."""
     if not hasattr(tensor.untyped_storage(), "host"):
         raise RuntimeError("A tensor of the stand-in cannot be pickled. Move it to the CPU first.")
@@ -246,7 +254,7 @@ def _offer_pinned_memory():
 
 
 def _copy(target, source, non_blocking=False):
-    into, values = (tensor if tensor.is_cpu else _on_host(tensor) for tensor in (target, source))
+    into, values = (tensor if tensor.is_cpu else on_host(tensor) for tensor in (target, source))
     host = target if target.is_cpu else source if source.is_cpu else None
     if host is not None and host.numel() and not (non_blocking and _is_pinned(host)):
         _wait(f"a {'pageable' if non_blocking else 'blocking'} copy to the {'host' if target.is_cpu else 'device'}")
@@ -306,7 +314,7 @@ def _run(name, overload, /, *arguments, **options):
         if not isinstance(value, Tensor):
             return value
         if not value.is_cpu:
-            alias = _on_host(value)
+            alias = on_host(value)
             aliases[id(alias)] = value, alias
             return alias
         if not may_be_on_cpu:

@@ -6,6 +6,7 @@ import time
 
 from acctrain.cli.settings import CommandLine, add_recipe_arguments, read_command_line
 from acctrain.config.settings import UNSET
+from acctrain.launching.cluster import adopt_cluster_ranks
 from acctrain.launching.launcher import job_start
 
 TAKES_A_RECIPE = True
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    adopt_cluster_ranks()
     command = read_command_line(args.parser, args.words)
     processes = 1 if command.options.processes is None else command.options.processes
     restarts = 0 if str(command.config.max_restarts) == UNSET else int(command.config.max_restarts)

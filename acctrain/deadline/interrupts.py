@@ -1,10 +1,12 @@
 """Requests to pause, and giving up work that a signal or the deadline leaves no time for."""
 
 import math
+import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
@@ -12,8 +14,10 @@ from acctrain.errors import Abandoned
 
 T = TypeVar("T")
 
-PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 NUDGE = signal.SIGURG  # ignored by default, so a late one does no harm
+
+_noted: list[socket.socket] = []
 
 
 class Request(NamedTuple):
@@ -25,13 +29,14 @@ class Interrupts:
     def __init__(self) -> None:
         self.request: Request | None = None
         self._signalled_at = math.inf
-        self.was_signalled_itself = False  # and not told of another rank's signal
         self.attempts = 0  # every rank makes the same attempts in the same order, so this number names one
         self.cutoff = math.inf
         self.too_late = -1  # the attempt that rank 0's clock has ended
         self._grace = math.inf
         self._interruptible = False
         self._error: Exception | None = None
+        self._heard: set[int] = set()  # the pause signals that came to this process
+        self._arrivals: socket.socket | None = None
 
     def ask(self, request: Request) -> None:
         """The first request stands, except that a signal is more urgent than any other."""
@@ -49,10 +54,25 @@ class Interrupts:
         numbers = [number for number in (*PAUSE_SIGNALS, NUDGE) if not (under_nohup and number == signal.SIGHUP)]
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
-            yield
+            with _noting_arrivals() as self._arrivals:
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if signal.SIGUSR2 in self._heard:
+                pass_on_sigusr2()
+
+    def listen(self) -> None:
+        """From the watchdog's thread: take in the signals whose handlers wait for a blocked main thread."""
+        with suppress(OSError):
+            for number in self._arrivals.recv(256) if self._arrivals else ():
+                if number in PAUSE_SIGNALS and signal.getsignal(number) == self._handle:
+                    self._handle(number, None)
+
+    @property
+    def was_signalled_itself(self) -> bool:
+        """Whether a signal came to this process, which was not just told of another rank's."""
+        return bool(self._heard)
 
     def attempt(self, work: Callable[[], T], *, seconds: float, grace: float, interruptible: bool = True) -> T | None:
         """Run `work`, or return None if it outlasts `seconds`, or a signal by `grace`. Every rank must call it.
@@ -116,7 +136,7 @@ class Interrupts:
 
     def _handle(self, number: int, _frame: object) -> None:
         if number != NUDGE:
-            self.was_signalled_itself = True
+            self._heard.add(number)
             self.ask(Request("signal", signal.Signals(number).name))
         elif error := self._error:
             self._error = None
@@ -124,6 +144,39 @@ class Interrupts:
         elif self._interruptible and self.overdue:
             self._interruptible = False
             raise Abandoned
+
+
+def pass_on_sigusr2() -> None:
+    """Once the run has paused, call the program's own handler, if it has one. submitit's queues the job again."""
+    if callable(signal.getsignal(signal.SIGUSR2)):
+        signal.raise_signal(signal.SIGUSR2)
+
+
+@contextmanager
+def _noting_arrivals() -> Iterator[socket.socket | None]:
+    """Yield a socket that gets each signal's number as it arrives, unless an event loop has asked for them."""
+    reading, writing = socket.socketpair()
+    with reading, writing:
+        reading.setblocking(False)
+        writing.setblocking(False)
+        if (theirs := signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(theirs)
+            yield None
+            return
+        _noted.append(reading)
+        try:
+            yield reading
+        finally:
+            _stop_noting()
+
+
+def _stop_noting() -> None:
+    if _noted:
+        _noted.clear()
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_stop_noting)  # A fork's signals are not this job's.
 
 
 @contextmanager

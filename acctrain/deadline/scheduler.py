@@ -68,6 +68,10 @@ class Scheduler:
     def evaluation_fits_a_job(self) -> bool:
         return self.plan.startup + (self.costs.evaluation or 0.0) + self.costs.closing < self.plan.limit
 
+    def seconds_until_saving(self) -> float:
+        """Return the time after which a checkpoint could no longer be saved before the deadline."""
+        return self.plan.limit - self.costs.save - self.costs.save_upload - self.costs.exit - self.clock.now()
+
     def seconds_left(self) -> float:
         """Of training in this job, at the speed so far."""
         now, gained = self.clock.now(), self.fraction_done - self._first_fraction

@@ -57,7 +57,7 @@ class Builder:
         if source := self._source():
             self._run(partial(self._recipe._start_from, source.origin))
         seed_generators(self._seed, self._group.device)
-        with self._group.accelerator.main_process_first():
+        with self._group.main_first():
             outcome = self._attempt(self._recipe.build_data)
         data = _checked("build_data", self._agreed(outcome), Data)
         self.config = self._resolve()  # a recipe's defaults may depend on its data

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 def close_job(job: Job, stop_reason: str) -> Result:
     """Every rank must call it."""
     state, clock, finished = job.state, job.scheduler.clock, STATUS[stop_reason] == "finished"
+    job.group.heartbeat.rescue_by = None
     has_worked = job.scheduler.progressed or job.scoring.passes.batches
     if (stop_reason == "time_limit" and not has_worked and not _had_less_time(job)) or (
         stop_reason == "time_budget" and not job.progress.step

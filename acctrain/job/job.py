@@ -103,8 +103,9 @@ class Job:
                 interrupts.ask(Request("stop_file"))
             request = interrupts.request.stop_reason if interrupts.request else self._stalled
             decision = self.scheduler.next(request, saving=self.writer.busy, converged=self.state.best.out_of_patience)
-            orders = decision, self.writer.take_committed()
-        decision, committed = self.group.broadcast(orders)
+            orders = decision, self.writer.take_committed(), self.scheduler.seconds_until_saving()
+        decision, committed, seconds = self.group.broadcast(orders)
+        self.group.heartbeat.rescue_by = monotonic() + seconds
         if decision.budget_used:  # any rank may have to save it
             self.progress.spend_budget_to(decision.budget_used)
         self._announce(committed)
@@ -149,6 +150,8 @@ class Job:
             return False
         self.scheduler.stepped(max(len(updates) / strategy.concurrent_updates, 1), stoppable)
         if strategy.steps_here:
+            if strategy.holds_slices:  # An optimizer's step may gather whole tensors.
+                self.group.collectives.note_write()
             self.state.soundness.whole()
         if first == self.scheduler.plan.first_step:
             self.state.attributes.state_dict()  # for a rescue, which cannot ask the other ranks

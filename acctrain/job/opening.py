@@ -155,7 +155,7 @@ def _take_folder(
 
     clock.follow(group.on_main(folder.read_journal))  # in case the deadline comes before the bucket's journal does
     holder = group.on_main(claim)
-    group.accelerator.wait_for_everyone()
+    group.barrier()
     sees = group.all_gather(folder.is_remote or _can_read(folder.lock, holder))
     if strangers := [rank for rank in range(group.size) if not sees[rank]]:
         raise UsageError(

@@ -51,9 +51,10 @@ def wind_up(
 
 def _rescue(job: Job, failure: Failure, store: dist.Store, *, holds_folder: bool) -> None:
     step, is_sharded = job.progress.step, job.state.strategy.checkpoint_writers > 1
+    is_intact = job.group.collectives.abort()  # Reading the state would queue behind a collective that never ends.
     if (failure.is_loss if is_sharded else not holds_folder) or not job.scheduler.progressed:
         return
-    entries = job.last_whole_state()
+    entries = job.last_whole_state() if is_intact else None
     if is_sharded and not _all_hold(step if entries else -1, store, job.group):
         return
     if entries and job.save_alone(entries) and holds_folder:

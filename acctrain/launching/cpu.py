@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -24,11 +25,21 @@ def usable_cores() -> int:
     return min(psutil.cpu_count(logical=False) or 1, joblib.cpu_count())
 
 
+def own_cores() -> set[tuple[str, int]]:
+    """Return the cores that this process may run on, each with its machine's name."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return {(socket.gethostname(), core) for core in cores}
+
+
 @contextmanager
-def fair_threads(local_processes: int) -> Iterator[None]:
-    """Give this process its share of the cores, unless the user has chosen a thread count."""
+def fair_threads(local_processes: int, sharers: int) -> Iterator[None]:
+    """Give this process its share of the cores, unless the user has chosen a thread count.
+
+    `sharers` are the processes that may run on its cores. `srun` and `mpirun` can bind each to cores of its own.
+    """
     before = torch.get_num_threads()
-    share = max(usable_cores() // local_processes, 1)
+    physical = psutil.cpu_count(logical=False) or 1
+    share = max(min(physical // local_processes, joblib.cpu_count() // sharers), 1)
     if is_fork():  # OpenMP hangs in a fork of a process that has used it
         torch.set_num_threads(1)
     elif not threads_were_chosen():

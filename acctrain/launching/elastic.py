@@ -22,6 +22,7 @@ import cloudpickle
 
 from acctrain.deadline.interrupts import PAUSE_SIGNALS
 from acctrain.errors import PeerLost, RunFailed, UsageError, silenced
+from acctrain.launching.cluster import KEEP_APART, LAUNCHER, adopt_cluster_ranks
 from acctrain.launching.launcher import declare_job, follow_parent
 from acctrain.launching.reporting import stay_quiet
 
@@ -56,6 +57,12 @@ def run_on_processes(
     """
     if not isinstance(processes, int) or processes < 1:
         raise UsageError(f"processes cannot be {processes!r}: it must be 1 or more.")
+    adopt_cluster_ranks()
+    if launcher := os.environ.get(LAUNCHER):
+        raise UsageError(
+            f"The tasks of {launcher} form one job by themselves. Leave out `processes`, and start a task for each "
+            f"process. {KEEP_APART}"
+        )
     if "LOCAL_RANK" in os.environ:
         raise UsageError("A launcher has already started this process. Leave out `processes`, or the launcher.")
     with tempfile.TemporaryDirectory(prefix="acctrain-") as name, _as_found():

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from acctrain.errors import PeerLost, Refusal, RunFailed, UsageError, with_notes
+from acctrain.launching.heartbeat import Heartbeat
 from acctrain.launching.reporting import assign
 from acctrain.redaction import safe_text
 
 _WINDING_UP_SECONDS = 90.0  # beyond hang_timeout, as a device may never answer again
+_LATE_SECONDS = 5.0
 
 
 class Failure(NamedTuple):
@@ -33,8 +35,9 @@ WindUp = Callable[[Failure, bool, dist.Store], None]
 
 
 class Failures:
-    def __init__(self, store: dist.Store, rank: int, wind_up: WindUp, hang_timeout: float) -> None:
-        self._store, self._rank, self._wind_up, self._hang_timeout = store, rank, wind_up, hang_timeout
+    def __init__(self, store: dist.Store, heartbeat: Heartbeat, wind_up: WindUp, hang_timeout: float) -> None:
+        self._store, self._wind_up, self._hang_timeout = store, wind_up, hang_timeout
+        self._heartbeat, self._rank = heartbeat, heartbeat.rank
         self._machine = os.environ.get("GROUP_RANK")
         self._first: Failure | None = None
         self._winding_up: threading.Thread | None = None
@@ -70,7 +73,7 @@ class Failures:
         reports = self.claim(
             Failure(reason, message, self._rank, isinstance(error, PeerLost), isinstance(error, Refusal))
         )
-        assign(error, reports=reports)
+        assign(error, reports=reports, is_late=self._heartbeat.is_late(_LATE_SECONDS))
         if not reports:
             self.echo()
         elif self._rank and not expected:

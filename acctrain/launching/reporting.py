@@ -9,11 +9,13 @@ from typing import Any
 from acctrain.redaction import safe_text
 
 _HEAD_START = 5.0  # the launcher ends everyone once one process exits, so the one that reports has to be first
+_HURRIED_HEAD_START = 0.2  # at the deadline
 
 
-def assign(error: BaseException, *, reports: bool) -> None:
+def assign(error: BaseException, *, reports: bool, is_late: bool) -> None:
     """A script can catch `error` as usual. Uncaught, it is printed only if this process `reports` it."""
     error._acctrain_reports = reports  # type: ignore[attr-defined]
+    error._acctrain_is_late = is_late  # type: ignore[attr-defined]
     if reports:
         print_tracebacks_safely()
     else:
@@ -41,5 +43,5 @@ def stay_quiet(error: BaseException) -> bool:
     reports = getattr(error, "_acctrain_reports", None)
     # An error from before the processes met is mostly the same on all: the first one's exit then ends the others' wait.
     if reports is False or (reports is None and os.environ.get("LOCAL_RANK", "0") != "0"):
-        time.sleep(_HEAD_START)
+        time.sleep(_HURRIED_HEAD_START if getattr(error, "_acctrain_is_late", False) else _HEAD_START)
     return reports is False

@@ -28,8 +28,8 @@ _AFTERWARDS = 1.0  # seconds, for what a script and its libraries do between the
 class Deadline:
     """Tells a loop when to stop, so that it can save and be gone by `time_limit` or the end of its Slurm job.
 
-    Inside the `with` block, SIGTERM, SIGINT, SIGUSR1 and SIGHUP only make `reached` true. Time is kept for one more
-    step as long as the longest so far, and for a save as long as the longest so far, or as `save_time` if that is more.
+    Inside the `with` block, SIGTERM, SIGINT, SIGUSR1, SIGUSR2 and SIGHUP only make `reached` true. Time is kept for one
+    more step as long as the longest so far, and for a save as long as the longest so far, or as `save_time` if more.
     """
 
     def __init__(

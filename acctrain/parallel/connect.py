@@ -8,16 +8,19 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, is_initialized
 from accelerate.utils import patch_environment
 
-from acctrain.errors import UsageError
+from acctrain.errors import RunFailed, UsageError, first_line
+from acctrain.launching.cluster import KEEP_APART, LAUNCHER
 from acctrain.launching.launcher import launcher_option
 from acctrain.launching.rounds import number_of_round
+from acctrain.parallel.devices import refuse_several_on_apple_gpu
 
 logger = logging.getLogger(__name__)
 
 FOREVER = timedelta(days=7)  # the watchdog finds hangs; a collective's own timeout would blame whoever waits
+_MEETING = timedelta(minutes=10)
 
 _UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 _USE_SEVERAL = (
@@ -46,11 +49,14 @@ def check_connected(processes: int, advice: str) -> None:
 
 
 def _new_accelerator() -> Accelerator:
-    if AcceleratorState._shared_state:
+    if is_initialized():
         cpu = AcceleratorState().device.type == "cpu"
     else:
         cpu = not torch.accelerator.is_available() or launcher_option("use_cpu") is True or launcher_uses("CPU")
+        if not cpu:
+            refuse_several_on_apple_gpu(int(os.environ.get("WORLD_SIZE", 1)))
         _reconnect_after_restart(cpu)
+        _meet_tasks(cpu)
         atexit.register(_disconnect)
     # The trainer shards the model itself, the same way on every device.
     ours = {"ACCELERATE_USE_FSDP": "false", "ACCELERATE_USE_PARALLELISM_CONFIG": "false"}
@@ -64,8 +70,30 @@ def _reconnect_after_restart(cpu: bool) -> None:
     if is_shared and not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://"))
         if (number := number_of_round(store, rank, size)) > 1:
-            store = dist.PrefixStore(f"round {number}", store)
-            dist.init_process_group("gloo" if cpu else None, store=store, rank=rank, world_size=size, timeout=FOREVER)
+            _init_process_group(dist.PrefixStore(f"round {number}", store), rank, size, cpu)
+
+
+def _meet_tasks(cpu: bool) -> None:
+    """Unlike torchrun, `srun` and `mpirun` do not see to it that every task turns up."""
+    if LAUNCHER not in os.environ or dist.is_initialized():
+        return
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=_MEETING))
+    except dist.DistError as error:
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise RunFailed(
+            f"The {os.environ['WORLD_SIZE']} tasks of {os.environ[LAUNCHER]} could not meet at {place} "
+            f"({first_line(error)}). Set MASTER_ADDR and MASTER_PORT to a free port on the first task's machine. "
+            f"{KEEP_APART}"
+        ) from None
+    store.set_timeout(FOREVER)
+    _init_process_group(store, rank, size, cpu)
+
+
+def _init_process_group(store: dist.Store, rank: int, size: int, cpu: bool) -> None:
+    device = None if cpu else torch.accelerator.current_accelerator()
+    backend = dist.get_default_backend_for_device(device) if device else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=FOREVER)
 
 
 def _disconnect() -> None:

@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,7 +15,9 @@ from torch import Tensor
 from acctrain.deadline.interrupts import Interrupts
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.heartbeat import Heartbeat
+from acctrain.parallel.collectives import Collectives, blocks_on_failure, tensor_group
 from acctrain.parallel.connect import FOREVER
+from acctrain.parallel.devices import name_device, refuse_shared_devices
 from acctrain.parallel.exchange import Exchange, make_exchange
 
 T = TypeVar("T")
@@ -32,10 +34,38 @@ class ProcessGroup:
         self.is_main = self.rank == 0
         # Accelerate's "cpu:0" compares unequal to "cpu", and some libraries refuse it.
         self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
+        self.blocks_on_failure = self.size > 1 and blocks_on_failure()
+        self.reset()
+        if self.size > 1:
+            self.control, self._exchange = _control(dist.group.WORLD)
+        if self.blocks_on_failure:
+            _barriers(dist.group.WORLD)
+            refuse_shared_devices(self.all_gather(name_device(self.device)))
+
+    def reset(self) -> None:
+        """Forget the signals and the failure of the job that has ended."""
         self.interrupts = Interrupts()
         self.heartbeat = Heartbeat(self.rank, self.size)
+        self.collectives = Collectives(self.device, self.heartbeat)
+
+    @property
+    def tensors(self) -> Any:
+        """The torch group for gradients and weights. Every rank must ask for it."""
+        return tensor_group(dist.group.WORLD)
+
+    def barrier(self) -> None:
+        """Wait for all ranks, apart from the other collectives. A rank that calls it alone is named as stuck."""
         if self.size > 1:
-            self.control, self.tensors, self._exchange = _channels(dist.group.WORLD, self.device.type)
+            dist.barrier(_barriers(dist.group.WORLD) if self.blocks_on_failure else None)
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Let the other ranks enter only once rank 0 has left."""
+        if not self.is_main:
+            self.barrier()
+        yield
+        if self.is_main:
+            self.barrier()
 
     def broadcast(self, value: T) -> T:
         """Rank 0's `value`. Every rank must call it."""
@@ -84,13 +114,14 @@ class ProcessGroup:
         """Overwrite `tensors` with rank 0's. Every rank must call it."""
         if self.size == 1:
             return
-        with self.heartbeat.waiting():
-            for bucket in _buckets(tensors):
-                flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        for bucket in _buckets(tensors):
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            with self.heartbeat.waiting():
                 dist.broadcast(flat.view(torch.uint8), src=0, group=self.control if flat.is_cpu else self.tensors)
-                if not self.is_main:
-                    for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-                        tensor.copy_(values.view_as(tensor))
+            if not self.is_main:
+                for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                    tensor.copy_(values.view_as(tensor))
+                self.collectives.note_write()
 
     def new_store(self) -> dist.Store:
         """A key-value store that a thread can use while another waits in a collective. Every rank must call it."""
@@ -100,10 +131,15 @@ class ProcessGroup:
 
 
 @cache
-def _channels(_world: object, device_type: str) -> tuple[Any, Any, Exchange]:
-    """A group for objects and one for tensors. Objects go over gloo, which never makes the host wait for a GPU."""
+def _control(_world: object) -> tuple[Any, Exchange]:
+    """Objects go over gloo, which never makes the host wait for a GPU."""
     control = dist.new_group(backend="gloo", timeout=FOREVER)
-    return control, control if device_type == "cpu" else dist.new_group(timeout=FOREVER), make_exchange(control)
+    return control, make_exchange(control)
+
+
+@cache
+def _barriers(_world: object) -> Any:
+    return dist.new_group(backend="gloo", timeout=FOREVER)
 
 
 def _buckets(tensors: Iterable[Tensor], most_bytes: int = 64 << 20) -> Iterator[list[Tensor]]:

@@ -175,7 +175,7 @@ class Hogwild(Single):
     def _hang(self, running: set[Connection], seconds: float) -> RunFailed:
         stuck = [self._workers[connection] for connection in running]
         for worker in stuck:
-            os.kill(worker.pid, signal.SIGUSR2)
+            os.kill(worker.pid, signal.SIGQUIT)
             time.sleep(0.1)  # for it to print its stack
         names = " and ".join(sorted(worker.name for worker in stuck))
         return RunFailed(
@@ -189,7 +189,7 @@ class Hogwild(Single):
         own_read_positions()
         self.group.interrupts.give_up_on_nudge()
         torch.set_num_threads(1)  # more would hang in a fork, and the other workers need the cores
-        faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2, all_threads=False)
+        faulthandler.register(signal.SIGQUIT, sys.__stderr__ or 2, all_threads=False)
         self._guarded = GuardedWeights(self._weights, self._lock) if self.config.hogwild.lock else None
         try:
             while True:

@@ -7,14 +7,13 @@ its passes have not sent, for whatever reason, goes when they are over. So no ra
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.group import ProcessGroup
 
 _BUCKETS = 32  # nothing hides the last one, and each has a latency
@@ -50,7 +49,7 @@ class OverlappedSum:
     def __init__(self, group: ProcessGroup, buffers: Sequence[Bucket]) -> None:
         """Every rank must call it."""
         self._group = group
-        self._channel = _own_channel(dist.group.WORLD) if group.device.type == "cpu" else group.tensors
+        self._channel = group.tensors
         most = max(sum(buffer.values.nbytes for buffer in buffers) // _BUCKETS, _LEAST_BYTES)
         self._buckets = [bucket for buffer in buffers for bucket in _cut(buffer, most)]
         self._order = list(range(len(self._buckets)))
@@ -165,9 +164,3 @@ def _cut(buffer: Bucket, most_bytes: int) -> Iterator[Bucket]:
         start -= slot.size
         slots.append(slot)
     yield Bucket(buffer.values[start:stop], slots)
-
-
-@cache
-def _own_channel(_world: object) -> Any:
-    """On CPUs, tensors share a group with the small messages, which come between the buckets at no fixed place."""
-    return dist.new_group(backend="gloo", timeout=FOREVER)

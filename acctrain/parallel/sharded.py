@@ -18,6 +18,7 @@ from acctrain.errors import Abandoned, RunFailed, UsageError
 from acctrain.launching.cpu import release_freed_pages, return_large_blocks
 from acctrain.metrics import Mean, Scores, Totals
 from acctrain.parallel.blocks import choose_blocks, repeated_layers
+from acctrain.parallel.collectives import making_groups
 from acctrain.parallel.connect import FOREVER
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.options import ShardingOptions
@@ -243,8 +244,11 @@ def _mesh(group: ProcessGroup, shards: int) -> Any:
     """Neighbouring ranks, which share a machine, share a copy of the model. Every rank must call it."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    if shards == group.size:
-        return DeviceMesh.from_group(dist.new_group(timeout=FOREVER), group.device.type)
     ranks = torch.arange(group.size).view(-1, shards)
-    groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout=FOREVER)[0] for lines in (ranks.T, ranks)]
+    with making_groups() as made:
+        if shards == group.size:
+            made.append(everyone := dist.new_group(timeout=FOREVER))
+            return DeviceMesh.from_group(everyone, group.device.type)
+        groups = [dist.new_subgroups_by_enumeration(one.tolist(), timeout=FOREVER)[0] for one in (ranks.T, ranks)]
+        made += groups
     return DeviceMesh.from_group(groups, group.device.type, ranks, mesh_dim_names=("replicas", "shards"))

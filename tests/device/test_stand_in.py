@@ -188,7 +188,7 @@ def train_example(folder, name):
     return name, fit(recipe, folder / "run", steps=2, precision="fp32", **sizes).result.metrics
 
 
-EXAMPLES = sorted(path.stem for path in (ROOT / "recipes").glob("*.py") if path.stem != "train")
+EXAMPLES = sorted(path.stem for path in (ROOT / "recipes").glob("*.py") if not path.stem.startswith(("train", "on_")))
 
 
 @on_device(*EXAMPLES, long=EXAMPLES)

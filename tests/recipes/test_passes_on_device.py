@@ -56,7 +56,7 @@ def passes(kind, device):
 def on_the_stand_in():
     device, outcomes = stand_in.install(), {}
     varlen._DEVICES.add(device.type)
-    with flash.emulated("PrivateUse1", stand_in._on_host, stand_in._on_device) as calls:
+    with flash.emulated("PrivateUse1", stand_in.on_host, stand_in._on_device) as calls:
         outcomes |= {kind: passes(kind, device) for kind in KINDS}
     outcomes["varlen"] = len(calls), set(varlen._FAULTS.values())
     Accelerator()
