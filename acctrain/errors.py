@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import version
 from types import ModuleType
 
 from acctrain.redaction import safe_text
@@ -67,6 +68,14 @@ def require(module: str, extra: str, package: str | None = None) -> ModuleType:
         raise UsageError(
             f'This needs {package}. Run: pip install {package} (or, in a clone, pip install ".[{extra}]")'
         ) from None
+
+
+def unsupported_release(package: str, deed: str) -> UsageError:
+    """Return the error for a library whose insides have changed, where going on would be wrong in silence."""
+    return UsageError(
+        f"{package} {version(package)} {deed} in a way that acctrain does not know. Update acctrain, or install an "
+        f"earlier {package}."
+    )
 
 
 @contextmanager

@@ -205,6 +205,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def with_parameters(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Let a module find `tensors` in the places of its own parameters, such as casts of them."""
+    slots: Any = module._parameters
+    held = {key: slots[key] for key in tensors}
+    slots.update(tensors)
+    try:
+        yield
+    finally:
+        slots.update(held)
+
+
+@contextmanager
 def substituted(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """With `tensors` themselves in the places of the model's, and in those of whatever is tied to them."""
     weights = Weights(model)

@@ -132,8 +132,9 @@ class Forecast:
         state = parts.weights + parts.gradients + parts.optimizer
         if shards > 1:
             # A block is in use while the next arrives and is copied. The rest's gradient is copied to be reduced.
-            in_a_pass = parts.activations + parts.rest + 3 * parts.block
-            tensors = state / shards + max(in_a_pass, 3 * parts.rest)
+            in_a_pass = parts.activations - parts.casts + parts.gathered_rest + 3 * parts.gathered_block
+            in_evaluation = parts.rest + 3 * parts.block  # It gathers the weights as they are.
+            tensors = state / shards + max(in_a_pass, in_evaluation, 3 * parts.rest)
             tensors = max(tensors, parts.built_whole * self._on_cpu)
         else:
             # Replicas keep their gradients' buffer through the forward pass.

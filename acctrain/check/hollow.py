@@ -29,6 +29,7 @@ class Hollow(TorchDispatchMode):
         self._before_zeros = cache(before_zeros)
         self.held = self.peak = 0
         self._counted: set[int] = set()  # storages, by id
+        self._casts: dict[int, int] = {}  # the bytes of those that hold a weight in another type
         self._zeros = mmap.mmap(-1, 1)
         self._known: dict[str, Any] = {}  # results on the meta device, which are slow to work out
 
@@ -55,8 +56,16 @@ class Hollow(TorchDispatchMode):
             shapes = self._shapes(op, args, kwargs)
             results = [leaf for leaf in tree_leaves(shapes) if isinstance(leaf, Tensor)]
             if results and (is_large or any(map(self._is_large, results))):
-                return tree_map_only(Tensor, self._like, shapes)
+                made = tree_map_only(Tensor, self._like, shapes)
+                if op is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
+                    self._casts[id(made.untyped_storage())] = made.nbytes
+                return made
         return op(*args, **kwargs)
+
+    @property
+    def casts(self) -> int:
+        """The part of `held` that is casts of weights, as autocast makes them."""
+        return sum(self._casts.values())
 
     def _is_large(self, tensor: Tensor) -> bool:
         """Indices and masks keep their values."""
@@ -98,6 +107,7 @@ class Hollow(TorchDispatchMode):
 
     def _release(self, storage: int, size: int) -> None:
         self._counted.discard(storage)
+        self._casts.pop(storage, None)
         self.held -= size
 
 

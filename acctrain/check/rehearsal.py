@@ -30,6 +30,7 @@ from acctrain.recipe import Recipe
 from acctrain.shards import map_tensors
 from acctrain.update.evaluation import Evaluator
 from acctrain.update.memory import layers_to_trim
+from acctrain.update.precision import DTYPES
 from acctrain.update.state import TrainState
 
 _STEPS = 2  # the optimizer's state appears at the end of the first
@@ -50,12 +51,17 @@ class Parts:
     """With the moving average."""
     activations: int
     """What a forward pass keeps for the backward pass."""
+    casts: int
+    """The part of that which is weights in 16 bits. A sharded job gathers them so, and keeps none."""
     peak: int
     """Of all tensors at once. The best weights are not among them: they wait on the host or on its disk."""
     block: int
     """The weights of the largest repeated layer."""
     rest: int
     """The weights outside those layers."""
+    gathered_block: int
+    gathered_rest: int
+    """The same two, in the type that a sharded job's updates gather them in."""
     checkpoint: int
     trained: int
     """How many parameters."""
@@ -91,7 +97,7 @@ class _Watched(Strategy):
     def __init__(self, config: TrainConfig, group: ProcessGroup, hollow: Hollow) -> None:
         super().__init__(config, group)
         self._hollow = hollow
-        self._before = self.activations = self.taken = 0
+        self._before = self.activations = self.casts = self.taken = 0
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
         self.taken += tensor.nbytes
@@ -105,7 +111,8 @@ class _Watched(Strategy):
         return super().forward(loss)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        self.activations = max(self.activations, self._hollow.held - self._before)
+        if (kept := self._hollow.held - self._before) > self.activations:
+            self.activations, self.casts = kept, self._hollow.casts
         super().backward(loss, **options)
 
 
@@ -128,6 +135,8 @@ def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
             Evaluator(state).run(0, sample=True)
     parameters = state.weights.parameters.values()
     layers = [_bytes(layer.parameters()) for layer in repeated_layers(state.model)]
+    widest = DTYPES[state.precision].itemsize
+    gathered = [_bytes(layer.parameters(), widest) for layer in repeated_layers(state.model)]
     return Parts(
         program=private_bytes(),
         weights=_bytes(state.weights.all().values()),
@@ -135,17 +144,20 @@ def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
         gradients=_bytes(parameter for parameter in parameters if parameter.requires_grad),
         optimizer=_bytes_in(collect([state.optimizers, state.ema])),
         activations=strategy.activations,
+        casts=strategy.casts,
         peak=hollow.peak,
         block=max(layers, default=0),
         rest=_bytes(parameters) - sum(layers),
+        gathered_block=max(gathered, default=0),
+        gathered_rest=_bytes(parameters, widest) - sum(gathered),
         checkpoint=snapshot_bytes(state),
         trained=state.weights.count_trained(),
         is_trimmed=bool(layers_to_trim(state.weights, state.group.device)),
     )
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+def _bytes(tensors: Iterable[Tensor], widest: int = 16) -> int:
+    return sum(tensor.numel() * min(tensor.itemsize, widest) for tensor in tensors)
 
 
 def _bytes_in(tree: Any) -> int:

@@ -119,7 +119,9 @@ class TrainConfig:
     """Finish after this many evaluations without a better best_metric. 0 turns it off."""
 
     precision: Literal["fp32", "bf16", "fp16", "auto"] | None = None
-    """fp32, bf16, fp16, or auto (bf16 where the hardware has it). The default follows Accelerate's mixed_precision."""
+    """fp32, bf16, fp16, or auto (16 bits where they are faster). The default follows Accelerate's mixed_precision."""
+    compile: bool | None = None
+    """Compile the model's repeated layers with torch.compile. The default follows Accelerate's dynamo_config."""
     loader_workers: int = _Int(0)
     """Processes that load batches ahead, for each training process."""
     log_with: tuple[str, ...] | list[str] | str | None = None

@@ -25,6 +25,13 @@ class MicroBatch:
     collated: Any = None
     counts: bool = True  # False for a filler, which only keeps the ranks' collectives in step
     places: Sequence[int] = ()  # within the whole batch
+    lengths: Sequence[int] = ()  # of the examples, where the data has any
+    packed: bool = False
+
+    @property
+    def size(self) -> int:
+        """The tokens of a pass over it, with their padding, or else its examples."""
+        return cost(range(len(self.indices)), self.lengths or None, self.packed)
 
     def halves(self) -> list["MicroBatch"]:
         middle = (len(self.indices) + 1) // 2
@@ -34,6 +41,8 @@ class MicroBatch:
                 derive(self.seed, number),
                 self.examples and self.examples[part],
                 places=self.places[part],
+                lengths=self.lengths[part],
+                packed=self.packed,
             )
             for number, part in enumerate((slice(middle), slice(middle, None)))
         ]
@@ -79,7 +88,9 @@ class Batcher:
 
         def micro_batch(piece: Sequence[int], counts: bool = True) -> MicroBatch:
             own = examples and [examples[place] for place in piece]
-            return MicroBatch([indices[place] for place in piece], derive(seed, piece[0]), own, None, counts, piece)
+            sizes = [lengths[place] for place in piece] if lengths else ()
+            chosen = [indices[place] for place in piece]
+            return MicroBatch(chosen, derive(seed, piece[0]), own, None, counts, piece, sizes, data.packed)
 
         if self.processes == 1:
             return Batch([micro_batch(piece) for piece in pieces], len(indices), dataset, seed)

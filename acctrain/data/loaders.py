@@ -3,6 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,6 +16,7 @@ from acctrain.data.sampling import Sampler
 from acctrain.data.stream import Stream, no_full_batch
 from acctrain.data.transfer import pinned
 from acctrain.data.unreadable import name_examples, unreadable
+from acctrain.data.watching import snapshot
 from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.errors import RunFailed, UsageError
 from acctrain.parallel.group import ProcessGroup
@@ -65,6 +68,11 @@ class Loader:
         `steady` data is the same before and after the update that is under way. A failure here is met again later.
         """
 
+    @contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        """Around code that may change the data, so that a batch which was read before the change is read again."""
+        yield
+
     def blame(self, step: int, micro: MicroBatch | None, *, reads: bool) -> str:
         """The examples that an error may lie in: those of `micro`, else of the step. It `reads` to narrow them down."""
         return ""
@@ -99,6 +107,8 @@ class IndexedLoader(Loader):
         self.steps_per_epoch = self._steps = self._count_batches(sampler.size)
         self._ahead: Generator[Batch, None, None] | None = None
         self._next: tuple[int, Batch] | None = None
+        self._upcoming: int | None = None  # the last step that `prefetch` was asked for
+        self._has_changed = False  # since then
         self.skipped: set[int] = set()
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,8 +139,12 @@ class IndexedLoader(Loader):
             self._skip(found, step)
 
     def prefetch(self, position: Position, *, whole: bool, steady: bool) -> None:
-        if not (steady or self._config.loader_workers):  # workers have copies of the data, and read ahead anyway
-            return
+        if not self._config.loader_workers:  # Workers have copies of the data, and read ahead anyway.
+            will_change = self._has_changed  # as far as the last step can tell
+            self._upcoming = position.step if steady else None
+            self._has_changed = False
+            if will_change or not steady:
+                return
         now = progress()
         try:
             move_to(position)
@@ -144,6 +158,18 @@ class IndexedLoader(Loader):
             raise
         finally:
             move_to(now)
+
+    @contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        if self._upcoming is None:
+            yield
+            return
+        data = self._batcher.data
+        look = partial(snapshot, [data.train, data.collate, data.length], self.indices(self._upcoming), model)
+        before = look()
+        yield
+        if before is None or before != look():
+            self._next, self._has_changed = None, True
 
     def blame(self, step: int, micro: MicroBatch | None, *, reads: bool) -> str:
         indices = micro.indices if micro else self.indices(step)

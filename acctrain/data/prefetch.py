@@ -4,15 +4,17 @@ import gc
 import multiprocessing
 import os
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from typing import Any
-from unittest.mock import patch
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from acctrain.data.batches import Batch, Batcher
 from acctrain.deadline.interrupts import NUDGE, deaf_children
 from acctrain.launching.cpu import die_with_parent
 from acctrain.launching.fork import own_read_positions
+from acctrain.patching import replaced
 
 
 class _Batches(Dataset[Batch]):
@@ -64,7 +66,9 @@ def prefetched(
 
 
 def _stop_workers(loading: Any) -> None:
-    with patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1):  # else it waits 5 s for each busy worker
-        loading._shutdown_workers()
-    for worker in loading._workers:  # one that is still busy cannot hear the loader's SIGTERM
-        worker.kill()
+    """Left to itself, a loader waits 5 s for each busy worker, which cannot hear its SIGTERM."""
+    with suppress(AttributeError):  # It then stops them when it is freed.
+        with replaced(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1):
+            loading._shutdown_workers()
+        for worker in loading._workers:
+            worker.kill()

@@ -190,6 +190,9 @@ def no_full_batch(batch_size: int) -> UsageError:
 def _rewindable(dataset: Any) -> Any:
     if not isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
         return dataset
-    from acctrain.data.shuffle_buffer import rewindable
+    try:
+        from acctrain.data.shuffle_buffer import rewindable
 
-    return rewindable(dataset)
+        return rewindable(dataset)
+    except (ImportError, AttributeError):  # The library's insides have changed, so a resume reads its epoch again.
+        return dataset

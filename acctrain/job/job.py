@@ -144,7 +144,7 @@ class Job:
             self.monitor.updated(update, seconds / len(updates), monotonic() - reading)
             if self._callbacks:
                 metrics = {"lr": update.lr, "train/loss": 0.0} | update.totals.means("train/")
-                self._callbacks.notify(self.state, "on_step", metrics | {"train/grad_norm": update.grad_norm})
+                self._notify("on_step", metrics | {"train/grad_norm": update.grad_norm})
         if not updates:
             _warn_of_stall("a batch of training data", loading.total - loaded)
             return False
@@ -210,7 +210,7 @@ class Job:
                 with self.state.soundness.suspended():
                     if scheduled:
                         self._weigh(evaluation)
-                    self._callbacks.notify(self.state, "on_eval", evaluation.metrics)
+                    self._notify("on_eval", evaluation.metrics)
         self._time(evaluation)
         return evaluation
 
@@ -301,6 +301,11 @@ class Job:
             entries["run/fraction"] = self.state.position.fraction
         return entries
 
+    def _notify(self, event: str, value: Any) -> None:
+        if self._callbacks:
+            with self.loader.watching(self.state.model):
+                self._callbacks.notify(self.state, event, value)
+
     def _findings(self) -> dict[str, list[int]]:
         slow = self._stragglers.slow if self._stragglers else []
         return {"slow_ranks": slow, "skipped_examples": sorted(self.loader.skipped)}
@@ -309,7 +314,7 @@ class Job:
         for name in committed:
             self.scheduler.costs.took("save", self.writer.seconds)
             self.monitor.saved(name)
-            self._callbacks.notify(self.state, "on_save", self.writer.store.get(name))
+            self._notify("on_save", self.writer.store.get(name))
 
     def _weigh(self, evaluation: Evaluation) -> None:
         self._check_metric(evaluation)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from unittest.mock import patch
 
 import cloudpickle
 
@@ -142,12 +141,16 @@ def heard_signals() -> list[signal.Signals]:
 def _as_found() -> Iterator[None]:
     """Keep the launcher quiet, and take back the signal handlers and variables that it leaves behind."""
     handlers = {number: signal.getsignal(number) for number in PAUSE_SIGNALS}
+    variables = dict(os.environ)
     try:
-        with patch.dict(os.environ), ExitStack() as stack:
+        with ExitStack() as stack:
             for name in _LAUNCHERS_LOGS:
                 stack.enter_context(silenced(name))
             yield
     finally:
+        for name in os.environ.keys() - variables.keys():
+            del os.environ[name]
+        os.environ.update(variables)
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
-from unittest.mock import patch
 
 from torch import nn
 
@@ -19,6 +18,7 @@ from acctrain.monitor.console import showing_warnings
 from acctrain.own_loop.workers import sheltering_workers
 from acctrain.parallel.connect import check_connected
 from acctrain.parallel.group import ProcessGroup
+from acctrain.patching import replaced
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Deadline:
         resources.enter_context(group.interrupts.handling_signals())
         resources.enter_context(sheltering_workers())
         if hasattr(accelerator, "save_state"):
-            resources.enter_context(patch.object(accelerator, "save_state", self.saving()(accelerator.save_state)))
+            resources.enter_context(replaced(accelerator, "save_state", self.saving()(accelerator.save_state)))
         follow_launcher()
         return self
 

@@ -1,4 +1,6 @@
-"""An Accelerate config's `dynamo_config`."""
+"""The setting `compile`, and an Accelerate config's `dynamo_config`."""
+
+from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
@@ -7,14 +9,18 @@ from torch import nn
 from acctrain.parallel.blocks import repeated_layers
 
 
-def compile_as_configured(model: nn.Module, accelerator: Accelerator, *, whole: bool) -> None:
+def compile_as_configured(model: nn.Module, setting: bool | None, accelerator: Accelerator, *, whole: bool) -> None:
     """In place, so that names stay. The layers are compiled too, since a loss need not call the model itself."""
     plugin = accelerator.state.dynamo_plugin
-    if plugin.backend == DynamoBackend.NO or plugin.disable:
+    is_configured = plugin.backend != DynamoBackend.NO and not plugin.disable
+    if not (is_configured if setting is None else setting):
         return
-    options = {"backend": plugin.backend.value.lower(), "fullgraph": plugin.fullgraph, "dynamic": plugin.dynamic}
-    options |= {"options": plugin.options} if plugin.options else {"mode": plugin.mode}
+    options: dict[str, Any] = {}
+    if is_configured:
+        options = {"backend": plugin.backend.value.lower(), "fullgraph": plugin.fullgraph, "dynamic": plugin.dynamic}
+        options |= {"options": plugin.options} if plugin.options else {"mode": plugin.mode}
     layers = repeated_layers(model)
-    for module in [*layers, model] if not layers or (whole and not plugin.use_regional_compilation) else layers:
+    whole = whole and is_configured and not plugin.use_regional_compilation
+    for module in [*layers, model] if whole or not layers else layers:
         if module._compiled_call_impl is None:
             module.compile(**options)

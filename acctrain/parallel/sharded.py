@@ -41,6 +41,7 @@ class Sharded(Strategy):
         self._home = torch.device("cpu") if options.offloads else group.device  # of the shards
         self._rows: dict[Tensor, Tensor] = {}  # of parameters on the meta device
         self._edited: set[str] = set()  # by a pass
+        self._is_updating = False  # Any other pass, such as an evaluation's, gets the weights as they are.
         return_large_blocks()
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
@@ -75,7 +76,7 @@ class Sharded(Strategy):
     def _shard(self, model: nn.Module, precision: str) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-        from acctrain.parallel.half import HalfGather
+        from acctrain.parallel.mixed_precision import MixedPrecision
 
         options, device = self._options, self.group.device
         self._root, blocks = _Root(model), choose_blocks(model, options)
@@ -83,6 +84,7 @@ class Sharded(Strategy):
         policies: dict[str, Any] = {"mesh": _mesh(self.group, options.shards)}
         if options.offloads:
             policies["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type != "cpu")
+        self._mixed = MixedPrecision(model) if precision != "fp32" else None
         if options.recomputes:
             layers: list[Any] = repeated_layers(model)
             for layer in layers:
@@ -93,12 +95,7 @@ class Sharded(Strategy):
             fully_shard(block, reshard_after_forward=options.reshards, **policies)
             block.register_forward_hook(self._refuse_second_derivatives)
         fully_shard(self._root, reshard_after_forward=options.reshards, **policies)
-        self._gather, self._sent_as = HalfGather(), torch.float32
-        if precision == (asked := self.group.accelerator.mixed_precision):
-            self._sent_as = torch.bfloat16 if precision == "bf16" else torch.float16
-            for unit in self._units:
-                unit.set_custom_all_gather(self._gather)
-        elif asked != "no":
+        if (asked := self.group.accelerator.mixed_precision) not in ("no", precision):
             logger.warning("Accelerate's mixed_precision %s has no effect, since precision is %s.", asked, precision)
 
     def _warn_if_built_whole(self, model: nn.Module) -> None:
@@ -115,6 +112,11 @@ class Sharded(Strategy):
 
     def forward(self, loss: Callable[[nn.Module], Scores]) -> Scores:
         self._trains = torch.is_grad_enabled()
+        if self._mixed:
+            device = self.group.device.type
+            is_narrow = self._is_updating and torch.is_autocast_enabled(device)
+            self._mixed.gather_in(torch.get_autocast_dtype(device) if is_narrow else torch.float32, self._units)
+            self._mixed.keeps_edits = self._is_checking
         total = self._root(loss)
         scores, self._root.scores = self._root.scores, {}
         if isinstance(mean := scores["loss"], Mean):
@@ -145,8 +147,8 @@ class Sharded(Strategy):
     @contextmanager
     def reading_weights(self) -> Iterator[None]:
         with ExitStack() as hooks, self._renorms.recording(undo=False):
-            self._gather.dtype = self._sent_as  # evaluation scores the weights as they are
-            hooks.callback(setattr, self._gather, "dtype", torch.float32)
+            self._is_updating = True
+            hooks.callback(setattr, self, "_is_updating", False)
             for unit in self._units if self._is_checking else ():
                 self._watch(unit, hooks)
             yield

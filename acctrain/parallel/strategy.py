@@ -96,7 +96,7 @@ class Strategy(ABC):
         self._weights = Weights(plain, keep_frozen=keep_frozen, known=known)
         self._called = model if model is not plain and hasattr(model, "_orig_mod") else plain  # stay compiled
         if self._called is plain:
-            compile_as_configured(plain, self.group.accelerator, whole=not self.lockstep)
+            compile_as_configured(plain, self.config.compile, self.group.accelerator, whole=not self.lockstep)
         self._move(plain, precision)
         self._shared_buffers = SharedBuffers(self._weights, self.group, strict=self.config.check_splitting is not False)
         self._renorms = Renorms(self._weights)

@@ -1,21 +1,44 @@
 """torch's fused AdamW on a CPU, without the Python around its kernel, which for a small network takes longer."""
 
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_OPTIMIZERS = import_module("torch.optim.optimizer")
 
 
 def suits_the_kernel(optimizer: Any, parameters: Iterable[Tensor]) -> bool:
-    return type(optimizer) is torch.optim.AdamW and all(p.is_cpu and p.dtype == torch.float32 for p in parameters)
+    is_plain = type(optimizer) is torch.optim.AdamW and all(p.is_cpu and p.dtype == torch.float32 for p in parameters)
+    return is_plain and _agrees_with_torch()
+
+
+def _agrees_with_torch() -> bool:
+    """Return whether this release of torch still has the private names, and steps to the same bits with them."""
+    weights = [torch.ones(3, device="cpu", dtype=torch.float32, requires_grad=True) for _ in range(2)]
+    usual, direct = (torch.optim.AdamW([weight], fused=True) for weight in weights)
+    for weight in weights:
+        weight.grad = torch.tensor([1.0, -2.0, 3.0]).to(weight)
+    try:
+        if _has_hooks(direct):  # They are not to see this trial.
+            return False
+        for optimizer in (usual, usual, direct):
+            optimizer.step()
+        return step_directly(direct, weights[0].new_ones(())) and torch.equal(*weights)
+    except (AttributeError, KeyError, TypeError, RuntimeError):
+        return False
+
+
+def _has_hooks(optimizer: Any) -> bool:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, "step" in vars(optimizer)
+    return any((*own, _OPTIMIZERS._global_optimizer_pre_hooks, _OPTIMIZERS._global_optimizer_post_hooks))
 
 
 def step_directly(optimizer: Any, divisor: Tensor) -> bool:
     """As `optimizer.step()` does. False, with nothing done, if that has more to do: hooks to call, or state to make."""
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    if any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks, "step" in vars(optimizer))):
+    if _has_hooks(optimizer):
         return False
     work = []
     for group in optimizer.param_groups:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TRIMMED_FROM = 250_000_000  # parameters; in a smaller model, faulting the pages in again would slow a step down
+_TOKENS_KEPT = 0.75  # of a pass that did not fit. With a half, the larger half of that pass would be cut again.
 
 
 def layers_to_trim(weights: Weights, device: torch.device) -> list[nn.Module]:
@@ -46,11 +47,10 @@ def trimming(layers: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class MemoryGuard:
-    """Halves micro-batches until they fit, and remembers the size that did."""
+    """Halves micro-batches until they fit, and remembers the size that did: in tokens, where examples have lengths."""
 
     def __init__(self) -> None:
         self._most = math.inf
-        self._running = 0
         self.current: MicroBatch | None = None
 
     def run(
@@ -63,25 +63,25 @@ class MemoryGuard:
             except (MemoryError, RuntimeError) as error:
                 if not _is_out_of_memory(error):
                     raise
-                if self._running <= 1 or not undo():
-                    advice = (
-                        "Lower micro_batch_size" if self._running > 1 else "Use shorter examples or a smaller model"
-                    )
+                examples = len(self.current.indices) if self.current else 0
+                if not self.current or examples <= 1 or not undo():
+                    advice = "Lower micro_batch_size" if examples > 1 else "Use shorter examples or a smaller model"
                     raise RunFailed(
-                        f"Out of memory with {self._running} example(s) in a pass. {advice}. ({error})"
+                        f"Out of memory with {examples} example(s) in a pass. {advice}. ({error})"
                     ) from error
+                failed = self.current
             # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
-            self._most = (self._running + 1) // 2
-            logger.warning(
-                "Out of memory: going on with micro-batches of at most %d.", self._most, extra={"any_rank": True}
-            )
+            self._most = int(failed.size * _TOKENS_KEPT) if failed.lengths else (failed.size + 1) // 2
+            unit = " tokens" if failed.lengths else ""
+            message = "Out of memory: going on with micro-batches of at most %d%s."
+            logger.warning(message, self._most, unit, extra={"any_rank": True})
 
     def _fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
         for micro in micro_batches:
-            if len(micro.indices) > self._most:
+            if micro.size > self._most and len(micro.indices) > 1:
                 yield from self._fitting(micro.halves())
             else:
-                self.current, self._running = micro, len(micro.indices)
+                self.current = micro
                 yield micro
 
 

@@ -35,7 +35,8 @@ class Optimizer:
         self._is_sharded = any(map(is_distributed, self._names))
         # A fused optimizer divides as it goes, which saves a pass over the gradients.
         fused = all(group.get("fused") for group in groups) and not self._is_sharded
-        divides = fused and getattr(self.inner, "_step_supports_amp_scaling", False)
+        # Before torch 2.13, Apple's kernel ignores the divisor.
+        divides = fused and device.type != "mps" and getattr(self.inner, "_step_supports_amp_scaling", False)
         self._divisor = torch.ones((), dtype=torch.float32, device=device) if divides else None
         self._suits_the_kernel = suits_the_kernel(self.inner, self._names)
 

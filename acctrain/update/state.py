@@ -58,6 +58,8 @@ class TrainState:
         config, group = strategy.config, strategy.group
         self.recipe, self.config, self.data, self.eval_sets, self.group = recipe, config, data, eval_sets(data), group
         self.precision = choose_precision(config.precision, group.accelerator.mixed_precision, group.device)
+        # Some models, such as T5, overflow in fp16. Unless it was asked for, no result may suffer from that.
+        self.falls_back_to_fp32 = config.precision == "auto" and self.precision == "fp16"
         self.strategy, self.rebuild, self.starting_checksum = strategy, rebuild, starting_checksum
         self.evaluation_batch_size = max(
             config.batch_size, group.size * min(config.micro_batch_size or 1, config.batch_size)
@@ -161,8 +163,8 @@ class TrainState:
 
     def with_model(self, score: Callable[[nn.Module], Scores]) -> Scores:
         """Under autocast, and with a sharded model's weights at hand."""
-        device = self.group.device
-        with nullcontext() if self.precision == "fp32" else torch.autocast(device.type, DTYPES[self.precision]):
+        is_wide = self.precision == "fp32" or (self.falls_back_to_fp32 and not torch.is_grad_enabled())
+        with nullcontext() if is_wide else torch.autocast(self.group.device.type, DTYPES[self.precision]):
             return self.strategy.forward(score)
 
     @contextmanager

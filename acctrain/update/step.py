@@ -13,6 +13,7 @@ from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.deadline.decision import Decision, Plan
 from acctrain.errors import PeerLost, RunFailed
 from acctrain.metrics import Totals, Update
+from acctrain.patching import replaced
 from acctrain.position import Position, move_to
 from acctrain.recipe import Recipe
 from acctrain.stopwatch import Stopwatch
@@ -32,8 +33,7 @@ class TrainStep:
         self._passes = Passes(state)
         self.scaler = LossScaler(enabled=state.precision == "fp16")
         has_state = type(state.recipe).state_dict is not Recipe.state_dict
-        # A callback may change the data between two updates, and reading it may change a recipe's state.
-        self._data_is_steady = not (has_callbacks or has_state)
+        self._data_is_steady = not has_state  # Reading the data may change a recipe's state.
         self._prefetches = state.group.device.type != "cpu"
         # Half a step would leave collectives unmatched, or a recipe's own state half changed.
         self._interruptible = not (state.strategy.lockstep or has_state)
@@ -91,12 +91,14 @@ class TrainStep:
         divisor = count * (self.scaler.scale * summed.factor)  # from what the parameters hold to the mean gradient
         norm = math.sqrt(summed.squared_norm) / divisor if count else 0.0
 
-        # The check. An overflow in fp16 is tried again at a lower scale; any other non-finite update is skipped.
-        if self.scaler.backs_off(step, loss, summed.squared_norm):
+        # The check. An overflow in fp16 is tried again, at a lower scale or in fp32. Any other is skipped.
+        needs_fp32 = state.falls_back_to_fp32 and state.precision == "fp16" and not math.isfinite(loss)
+        if needs_fp32 or self.scaler.backs_off(step, loss, summed.squared_norm):
             passes.restore_buffers()
             if config.loader_workers and not self._prefetches:  # on a GPU, the loss has had a copy of the batch
                 self._loader.close()
-            return self._update(objective, step, decision, first=first, last=last)
+            with replaced(state, "precision", "fp32") if needs_fp32 else nullcontext():
+                return self._update(objective, step, decision, first=first, last=last)
         state.soundness.changing()
         with strategy.writing_weights(summed.totals):
             lr = self._schedule.set_rates(

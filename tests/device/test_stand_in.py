@@ -11,6 +11,7 @@ import time
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import NamedTuple
+from unittest.mock import patch
 
 import built_in
 import pytest
@@ -29,6 +30,7 @@ from acctrain.cli import main
 from acctrain.data.order import shuffled
 from acctrain.data.transfer import to_device
 from acctrain.parallel.norm import sum_of_squares
+from acctrain.recipes.text import nf4
 
 on_device = Jobs()
 
@@ -310,14 +312,23 @@ class Curriculum(Callback):
         self._recipe.examples.scale = 1 + trainer.step
 
 
+class Watcher(Curriculum):
+    """It could change the data, and does so only once."""
+
+    def on_step(self, trainer, metrics):
+        trainer.log({"scale": self._recipe.examples.scale})
+        if trainer.step == 4:
+            self._recipe.examples.rows.reverse()
+
+
 def train_augmented(folder, kind):
     recipe = Augmented(streams=kind == "stream", dropout=0.2)
-    callbacks = [Curriculum(recipe)] * (kind == "callback")
+    callbacks = {"curriculum": [Curriculum(recipe)], "callback": [Watcher(recipe)]}.get(kind, [])
     fit(recipe, folder, *callbacks, **SETTINGS)
     return kind, recipe.events, exported(folder)
 
 
-@on_device("indexed", "stream", "callback")
+@on_device("indexed", "stream", "callback", "curriculum")
 def augmented(folder, kind):
     return train_augmented(folder, kind)
 
@@ -331,14 +342,15 @@ def test_prefetching_changes_no_result(augmented, tmp_path):
     ]
 
 
-def test_the_next_batch_is_read_before_the_update_s_wait_unless_a_callback_may_change_it(augmented):
+def test_the_next_batch_is_read_before_the_update_s_wait_unless_a_callback_keeps_changing_it(augmented):
     kind, events, _ = augmented
     ends = [place for place, event in enumerate(events) if event[0] == "step"]
     third = events[ends[1] + 1 : ends[2]]
     expected = {
         "indexed": "pass read read pass read read",
         "stream": "pass pass read read read read",
-        "callback": "read read pass read read pass",
+        "callback": "pass read read pass read read",
+        "curriculum": "read read pass read read pass",
     }
     assert " ".join(what for what, _ in third) == expected[kind]
     assert len({waits for _, waits in third}) == 1
@@ -378,6 +390,68 @@ def test_a_prefetch_that_hangs_is_given_up_and_the_update_before_it_is_kept(stal
     end, broken, whole = stalled
     assert end == ("signal", 2)
     assert_identical(broken, whole)
+
+
+# What is slow on a GPU
+
+
+class Overflowing(Toy):
+    """Its activations outgrow fp16 in evaluation, and in training from the third step on."""
+
+    def loss(self, model, batch):
+        scale = 1e6 if acctrain.progress().step >= 2 or not model.training else 1.0
+        logits = model[0](scale * batch[0])
+        self.types += [logits.dtype] * model.training
+        return F.cross_entropy(model[1:](logits / scale), batch[1])
+
+    def summarize(self, metrics):
+        return {}
+
+
+@on_device()
+def on_a_t4(folder):
+    (recipe := Overflowing()).types = []
+    with patch("acctrain.update.precision.has_fast_fp16", return_value=True):
+        metrics = fit(recipe, folder, steps=3, precision="auto").result.metrics
+    return metrics, recipe.types
+
+
+def test_auto_takes_fp16_where_there_is_no_bf16_and_fp32_for_what_overflows(on_a_t4, tmp_path):
+    (recipe := Overflowing()).types = []
+    assert on_a_t4[0] == pytest.approx(fit(recipe, tmp_path, steps=3).result.metrics, rel=0.01)
+    assert on_a_t4[1] == [torch.float16] * 3 + [torch.float32]
+
+
+@on_device()
+def kernels(folder):
+    """How attention and the products were allowed to run, in training and in evaluation."""
+    seen, attention = set(), F.scaled_dot_product_attention
+
+    def noting(*args, **kwargs):
+        cuda = torch.backends.cuda
+        seen.add((torch.is_autocast_enabled(stand_in.NAME), cuda.cudnn_sdp_enabled(), cuda.matmul.fp32_precision))
+        return attention(*args, **kwargs)
+
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    with patch.object(F, "scaled_dot_product_attention", noting):
+        fit(built_in.prepare("single-label", folder / "files")(), folder / "run", steps=1, precision="bf16")
+    return seen, torch.backends.cuda.matmul.fp32_precision
+
+
+def test_no_shape_reaches_cudnn_and_evaluation_alone_uses_tf32(kernels):
+    assert kernels == ({(True, False, "none"), (False, False, "tf32")}, "none")
+
+
+@on_device()
+def packed_nf4(folder):
+    weight = (torch.randn(512, 128) * torch.logspace(-42, 3, 512)[:, None]).bfloat16()
+    return weight, nf4.pack(weight, torch.device(stand_in.NAME))
+
+
+def test_nf4_that_is_packed_on_the_device_has_the_bits_of_bitsandbytes_on_a_cpu(packed_nf4):
+    weight, packed = packed_nf4
+    codes, state = nf4.functional().quantize_4bit(weight.float(), blocksize=nf4.BLOCK, quant_type="nf4")
+    assert packed.equal(torch.cat([codes.flatten(), state.absmax.view(torch.uint8)]))
 
 
 # Values that are read late

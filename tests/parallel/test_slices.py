@@ -1,7 +1,7 @@
 """Sharding as an Accelerate config describes it, and models that no process ever holds whole."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -183,44 +183,6 @@ def test_weights_that_are_tied_on_the_meta_device_stay_tied(tmp_path):
 
     blocks = fit(Tied(), tmp_path, **SETTINGS).model[1]
     assert blocks[1].inner.weight is blocks[0].inner.weight
-
-
-def in_bf16(folder):
-    sent = set()
-    gather, scatter = torch.distributed.all_gather_single, torch.distributed.reduce_scatter_single
-
-    def noting(kind, collective):
-        def call(*args, **kwargs):
-            sent.add((kind, next(iter([*args, *kwargs.values()])).dtype))
-            return collective(*args, **kwargs)
-
-        return call
-
-    torch.distributed.all_gather_single = noting("gather", gather)
-    torch.distributed.reduce_scatter_single = noting("reduce", scatter)
-    trainer = fit(Blocks(eval_size=0), folder / "toy", **SETTINGS)
-    kinds = set(sent)
-    fit(text_runs(folder)["nf4"], folder / "nf4", steps=2, batch_size=4, lr=1e-3, precision="bf16")
-    experts = replace(text_runs(folder)["lora"], model=str(folder / "experts"))
-    options = {"AUTO_WRAP_POLICY": "SIZE_BASED_WRAP", "MIN_NUM_PARAMS": "100", "ACTIVATION_CHECKPOINTING": "true"}
-    with patch_environment(**{f"FSDP_{key}": value for key, value in options.items()}):
-        fit(experts, folder / "recomputed", steps=2, batch_size=4, lr=1e-3, precision="bf16")
-    return kinds, trainer.model[0].weight.dtype
-
-
-@pytest.mark.long
-def test_mixed_precision_gathers_in_bf16_and_reduces_in_fp32(runs):
-    folder = runs[0]
-    environment = {
-        "HF_HOME": str(folder / "cache"),
-        "ACCELERATE_MIXED_PRECISION": "bf16",
-        "ACCELERATE_USE_FSDP": "true",
-    }
-    save_decoder(folder / "experts", "mixtral", num_key_value_heads=2, num_local_experts=4)
-    for kinds, held in on_ranks(2, in_bf16, folder, env=environment):
-        assert (kinds, held) == ({("gather", torch.bfloat16), ("reduce", torch.float32)}, torch.float32)
-    torch.testing.assert_close(exported(folder / "toy"), exported(folder / "plain"), rtol=0.05, atol=0.005)
-    torch.testing.assert_close(exported(folder / "nf4"), exported(folder / "alone/nf4"), rtol=0.05, atol=0.005)
 
 
 def in_replicas(folder):

@@ -63,6 +63,8 @@ def on_the_stand_in():
     for gigabytes in (1, 24, 80, 1000):
         stand_in.MEMORY, config = gigabytes << 30, transformers.LlamaConfig(**LLAMA_1B)
         outcomes[gigabytes] = [token_cap(config, usual=512, checkpointed=flag) for flag in (False, True)]
+    stand_in.MEMORY, config = 80 * 10**9, transformers.LlamaConfig(hidden_size=4096, num_hidden_layers=32)
+    outcomes["8B"] = [token_cap(config, usual=512, state_bytes=lambda size=size: size * 8e9) for size in (2.5, 20)]
     return outcomes
 
 
@@ -82,7 +84,8 @@ def test_no_pass_waits_for_the_device_and_each_gives_the_cpu_s_gradient(outcomes
 
 @pytest.mark.long
 def test_the_token_cap_follows_the_device_s_memory(outcomes):
-    assert [outcomes[size] for size in (1, 24, 80, 1000)] == [[512, 512], [2048, 16384], [8192, 32768], [32768] * 2]
+    assert [outcomes[size] for size in (1, 24, 80, 1000)] == [[512, 512], [3072, 16384], [10240, 32768], [32768] * 2]
+    assert outcomes["8B"] == [4608, 2048]  # with LoRA, and with every weight trained
 
 
 def test_a_cpu_keeps_its_cap():

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.state import AcceleratorState, is_initialized
 from safetensors import SafetensorError
 
 from acctrain import UsageError
 from acctrain.errors import first_line
+from acctrain.patching import replaced
 from acctrain.recipes.common.stored import reading_lazily
 
 
@@ -43,6 +45,12 @@ def load(kind: Any, name: str, **options: Any) -> Any:
         ) from error
 
 
+def training_device() -> torch.device:
+    """Return the device that this process trains on. In the fork that `check` makes, that is the CPU."""
+    has_device = is_initialized() and torch.accelerator.is_available()
+    return AcceleratorState().device if has_device else torch.device("cpu")
+
+
 def is_quantized(config: Any) -> bool:
     return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
 
@@ -58,8 +66,6 @@ def load_pretrained(kind: Any, name: str, *, lazily: bool = False, **options: An
     with reading_lazily() if lazily else nullcontext() as adopt:
         # transformers would fetch a GPU's kernels from the Hub at the first evaluation, and train on with those.
         model, report = load(kind, name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options)
-    if adopt:
-        adopt(model)
     # transformers fills in what it cannot load with random numbers. Only a classifier's own layers may start so.
     unloaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     unloaded = {key for key in unloaded if "pooler" not in key.split(".")}
@@ -70,9 +76,21 @@ def load_pretrained(kind: Any, name: str, *, lazily: bool = False, **options: An
             f"The model {name!r} lacks {len(unloaded)} of the weights that this task needs, such as {min(unloaded)}. "
             "Choose a model made for the task. If you saved this one, unwrap it from DDP and torch.compile first."
         )
+    if adopt:
+        adopt(model)
     return model.train()
 
 
-def fp32_for_evaluation(device: torch.device, *, training: bool) -> Any:
-    """Turns autocast off for evaluation, so that the scores are those that the export gives when loaded plainly."""
-    return torch.autocast(device.type, enabled=training and torch.is_autocast_enabled(device.type))
+@contextmanager
+def fp32_for_evaluation(device: torch.device, *, training: bool) -> Iterator[None]:
+    """Turn autocast off for evaluation, so that the scores are those that the export gives when loaded plainly.
+
+    Where training is in 16 bits, a GPU multiplies in TF32, which is faster and keeps 3 more bits than bf16.
+    """
+    is_narrow, matmul = torch.is_autocast_enabled(device.type), torch.backends.cuda.matmul
+    uses_tf32 = is_narrow and not training and device.type != "cpu"
+    with (
+        torch.autocast(device.type, enabled=training and is_narrow),
+        replaced(matmul, "fp32_precision", "tf32") if uses_tf32 else nullcontext(),
+    ):
+        yield

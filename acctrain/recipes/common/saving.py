@@ -39,12 +39,13 @@ class Pending(NamedTuple):
 @torch.no_grad()
 def save_model(model: Any, tensors: Mapping[str, Pending], path: Path, *, dtype: torch.dtype = torch.float32) -> None:
     """Write a model whose `tensors` have the names of its state dict. transformers will load it in `dtype`."""
-    if not isinstance(model, PreTrainedModel) or getattr(model, "hf_quantizer", None) or model._hf_peft_config_loaded:
+    has_own_format = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
+    if not isinstance(model, PreTrainedModel) or has_own_format:
         # Adapters and quantizers have formats of their own.
         model.save_pretrained(path, state_dict={name: tensor.make() for name, tensor in tensors.items()})
         add_older_config_keys(path)
         return
-    left_out = {*_tied_copies(model), *(model._keys_to_ignore_on_save or ())}
+    left_out = {*_tied_copies(model), *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in left_out}
     empty = {name: torch.empty(one.shape, dtype=one.dtype, device="meta") for name, one in tensors.items()}
     layout = revert_weight_conversion(model, empty)

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 
+from acctrain.errors import unsupported_release
+from acctrain.patching import replaced
 from acctrain.shards import replace_data
 
 _SOURCE = "_acctrain_source"
@@ -30,6 +31,8 @@ def reading_lazily() -> Iterator[Callable[[nn.Module], None]]:
 
     Until it is filled, such a parameter is fp32 and on the CPU, as peft needs, but has no memory.
     """
+    if not hasattr(loading, "_materialize_copy"):
+        raise unsupported_release("transformers", "loads weights")
     converted: dict[int, Source] = {}  # by the address of the placeholder
     mapped: set[int] = set()
     convert = loading.WeightConverter.convert
@@ -61,6 +64,8 @@ def reading_lazily() -> Iterator[Callable[[nn.Module], None]]:
         return outputs
 
     def adopt(model: nn.Module) -> None:
+        if not mapped:  # Every process would hold all the weights, in fp32.
+            raise unsupported_release("transformers", "loads weights")
         for buffer in model.buffers():
             if buffer.data_ptr() in mapped:
                 buffer.data = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
@@ -72,10 +77,7 @@ def reading_lazily() -> Iterator[Callable[[nn.Module], None]]:
                 )
 
     kept: list[Tensor] = []  # so that no address is used again
-    with (
-        patch.object(loading, "_materialize_copy", as_it_is, create=True),
-        patch.object(loading.WeightConverter, "convert", convert_later),
-    ):
+    with replaced(loading, "_materialize_copy", as_it_is), replaced(loading.WeightConverter, "convert", convert_later):
         yield adopt
 
 

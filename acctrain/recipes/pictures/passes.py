@@ -1,5 +1,7 @@
 """Faster training passes for picture models on a CPU. The weights and the results stay as they are."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -16,6 +18,7 @@ from acctrain.recipes.text.plain_attention import Weighting, attend
 _IMPLEMENTATION = "acctrain_pictures"
 _DINO = ("dinov2", "dinov2_with_registers")
 _WIDEST_VECTOR = 16  # floats in a register of AVX-512; AVX2 has 8
+_TOLERANCE = 0.02  # by norm; bf16 rounds to about a fifth of it
 
 
 def speed_up(model: Any) -> Any:
@@ -25,19 +28,57 @@ def speed_up(model: Any) -> Any:
     if config.model_type in (*_DINO, "deit", "vit"):
         model.set_attn_implementation(_IMPLEMENTATION)
     if config.model_type in _DINO and not config.use_swiglu_ffn:
-        for layer in model.base_model.encoder.layer:
-            if hasattr(layer.attention, "o_proj"):
-                layer.forward = MethodType(_dino_layer, layer)
-                for linear in (layer.attention.o_proj, layer.mlp.fc2):
-                    linear.forward = MethodType(_scaled_linear, linear)
+        _rewrite(list(model.base_model.encoder.layer), _fold_scales, lambda layer: (2, 5, config.hidden_size))
     if config.model_type in ("regnet", "resnet"):
+        layers = [one for one in model.modules() if isinstance(getattr(one, "normalization", None), FrozenBatchNorm)]
+        _rewrite(layers, _fold_norm, lambda layer: (2, layer.convolution.in_channels, 5, 5))
         for layer in model.modules():
-            if isinstance(getattr(layer, "normalization", None), FrozenBatchNorm):
-                layer.forward = MethodType(_folded_layer, layer)
-                layer.convolution.forward = MethodType(_scaled_convolution, layer.convolution)
             if isinstance(layer, nn.ReLU):
                 layer.inplace = True
     return model
+
+
+def _rewrite(layers: list[Any], change: Callable[[Any], None], input_shape: Callable[[Any], tuple[int, ...]]) -> None:
+    """Change those kinds of layer whose rewritten pass still computes what transformers' own does."""
+    agrees = {kind: _agrees(layer, change, input_shape) for kind, layer in {type(one): one for one in layers}.items()}
+    for layer in layers:
+        if agrees[type(layer)]:
+            change(layer)
+
+
+@torch.no_grad()
+def _agrees(layer: Any, change: Callable[[Any], None], input_shape: Callable[[Any], tuple[int, ...]]) -> bool:
+    """Try the change on a copy with random weights, and without dropout."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = [*layer.parameters(), *layer.buffers()]
+    trial = deepcopy(layer, {id(tensor): _random_like(tensor, generator) for tensor in tensors}).eval()
+    trial.training = True
+    try:
+        values = torch.randn(input_shape(trial), generator=generator)
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = trial(values).float()
+            change(trial)
+            return not (trial(values) - expected).norm() > _TOLERANCE * expected.norm()
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
+def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Return matrices that keep their inputs' size, and vectors near 1, as a variance has to be."""
+    if tensor.ndim > 1:
+        return torch.randn(tensor.shape, generator=generator) / tensor[0].numel() ** 0.5
+    return torch.rand(tensor.shape, generator=generator) + 0.5
+
+
+def _fold_scales(layer: Any) -> None:
+    for linear in (layer.attention.o_proj, layer.mlp.fc2):
+        linear.forward = MethodType(_scaled_linear, linear)
+    layer.forward = MethodType(_dino_layer, layer)
+
+
+def _fold_norm(layer: Any) -> None:
+    layer.convolution.forward = MethodType(_scaled_convolution, layer.convolution)
+    layer.forward = MethodType(_folded_layer, layer)
 
 
 def _stride_before_narrow_convolutions(model: nn.Module) -> None:
@@ -91,7 +132,8 @@ def _dino_layer(layer: Any, states: Tensor, attention_mask: Tensor | None = None
     normed = layer.norm1(states).to(torch.get_autocast_dtype("cpu"))  # once, and not in each projection
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     query, key, value = (project(normed).unflatten(2, (-1, attention.head_dim)) for project in projections)
-    mixed = attend(query, key, value, None, False, None, Weighting(attention.scaling, attention.attention_dropout))
+    rate = attention.attention_dropout if attention.training else 0.0
+    mixed = attend(query, key, value, None, False, None, Weighting(attention.scaling, rate))
     # Every module is still called, since that is what gathers a sharded one's weights.
     states = states + layer.drop_path(attention.o_proj(mixed.flatten(2), layer.layer_scale1(ones)))
     hidden = mlp.activation_fn(mlp.fc1(layer.norm2(states)))

@@ -56,11 +56,16 @@ def packs_for_generating(config: Any) -> bool:
     text = config.get_text_config()
     return (
         config.model_type in DECODERS
-        and MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation()  # GPT-J once could not
+        and _takes_other_attention(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
         and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and getattr(text, "is_causal", True)
         and getattr(text, "use_bidirectional_attention", None) in (None, False, "vision")
     )
+
+
+def _takes_other_attention(kind: Any) -> bool:
+    """GPT-J once did not. Where transformers cannot be asked, the examples are padded."""
+    return hasattr(kind, "_can_set_attn_implementation") and kind._can_set_attn_implementation()
 
 
 def packs_for_embedding(config: Any) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 
 from acctrain.recipes.text.attention import IMPLEMENTATION
 from acctrain.recipes.text.dropout import use_cheap_dropout
+from acctrain.recipes.text.experts import autocast_experts
 
 # In other families, norms of these names also feed the residual stream, or a router that works in fp32.
 _LIKE_LLAMA = {"gemma", "granite", "llama", "ministral", "ministral3", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
@@ -21,6 +22,10 @@ def fit_out(model: Any, *, packed: bool) -> Any:
             if model.config.model_type in _LIKE_LLAMA and name.endswith(_NORMS):
                 module.register_forward_hook(_cast_once)
     use_cheap_dropout(model)
+    autocast_experts(model)
+    # cuDNN's attention, which an H100 prefers, makes a plan for each new shape, and texts have many. The switch is the
+    # process's, since a block that is recomputed in the backward pass has to choose the same kernel again.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return model
 
 

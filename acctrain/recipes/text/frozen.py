@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -13,9 +14,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from acctrain.readers import children_read
+from acctrain.recipes.common.models import training_device
 from acctrain.recipes.common.stored import Source, source_of, store
 from acctrain.recipes.text import nf4
+from acctrain.recipes.text.experts import is_experts, product_type
 from acctrain.recipes.text.token_rows import rows_of
+from acctrain.weights import with_parameters
 
 FrozenType = Literal["auto", "fp32", "bf16", "nf4"]
 Slot = tuple[nn.Module, str]
@@ -36,11 +40,11 @@ def hold_frozen(model: Any, kind: FrozenType) -> None:
     _widen_in_use(model, _Room())
 
 
-def widened(module: nn.Module, key: str) -> Tensor:
-    """A module's parameter in fp32, with its true shape and values."""
+def widened(module: nn.Module, key: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a module's parameter in `dtype`, with its true shape and values."""
     if (weight := getattr(module, key)).dtype != torch.uint8:
-        return weight.float()
-    return nf4.unpack(weight, weight.new_empty(true_shape(module, key), dtype=torch.float32))
+        return weight.to(dtype)
+    return nf4.unpack(weight, weight.new_empty(true_shape(module, key), dtype=dtype))
 
 
 def true_shape(module: nn.Module, key: str) -> torch.Size:
@@ -57,8 +61,8 @@ def _large_weights(model: nn.Module, table: type) -> Iterator[Slot]:
     for module in model.modules():
         for key, weight in module.named_parameters(recurse=False):
             is_matrix = key == "weight" and (isinstance(module, nn.Linear | Conv1D) or type(module) is table)
-            is_experts = weight.ndim == 3 and type(module).__name__.endswith("Experts")
-            if (is_matrix or is_experts) and source_of(weight) and not weight.requires_grad:
+            is_stack = is_experts(module) and weight.ndim == 3
+            if (is_matrix or is_stack) and source_of(weight) and not weight.requires_grad:
                 yield module, key
 
 
@@ -68,7 +72,7 @@ def _narrow(weight: Tensor, kind: FrozenType, *, is_table: bool) -> None:
     if kind == "fp32" or weight.dtype != torch.float32:  # a tied weight comes twice
         return
     if kind == "nf4" and not is_table and not weight.numel() % nf4.BLOCK:
-        packed = Source(source.dtype, lambda: nf4.pack(source.read()))
+        packed = Source(source.dtype, lambda: nf4.pack(source.read(), training_device()))
         store(weight, packed, (nf4.packed_bytes(weight.shape),), torch.uint8)
     elif kind == "bf16" or source.dtype.itemsize == 2:
         store(weight, source, weight.shape, torch.bfloat16 if kind == "bf16" else source.dtype)
@@ -82,7 +86,7 @@ def _widen_in_use(module: Any, room: "_Room") -> None:
     elif isinstance(module, nn.Embedding) and (is_narrow or rows_of(module)):
         vars(module)["forward"] = partial(_look_up, module, module.forward)
     elif is_narrow or any(any(_narrow_slots(child)) for child in children_read(module)):
-        module.forward = partial(_recompute, list(_narrow_slots(module)), module.forward)
+        module.forward = partial(_recompute, module, list(_narrow_slots(module)), module.forward)
     else:
         for child in module.children():
             _widen_in_use(child, room)
@@ -165,19 +169,24 @@ def _look_up(table: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Te
         table._parameters["weight"], table.padding_idx = weight, padding
 
 
-def _recompute(slots: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For a module that uses its weights in ways of its own. It runs twice, so that their wide copies are not kept."""
+def _recompute(owner: nn.Module, slots: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a module that uses its weights in ways of its own. It runs twice, so that no copy of them is kept."""
+    types = [_type_in_use(module, key) for module, key in slots]
 
     def run(*args: Any) -> Any:
-        held = [module._parameters[key] for module, key in slots]
-        try:
-            for (module, key), weight in zip(slots, held, strict=True):
-                assert weight is not None
-                wide: Any = widened(module, key)
-                module._parameters[key] = wide if weight.requires_grad else nn.Parameter(wide, requires_grad=False)
+        with ExitStack() as stack:
+            for (module, key), dtype in zip(slots, types, strict=True):
+                wide = widened(module, key, dtype)
+                wide = wide if wide.requires_grad else nn.Parameter(wide, requires_grad=False)
+                stack.enter_context(with_parameters(module, {key: wide}))
             return forward(*args, **kwargs)
-        finally:
-            for (module, key), weight in zip(slots, held, strict=True):
-                module._parameters[key] = weight
 
+    # An adapter on experts adds its change to a copy of them.
+    if is_experts(owner) and types == [getattr(module, key).dtype for module, key in slots]:
+        return forward(*args, **kwargs)
     return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+
+
+def _type_in_use(module: nn.Module, key: str) -> torch.dtype:
+    device = getattr(module, key).device
+    return product_type(true_shape(module, key), device) if is_experts(module) else torch.float32

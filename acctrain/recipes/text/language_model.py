@@ -124,8 +124,6 @@ class LanguageModelRecipe(TextRecipe):
             )
         if self.export_dtype not in ("auto", "fp32") and self.lora_rank and not self.merge_lora:
             raise UsageError("Adapters are exported in fp32. Leave out --recipe.export_dtype, or merge them.")
-        if self.frozen_dtype == "nf4":
-            nf4.functional()
         try:
             self.date = self.date and datetime.date.fromisoformat(str(self.date)).isoformat()
         except ValueError:
@@ -150,6 +148,8 @@ class LanguageModelRecipe(TextRecipe):
         self._origin = origin
 
     def build_data(self) -> Data:
+        if self.frozen_dtype == "nf4":  # No sooner: importing it starts CUDA, and notebook_launcher then refuses.
+            nf4.functional()
         data = super().build_data()
         if self._origin:
             self._follow_adapter(self._origin)
@@ -382,7 +382,14 @@ class LanguageModelRecipe(TextRecipe):
 
     def _max_tokens(self) -> int:
         checkpointed, trains_all = self._recomputes, not self.lora_rank
-        return token_cap(self._config, usual=self._USUAL_CAP, checkpointed=checkpointed, trains_all=trains_all)
+        options = {"checkpointed": checkpointed, "trains_all": trains_all}
+        return token_cap(self._config, usual=self._USUAL_CAP, state_bytes=self._state_bytes, **options)
+
+    def _state_bytes(self) -> float:
+        """Return about what the weights take, with the gradients and the optimizer's state of those that train."""
+        is_narrow = self.frozen_dtype != "fp32" and getattr(self._config.dtype, "itemsize", 4) == 2
+        held = 1 if self.frozen_dtype == "nf4" else 2 if is_narrow or self.frozen_dtype == "bf16" else 4
+        return lora.skeleton(self._config).num_parameters() * (held + 0.5 if self.lora_rank else 20)
 
 
 def _quantization(model: Any) -> str | None:

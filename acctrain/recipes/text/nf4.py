@@ -10,26 +10,44 @@ from torch import Tensor
 from acctrain.errors import require
 
 BLOCK = 64  # weights that share a scale
-_AT_ONCE = 1 << 20
+_AT_ONCE, _GPU_FACTOR = 1 << 20, 32  # weights; on a CPU, few enough to stay in the cache
+_TINY = 1e-38
 
 
 def packed_bytes(shape: tuple[int, ...]) -> int:
     return math.prod(shape) // BLOCK * (BLOCK // 2 + 4)
 
 
-def pack(weight: Tensor) -> Tensor:
-    """On the CPU, so that a run gets the same bits on whatever machine it goes on."""
+def pack(weight: Tensor, device: torch.device) -> Tensor:
+    """Return the packed weight on the CPU, having done the work on `device`.
+
+    Each operation here is rounded in one way only, so a run gets the same bits on whatever machine it goes on. They are
+    those of bitsandbytes on a CPU. Its kernel for GPUs rounds otherwise.
+    """
+    levels = functional().get_4bit_type("nf4", device="cpu")
+    bounds = ((levels[:-1] + levels[1:]) / 2).to(device)
     packed = torch.empty(packed_bytes(weight.shape), dtype=torch.uint8)
-    for values, codes, scales in _pieces(weight, packed):
-        made, state = functional().quantize_4bit(values.float(), blocksize=BLOCK, quant_type="nf4")
-        codes.copy_(made.flatten())
-        scales.copy_(state.absmax)
+    for values, codes, scales in _pieces(weight, packed, _AT_ONCE * (1 if device.type == "cpu" else _GPU_FACTOR)):
+        rows = values.to(device).float().view(-1, BLOCK)
+        largest = rows.abs().amax(1, keepdim=True)
+        scaled = rows * (torch.ones_like(largest) / largest.clamp(min=_TINY))
+        pairs = _level_of(scaled, bounds).view(-1, 2)
+        codes.copy_(pairs[:, 0] * 16 + pairs[:, 1])
+        scales.copy_(largest.flatten())
     return packed
+
+
+def _level_of(values: Tensor, bounds: Tensor) -> Tensor:
+    """Count the bounds below each value. On a CPU, `torch.bucketize` takes several times as long."""
+    levels = torch.zeros_like(values, dtype=torch.uint8)
+    for bound in bounds:
+        levels += (values > bound).view(torch.uint8)
+    return levels
 
 
 def unpack(packed: Tensor, weight: Tensor) -> Tensor:
     """Into `weight`, which is returned."""
-    for values, codes, scales in _pieces(weight, packed.detach()):
+    for values, codes, scales in _pieces(weight, packed.detach(), _AT_ONCE if packed.is_cpu else weight.numel()):
         rows = values.view(-1, BLOCK)
         state = functional().QuantState(scales, rows.shape, blocksize=BLOCK, quant_type="nf4", dtype=rows.dtype)
         if rows.is_cpu:
@@ -43,12 +61,7 @@ def functional() -> Any:
     return require("bitsandbytes", "nf4").functional
 
 
-def _pieces(weight: Tensor, packed: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Values with their codes and scales. On a CPU they are few enough to stay in the cache."""
-    size = weight.numel()
-    codes, scales, step = (
-        packed[: size // 2],
-        packed[size // 2 :].view(torch.float32),
-        _AT_ONCE if packed.is_cpu else size,
-    )
+def _pieces(weight: Tensor, packed: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Return `step` values at a time, with their codes and scales."""
+    codes, scales = packed[: weight.numel() // 2], packed[weight.numel() // 2 :].view(torch.float32)
     return zip(weight.flatten().split(step), codes.split(step // 2), scales.split(step // BLOCK), strict=True)

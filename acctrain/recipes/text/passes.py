@@ -77,7 +77,8 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
     if _is_packed(batch):
         weight, table = head.weight, model.get_input_embeddings()
         only_looks_up = type(table).forward is nn.Embedding.forward and not rows_of(table)  # Gemma's also scales
-        if weight is table.weight and weight.requires_grad and weight.is_cpu and only_looks_up:
+        is_plain = weight.requires_grad and weight.is_cpu and weight.dtype == torch.float32
+        if weight is table.weight and is_plain and only_looks_up:
             inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
         if model.config.model_type.startswith("gemma4"):
             inputs["logits_to_keep"] = None  # Given a number, even 0, it would cut rows out of the mask.

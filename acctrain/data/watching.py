@@ -1,0 +1,88 @@
+"""Whether code that runs between two updates, as a callback does, has changed what the next batch is made from."""
+
+import gc
+import logging
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+_MOST_OBJECTS = 3000
+_FEW_ITEMS, _FEW_NUMBERS = 256, 8192  # Of a larger container, only the batch's own places are looked at.
+_VALUES = {bool, int, float, str, bytes, type(None)}
+
+
+def snapshot(sources: Iterable[Any], indices: Sequence[int], skipping: Any) -> list[Any] | None:
+    """Describe all that can be reached from `sources`, but not through `skipping`. Return None if that is too much.
+
+    It follows attributes, containers, closures, and the globals that the user's functions name.
+    """
+    found: list[Any] = []
+    seen, waiting = {id(skipping): skipping}, deque(sources)  # Holding each keeps its id from being used again.
+    while waiting and len(seen) <= _MOST_OBJECTS:
+        value = waiting.popleft()
+        if type(value) in _VALUES:
+            found.append(value)
+        elif type(value) in (list, tuple) and len(value) <= _FEW_NUMBERS and _VALUES.issuperset(map(type, value)):
+            found.append(tuple(value))
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            found.append(id(value))
+            waiting.extend(_parts(value, indices))
+    return None if waiting else found
+
+
+def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any]:
+    match value:
+        case Tensor():
+            return [] if value.is_inference() else [value._version]
+        case np.generic():
+            return [value.tobytes()]
+        case np.ndarray():
+            return [(value if value.size <= _FEW_NUMBERS else value[_within(indices, value)]).tobytes()]
+        case list() | tuple() if len(value) > _FEW_ITEMS:
+            return [len(value), *(value[index] for index in _within(indices, value))]
+        case dict() if len(value) > _FEW_ITEMS:
+            return [len(value), *map(value.get, indices)]
+        case set() | deque() if len(value) > _FEW_ITEMS:
+            return [len(value)]
+        case FunctionType():
+            return [*(value.__closure__ or ()), *(_globals_named(value) if _is_users(value.__module__) else ())]
+        case type():
+            return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else []
+        case ModuleType() | logging.Logger():
+            return []
+    return gc.get_referents(value)
+
+
+def _within(indices: Sequence[int], values: Any) -> list[int]:
+    return [index for index in indices if index < len(values)]
+
+
+def _globals_named(function: FunctionType) -> Iterator[Any]:
+    """Yield those of its own module, and those of any module of the user's that it names."""
+    names = _names(function.__code__)
+    for value in map(function.__globals__.get, names):
+        yield value
+        if isinstance(value, ModuleType) and _is_users(value.__name__):
+            yield from map(vars(value).get, names)
+
+
+@cache
+def _names(code: CodeType) -> list[str]:
+    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part)]
+    return [*code.co_names, *inner]
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_installed = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
+    return not (is_installed or package == "acctrain" or package in sys.stdlib_module_names)
