@@ -1,6 +1,6 @@
-"""Times acctrain beside transformers' Trainer on the first GPU, runs the GPU tests, and prints a report to send us.
+"""Times acctrain beside its peers on the first GPU, kills one of two ranks, runs the GPU tests, and prints a report.
 
-It needs the dev extra and no network, and ends within 8 minutes. Weights and texts are random.
+It needs the dev extra and no network, and ends within 10 minutes. Weights and texts are random.
 """
 
 import argparse
@@ -17,14 +17,16 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
-SECONDS, BENCHMARK_SECONDS, TRIAL_SECONDS, ENDING_SECONDS = 450, 270, 90, 10
+SECONDS, BENCHMARK_SECONDS, TRIAL_SECONDS, ENDING_SECONDS = 570, 390, 90, 10
 BATCHES, VOCABULARY, LORA_RANK, LR = 16, 32_000, 16, 1e-5
 TINY_VOCABULARY, TINY_WIDTH = 100, 32
+KILLED_AT = 10  # the last update that both ranks make
 
 
 class Workload(NamedTuple):
@@ -58,6 +60,13 @@ def precision_of(on_gpu: bool) -> str:
     import torch
 
     return "fp32" if not on_gpu else "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def attention_of(precision: str) -> str:
+    """Return the fastest attention that TRL has here for rows without padding."""
+    from transformers.utils import is_flash_attn_2_available
+
+    return "flash_attention_2" if precision == "bf16" and is_flash_attn_2_available() else "sdpa"
 
 
 def prepare(folder: Path, workloads: dict[str, Workload], on_gpu: bool) -> dict[str, Any]:
@@ -104,11 +113,17 @@ def prepare(folder: Path, workloads: dict[str, Workload], on_gpu: bool) -> dict[
     if on_gpu:
         gpu = torch.cuda.get_device_properties(0)
         device = f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
-    return {"device": device, "precision": precision, "parameters": parameters}
+    return {
+        "device": device,
+        "devices": torch.cuda.device_count(),
+        "precision": precision,
+        "attention": attention_of(precision),
+        "parameters": parameters,
+    }
 
 
 class Meter:
-    """Hooked into the optimizer, so it is the same for both trainers. It leaves the process once it has its figures.
+    """Hooked into the optimizer, so it is the same for each trainer. It leaves the process once it has its figures.
 
     The first epoch warms up, and in the second the waits are counted. Whole epochs are timed from then on.
     """
@@ -172,49 +187,110 @@ def with_trainer(workload: Workload, model: Path, output: Path, precision: str) 
     import torch
     import transformers
 
+    examples = [{key: torch.tensor(value) for key, value in row.items()} for row in peer_examples(workload, model)]
+    arguments = transformers.TrainingArguments(**peer_arguments(workload, output, precision))
+    transformers.Trainer(peer_model(workload, model), arguments, torch.utils.data.default_collate, examples).train()
+
+
+def with_trl(workload: Workload, model: Path, output: Path, precision: str) -> None:
+    """As the Trainer, but with each batch in one row, and TRL's own loss."""
+    import datasets
+    import transformers
+    import trl
+
+    options = {"padding_free": True, "max_length": None, "gradient_checkpointing": False}
+    trl.SFTTrainer(
+        peer_model(workload, model, attn_implementation=attention_of(precision)),
+        trl.SFTConfig(**peer_arguments(workload, output, precision), **options),
+        train_dataset=datasets.Dataset.from_list(peer_examples(workload, model)),
+        processing_class=transformers.AutoTokenizer.from_pretrained(model),
+    ).train()
+
+
+def peer_examples(workload: Workload, model: Path) -> list[dict[str, Any]]:
+    import transformers
+
     tokenizer, generates = transformers.AutoTokenizer.from_pretrained(model), workload.kind == "llama"
     examples = []
     for row in map(json.loads, Path(f"{model}.jsonl").read_text().splitlines()):
-        ids = torch.tensor(tokenizer(row["text"]).input_ids + [tokenizer.eos_token_id] * generates)
-        examples.append({"input_ids": ids, "labels": ids if generates else torch.tensor("ab".index(row["label"]))})
-    auto = transformers.AutoModelForCausalLM if generates else transformers.AutoModelForSequenceClassification
-    network = auto.from_pretrained(model, dtype="auto" if workload.lora else torch.float32, use_kernels=False)
-    if workload.lora:
-        import peft
+        ids = tokenizer(row["text"]).input_ids + [tokenizer.eos_token_id] * generates
+        examples.append({"input_ids": ids, "labels": ids if generates else "ab".index(row["label"])})
+    return examples
 
-        options = {"r": LORA_RANK, "lora_alpha": 2 * LORA_RANK, "target_modules": "all-linear"}
-        network = peft.get_peft_model(network, peft.LoraConfig(task_type="CAUSAL_LM", **options))
-    on_gpu = torch.cuda.is_available()
-    arguments = transformers.TrainingArguments(
-        output_dir=output,
-        num_train_epochs=1000,
-        per_device_train_batch_size=workload.batch_size,
-        learning_rate=LR,
-        bf16=precision == "bf16",
-        fp16=precision == "fp16",
-        optim="adamw_torch_fused",
-        use_cpu=not on_gpu,
-        train_sampling_strategy="sequential",
-        dataloader_num_workers=2,
-        dataloader_persistent_workers=True,
-        dataloader_pin_memory=on_gpu,
-        accelerator_config={"non_blocking": True},
-        logging_nan_inf_filter=False,
-        logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+
+def peer_model(workload: Workload, model: Path, **options: Any) -> Any:
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    auto = AutoModelForCausalLM if workload.kind == "llama" else AutoModelForSequenceClassification
+    network = auto.from_pretrained(
+        model, dtype="auto" if workload.lora else torch.float32, use_kernels=False, **options
     )
-    transformers.Trainer(network, arguments, torch.utils.data.default_collate, examples).train()
+    if not workload.lora:
+        return network
+    adapters = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear"
+    )
+    return peft.get_peft_model(network, adapters)
 
 
-TRAINERS = {"acctrain": with_acctrain, "Trainer": with_trainer}
+def peer_arguments(workload: Workload, output: Path, precision: str) -> dict[str, Any]:
+    import torch
+
+    on_gpu = torch.cuda.is_available()
+    return {
+        "output_dir": output,
+        "num_train_epochs": 1000,
+        "per_device_train_batch_size": workload.batch_size,
+        "learning_rate": LR,
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "optim": "adamw_torch_fused",
+        "use_cpu": not on_gpu,
+        "train_sampling_strategy": "sequential",
+        "dataloader_num_workers": 2,
+        "dataloader_persistent_workers": True,
+        "dataloader_pin_memory": on_gpu,
+        "accelerator_config": {"non_blocking": True},
+        "logging_nan_inf_filter": False,
+        "logging_strategy": "no",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+TRAINERS = {"acctrain": with_acctrain, "Trainer": with_trainer, "TRL": with_trl}
+
+
+def train_until_killed(workload: Workload, folder: Path, on_gpu: bool) -> None:
+    """Rank 1 kills itself after `KILLED_AT` updates, and leaves the time in a file."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps = count(1)
+
+    def die(optimizer: Any, *_: Any) -> None:
+        if isinstance(optimizer, torch.optim.AdamW) and next(steps) == KILLED_AT:
+            if on_gpu:
+                torch.cuda.synchronize()
+            time.sleep(1)  # Rank 0 is by then inside the next update's collectives.
+            (folder / "killed").write_text(str(time.time()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if os.environ["RANK"] == "1":
+        register_optimizer_step_post_hook(die)
+    with_acctrain(workload, folder / "classify", folder / "kill", precision_of(on_gpu))
 
 
 def work(folder: Path, job: list[str], workloads: dict[str, Workload], on_gpu: bool) -> None:
     result = folder / f"{'-'.join(job)}.json"
     if job == ["prepare"]:
         result.write_text(json.dumps(prepare(folder, workloads, on_gpu)))
+        return
+    if job == ["kill"]:
+        train_until_killed(workloads["classify"], folder, on_gpu)
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -243,14 +319,23 @@ class Runner:
         """On one GPU, since the Trainer would spread over all that it sees."""
         name = "-".join(job)
         first = self._environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        command = [__file__, "--job", str(self._folder), *job, *([] if self._on_gpu else ["--cpu"])]
-        seconds = min(TRIAL_SECONDS, BENCHMARK_SECONDS - self.elapsed)
-        output = self._run(name, command, seconds, CUDA_VISIBLE_DEVICES=first)
+        output = self._run(name, self._command(*job), self._trial_seconds, CUDA_VISIBLE_DEVICES=first)
         if (result := self._folder / f"{name}.json").exists():
             self.problems += [f"{name}: {line}" for line in output if line.lower().startswith("warning")]
             return json.loads(result.read_text())
         self.problems.append("\n".join([f"{name} gave no result:", *output[-12:]]))
         return None
+
+    def kill(self) -> str:
+        """Train on two ranks, of which one dies. Return a sentence on what the other saved, and how soon."""
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+        output = self._run("kill", [*torchrun, *self._command("kill")], self._trial_seconds)
+        saved = [int(path.name.removeprefix("step-")) for path in self._folder.glob("kill/checkpoints/step-*")]
+        if saved != [KILLED_AT]:
+            self.problems.append("\n".join([f"kill saved the steps {saved}, and not {KILLED_AT}:", *output[-12:]]))
+            return "The kill failed."
+        seconds = time.time() - float((self._folder / "killed").read_text())
+        return f"One of two ranks was killed. The other saved the last update, and was gone after {seconds:.1f} s."
 
     def tests(self) -> dict[str, Counter[str]]:
         """How many of each file's tests came to each end."""
@@ -272,6 +357,13 @@ class Runner:
             if faults:
                 self.problems.append("\n".join([f"{name} failed:", *(faults[0].text or "").splitlines()[-12:]]))
         return ends
+
+    @property
+    def _trial_seconds(self) -> float:
+        return min(TRIAL_SECONDS, BENCHMARK_SECONDS - self.elapsed)
+
+    def _command(self, *job: str) -> list[str]:
+        return [__file__, "--job", str(self._folder), *job, *([] if self._on_gpu else ["--cpu"])]
 
     def _run(self, name: str, arguments: list[str], seconds: float, **environment: str) -> list[str]:
         """The lines of its output."""
@@ -309,6 +401,8 @@ def speed_table(runner: Runner, workloads: dict[str, Workload], parameters: dict
     for name, workload in workloads.items():
         title = f"{workload.title}, {parameters[name] / 1e6:,.1f}M"
         for trainer in TRAINERS:
+            if trainer == "TRL" and workload.kind != "llama":
+                continue
             cells = ["failed", "", "", ""]
             if found := runner.job(name, trainer):
                 device = f"{found['device'] / 1e9:.1f} GB" if "device" in found else ""
@@ -339,11 +433,13 @@ def main() -> None:
         runner = Runner(Path(folder), on_gpu=not args.cpu)
         if not (found := runner.job("prepare")):
             sys.exit(runner.problems[-1])
-        tables = [*speed_table(runner, workloads, found["parameters"]), "", *tests_table(runner)]
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "accelerate"))
+        speeds = speed_table(runner, workloads, found["parameters"])
+        kill = runner.kill() if args.cpu or found["devices"] > 1 else "The kill was left out: it needs two GPUs."
+        tests = tests_table(runner)
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "accelerate", "trl"))
     print(f"{found['device']}; {found['precision']}; {os.cpu_count()} CPU cores")
     print(f"Python {platform.python_version()}, {libraries}; {runner.elapsed:.0f} s in all\n")
-    print(*tables, sep="\n")
+    print(*speeds, "", f"TRL ran without padding, on {found['attention']}. {kill}", "", *tests, sep="\n")
     for problem in runner.problems:
         print(f"\n```\n{problem}\n```")
     sys.exit(bool(runner.problems))

@@ -23,6 +23,7 @@ _CASES = {
     "LoRA, sharded": (_LORA, 2),
     "Every weight": ([], 1),
     "Every weight, sharded": ([], 2),
+    "Every weight, sharded, in bf16": (["--precision", "bf16"], 2),
     "Every weight, saves, average and best": (
         ["--save-every", "1", "--ema-decay", "0.5", "--best-metric", "min:eval/loss", "--eval-every", "1"],
         1,
@@ -87,7 +88,7 @@ def main() -> None:
         texts = ["".join(random.Random(row).choices(string.ascii_letters, k=args.tokens - 1)) for row in range(6)]
         data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         job = ["causal-lm", "--recipe.model", str(model), "--recipe.train", str(data), "--recipe.eval_fraction", "0.3"]
-        job += ["--steps", "2", "--batch-size", "2"]
+        job += ["--steps", "2", "--batch-size", "2", "--precision", "fp32"]
         for name in args.cases or _CASES:
             options, processes = _CASES[name]
             layout = ["--processes", str(processes), "--sharded"] if processes > 1 else []

@@ -158,6 +158,7 @@ class Sharded(Strategy):
         prefix = next((path for path, module in self._weights.modules.items() if module is unit), "")
         owner, before = unit if prefix else self._weights.model, dict[str, int]()
 
+        @torch.compiler.disable
         def checksums() -> dict[str, int]:
             named = ((prefix + plain_name(name), parameter) for name, parameter in owner.named_parameters())
             return {name: checksum(parameter) for name, parameter in named if not is_distributed(parameter)}

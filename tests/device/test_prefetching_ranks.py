@@ -1,4 +1,4 @@
-"""Prefetching on several ranks. The stand-in has no collectives, so CPU processes are made to prefetch."""
+"""Prefetching on several ranks, as CPU processes that are made to prefetch."""
 
 from unittest.mock import patch
 

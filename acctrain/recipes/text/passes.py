@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acctrain import Mean
+from acctrain.patching import replaced
 from acctrain.recipes.text.balancing import balancing_coefficient, with_balancing
 from acctrain.recipes.text.chunked_loss import TiedTable, chunked_cross_entropy, chunked_token_losses
 from acctrain.recipes.text.families import ENCODER_TAILS, logit_cap, logit_scale
@@ -32,7 +33,9 @@ def class_logits(model: Any, batch: dict[str, Any]) -> Tensor:
     # Only each example's first token is pooled. Cutting the stream to a batch of one-token sequences spares most
     # of the last block, and lets the model's own pooler and head run unchanged.
     blocks, tail = ENCODER_TAILS[model.config.model_type]
-    with model.base_model.get_submodule(blocks)[-1].get_submodule(tail).register_forward_pre_hook(first_tokens):
+    last = model.base_model.get_submodule(blocks)[-1]
+    uncompiled = torch.compiler.disable(last.forward)  # It would get the other blocks' code, which has no hook.
+    with last.get_submodule(tail).register_forward_pre_hook(first_tokens), replaced(last, "forward", uncompiled):
         return model(**batch["inputs"]).logits
 
 
