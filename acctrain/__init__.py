@@ -1,6 +1,7 @@
-"""Training on borrowed time. The names in `__all__` are the public interface; every submodule is private.
+"""Training on borrowed time. The names in `__all__` are the public interface.
 
-`DeadlineCallback` is public too. It stands apart so that `import *` does not import transformers.
+`DeadlineCallback` is public too. It stands apart so that `import *` does not import transformers. So do the built-in
+recipes in `acctrain.recipes`, and their parts in `acctrain.files` and `acctrain.hf`. Every other submodule is private.
 """
 
 from importlib import import_module
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from acctrain.own_loop.callback import DeadlineCallback as DeadlineCallback
     from acctrain.own_loop.deadline import Deadline
     from acctrain.position import progress
-    from acctrain.recipe import Recipe, Turn
+    from acctrain.recipe import Origin, Recipe, Turn
     from acctrain.trainer import Trainer, launch, train
 
 __version__ = "1.2.0.dev0"
@@ -29,6 +30,7 @@ __all__ = [
     "Gather",
     "HogwildConfig",
     "Mean",
+    "Origin",
     "ParallelBranches",
     "Recipe",
     "Result",
@@ -55,7 +57,7 @@ _HOMES = {
     "own_loop.callback": ["DeadlineCallback"],
     "own_loop.deadline": ["Deadline"],
     "position": ["progress"],
-    "recipe": ["Recipe", "Turn"],
+    "recipe": ["Origin", "Recipe", "Turn"],
     "trainer": ["Trainer", "launch", "train"],
 }
 

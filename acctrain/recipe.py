@@ -1,6 +1,7 @@
 """The base class of every recipe, and the form of optimizers that take turns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -52,7 +53,11 @@ class Recipe:
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The recipe's own defaults for `TrainConfig`. Make it a property to let them depend on the fields."""
 
-    _splits_exactly: ClassVar[bool] = False  # for the built-in recipes, whose tests show it
+    trusted_loss: ClassVar[bool] = False
+    """True vouches that `loss` edits no weight and does not depend on how a batch is split, which spares two checks.
+    It is not inherited."""
+    command_name: ClassVar[str] = ""
+    """The name by which commands know a recipe that ships with acctrain. Run folders record a subclass by its path."""
 
     def build_data(self) -> Data:
         """Read the data. It runs first and on every process, the main one ahead, so that one can fill a cache."""
@@ -134,50 +139,74 @@ class Recipe:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned, on every process."""
 
-    def _carry_on(self, began_with: Mapping[str, Any]) -> None:
-        """For the built-in recipes, before `build_data`: take in the fields of the run that this job resumes."""
+    # For recipes that fine-tune a pretrained model
 
-    def _start_from(self, origin: Origin) -> None:
-        """For the built-in recipes, before `build_data`: take in what `init_from` names."""
+    def before_resume(self, began_with: Mapping[str, Any]) -> None:
+        """Take in the fields of the run that this job resumes. It runs before `build_data`."""
 
-    def _fit_initial(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        """For the built-in recipes: return the tensors of `init_from`, changed so as to mean the same in `model`.
+    def before_init_from(self, origin: Origin) -> None:
+        """Take in the run or the export that a new run starts from. It runs before `build_data`."""
+
+    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        """Return the tensors of `init_from`, changed so as to mean the same in `model`.
 
         A tensor of a sharded run is a list of blocks of its rows.
         """
         return tensors
 
-    def _build_lazily(self) -> nn.Module:
-        """For the built-in recipes: `build_model`, but on the meta device."""
+    def build_empty_model(self) -> nn.Module:
+        """Build the model that the trainer fills from `build_weights`, where `build_model` gives a whole one."""
         return self.build_model()
 
-    def _reference_scores(self, model: Any, batch: Any, *, training: bool) -> torch.Tensor:
-        """For the built-in recipes: a number for each example. `loss` gets the starting weights' as `"reference"`.
+    def evaluation_context(self, model: Any) -> AbstractContextManager[Any]:
+        """Return the context in which an evaluation calls `loss`, such as one that turns autocast off."""
+        return nullcontext()
 
-        Each dataset needs a `fingerprint`. Unless the examples are for `training`, compute in fp32.
+    def reference_scores(self, model: Any, batch: Any, *, training: bool) -> torch.Tensor:
+        """Return a number for each example. `loss` then finds those of the starting weights in `batch["reference"]`.
+
+        Each dataset needs a `fingerprint`. `training` says whether the examples are training data.
         """
         raise NotImplementedError
 
-    def _narrowed(self, model: nn.Module) -> set[nn.Parameter]:
-        """For the built-in recipes: the parameters that are held in fewer bits only because they are frozen."""
+    def narrowed_parameters(self, model: Any) -> set[nn.Parameter]:
+        """Return the parameters that are held in fewer bits only because they are frozen. Unfreezing widens them."""
         return set()
 
-    def _word_table(self, model: nn.Module) -> nn.Embedding | None:
-        """For the built-in recipes: an embedding that the loss only looks rows up in."""
+    def sparse_embedding(self, model: Any) -> nn.Embedding | None:
+        """Return an embedding that the loss only looks rows up in, so that a CPU need not step its unused rows."""
         return None
 
-    def _leaner_settings(self) -> list[dict[str, Any]]:
-        """For the built-in recipes: values of fields that would save memory, the mildest first."""
+    def memory_savers(self) -> list[dict[str, Any]]:
+        """Return values of fields that would save memory, the mildest first, for `acctrain check` to try."""
         return []
 
-    def _shown_example(self) -> str:
-        """For the built-in recipes: one example as the model sees it."""
-        return ""
+    # For commands that take a file
+
+    def with_eval_file(self, file: str, **fields: Any) -> "Recipe":
+        """Return the recipe that `acctrain evaluate RUN FILE` scores. `fields` are flags on how to read the file."""
+        raise UsageError(
+            f"{type(self).__name__} builds its own data, so it cannot read {file}. Leave FILE out, or give the recipe "
+            "a with_eval_file(self, file, **fields) method."
+        )
+
+    @classmethod
+    def predict_file(cls, request: Any) -> None:
+        """Carry out `acctrain predict` with an export of this recipe. It gets an `acctrain.files.Request`."""
+        raise UsageError(
+            f"{cls.__name__} has no way to predict. Load its export in Python, or give the recipe a "
+            "predict_file(cls, request) class method."
+        )
 
     @staticmethod
     def from_parts(*, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> "Recipe":
-        """A recipe for a script that already holds its model, its data and a `loss(model, batch)` function."""
+        """Make a recipe for a script that already holds its model, its data and a `loss(model, batch)` function."""
         return Script(model, data if isinstance(data, Data) else Data(data), loss)
+
+
+def has_trusted_loss(recipe: Recipe) -> bool:
+    """Return whether the recipe's own class vouches for its loss. A subclass may have changed anything."""
+    return vars(type(recipe)).get("trusted_loss", False)
 
 
 class Script(Recipe):

@@ -229,12 +229,14 @@ class Trainer:
             )
 
 
-def train(recipe: Recipe, config: TrainConfig | None = None) -> Result:
+def train(recipe: Recipe, config: TrainConfig | None = None, callbacks: Iterable[Callback] = ()) -> Result:
     """Train in this process, which may be one of a launcher's. Hand this function to `notebook_launcher`."""
-    return Trainer(recipe, config).fit()
+    return Trainer(recipe, config, callbacks=callbacks).fit()
 
 
-def launch(recipe: Recipe, config: TrainConfig | None = None, *, processes: int) -> Result:
+def launch(
+    recipe: Recipe, config: TrainConfig | None = None, *, processes: int, callbacks: Iterable[Callback] = ()
+) -> Result:
     """Train on new processes of this machine. An interrupt pauses the run, and its result is returned as usual.
 
     A model that the recipe brought along from this process then holds the latest weights, as it would after `fit`.
@@ -242,7 +244,8 @@ def launch(recipe: Recipe, config: TrainConfig | None = None, *, processes: int)
     sent: list[nn.Module] = []
     start = job_start() or time.monotonic()
     restarts = resolve(config or TrainConfig(), recipe.defaults).max_restarts if isinstance(recipe, Recipe) else 0
-    result, trained = run_on_processes(_train_copies, (recipe, config, sent), processes, start, restarts, sent)
+    arguments = recipe, config, list(callbacks), sent
+    result, trained = run_on_processes(_train_copies, arguments, processes, start, restarts, sent)
     for number, tensors in trained.items():
         set_own_tensors(sent[number], tensors)
         _TRAINED.add(sent[number])
@@ -252,10 +255,10 @@ def launch(recipe: Recipe, config: TrainConfig | None = None, *, processes: int)
 
 
 def _train_copies(
-    recipe: Recipe, config: TrainConfig | None, copies: list[nn.Module]
+    recipe: Recipe, config: TrainConfig | None, callbacks: list[Callback], copies: list[nn.Module]
 ) -> tuple[Result, dict[int, dict[str, Tensor | None]]]:
     """In a launched process. Beside the result, the tensors of each module that was sent here and trained."""
-    trainer = Trainer(recipe, config)
+    trainer = Trainer(recipe, config, callbacks=callbacks)
     result = trainer.fit()
     trained = set(trainer.model.modules()) if trainer._state and trainer.step else ()
     return result, {number: own_tensors(module) for number, module in enumerate(copies) if module in trained}

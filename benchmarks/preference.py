@@ -78,10 +78,10 @@ def ours(trial: Trial) -> None:
     from acctrain.recipes.preference import Preference
 
     class Timed(Preference):
-        def _reference_scores(self, *args: Any, **kwargs: Any) -> Any:
+        def reference_scores(self, *args: Any, **kwargs: Any) -> Any:
             if not (trial.folder / "steps.jsonl").exists():
                 trial.record_step()
-            return super()._reference_scores(*args, **kwargs)
+            return super().reference_scores(*args, **kwargs)
 
     class Clock(Callback):
         def on_step(self, trainer: Any, metrics: Any) -> None:

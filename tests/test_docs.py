@@ -15,9 +15,8 @@ import acctrain
 from acctrain import Result, TrainConfig
 from acctrain.cli import check, train
 from acctrain.cli.parser import Parser
-from acctrain.cli.recipes import load_recipe_class
+from acctrain.cli.recipes import BUILT_IN, load_recipe_class
 from acctrain.cli.settings import from_values, read_command_line
-from acctrain.config.recipes import BUILT_IN
 
 PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 

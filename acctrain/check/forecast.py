@@ -117,7 +117,7 @@ class Forecast:
             yield {"background_saves": False}, {}
         if self._config.micro_batch_size != 1:
             yield {"micro_batch_size": 1}, {}
-        for fields in self._recipe._leaner_settings():
+        for fields in self._recipe.memory_savers():
             if any(getattr(self._recipe, name) != value for name, value in fields.items()):
                 yield {}, fields
 

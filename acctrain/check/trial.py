@@ -25,7 +25,7 @@ from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
-from acctrain.recipe import Recipe
+from acctrain.recipe import Recipe, has_trusted_loss
 from acctrain.update.evaluation import Evaluator
 from acctrain.update.state import TrainState
 
@@ -122,7 +122,7 @@ def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, 
             logger.info(
                 "The model has BatchNorm, so its updates depend on the number of processes and the micro-batch size."
             )
-        if not state.recipe._splits_exactly or type(state.recipe).__module__.partition(".")[0] != "acctrain":
+        if not has_trusted_loss(state.recipe):
             check_splitting(state, loader.examples(), by_gradient=not is_lean and state.weights.count() < _LARGE_MODEL)
 
     timed = seconds[1:] or seconds  # the first step warms up

@@ -62,14 +62,7 @@ def _evaluate(folder: RunFolder, args: argparse.Namespace, reading: dict[str, An
     from acctrain.trainer import Trainer
 
     if args.file is not None:
-        from acctrain.recipes.common.base import FileRecipe
-
-        if not isinstance(recipe, FileRecipe):
-            raise UsageError(
-                f"{type(recipe).__name__} builds its own data, so it cannot read {args.file}. Leave FILE out, or in "
-                "Python give the recipe other evaluation data and call Trainer.evaluate()."
-            )
-        recipe._evaluate_on(args.file, reading)
+        recipe = recipe.with_eval_file(args.file, **reading)
     config = dataclasses.replace(config, output_dir=folder.shown, resume=True)
     trainer = Trainer(recipe, config)
     trainer._folder.trusted = folder.trusted  # a script trusts its output_dir, but RUN may be anybody's

@@ -12,13 +12,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, get_type_hints
 
+from acctrain import recipes
 from acctrain.config.fields import check_names, coerce
-from acctrain.config.recipes import BUILT_IN, SCRIPT, recipe_fields
+from acctrain.config.recipes import SCRIPT, hyphenated, recipe_fields
 from acctrain.config.recording import DEFAULT, is_left_out, is_required
 from acctrain.errors import UsageError
 from acctrain.redaction import SECRET, names_a_credential, remember_secrets
 
 logger = logging.getLogger(__name__)
+
+BUILT_IN = {hyphenated(name): name for name in recipes.__all__}
+"""The class of each built-in recipe, by its name in commands."""
 
 
 def load_recipe_class(reference: str) -> Any:
@@ -28,7 +32,9 @@ def load_recipe_class(reference: str) -> Any:
             "This run's recipe lives in a notebook, or in a script that importing would run. "
             "Use a Trainer there: it has fit() and save_model(path)."
         )
-    source, _, name = BUILT_IN.get(reference.replace("_", "-"), reference).partition(":")
+    if built_in := BUILT_IN.get(reference.replace("_", "-")):
+        return getattr(recipes, built_in)
+    source, _, name = reference.partition(":")
     if not (name or source.endswith(".py")):
         raise UsageError(
             f"Unknown recipe '{reference}'. Give one of {', '.join(BUILT_IN)}, file.py[:Class] or module:Class."

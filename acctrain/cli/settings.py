@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from acctrain.cli.recipes import flag, load_recipe_class, make_recipe
+from acctrain.cli.recipes import BUILT_IN, flag, load_recipe_class, make_recipe
 from acctrain.config.fields import check_names, field_help
-from acctrain.config.recipes import BUILT_IN, recipe_fields
+from acctrain.config.recipes import recipe_fields
 from acctrain.config.recording import is_required
 from acctrain.config.settings import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
 from acctrain.config.url import local_path

@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 from typing import Any
 
-from acctrain.cli.recipes import flag
+from acctrain.cli.recipes import BUILT_IN, flag
 from acctrain.cli.settings import from_values, split_words
-from acctrain.config.recipes import BUILT_IN, SCRIPT
+from acctrain.config.recipes import SCRIPT
 from acctrain.config.recording import DEFAULT, is_left_out
 from acctrain.config.settings import TrainConfig
 from acctrain.errors import UsageError

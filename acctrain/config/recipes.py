@@ -16,21 +16,16 @@ from acctrain.config.settings import TrainConfig, plain
 from acctrain.config.url import Url, locate
 from acctrain.redaction import SECRET, is_secret, redacted, redacted_settings, secrets_in
 
-BUILT_IN = {
-    "digits": "acctrain.recipes.digits:Digits",
-    "text-classification": "acctrain.recipes.text_classification:TextClassification",
-    "causal-lm": "acctrain.recipes.causal_lm:CausalLM",
-    "token-classification": "acctrain.recipes.token_classification:TokenClassification",
-    "image-classification": "acctrain.recipes.image_classification:ImageClassification",
-    "embedding": "acctrain.recipes.embedding:Embedding",
-    "preference": "acctrain.recipes.preference:Preference",
-}
 SCRIPT = "acctrain.core.recipe:Script"  # how run folders name a recipe from `Recipe.from_parts`
 
 
 def recipe_name(recipe: object) -> str:
-    """`TextClassification` is text-classification."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "-", type(recipe).__name__).strip("_").lower()
+    return hyphenated(type(recipe).__name__)
+
+
+def hyphenated(class_name: str) -> str:
+    """Spell a class's name as commands and folders do: `LinearProbe` becomes linear-probe."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "-", class_name).strip("_").lower()
 
 
 def recipe_fields(recipe: Any) -> list[dataclasses.Field[Any]]:
@@ -125,6 +120,8 @@ def _same_path(old: str, new: str) -> bool:
 
 def recipe_reference(cls: type, folder: Path) -> str:
     """Return the name by which a command loads a recipe's class."""
+    if name := vars(cls).get("command_name"):
+        return name
     reference = f"{cls.__module__}:{cls.__qualname__}"
     module = sys.modules.get(cls.__module__)
     file = getattr(module, "__file__", None)
@@ -132,5 +129,4 @@ def recipe_reference(cls: type, folder: Path) -> str:
     own_file = file and "." not in cls.__module__ and getattr(module, cls.__name__, None) is cls
     if own_file and (cls.__module__ != "__main__" or "__main__" in Path(str(file)).read_text(errors="replace")):
         return f"{anchored(os.path.abspath(str(file)), folder)}:{cls.__qualname__}"
-    names = {value: name for name, value in BUILT_IN.items()} | {"acctrain.recipe:Script": SCRIPT}
-    return names.get(reference, reference)
+    return SCRIPT if reference == "acctrain.recipe:Script" else reference

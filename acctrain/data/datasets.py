@@ -36,6 +36,8 @@ class Data:
     """How often to draw: a number for each training example, or a dict with each training dataset's share."""
     drop_last: bool = False
     """Whether to leave out an epoch's last training batch when it is short."""
+    example: str = ""
+    """One example as the model sees it, which a job shows when it starts."""
 
     def __post_init__(self) -> None:
         if isinstance(self.train, Mapping) and isinstance(self.weights, Mapping):

@@ -51,11 +51,11 @@ class Builder:
         self._seed = self.config.seed
         self._opened: Source | None = None
         if saved:
-            recipe._carry_on(saved["settings"]["recipe"])
+            recipe.before_resume(saved["settings"]["recipe"])
 
     def build_data(self) -> Data:
         if source := self._source():
-            self._run(partial(self._recipe._start_from, source.origin))
+            self._run(partial(self._recipe.before_init_from, source.origin))
         seed_generators(self._seed, self._group.device)
         with self._group.main_first():
             outcome = self._attempt(self._recipe.build_data)

@@ -37,7 +37,7 @@ def reuse(
 def reuse_unbuilt(result: Result, recipe: Recipe, given: TrainConfig, folder: RunFolder, group: ProcessGroup) -> Result:
     """Return the result of a run whose checkpoints are gone, by its settings alone. Every rank must call it."""
     if then := group.on_main(folder.read_config):
-        recipe._carry_on(then["recipe"])
+        recipe.before_resume(then["recipe"])
         if changes := changes_to_a_finished_run(then, _given_settings(recipe, given, folder), result):
             raise already_finished(changes, folder)
     return _reused(result, folder, group)

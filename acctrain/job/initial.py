@@ -61,7 +61,9 @@ class Source:
             found, vouched = _of_export(self.origin.export(), self.origin.shown), set()
             if not recipe.checkpoints_frozen_weights():  # An adapter has no part of its base.
                 vouched = {name for name, parameter in weights.parameters.items() if not parameter.requires_grad}
-        return _fitting(recipe._fit_initial(weights.model, found, self.origin), vouched, weights, self.origin.shown)
+        return _fitting(
+            recipe.fit_initial_weights(weights.model, found, self.origin), vouched, weights, self.origin.shown
+        )
 
 
 def _fitting(found: Found, vouched: set[str], weights: Weights, source: str) -> Found:

@@ -89,7 +89,7 @@ class DataCheck:
                     raise
                 return unknown  # to score or export a model, not all of its data need be there
             collate = state.data.collate
-            is_plain = getattr(collate, "_only_lays_out", False)
+            is_plain = getattr(collate, "only_lays_out", False)
             batches = sample.sample_batches(blocks, collate, seconds / 8) if collate and not is_plain else {}
             return {"size": size_of(dataset), "examples": found, "batches": batches}
 

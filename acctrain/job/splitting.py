@@ -20,6 +20,7 @@ from acctrain.errors import UsageError
 from acctrain.launching.fork import ForkFailed, can_isolate_forks, in_a_fork
 from acctrain.metrics import Totals, WholeBatch
 from acctrain.parallel.attributes import remember_attributes
+from acctrain.recipe import has_trusted_loss
 from acctrain.update.state import TrainState
 from acctrain.weights import evaluating, renormed_tables
 
@@ -47,7 +48,7 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
     """
     config, group = state.config, state.group
     splits = group.size > 1 or state.data.length or (config.micro_batch_size or config.batch_size) < config.batch_size
-    if dataset is None or not splits or state.recipe._splits_exactly or config.check_splitting is False:
+    if dataset is None or not splits or has_trusted_loss(state.recipe) or config.check_splitting is False:
         return
     error = 0.0
     if group.device.type != "cpu" or state.strategy.lockstep or not can_isolate_forks():

@@ -13,6 +13,7 @@ from acctrain.data.datasets import size_of
 from acctrain.errors import UsageError
 from acctrain.job.same_data import DataCheck
 from acctrain.parallel.group import ProcessGroup
+from acctrain.recipe import has_trusted_loss
 from acctrain.shards import joint_checksum, map_tensors
 from acctrain.update.non_finite import check_finite
 from acctrain.update.optimizers import each_optimizer
@@ -35,8 +36,7 @@ def tensor_owners(state: TrainState) -> list[Owner]:
 
 def steady_entries(state: TrainState) -> set[str]:
     """Those that stay as they are until `Soundness.changing`."""
-    is_built_in = type(state.recipe).loss.__module__.startswith("acctrain.recipes.")  # a user's may edit weights
-    weights = {"model"} if is_built_in and not state.weights.buffers() else set()
+    weights = {"model"} if has_trusted_loss(state.recipe) and not state.weights.buffers() else set()
     return {"optimizer", "more optimizers", "ema", "reference weights", *weights}
 
 

@@ -37,5 +37,5 @@ def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
         "length": " or ".join(filter(None, lengths)),
         "resuming": f"from step {plan.first_step:,}" if plan.first_step else "",
         "deadline": f"in {format_duration(left)}, from {clock.source}" if left < math.inf else "none",
-        "example": shortened(state.recipe._shown_example(), _EXAMPLE_CHARACTERS),
+        "example": shortened(state.data.example, _EXAMPLE_CHARACTERS),
     }

@@ -37,6 +37,8 @@ class CausalLM(LanguageModelRecipe):
     label_column: str | int | None = None
     """The column that says whether an answer is good. Rows with false are left out. none trains on every row."""
 
+    command_name = "causal-lm"
+    trusted_loss = True
     _TASK = "causal-lm"
     _KEPT_FIELDS = (*LanguageModelRecipe._KEPT_FIELDS, "label_column")
     _KNOWN_COLUMNS = known_names(GENERATING)

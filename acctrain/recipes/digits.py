@@ -23,6 +23,7 @@ class Digits(Recipe):
     dropout: float = 0.1
     """The share of units dropped in training."""
 
+    command_name = "digits"
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": 40,
         "batch_size": 64,

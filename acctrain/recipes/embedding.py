@@ -79,6 +79,8 @@ class Embedding(TextRecipe):
     scale: float = 20.0
     """What the loss multiplies cosines by: the inverse of its temperature."""
 
+    command_name = "embedding"
+    trusted_loss = True
     _TASK = "embedding"
     _KNOWN_COLUMNS = KNOWN
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}

@@ -93,6 +93,8 @@ class ImageClassification(FileRecipe):
     mirror: bool = False
     """Whether half of the training pictures are mirrored left to right. It suits most photos, and no writing."""
 
+    command_name = "image-classification"
+    trusted_loss = True
     _TASK = "image-classification"
     _KNOWN_COLUMNS = KNOWN
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.05}
@@ -105,9 +107,9 @@ class ImageClassification(FileRecipe):
         if self.bit_depth is not None and not 8 <= self.bit_depth <= 16:
             raise UsageError(f"--recipe.bit_depth is {self.bit_depth}. Give a number from 8 to 16.")
 
-    def _start_from(self, origin: Origin) -> None:
+    def before_init_from(self, origin: Origin) -> None:
         """Go on with the source's scale. The full 16 bits are chosen anew, since earlier releases knew no other."""
-        super()._start_from(origin)
+        super().before_init_from(origin)
         if (depth := (origin.fields or read_task_file(origin.export_folder())).get("bit_depth")) != 16:
             self.bit_depth = self.bit_depth or depth
 
@@ -178,10 +180,10 @@ class ImageClassification(FileRecipe):
             return has_held_out_folder(train.album.pictures)
         return super()._has_validation(train)
 
-    def _evaluate_on(self, source: str, reading: Mapping[str, Any]) -> None:
+    def with_eval_file(self, source: str, **reading: Any) -> Any:
         if "image_column" not in reading and source not in (self.train, self.eval):
             refuse_path_template(str(self.image_column), source)
-        super()._evaluate_on(source, reading)
+        return super().with_eval_file(source, **reading)
 
     def _open(self, source: str, split: str, **options: Any) -> Table:
         pillow()

@@ -50,6 +50,8 @@ class Preference(LanguageModelRecipe):
     """How strongly the model is held to the one that it started from."""
 
     _USUAL_CAP = 1024
+    command_name = "preference"
+    trusted_loss = True
     _TASK = "preference"
     _KNOWN_COLUMNS = (*known_names(ANSWERS), *GENERATING["prompt"], *GENERATING["messages"])
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.0, "batch_size": 8}
@@ -93,7 +95,7 @@ class Preference(LanguageModelRecipe):
             given["messages"] = given.pop("chosen")
         predict_responses(replace(request, task=request.task | {"columns": trained}, given=given), adapt)
 
-    def _reference_scores(self, model: Any, batch: dict[str, Any], *, training: bool) -> Tensor:
+    def reference_scores(self, model: Any, batch: dict[str, Any], *, training: bool) -> Tensor:
         with self._computing(model, batch, training=training, rounded=False):
             return log_probabilities(self._stock(model), batch).ratios
 

@@ -75,6 +75,8 @@ class TextClassification(TextRecipe):
     tune_thresholds: bool | None = None
     """Whether multi-label chooses each label's threshold. Unset, it does if the model has a bias to export them in."""
 
+    command_name = "text-classification"
+    trusted_loss = True
     _TASK = "text-classification"
     _KNOWN_COLUMNS = known_names(CLASSIFYING)
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}

@@ -65,6 +65,8 @@ class TokenClassification(TextRecipe):
     split_words: bool = True
     """Whether the tokenizer, also the exported one, reads punctuation as if it stood between spaces, as BERT's does."""
 
+    command_name = "token-classification"
+    trusted_loss = True
     _TASK = "token-classification"
     _KNOWN_COLUMNS = known_names(USUAL)
     _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
@@ -91,9 +93,9 @@ class TokenClassification(TextRecipe):
         self._start_head(model, self._config)
         return model
 
-    def _start_from(self, origin: Origin) -> None:
+    def before_init_from(self, origin: Origin) -> None:
         """Go on with the tokens that a tagger was trained on."""
-        super()._start_from(origin)
+        super().before_init_from(origin)
         began_with = origin.fields or read_task_file(origin.export_folder())
         if began_with.get("split_words") is False and ("spans_column" in began_with or "per_word" in began_with):
             self.split_words = False

@@ -17,7 +17,7 @@ from acctrain.weights import plain_name, unwrap
 def build_model(recipe: Recipe) -> nn.Module:
     # Under a launcher that shards, transformers would leave the weights of the ranks above 0 without memory.
     with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-        model = recipe._build_lazily()
+        model = recipe.build_empty_model()
     if isinstance(model, nn.Module):
         _tie_again(model)
         widen(recipe, model, [parameter for parameter in model.parameters() if parameter.requires_grad])
@@ -26,7 +26,7 @@ def build_model(recipe: Recipe) -> nn.Module:
 
 def widen(recipe: Recipe, model: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
     """For frozen weights that are about to be trained or loaded. In 16 bits, most of a step would be rounded away."""
-    for parameter in recipe._narrowed(model).intersection(parameters):
+    for parameter in recipe.narrowed_parameters(model).intersection(parameters):
         if is_distributed(parameter) or not parameter.is_floating_point():
             raise UsageError(
                 "A frozen weight is being thawed or loaded, and is held in too few bits for that. "

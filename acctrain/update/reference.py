@@ -47,7 +47,7 @@ class Reference:
     """Every rank holds all the scores."""
 
     def __init__(self, recipe: Recipe, data: Data, weights: Weights, precision: str) -> None:
-        self.is_needed = type(recipe)._reference_scores is not Recipe._reference_scores
+        self.is_needed = type(recipe).reference_scores is not Recipe.reference_scores
         self._may_lack = False
         self.training = [Scored.of(data.train, f"training {precision}")] if self.is_needed else []
         self.evaluation = [Scored.of(one, "evaluation") for one in eval_sets(data).values() if self.is_needed]

@@ -70,7 +70,7 @@ class ReferencePass:
         state = self._state
 
         def loss(model: Any, inputs: Any) -> dict[str, Any]:
-            scores = state.recipe._reference_scores(model, inputs, training=batch.dataset is state.data.train)
+            scores = state.recipe.reference_scores(model, inputs, training=batch.dataset is state.data.train)
             return {"loss": Mean(0.0, 0), "scores": Gather(scores)}
 
         def passes(micro_batches: Iterable[MicroBatch]) -> list[tuple[MicroBatch, Any]]:

@@ -152,7 +152,13 @@ class TrainState:
             batch = to_device(batch, device)
         seed_generators(micro.seed, device)
         call = partial(self._outputs.call, loss, batch=batch)
-        return self.with_model(lambda model: then(read_scores(call(model), len(micro.indices))))
+
+        def score(model: nn.Module) -> Scores:
+            evaluates = referring and not model.training
+            with self.recipe.evaluation_context(model) if evaluates else nullcontext():
+                return then(read_scores(call(model), len(micro.indices)))
+
+        return self.with_model(score)
 
     def has_finite_loss(self, index: int) -> bool:
         """Return False if the loss of one training example alone is not finite. Every rank must call it."""

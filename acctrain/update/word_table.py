@@ -26,7 +26,11 @@ def word_table(state: TrainState) -> "WordTable | None":
     """The recipe's, if it gains by this. A GPU steps a whole table at once, and would have to be waited for."""
     if state.group.device.type != "cpu" or state.optimizers.takes_turns or not state.strategy.takes_sparse_gradients:
         return None
-    if (module := state.recipe._word_table(state.model)) is None or module.sparse or not module.weight.requires_grad:
+    if (
+        (module := state.recipe.sparse_embedding(state.model)) is None
+        or module.sparse
+        or not module.weight.requires_grad
+    ):
         return None
     uses = sum(parameter is module.weight for _, parameter in state.model.named_parameters(remove_duplicate=False))
     if uses > 1 or module.weight.numel() < _FEWEST_WEIGHTS or module.weight.numel() % _VECTOR:

@@ -168,7 +168,7 @@ class Words(Wide):
     def loss(self, model, batch):
         return model(batch.long().repeat(4)).square().mean()
 
-    def _word_table(self, model):
+    def sparse_embedding(self, model):
         return model
 
 

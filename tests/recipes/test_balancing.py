@@ -88,7 +88,7 @@ class Crash(acctrain.Callback):
 def test_a_run_with_another_layout_of_batches_finds_its_evaluation_data_unchanged(fields, tmp_path, monkeypatch, capfd):
     """As that of an earlier release, which padded this model."""
     with monkeypatch.context() as patch, pytest.raises(KeyError):
-        patch.setattr(Collator, "_only_lays_out", False)
+        patch.setattr(Collator, "only_lays_out", False)
         patch.setattr(causal_lm, "packs_for_generating", lambda config: False)
         train(fields, tmp_path, [Crash()], save_every=1, eval_every=1, best_metric="min:eval/loss")
     train(fields, tmp_path, eval_every=1, best_metric="min:eval/loss")

@@ -167,7 +167,7 @@ def test_a_run_of_the_first_release_keeps_fp32(tmp_path):
 
     shutil.copy(ROOT / "tests/stored/166c5db/lora/train.jsonl", tmp_path)
     recipe = CausalLM(model=save_narrow(tmp_path / "base"), train=str(tmp_path / "train.jsonl"), lora_rank=2)
-    recipe._carry_on(saved["settings"]["recipe"])
+    recipe.before_resume(saved["settings"]["recipe"])
     assert types_in(dict(built(recipe).named_parameters())) == {torch.float32}
 
 

@@ -206,7 +206,7 @@ def test_a_run_of_1_1_gets_no_new_tokens_rows_or_adapters(recipe, lender, decode
     experts = shutil.copytree(decoder, tmp_path / "experts")
     small_model(small_config("gpt_oss")).save_pretrained(experts)
     for fields in ({"model": save_untuned(tmp_path / "base")}, {"model": str(experts), "chat_template": lender}):
-        (made := recipe(**fields))._carry_on(saved["settings"]["recipe"])
+        (made := recipe(**fields)).before_resume(saved["settings"]["recipe"])
         trained = [name for name, parameter in built(made).named_parameters() if parameter.requires_grad]
         assert not [name for name in trained if "_proj.lora_" not in name]
         assert len(made._tokenizer) == 105

@@ -277,8 +277,8 @@ def test_predict_misses_no_tools_in_an_openai_file_without_any(decoder, tmp_path
 
 def test_check_scores_one_batch_and_leaves_nothing(make, decoder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    recipe, calls, real = make(), [], Preference._reference_scores
-    monkeypatch.setattr(Preference, "_reference_scores", lambda *args, **kw: calls.append(1) or real(*args, **kw))
+    recipe, calls, real = make(), [], Preference.reference_scores
+    monkeypatch.setattr(Preference, "reference_scores", lambda *args, **kw: calls.append(1) or real(*args, **kw))
     facts = command(capsys, "check", "preference", "--recipe.model", decoder, "--recipe.train", recipe.train)
     assert (len(calls), facts["first_loss"]) == (1, pytest.approx(math.log(2)))
     assert (facts["train_examples"], facts["eval_examples"], facts["warnings"]) == (22, 2, [])
@@ -441,12 +441,12 @@ class Counting(Preference):
     delay: float = 0.0
     scored = 0
 
-    def _reference_scores(self, model, batch, *, training):
+    def reference_scores(self, model, batch, *, training):
         if self.alarm and self.scored >= self.alarm:
             os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(self.delay)
         self.scored += len(batch["starts"])
-        return super()._reference_scores(model, batch, training=training)
+        return super().reference_scores(model, batch, training=training)
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -522,9 +522,9 @@ def test_a_failure_in_scoring_leaves_the_last_update_saved(make, tmp_path, short
         return real(recipe, *args, **options)
 
     fit(make(), tmp_path / "whole", steps=3, **SETTINGS)
-    real = Counting._reference_scores
+    real = Counting.reference_scores
     with monkeypatch.context() as patch:
-        patch.setattr(Counting, "_reference_scores", failing)
+        patch.setattr(Counting, "reference_scores", failing)
         with pytest.raises(OSError, match="disk has gone"):
             fit(make(Counting), tmp_path / "run", steps=3, **SETTINGS)
     fit(recipe := make(Counting), tmp_path / "run", steps=3, **SETTINGS)

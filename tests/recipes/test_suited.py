@@ -1,6 +1,5 @@
 """A file that is given to the wrong recipe gets a message that names the right one."""
 
-import pkgutil
 import re
 
 import pytest
@@ -8,7 +7,7 @@ from PIL import Image
 from tiny_models import write_csv, write_jsonl
 
 from acctrain import UsageError
-from acctrain.config.recipes import BUILT_IN
+from acctrain.cli.recipes import BUILT_IN, load_recipe_class
 from acctrain.files import open_table
 from acctrain.recipes.suited import kind_of
 
@@ -22,7 +21,7 @@ ROWS = {
 
 
 def recipe(task, **fields):
-    return pkgutil.resolve_name(BUILT_IN[task])(**fields)
+    return load_recipe_class(task)(**fields)
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ class Words(acctrain.Recipe):
         loss = (model(ids).mean(1) - batch[1]).square().mean()
         return loss + model[0].weight[-1].sum() if self.also_dense and step == 2 else loss
 
-    def _word_table(self, model):
+    def sparse_embedding(self, model):
         return model[0]
 
 

@@ -54,8 +54,6 @@ def _places(columns: Columns) -> dict[str, Any]:
 class FileRecipe(Recipe):
     """The base of the built-in recipes that read a user's files."""
 
-    _splits_exactly = True
-
     train: str
     """The training data: a file, a glob, a folder, an s3:// or gs:// URL, or the name of a Hugging Face dataset."""
     eval: str | None = None
@@ -163,6 +161,7 @@ class FileRecipe(Recipe):
             train,
             eval=evaluation,
             fingerprint=self._fingerprint([tables[0].fingerprint, _places(columns[0]), options], sizes),
+            example=self._shown_example(),
             **self._batching(),
         )
 
@@ -173,17 +172,17 @@ class FileRecipe(Recipe):
     def build_weights(self, model: Any) -> Iterable[tuple[str, Tensor]]:
         return stored_weights(model)
 
-    def _carry_on(self, began_with: Mapping[str, Any]) -> None:
+    def before_resume(self, began_with: Mapping[str, Any]) -> None:
         self._is_resumed, self._tells_of_base = True, False
         self._has_new_eval = self.eval is not None and not same_value(began_with.get("eval"), str(self.eval))
         for field in fields(self):
             if field.name in self._KEPT_FIELDS and getattr(self, field.name) == field.default:
                 setattr(self, field.name, began_with.get(field.name, field.default))
 
-    def _start_from(self, origin: Origin) -> None:
+    def before_init_from(self, origin: Origin) -> None:
         self._tells_of_base = False
 
-    def _fit_initial(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+    def fit_initial_weights(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         if not isinstance(model, PreTrainedModel):
             return tensors
         if not origin.fields:
@@ -200,7 +199,7 @@ class FileRecipe(Recipe):
             head.start_from_base(model, self.model, config, tell=self._tells_of_base)
         self._tells_of_base = False
 
-    def _build_lazily(self) -> nn.Module:
+    def build_empty_model(self) -> nn.Module:
         if getattr(self.build_model, "__func__", None) is FileRecipe.build_model:
             return to_meta(self._stored_model())
         return self.build_model()  # a user's own, which may read the weights
@@ -229,11 +228,12 @@ class FileRecipe(Recipe):
         """Carry out `acctrain predict` with a model that this recipe exported."""
         raise NotImplementedError
 
-    def _evaluate_on(self, source: str, reading: Mapping[str, Any]) -> None:
+    def with_eval_file(self, source: str, **reading: Any) -> Recipe:
         """Score another file, read with other fields. The training data and its split stay as they were."""
         if foreign := reading.keys() - vars(self).keys():
             raise UsageError(f"{self._TASK} has no use for --recipe.{min(foreign)}. Leave it out.")
         self._other_eval = replace(self, eval=source, eval_fraction=None, **reading)
+        return self
 
     def _export_task(self, path: Path, facts: Mapping[str, Any]) -> None:
         """Finish an export: add the base model's other files, and what `_predict` needs to know."""

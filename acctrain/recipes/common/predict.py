@@ -18,7 +18,6 @@ from transformers import AutoModelForCausalLM
 
 from acctrain import UsageError
 from acctrain.checkpoint.upgrade import upgrade_export
-from acctrain.config.recipes import BUILT_IN
 from acctrain.errors import first_few, require
 from acctrain.files import Field, Row, Table, find_field, is_compound, names_in, open_table, write_table
 from acctrain.folder.provenance import may_replace_file, note_own_file
@@ -118,7 +117,7 @@ def predict(
     task = read_task_file(model_dir)
     given = {name.removesuffix("_column"): value for name, value in named_columns.items() if value is not None}
     request = Request(model_dir, task, source, output, given, encoding, header, max_new_tokens, overwrite, max_lost)
-    pkgutil.resolve_name(BUILT_IN[task["task"]])._predict(request)
+    pkgutil.resolve_name("acctrain.cli.recipes:load_recipe_class")(task["task"])._predict(request)
     if output is not None:
         note_own_file(output)
 

@@ -114,7 +114,7 @@ class TagCollator:
 
     inputs: Collator
 
-    _only_lays_out = True
+    only_lays_out = True
 
     def __call__(self, examples: list[Any]) -> dict[str, Any]:
         batch = self.inputs([Example(example.ids, example.marks) for example in examples])

@@ -54,9 +54,9 @@ class TextRecipe(FileRecipe):
         if self.long_texts not in ("fit", "cut"):
             raise UsageError(f"--recipe.long_texts is {self.long_texts!r}. Give fit or cut.")
 
-    def _start_from(self, origin: Origin) -> None:
+    def before_init_from(self, origin: Origin) -> None:
         """Take the default model that the earlier run took, whatever today's data is like."""
-        super()._start_from(origin)
+        super().before_init_from(origin)
         if self.model == "auto":
             english, multilingual = self._DEFAULT_MODELS
             if origin.fields:
@@ -111,7 +111,7 @@ class TextRecipe(FileRecipe):
         collator = self._collator()
         return {"collate": collator, "length": token_count, "packed": collator.packed, "max_tokens": self._max_tokens()}
 
-    def _word_table(self, model: nn.Module) -> nn.Embedding | None:
+    def sparse_embedding(self, model: nn.Module) -> nn.Embedding | None:
         """Of a model that is packed, since what the others do with theirs is not known."""
         inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
         table = inner.get_input_embeddings() if inner and self._collator().packed else None

@@ -33,7 +33,7 @@ class Collator:
     causal: bool = False
     """Whether a token sees only those before it, so that what several examples begin with is needed only once."""
 
-    _only_lays_out = True  # so a release that lays batches out otherwise has not changed a run's data
+    only_lays_out = True  # so a release that lays batches out otherwise has not changed a run's data
 
     def __call__(self, examples: list[Example]) -> dict[str, Any]:
         lengths = np.array([len(example.ids) for example in examples])

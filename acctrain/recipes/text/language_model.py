@@ -129,8 +129,8 @@ class LanguageModelRecipe(TextRecipe):
         except ValueError:
             raise UsageError(f"--recipe.date is {self.date!r}. Give a day such as 2026-03-01.") from None
 
-    def _carry_on(self, began_with: Mapping[str, Any]) -> None:
-        super()._carry_on(began_with)
+    def before_resume(self, began_with: Mapping[str, Any]) -> None:
+        super().before_resume(began_with)
         self._has_added_tokens = bool(began_with.get("add_tokens"))
         usual_alpha = 2 * self.lora_rank
         then = {"lora_alpha": began_with.get("lora_alpha") or usual_alpha, "lora_tokens": began_with.get("lora_tokens")}
@@ -141,8 +141,8 @@ class LanguageModelRecipe(TextRecipe):
                     "give this run as --init-from to a new one."
                 )
 
-    def _start_from(self, origin: Origin) -> None:
-        super()._start_from(origin)
+    def before_init_from(self, origin: Origin) -> None:
+        super().before_init_from(origin)
         if self.frozen_dtype == "auto" and origin.fields.get("frozen_dtype") == "fp32":
             self.frozen_dtype = "fp32"
         self._origin = origin
@@ -174,7 +174,7 @@ class LanguageModelRecipe(TextRecipe):
         self.lora_targets = self.lora_targets or adapter.targets
         self._inherited_rows = frozenset(adapter.token_ids)
 
-    def _fit_initial(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+    def fit_initial_weights(self, model: nn.Module, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         if adapter := StartingAdapter.find(origin, self._config, self._tokenizer):
             return adapter.fit(model, tensors)
         if self.lora_rank and any(".lora_A." in name for name in tensors):
@@ -182,7 +182,7 @@ class LanguageModelRecipe(TextRecipe):
                 f"{origin.shown} holds adapters, but nothing says their alpha. Give --init-from a folder that has them "
                 f"beside their {CONFIG_FILE}."
             )
-        tensors = super()._fit_initial(model, tensors, origin)
+        tensors = super().fit_initial_weights(model, tensors, origin)
         return tensors | fitted_tables(self._stock(model), tensors, self._new_rows, origin.shown)
 
     def _stored_model(self) -> nn.Module:
@@ -302,10 +302,10 @@ class LanguageModelRecipe(TextRecipe):
             "always_filled": self._always_filled,
         }
 
-    def _narrowed(self, model: nn.Module) -> set[nn.Parameter]:
+    def narrowed_parameters(self, model: nn.Module) -> set[nn.Parameter]:
         return narrowed(model)
 
-    def _leaner_settings(self) -> list[dict[str, Any]]:
+    def memory_savers(self) -> list[dict[str, Any]]:
         steps: list[dict[str, Any]] = [{"activation_checkpointing": True}, {"lora_rank": self.lora_rank or 16}]
         return steps if is_quantized(self._config) else [*steps, {"frozen_dtype": "bf16"}, {"frozen_dtype": "nf4"}]
 

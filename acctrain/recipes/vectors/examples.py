@@ -115,7 +115,7 @@ class TextCollator:
     skipped: tuple[int, int]
     """The tokens that pooling leaves out of a query, and of a document."""
 
-    _only_lays_out = True
+    only_lays_out = True
 
     def __call__(self, examples: list[Texts]) -> dict[str, Any]:
         places = [(row, slot) for row, example in enumerate(examples) for slot in range(len(example.texts))]
