@@ -18,7 +18,7 @@ def prepare(path: Path) -> tuple[float, float, float]:
     """Seconds with an empty cache, seconds with a full one, and the peak megabytes."""
     from huggingface_hub import snapshot_download
 
-    from acctrain.recipes.text.models import SENTENCE_ENCODERS
+    from acctrain.hf.text_model import SENTENCE_ENCODERS
     from acctrain.recipes.text_classification import TextClassification
 
     model = snapshot_download(SENTENCE_ENCODERS[0], allow_patterns=["*.json", "*.txt"])

@@ -19,7 +19,7 @@ from tiny_models import save_decoder
 from toys import StopAt, Toy, fit, weights_of
 
 from acctrain import Data, UsageError
-from acctrain.recipes.common.models import load_pretrained
+from acctrain.hf.loading import load_pretrained
 
 FSDP = "torch.distributed.fsdp._fully_shard"
 
@@ -159,8 +159,8 @@ def test_a_shuffled_stream_resumes_by_reading_again_when_the_library_s_names_are
 @pytest.mark.parametrize("is_changed", [False, True])
 @pytest.mark.parametrize("family", ["dinov2", "resnet"])
 def test_a_picture_model_s_pass_is_rewritten_only_while_it_agrees_with_transformers(monkeypatch, family, is_changed):
-    from acctrain.recipes.pictures.models import freeze_batch_norm
-    from acctrain.recipes.pictures.passes import speed_up
+    from acctrain.hf.vision.models import freeze_batch_norm
+    from acctrain.hf.vision.passes import speed_up
 
     sizes = {
         "dinov2": {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2},

@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"{args.run} is not a folder. Give the run folder first, then the file to predict.")
     if args.max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens is {args.max_new_tokens}. Give 1 or more.")
-    from acctrain.recipes.common.predict import predict
+    from acctrain.files.predicting import predict
 
     predict(
         folder.fetch_model(),

@@ -12,7 +12,7 @@ from toys import StopAt, fit
 
 from acctrain import Callback
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.predict import predict
+from acctrain.files.predicting import predict
 from acctrain.recipes.digits import Digits
 from acctrain.recipes.text_classification import TextClassification
 

@@ -64,7 +64,7 @@ def test_with_deterministic_kernels_a_built_in_recipe_resumes_bit_for_bit(resume
 
 
 def test_nf4_has_the_same_bits_when_a_gpu_packs_it():
-    from acctrain.recipes.text import nf4
+    from acctrain.hf.lora import nf4
 
     weight = (torch.randn(512, 128) * torch.logspace(-42, 3, 512)[:, None]).bfloat16()
     assert nf4.pack(weight, torch.device("cuda")).equal(nf4.pack(weight, torch.device("cpu")))

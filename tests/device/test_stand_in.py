@@ -30,7 +30,7 @@ from acctrain.cli import main
 from acctrain.data.order import shuffled
 from acctrain.data.transfer import to_device
 from acctrain.parallel.norm import sum_of_squares
-from acctrain.recipes.text import nf4
+from acctrain.hf.lora import nf4
 
 on_device = Jobs()
 

@@ -20,11 +20,11 @@ from architectures import (
 )
 
 from acctrain import UsageError
-from acctrain.recipes.text import plain_attention
-from acctrain.recipes.text.batches import Collator
-from acctrain.recipes.text.families import DECODERS, packs_for_generating
-from acctrain.recipes.text.fitting import fit_out
-from acctrain.recipes.text.token_cap import token_cap
+from acctrain.hf.packing import plain_attention
+from acctrain.hf.packing.batches import Collator
+from acctrain.hf.packing.families import DECODERS, packs_for_generating
+from acctrain.hf.packing.fitting import fit_out
+from acctrain.hf.packing.token_cap import token_cap
 
 DENSE = ["mistral", "gemma", "gemma2", "gemma3_text", "gemma3", "phi", "phi3", "olmo", "olmo2", "smollm3", "granite"]
 MIXTURES = ["mixtral", "qwen3_moe", "olmoe", "gpt_oss"]

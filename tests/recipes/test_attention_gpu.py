@@ -18,11 +18,11 @@ from architectures import (
     stock_loss,
 )
 
-from acctrain.recipes.text import varlen
-from acctrain.recipes.text.batches import Collator
-from acctrain.recipes.text.fitting import fit_out
-from acctrain.recipes.text.plain_attention import Weighting, plain_attention
-from acctrain.recipes.text.stream import stream_of
+from acctrain.hf.packing import varlen
+from acctrain.hf.packing.batches import Collator
+from acctrain.hf.packing.fitting import fit_out
+from acctrain.hf.packing.plain_attention import Weighting, plain_attention
+from acctrain.hf.packing.stream import stream_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_flash = pytest.mark.skipif(

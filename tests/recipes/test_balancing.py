@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import acctrain
 from acctrain.recipes import causal_lm
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.text.batches import Collator
+from acctrain.hf.packing.batches import Collator
 
 ROWS = [{"question": f"{a}+{b}" + "?" * 5 * a, "answer": f"is {a + b}" + "!" * b} for a in range(3) for b in range(3)]
 STEPS, LR = 3, 0.1

@@ -12,7 +12,7 @@ import acctrain
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.predict import predict
+from acctrain.files.predicting import predict
 
 SUMS = [{"question": f"{a}+{b}" + "?" * a, "answer": f"is {a + b}"} for a in range(6) for b in range(4)]
 

@@ -18,7 +18,7 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.monitor.console import say_table
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.text.control import ControlTokens
+from acctrain.hf.chat.control import ControlTokens
 
 END = 4
 CALLING = CHAT_TEMPLATE.replace(

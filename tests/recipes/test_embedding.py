@@ -28,10 +28,11 @@ from transformers import AutoModel
 
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.recipes.common.predict import predict
+from acctrain.files.predicting import predict
 from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.vectors import layout, search
-from acctrain.recipes.vectors.losses import LabelLoss, PairLoss
+from acctrain.recipes.embedding import layout
+from acctrain.recipes.embedding import search
+from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 
 QUICK = {"steps": 2, "batch_size": 6, "lr": 1e-3, "precision": "fp32"}
 PROMPTS = {"query": "Q: ", "document": "Doc: "}

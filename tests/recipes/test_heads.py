@@ -15,7 +15,7 @@ from tiny_models import tiny_config, write_csv, write_jsonl
 from toys import fit
 
 from acctrain import TrainConfig, Trainer, UsageError
-from acctrain.recipes.common.heads import same_names
+from acctrain.hf.heads import same_names
 from acctrain.recipes.embedding import Embedding
 from acctrain.recipes.image_classification import ImageClassification
 from acctrain.recipes.text_classification import TextClassification

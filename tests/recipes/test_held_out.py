@@ -16,10 +16,10 @@ from toys import StopAt, fit
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.splits import Split, hold_out
+from acctrain.files.prepared.splits import Split, hold_out
 from acctrain.recipes.embedding import Embedding
 from acctrain.recipes.image_classification import ImageClassification
-from acctrain.recipes.pictures.copies import SIDE, find_copies
+from acctrain.files.pixels.copies import SIDE, find_copies
 from acctrain.recipes.preference import Preference
 from acctrain.recipes.text_classification import TextClassification
 from acctrain.recipes.token_classification import TokenClassification

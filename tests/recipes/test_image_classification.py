@@ -20,9 +20,9 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.data.batches import Batcher
 from acctrain.errors import collecting_warnings
-from acctrain.recipes.common.predict import predict
+from acctrain.files.predicting import predict
 from acctrain.recipes.image_classification import ImageClassification
-from acctrain.recipes.pictures.batches import pixel_values
+from acctrain.recipes.image_classification.batches import pixel_values
 
 CLASSES = {"bright/left": (0, 255), "bright/right": (1, 255), "dim/left": (0, 130)}
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 48, "patch_size": 8}

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.predict import predict
+from acctrain.files.predicting import predict
 from acctrain.recipes.preference import Preference
 
 PAIRS = [{"prompt": f"{a}+{b}", "chosen": f"is {a + b}", "rejected": "is no"} for a in range(4) for b in range(2)]

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from acctrain import UsageError
 from acctrain.checkpoint.format import Checkpoint
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.predict import predict
-from acctrain.recipes.text import lora
+from acctrain.files.predicting import predict
+from acctrain.hf.lora import adapters as lora
 
 ROWS = [{"prompt": f"{a}+{b}", "response": "ok"} for a in range(4) for b in range(2)]
 SETTINGS = {"steps": 4, "batch_size": 4, "lr": 0.02, "precision": "fp32", "best_metric": "none", "eval_every": 100}

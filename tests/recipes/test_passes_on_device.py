@@ -17,12 +17,12 @@ from harness import assert_close, exported, on_ranks
 from tiny_models import tiny_config
 
 import acctrain
-from acctrain.recipes.text import varlen
-from acctrain.recipes.text.batches import Collator
-from acctrain.recipes.text.families import ENCODERS, packs_for_classifying, packs_for_generating
-from acctrain.recipes.text.fitting import fit_out
-from acctrain.recipes.text.passes import class_logits
-from acctrain.recipes.text.token_cap import token_cap
+from acctrain.hf.packing import varlen
+from acctrain.hf.packing.batches import Collator
+from acctrain.hf.packing.families import ENCODERS, packs_for_classifying, packs_for_generating
+from acctrain.hf.packing.fitting import fit_out
+from acctrain.hf.losses.passes import class_logits
+from acctrain.hf.packing.token_cap import token_cap
 
 KINDS = ["llama", "gemma2", "gemma3", "gpt_oss", "bert", "modernbert"]
 LLAMA_1B = {"hidden_size": 2048, "num_hidden_layers": 16}

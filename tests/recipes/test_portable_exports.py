@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from toys import fit
 
 from acctrain.errors import collecting_warnings
-from acctrain.recipes.common import base_files
-from acctrain.recipes.common.portable import save_tokenizer
-from acctrain.recipes.common.saving import save_state
+from acctrain.hf.exporting import base_files
+from acctrain.hf.exporting.portable import save_tokenizer
+from acctrain.hf.exporting.saving import save_state
 from acctrain.recipes.text_classification import TextClassification
 
 PLAIN, LINEAR = {"rope_type": "default", "rope_theta": 77.0}, {"rope_type": "linear", "factor": 8.0}

@@ -26,10 +26,10 @@ from acctrain.cli import main
 from acctrain.errors import collecting_warnings
 from acctrain.job import scoring
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.predict import predict
+from acctrain.files.predicting import predict
 from acctrain.recipes.preference import Preference
-from acctrain.recipes.preferences.loss import train_as_evaluated
-from acctrain.recipes.text import chunked_loss
+from acctrain.recipes.preference.loss import train_as_evaluated
+from acctrain.hf.losses import chunked_loss
 
 PAIRS = [
     {"prompt": f"{a}+{b}" + "?" * a, "chosen": f"is {a + b}", "rejected": ("is " if b % 2 else "") + "no" * (b + 1)}

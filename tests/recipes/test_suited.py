@@ -9,7 +9,7 @@ from tiny_models import write_csv, write_jsonl
 from acctrain import UsageError
 from acctrain.cli.recipes import BUILT_IN, load_recipe_class
 from acctrain.files import open_table
-from acctrain.recipes.suited import kind_of
+from acctrain.recipes.common.detection import kind_of
 
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 ROWS = {

@@ -20,8 +20,8 @@ from transformers import pipeline
 import acctrain
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.recipes.tasks.choice import choose
-from acctrain.recipes.tasks.thresholds import choose_thresholds
+from acctrain.recipes.common.tasks.choice import choose
+from acctrain.recipes.common.tasks.thresholds import choose_thresholds
 from acctrain.recipes.text_classification import TextClassification
 
 ROWS = [

@@ -27,13 +27,13 @@ from toys import StopAt, fit
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.errors import collecting_warnings
-from acctrain.recipes.common.predict import predict
-from acctrain.recipes.entities import windows
-from acctrain.recipes.entities.examples import UNSCORED, text_of
-from acctrain.recipes.entities.reading import Text
-from acctrain.recipes.entities.scores import score_entities
-from acctrain.recipes.entities.tags import chunks, parse_tag
-from acctrain.recipes.entities.windows import tokenize, windows_of
+from acctrain.files.predicting import predict
+from acctrain.recipes.token_classification import windows
+from acctrain.recipes.token_classification.examples import UNSCORED, text_of
+from acctrain.recipes.token_classification.reading import Text
+from acctrain.recipes.token_classification.scores import score_entities
+from acctrain.recipes.token_classification.tags import chunks, parse_tag
+from acctrain.recipes.token_classification.windows import tokenize, windows_of
 from acctrain.recipes.token_classification import TokenClassification
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")

@@ -6,9 +6,9 @@ import torch
 from architectures import LONG, SHORT, TOLERANCE, compare, half_precision_errors, small_config, small_model
 from torch.nn.attention import varlen as torch_varlen
 
-from acctrain.recipes.text import varlen
-from acctrain.recipes.text.plain_attention import Weighting, plain_attention
-from acctrain.recipes.text.stream import stream_of
+from acctrain.hf.packing import varlen
+from acctrain.hf.packing.plain_attention import Weighting, plain_attention
+from acctrain.hf.packing.stream import stream_of
 
 REAL = torch_varlen.varlen_attn
 

@@ -27,15 +27,15 @@ from toys import StopAt, fit
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.common.lost_rows import accepting, is_too_much
+from acctrain.files.prepared.lost_rows import accepting, is_too_much
 from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.entities.examples import text_of
+from acctrain.recipes.token_classification.examples import text_of
 from acctrain.recipes.image_classification import ImageClassification
 from acctrain.recipes.preference import Preference
-from acctrain.recipes.text import token_cap
-from acctrain.recipes.text.chat import Chat
-from acctrain.recipes.text.labelled import tokenize
-from acctrain.recipes.text.sequences import show_scored
+from acctrain.hf.packing import token_cap
+from acctrain.hf.chat.template import Chat
+from acctrain.hf.labelled import tokenize
+from acctrain.hf.chat.sequences import show_scored
 from acctrain.recipes.text_classification import TextClassification
 from acctrain.recipes.token_classification import TokenClassification
 

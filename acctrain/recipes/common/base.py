@@ -16,20 +16,20 @@ from acctrain import Data, Recipe, UsageError, __version__
 from acctrain.config.recipes import same_value
 from acctrain.files import Field, Table, find_field, names_in, open_table
 from acctrain.recipe import Origin
-from acctrain.recipes.common.base_files import LEGAL, read_base_files, write_base_files
-from acctrain.recipes.common.cache import cached_records
-from acctrain.recipes.common.encoding import Encoder, encode_table
-from acctrain.recipes.common.groups import find_groups
-from acctrain.recipes.common.heads import Head
-from acctrain.recipes.common.lost_rows import refuse_lost_classes, refuse_lost_rows
-from acctrain.recipes.common.predict import TASK_FILE, Request
-from acctrain.recipes.common.records import Records, digest_of
-from acctrain.recipes.common.remote import local_source
-from acctrain.recipes.common.saving import in_the_model_s_layout
-from acctrain.recipes.common.splits import Split, hold_out
-from acctrain.recipes.common.stored import fill, stored_weights, to_meta
-from acctrain.recipes.suited import kind_of, naming_the_recipe
-from acctrain.recipes.text.columns import Columns
+from acctrain.hf.exporting.base_files import LEGAL, read_base_files, write_base_files
+from acctrain.files.prepared.cache import cached_records
+from acctrain.files.prepared.encoding import Encoder, encode_table
+from acctrain.files.prepared.groups import find_groups
+from acctrain.hf.heads import Head
+from acctrain.files.prepared.lost_rows import refuse_lost_classes, refuse_lost_rows
+from acctrain.files.predicting import TASK_FILE, Request
+from acctrain.files.prepared.records import Records, digest_of
+from acctrain.files.prepared.remote import local_source
+from acctrain.hf.exporting.saving import in_the_model_s_layout
+from acctrain.files.prepared.splits import Split, hold_out
+from acctrain.hf.stored import fill, stored_weights, to_meta
+from acctrain.recipes.common.detection import kind_of, naming_the_recipe
+from acctrain.files.roles.columns import Columns
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,11 +10,11 @@ import torch
 from acctrain import UsageError
 from acctrain.errors import silenced
 from acctrain.files import Table
-from acctrain.recipes.common.records import Records
-from acctrain.recipes.tasks.cells import LISTED, BadLabel
-from acctrain.recipes.tasks.task import Task
-from acctrain.recipes.text.columns import Columns
-from acctrain.recipes.text.labelled import label_of
+from acctrain.files.prepared.records import Records
+from acctrain.files.roles.cells import LISTED, BadLabel
+from acctrain.recipes.common.tasks.task import Task
+from acctrain.files.roles.columns import Columns
+from acctrain.hf.labelled import label_of
 
 
 def read_task(

@@ -1,0 +1,1 @@
+"""Rows that have been prepared for training: encoded once, cached, and split."""

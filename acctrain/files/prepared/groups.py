@@ -1,0 +1,70 @@
+"""Which examples have to stay on one side of a split, since one gives the other away."""
+
+import re
+import unicodedata
+
+import numpy as np
+import xxhash
+
+from acctrain.files import Field, Row, as_text
+from acctrain.files.prepared.records import Records
+
+_NO_LETTERS = re.compile(r"[\W_]+")
+_MOST_RELATED = 0.1  # of a file's examples
+
+
+def text_key(*texts: str) -> int:
+    """Return a number that is equal for texts that differ only in case, accents, spaces or punctuation."""
+    return _hashed("\0".join(map(_letters, texts)))
+
+
+def pair_key(*texts: str) -> int:
+    """Return a number that is equal for the same texts in any order, and in any spelling."""
+    return _hashed("\0".join(sorted(map(_letters, texts))))
+
+
+def group_key(field: Field, row: Row) -> int:
+    """Return a number for the value in the column of groups, or 0 where it is blank."""
+    value = field.value(row)
+    if isinstance(value, list):  # A table with a row for each token has the sentence's group in each.
+        value = next(filter(as_text, value), None)
+    name = row.spell(value, field.name).strip().casefold().removesuffix(".0")
+    return _hashed(name) if name else 0
+
+
+def find_groups(records: Records, related: np.ndarray, *, are_copies: bool = False) -> np.ndarray:
+    """Return a number for each record, which is equal for those that any chain of shared keys joins.
+
+    Unless its examples `are_copies`, a `related` key that much of the file has is ignored: it is a fixed opening.
+    """
+    followers, named = np.flatnonzero(records.follows), records.keys("group")
+    most_related = len(records) if are_copies else max(_MOST_RELATED * (len(records) - len(followers)), 2)
+    links = [np.stack([followers, followers - 1]), _links(named, len(records))]
+    # Named groups stand alone, or one "Thanks!" in each would join them all.
+    links += [_links(records.keys("copy") * (named == 0), len(records)), _links(related * (named == 0), most_related)]
+    return components(np.concatenate(links, axis=1), len(records))
+
+
+def components(links: np.ndarray, count: int) -> np.ndarray:
+    """Return a number for each item, equal for those that a chain of `links` joins. Each column is one link."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _links(keys: np.ndarray, most: float) -> np.ndarray:
+    """Return two rows: each record that has a key which at most `most` share, and the first record with that key."""
+    keyed = np.flatnonzero(keys)
+    _, firsts, numbers, counts = np.unique(keys[keyed], return_index=True, return_inverse=True, return_counts=True)
+    return np.stack([keyed, keyed[firsts[numbers]]])[:, counts[numbers] <= most]
+
+
+def _hashed(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
+
+
+def _letters(text: str) -> str:
+    """A text without any letter or digit, such as an emoji, stays as it is."""
+    return _NO_LETTERS.sub("", unicodedata.normalize("NFKD", text).casefold()) or text.strip()

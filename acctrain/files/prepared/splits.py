@@ -1,0 +1,96 @@
+"""Training and evaluation sets as rows of a cache file, and the choice of rows to hold out."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from acctrain.files.prepared.records import Records
+
+_FAR_TOO_FEW = 4  # times less than a class's share of the held-out rows
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    marks: np.ndarray
+    """For each token: its type id for a classifier, or 1 where a language model is scored on it."""
+    label: int = 0
+
+
+@dataclass(frozen=True)
+class Split:
+    """A map-style dataset."""
+
+    records: Records
+    rows: np.ndarray
+    labels: np.ndarray
+    """A code for each of `rows`, which its task gives a meaning. All zero for a language model."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Example:
+        return Example(*self.records[self.rows[index]], int(self.labels[index]))
+
+    def where(self, chosen: np.ndarray) -> "Split":
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+
+    @property
+    def follows(self) -> np.ndarray:
+        """Whether each example comes from the same conversation or text as the one before."""
+        return self.records.follows[self.rows]
+
+    def count_among(self, other: "Split") -> int:
+        """Return how many of these examples the other split has too, in any spelling."""
+        ours, theirs = (split.records.keys("copy")[split.rows] for split in (self, other))
+        return int((np.isin(self.digests, other.digests) | np.isin(ours, theirs)).sum())
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self.records.digests[self.rows]
+
+
+def hold_out(whole: Split, strata: np.ndarray, size: int, groups: np.ndarray) -> np.ndarray:
+    """Return a mask of about `size` rows, in whole groups and from each class in proportion.
+
+    `groups` has a number for each of the cache's records. Every class keeps a training example. The choice is a hash of
+    the data alone, so it is the same for every seed, model and number of processes.
+    """
+    if not (starts := ~whole.follows).all():  # A conversation counts once, however many exchanges it has.
+        held = hold_out(whole.where(starts), strata[starts], math.ceil(size * starts.mean()), groups)
+        return held[starts.cumsum() - 1]
+    numbers = groups[whole.rows]
+    _, firsts, members, sizes = np.unique(numbers, return_index=True, return_inverse=True, return_counts=True)
+    shuffled = whole.digests[firsts] + firsts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    _, texts, copies = np.unique(whole.digests[firsts], return_inverse=True, return_counts=True)
+    is_repeated = copies[texts] > 1  # in another group, and so it goes last
+
+    # Each class keeps its largest group.
+    by_class = np.lexsort((shuffled[members], is_repeated[members], sizes[members], strata))
+    is_spare = np.full(len(sizes), size > 0)
+    is_spare[members[by_class[np.append(np.diff(strata[by_class]) != 0, True)]]] = False
+
+    # A group counts for its rarest class, and its turn is how far into that class it lies.
+    by_group = np.lexsort((np.bincount(strata)[strata], members))
+    classes = strata[by_group[sizes.cumsum() - sizes]]
+    order = np.lexsort((shuffled, is_repeated, classes))
+    before, class_sizes = sizes[order].cumsum() - sizes[order], np.bincount(classes, sizes)[classes[order]]
+    turns = (before - before[classes[order].searchsorted(classes[order])] + sizes[order] / 2) / class_sizes
+    waiting = order[turns.argsort(kind="stable")]
+    return np.isin(members, _take(waiting[is_spare[waiting]], sizes, classes, size))
+
+
+def _take(waiting: np.ndarray, sizes: np.ndarray, classes: np.ndarray, size: int) -> np.ndarray:
+    """Return the first groups that hold about `size` rows, and any larger ones that the scores cannot do without."""
+    fitting = waiting[sizes[waiting] <= size]
+    taken = fitting[sizes[fitting].cumsum() - sizes[fitting] / 2 <= size]
+    if sizes.max() == 1:
+        return taken
+    # Scores on some of the classes, or on a few stray rows, would choose the wrong weights.
+    due = np.bincount(classes, sizes) * size / sizes.sum()
+    lacking = np.bincount(classes[taken], sizes[taken], len(due)) < due / _FAR_TOO_FEW
+    rest = waiting[~np.isin(waiting, taken) & (lacking & (due >= 1))[classes[waiting]]]
+    if not len(taken) and not len(rest):
+        return waiting[:1]
+    return np.append(taken, rest[np.unique(classes[rest], return_index=True)[1]])

@@ -1,0 +1,1 @@
+"""From conversations and documents to tokens."""

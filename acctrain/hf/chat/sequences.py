@@ -1,0 +1,183 @@
+"""Conversations become a language model's examples."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from acctrain import UsageError
+from acctrain.files import Row
+from acctrain.files.prepared.encoding import in_chunks
+from acctrain.files.prepared.groups import text_key
+from acctrain.files.prepared.records import Notes, Record, digest_of
+from acctrain.hf.packing.batches import Example
+from acctrain.hf.chat.template import TEMPLATE_ADVICE, Chat, TemplateRefuses
+from acctrain.files.roles.columns import Columns
+from acctrain.hf.chat.control import STAYS_TEXT, ControlTokens, Encoding
+from acctrain.files.roles.conversation import Conversation, Turn, read_conversation
+from acctrain.hf.text_model import CHARACTERS_A_TOKEN
+from acctrain.hf.chat.scoring import Exchanges, Scorer, Unverified
+from acctrain.files.roles.verdicts import is_marked_bad
+
+_NOTHING_SCORED = "without a response that is to be scored"
+_FEW_ANSWERS = 16  # A conversation with no more is rendered whole, however long it is.
+
+
+class Dropped(Exception):
+    """A row that cannot be used. The message goes on from "Dropped 3 rows"."""
+
+
+class _Rendered(NamedTuple):
+    row: Row
+    conversation: Conversation
+    examples: list[Exchanges]
+    is_cut: bool
+
+
+def escaped(conversation: Conversation, control: ControlTokens) -> Conversation:
+    def escape(turn: Turn) -> Turn:
+        calls = tuple(replace(call, arguments=control.escape(call.arguments)) for call in turn.calls)
+        return replace(turn, content=control.escape(turn.content), thought=control.escape(turn.thought), calls=calls)
+
+    return Conversation(tuple(map(escape, conversation.turns)), control.escape(conversation.tools))
+
+
+def rendered(
+    conversation: Conversation, scorer: Scorer, where: str, *, control_tokens: bool
+) -> tuple[list[Exchanges], list[str]]:
+    """Its examples, and what there is to say about them."""
+    safe = conversation if control_tokens else escaped(conversation, scorer.chat.control)
+    try:
+        examples, remarks = scorer.examples(safe)
+    except TemplateRefuses as error:
+        raise UsageError(f"{where}: {error}. {TEMPLATE_ADVICE}") from None
+    except Unverified:
+        raise Dropped("whose answer the chat template alters, or mixes with other turns") from None
+    if not examples:
+        raise Dropped(_NOTHING_SCORED)
+    return examples, sorted(remarks) + [STAYS_TEXT] * (safe != conversation)
+
+
+class ChatEncoder:
+    """Turns rows into examples. With `whole_answers`, one that is too long is cut after an answer, and never in one."""
+
+    def __init__(
+        self, columns: Columns, chat: Chat, max_length: int, *, whole_answers: bool, control_tokens: bool
+    ) -> None:
+        self._columns = columns
+        self._chat = chat
+        self._scorer = Scorer(chat)
+        self._max_length = max_length
+        self._whole_answers = whole_answers
+        self._control_tokens = control_tokens
+        self._limit = f"{max_length} tokens (see --recipe.max_length)"
+
+    def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
+        for chunk in in_chunks(self._usable(rows, notes), lambda one: sum(len(own.text) for own in one.examples)):
+            texts = [example.text for one in chunk for example in one.examples]
+            encodings = iter(encode_beginnings(self._chat.control, texts, self._max_length))
+            for one in chunk:
+                yield from self._records(one, [next(encodings) for _ in one.examples], notes)
+
+    def _usable(self, rows: list[Row], notes: Notes) -> Iterator[_Rendered]:
+        for row in rows:
+            if is_marked_bad(row, self._columns):
+                name = self._columns["label"].name
+                notes.leave_out(f"whose answer {name!r} marks as bad (see --recipe.label_column)", row.where)
+                continue
+            whole = self._chat.adapted(read_conversation(row, self._columns))
+            speakers = speakers_of(whole)
+            if "assistant" not in speakers or all(speaker == "assistant" for speaker in speakers):
+                notes.lose(f"without a {'prompt' if 'assistant' in speakers else 'response'}", row.where)
+                continue
+            if not any(turn.role == "assistant" and turn.scored for turn in whole.turns):
+                notes.leave_out(_NOTHING_SCORED, row.where)
+                continue
+            conversation = self._first_turns(whole) if self._whole_answers else whole
+            try:
+                examples, remarks = rendered(conversation, self._scorer, row.where, control_tokens=self._control_tokens)
+            except Dropped as reason:
+                notes.lose(str(reason), row.where)
+                continue
+            for remark in remarks:
+                notes.add("found", remark, row.where)
+            yield _Rendered(row, conversation, examples, conversation is not whole)
+
+    def _first_turns(self, conversation: Conversation) -> Conversation:
+        """Leave out the answers that would begin beyond the limit. Each costs a rendering of all that is before it."""
+        turns = conversation.turns
+        answers = [number for number, turn in enumerate(turns) if number and turn.role == "assistant" and turn.scored]
+
+        def begins_too_late(answer: int) -> bool:
+            with suppress(TemplateRefuses):
+                prompt = self._chat.render(conversation.before(answer), prompt=True)
+                ((_, offsets),) = encode_beginnings(self._chat.control, [prompt], self._max_length)
+                return len(offsets) >= self._max_length or len(prompt) > CHARACTERS_A_TOKEN * self._max_length
+            return False
+
+        if len(answers) <= _FEW_ANSWERS:
+            return conversation
+        late = bisect_left(answers, True, 1, min(len(answers), self._max_length), key=begins_too_late)
+        return conversation if late == len(answers) else conversation.before(answers[late])
+
+    def _records(self, one: _Rendered, encodings: list[Encoding], notes: Notes) -> list[Record]:
+        records: list[Record] = []
+        is_cut, turns = one.is_cut, one.conversation.turns
+        for example, (ids, offsets) in zip(one.examples, encodings, strict=True):
+            reach = reach_of(example.text, offsets, self._max_length)
+            whole = [(start, stop) for start, stop in example.scored if stop <= reach]
+            is_cut = is_cut or whole != example.scored
+            marks = marks_of(whole if self._whole_answers else example.scored, offsets[: self._max_length])
+            if marks.any():
+                end = marks.nonzero()[0][-1] + 1  # What follows the last scored token cannot affect the loss.
+                said = [(turn.role, turn.content) for turn in turns[: example.turns]]
+                records.append(Record(ids[:end], marks[:end], digest_of(said), follows=bool(records), row=one.row))
+        if not records:
+            problem = "whose first answer does not end within" if self._whole_answers else "whose prompt alone fills"
+            notes.lose(f"{problem} {self._limit}", one.row.where)
+            return []
+        if is_cut:
+            notes.add("truncated", f"to {'the turns that fit in ' * self._whole_answers}{self._limit}", one.row.where)
+        opening = [
+            turn.content for turn in takewhile(lambda turn: turn.role != "assistant", turns) if turn.role == "user"
+        ]
+        everything = [text for turn in turns for text in (turn.content, *(str(call.arguments) for call in turn.calls))]
+        records[0] = records[0]._replace(copy_key=text_key(*everything), related_key=text_key(*opening))
+        return records
+
+
+def encode_beginnings(control: ControlTokens, texts: list[str], tokens: int, **options: bool) -> list[Encoding]:
+    """Encode no more of each text than so many tokens can hold."""
+    return control.encode([text[: CHARACTERS_A_TOKEN * tokens] for text in texts], **options)
+
+
+def reach_of(text: str, offsets: list[tuple[int, int]], tokens: int) -> int:
+    """Return how many characters of a text its first tokens hold whole, given the offsets of `encode_beginnings`."""
+    return offsets[tokens][0] if len(offsets) > tokens else min(len(text), CHARACTERS_A_TOKEN * tokens)
+
+
+def speakers_of(conversation: Conversation) -> list[str]:
+    """The roles that say something. A system turn does not make up for a blank question."""
+    roles = [turn.role for turn in conversation.turns if turn.says_something]
+    is_blank = "user" not in roles and any(turn.role == "user" for turn in conversation.turns)
+    return [role for role in roles if role == "assistant" or not is_blank]
+
+
+def marks_of(spans: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> np.ndarray:
+    begins, ends = np.array(offsets).T
+    marks = np.zeros(len(offsets), np.uint8)
+    for start, stop in spans:
+        marks[(ends > start) & (begins < stop)] = 1
+    marks[0] = 0  # Nothing predicts the first token.
+    return marks
+
+
+def show_scored(example: Example, tokenizer: Any) -> str:
+    """The example's text, with the scored tokens between double brackets."""
+    runs = groupby(zip(example.ids.tolist(), example.marks, strict=True), key=lambda pair: pair[1])
+    texts = ((scored, tokenizer.decode([token for token, _ in run])) for scored, run in runs)
+    return "".join(f"[[{text}]]" if scored else text for scored, text in texts)

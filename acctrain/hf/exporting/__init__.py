@@ -1,0 +1,1 @@
+"""Writing a trained model in the form that transformers loads."""

@@ -1,0 +1,207 @@
+"""A language model's weights as its export holds them: for writing it, and for scoring it before it is written."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acctrain.errors import require
+from acctrain.readers import children_read
+from acctrain.hf.exporting.saving import Pending, save_model
+from acctrain.hf.stored import Source
+from acctrain.hf.lora import adapters as lora
+from acctrain.hf.lora.frozen import true_shape, widened
+from acctrain.hf.lora.token_rows import TokenRows, rows_of
+
+_QUICK_LOOK = 4096  # weights, among which a trained tensor nearly always has one that needs all its bits
+
+
+class _Weight(NamedTuple):
+    """The place of a parameter, and the peft layer that changes it."""
+
+    module: Any
+    key: str
+    adapter: Any
+
+    @property
+    def held(self) -> Any:
+        return self.module._parameters[self.key]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether bitsandbytes holds it, as in a base that came quantized."""
+        return type(self.held).__name__ in ("Params4bit", "Int8Params")
+
+
+@dataclass(frozen=True)
+class Export:
+    """How the weights of the export follow from those that are held for training."""
+
+    file_types: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """The type of each weight in the base model's files."""
+    dtype: torch.dtype | None = None
+    """The type of all weights. Without one, each has the narrowest that loses nothing."""
+    dequantizes: bool = False
+    """Whether the base came quantized, and is exported in floating point."""
+    originals: Mapping[str, Source] = field(default_factory=dict)
+    """For an adapter alone: the weights that training holds rounded, and that the adapter will be loaded onto."""
+
+    def onto(self, files: Mapping[str, Source], model: Any) -> "Export":
+        """Return the export of an adapter alone, which will be loaded onto the weights that the `files` have."""
+        held = {name: weight.held.dtype for name, weight in self._weights(model).items()}
+        originals = {name: file for name, file in files.items() if held[name] not in (file.dtype, torch.float32)}
+        return replace(self, originals=originals)
+
+    def write(self, model: Any, path: Path) -> None:
+        """Write the whole model, a tensor at a time. Unless `dtype` is set, transformers will load it in fp32."""
+        tensors = self._tensors(model)
+        if self.dequantizes:
+            generation, model = model.generation_config, lora.skeleton(model.config)
+            model.generation_config = generation
+        save_model(model, tensors, path, dtype=self.dtype or torch.float32)
+
+    def _tensors(self, model: Any) -> dict[str, Pending]:
+        """Return the state dict with the adapters and the token rows merged in. The model stays as it is."""
+        weights, tensors = self._weights(model), {}
+        quantized = tuple(name.removesuffix("weight") for name, weight in weights.items() if weight.is_quantized)
+        for held_name, tensor in model.state_dict(keep_vars=True).items():
+            name = lora.stock_name(held_name)
+            if ".lora_" in name or ".token_rows." in name:
+                continue
+            if name.startswith(quantized) and not self.dequantizes:
+                tensors[name] = Pending.of(tensor)
+            elif name in weights:
+                tensors[name] = self._pending(name, weights[name])
+            elif not name.startswith(quantized):  # A quantized layer also lists its scales.
+                tensors[name] = Pending.of(tensor)
+        return tensors
+
+    @contextmanager
+    def evaluating(self, model: Any) -> Iterator[None]:
+        """Let passes without gradients compute with the export's weights. Each is made only while it is used."""
+        if self.dtype in (None, torch.float32) and not (self.dequantizes or self.originals):
+            yield
+            return
+        weights, in_place = self._weights(model), set[str]()
+        own: dict[nn.Module, dict[str, _Weight]] = {module: {} for module in model.modules()}
+        for name, weight in weights.items():
+            own[weight.module][name] = weight
+
+        def within(*modules: nn.Module) -> dict[str, _Weight]:
+            return {name: weight for one in modules for part in one.modules() for name, weight in own[part].items()}
+
+        def run(used: dict[str, _Weight], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._swapped(used, in_place):
+                return forward(*args, **kwargs)
+
+        adapters = {weight.adapter for weight in weights.values()}
+        with ExitStack() as stack:
+            for module in own:
+                used = within(module) if module in adapters else own[module] | within(*children_read(module))
+                is_quantized = self.dequantizes and any(weight.is_quantized for weight in own[module].values())
+                forward = partial(_linear, module) if is_quantized else module.forward
+                if used:
+                    stack.enter_context(_setting(vars(module), "forward", partial(run, used, forward)))
+            # The loss reads the head's weight itself, and neither table calls its token rows.
+            table, head = model.get_input_embeddings(), model.get_output_embeddings()
+            read = [head, table] if table.weight is head.weight else [head, *table.children()]
+            stack.enter_context(self._swapped(within(*read), in_place))
+            yield
+
+    def _weights(self, model: nn.Module) -> dict[str, _Weight]:
+        adapters = lora.adapters_of(model)
+        return {
+            (name := lora.stock_name(f"{path}.{key}".lstrip("."))): _Weight(module, key, adapters.get(name))
+            for path, module in model.named_modules()
+            if ".lora_" not in path
+            for key, parameter in module._parameters.items()
+            if parameter is not None
+        }
+
+    def _pending(self, name: str, weight: _Weight) -> Pending:
+        module, held = weight.module, weight.held
+        if weight.is_quantized:
+            shape = torch.Size([module.out_features, module.in_features])
+            return Pending(shape, self.dtype or torch.float32, partial(_merged, weight))
+        if weight.adapter or held.dtype == torch.uint8:
+            return Pending(true_shape(module, weight.key), self.dtype or torch.float32, partial(_merged, weight))
+        dtype = self.dtype or _narrowest(held.detach(), self.file_types.get(name, held.dtype))
+        if weight.key == "weight" and (rows := rows_of(module)):
+            return Pending(held.shape, dtype, lambda: held.index_copy(0, rows.ids, rows.values().to(held.dtype)))
+        return Pending(held.shape, dtype, held.detach)
+
+    @contextmanager
+    def _swapped(self, weights: Mapping[str, _Weight], in_place: set[str]) -> Iterator[None]:
+        """Put the export's values in the places of those weights that are not `in_place` yet."""
+        made: dict[int, Tensor | None] = {}  # so that tied weights stay one
+        with ExitStack() as stack:
+            for name in weights.keys() - in_place:
+                weight = weights[name]
+                if id(weight.held) not in made:
+                    made[id(weight.held)] = self._values(name, weight)
+                if (values := made[id(weight.held)]) is not None:
+                    parameter = nn.Parameter(values, requires_grad=False)
+                    stack.enter_context(_setting(weight.module._parameters, weight.key, parameter))
+                if self.dtype and weight.adapter:  # Its change is in the rounded values.
+                    stack.enter_context(_setting(weight.adapter.scaling, lora.ADAPTER, 0.0))
+                in_place.add(name)
+                stack.callback(in_place.remove, name)
+            yield
+
+    def _values(self, name: str, weight: _Weight) -> Tensor | None:
+        """Return the values to compute with, or None if they are those that are held."""
+        held = weight.held
+        if name in self.originals:
+            return self.originals[name].read().to(held.device)
+        if not self.dtype:
+            return _wide(weight) if self.dequantizes and weight.is_quantized else None
+        if isinstance(weight.module, TokenRows):
+            return weight.module.values().to(self.dtype).float()
+        if held.itemsize == 2 and not (weight.adapter or weight.is_quantized):  # Its module widens it in use.
+            return held.to(self.dtype)
+        return _merged(weight).to(self.dtype).float()
+
+
+def _narrowest(tensor: Tensor, file_type: torch.dtype) -> torch.dtype:
+    """Return the type that the tensor had in the base model's files, if that still holds it exactly."""
+    parts = (tensor.flatten()[:_QUICK_LOOK], tensor)
+    fits = file_type.itemsize < tensor.itemsize and all(torch.equal(part.to(file_type), part) for part in parts)
+    return file_type if fits else tensor.dtype
+
+
+def _linear(layer: Any, inputs: Tensor) -> Tensor:
+    """Compute a quantized layer from its dequantized weight. bitsandbytes may have cast its bias in training."""
+    return nn.functional.linear(inputs, layer.weight, None if layer.bias is None else layer.bias.float())
+
+
+def _wide(weight: _Weight) -> Tensor:
+    if weight.is_quantized:
+        return require("peft", "lora").utils.integrations.dequantize_module_weight(weight.module).float()
+    return widened(weight.module, weight.key)
+
+
+def _merged(weight: _Weight) -> Tensor:
+    wide = _wide(weight)
+    if not weight.adapter:
+        return wide
+    # peft rounds an expert's change to the type of its weight.
+    with _setting(weight.module._parameters, weight.key, nn.Parameter(wide, requires_grad=False)):
+        return wide + weight.adapter.get_delta_weight(lora.ADAPTER)
+
+
+@contextmanager
+def _setting(place: Any, key: str, value: Any) -> Iterator[None]:
+    before = {key: place[key]} if key in place else {}
+    place[key] = value
+    try:
+        yield
+    finally:
+        if before:
+            place[key] = before[key]
+        else:
+            del place[key]

@@ -1,0 +1,186 @@
+"""Carrying the rows of a trained classifier's output layer over to a new one, by the names of their classes."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from acctrain import UsageError
+from acctrain.errors import first_few
+from acctrain.recipe import Origin
+from acctrain.hf.loading import head_for, is_quantized, load, load_pretrained
+from acctrain.hf.stored import fill, source_of
+from acctrain.files.roles.classes import spelling_key
+from acctrain.shards import Blocks
+
+log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    """A new output that starts as `scale` times a trained one, plus `shift`."""
+
+    source: int
+    scale: float = 1.0
+    shift: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A classifier whose output layer may be of use."""
+
+    shown: str
+    """Its name, for messages."""
+    place: str
+    """The folder or the Hub name from which it loads."""
+    config: Any
+    kind: Any
+    """The class that loads it, such as `AutoModelForSequenceClassification`."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name in sorted(self.config.id2label.items())]
+
+    def load(self) -> Any:
+        """Return the model with its own outputs. Unless it is quantized, its weights are still in their files."""
+        with torch.random.fork_rng(devices=[]):
+            return load_pretrained(self.kind, self.place, lazily=not is_quantized(self.config), **head_for(self.names))
+
+    def read_outputs(self) -> dict[str, Tensor]:
+        """Return the output layer's tensors by their names, if its files have them."""
+        layers = output_layers(self.load())
+        if not is_quantized(self.config) and not all(source_of(layer.weight) for layer in layers.values()):
+            return {}
+        for layer in layers.values():
+            fill(layer)
+        return _tensors_of(layers)
+
+
+def same_names(trained: Sequence[str], names: Sequence[str]) -> dict[int, Row]:
+    """Return the trained output of each class that has one. Case and spaces count only where they tell two apart."""
+    numbers = [str(number) for number in range(len(trained))]
+    if [*trained] == [f"LABEL_{number}" for number in numbers] and {*names} == {*numbers}:
+        trained = numbers  # That is what transformers calls the classes 0, 1 and so on.
+    rows: dict[int, Row] = {}
+    for key in (spelling_key, str):
+        theirs, ours = [*map(key, trained)], [*map(key, names)]
+        counts, places = Counter(theirs + ours), {name: place for place, name in enumerate(theirs)}
+        rows |= {at: Row(places[name]) for at, name in enumerate(ours) if name in places and counts[name] == 2}
+    return rows
+
+
+def output_layers(model: Any) -> dict[str, nn.Linear]:
+    """Return the layer that gives a classifier's logits, by its name. A distilled DeiT has two."""
+    base = set(model.base_model.modules())
+    layers = [
+        (name, module)
+        for name, module in model.named_modules()
+        if module not in base and isinstance(module, nn.Linear) and module.out_features == model.config.num_labels
+    ]
+    return dict(layers if model.config.model_type in ("deit", "levit") else layers[-1:])
+
+
+@dataclass(frozen=True)
+class Head:
+    """The output layer that a recipe trains."""
+
+    kind: Any
+    """The class that loads the model, such as `AutoModelForSequenceClassification`."""
+    names: Sequence[str]
+    match: Callable[[Trained], dict[int, Row]]
+    """From a trained classifier to the outputs that start from one of its own."""
+
+    def start_from_base(self, model: Any, name: str, config: Any, *, tell: bool) -> None:
+        """Give a new output layer the rows that the pretrained model `name` has for its classes."""
+        trained = Trained(name, name, config, self.kind)
+        rows = self.match(trained) if self._is_same_kind(config) else {}
+        theirs = trained.read_outputs() if rows else {}
+        own = _tensors_of(output_layers(model))
+        carried = _carried(theirs, own, rows)
+        for key, values in carried.items():
+            own[key].copy_(values)
+        if tell and (carried or is_classifier(config)):
+            self._tell(trained, rows if carried else {})
+
+    def fit_initial(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        """Return the tensors of `init_from`, with the output layer's rows in this model's order."""
+        own = _tensors_of(output_layers(model))
+        if not own.keys() & tensors.keys():
+            return tensors
+        folder = origin.export_folder()
+        if not (folder / "config.json").is_file():
+            raise UsageError(
+                f"init_from names {origin.shown}, which has no config.json to say what classes its outputs stand for. "
+                f"If it is a run, write its model with `acctrain export {origin.shown}`."
+            )
+        trained = Trained(origin.shown, str(folder), load(AutoConfig, str(folder)), self.kind)
+        rows = self.match(trained) if self._is_same_kind(trained.config) else {}
+        theirs = {key: torch.cat(one) if isinstance(one := tensors.get(key), Blocks) else one for key in own}
+        if rows and len(trained.names) == 1:  # A checkpoint's score is standardized, and only the export has its units.
+            theirs = dict(trained.read_outputs())
+        carried = _carried(theirs, own, rows)
+        self._tell(trained, rows if carried else {})
+        return {key: one for key, one in tensors.items() if key not in own} | carried
+
+    def _is_same_kind(self, config: Any) -> bool:
+        task = self.kind.__name__.removeprefix("AutoModel")
+        return not config.architectures or any(task in name for name in config.architectures)
+
+    def _tell(self, trained: Trained, rows: Mapping[int, Row]) -> None:
+        theirs, used = trained.names, {row.source for row in rows.values()}
+        if not rows:
+            log.log(
+                logging.WARNING if len(theirs) == 1 else logging.INFO,
+                "The output layer starts anew, since that of %s gives %s. The layers below it are kept.",
+                trained.shown,
+                "one score, which does not fit these labels" if len(theirs) == 1 else f"other labels ({_some(theirs)})",
+            )
+        elif len(theirs) == 1:
+            log.info("The output layer starts from the score that %s gives.", trained.shown)
+        else:
+            new = [name for at, name in enumerate(self.names) if at not in rows]
+            dropped = [name for at, name in enumerate(theirs) if at not in used]
+            others = [f" {fate}: {_some(names)}." for fate, names in (("New", new), ("Dropped", dropped)) if names]
+            log.info(
+                "The output layer keeps what %s has learnt of %d of the %d labels.%s",
+                trained.shown,
+                len(rows),
+                len(self.names),
+                "".join(others),
+            )
+
+
+def is_classifier(config: Any) -> bool:
+    return any("Classification" in name for name in config.architectures or ())
+
+
+def clear_loaded(layer: nn.Linear, config: Any) -> None:
+    """Start an output layer anew if it came from the model's files, as one of the same size does for any labels."""
+    if source_of(layer.weight) or is_quantized(config):
+        fill(layer)
+        nn.init.normal_(layer.weight, std=0.02)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
+def _tensors_of(layers: Mapping[str, nn.Linear]) -> dict[str, Tensor]:
+    return {key: one.detach() for name, layer in layers.items() for key, one in layer.named_parameters(name)}
+
+
+def _carried(theirs: Mapping[str, Any], own: Mapping[str, Tensor], rows: Mapping[int, Row]) -> dict[str, Tensor]:
+    """Return copies of `own` with the trained rows in them, or nothing if the two layers read other features."""
+    if not rows or any(theirs.get(key) is None or theirs[key].shape[1:] != one.shape[1:] for key, one in own.items()):
+        return {}
+    carried = {key: one.to("cpu", copy=True) for key, one in own.items()}
+    for key, values in carried.items():
+        for at, (source, scale, shift) in rows.items():
+            values[at] = theirs[key][source].float() * scale + (shift if key.endswith(".bias") else 0)
+    return carried
+
+
+def _some(names: Sequence[str]) -> str:
+    return first_few([repr(name if len(name) < 30 else f"{name[:27]}...") for name in names], 5)

@@ -1,0 +1,1 @@
+"""LoRA adapters, and the frozen weights beneath them."""

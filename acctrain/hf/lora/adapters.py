@@ -1,0 +1,151 @@
+"""LoRA adapters, through peft."""
+
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from acctrain import UsageError
+from acctrain.errors import require
+from acctrain.hf.packing.dropout import Dropout
+from acctrain.weights import plain_name
+
+ALL_LINEAR = "all-linear"
+ADAPTER = "default"  # peft's name for a model's only adapter
+PREFIX = "base_model.model."  # of the names in peft's wrapper and in its files
+
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+_ROUTE_IN_A_LINEAR = {"llama4", "llama4_text", "phimoe"}  # that returns a tuple, to which peft cannot add
+
+
+@dataclass(frozen=True)
+class Options:
+    """The shape of a model's adapters. Without `targets`, the blocks' linear layers and the experts get one."""
+
+    rank: int
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: Sequence[str] | None = None
+
+
+def add_adapters(model: Any, options: Options) -> Any:
+    """Freeze the model, put adapters into it, and return it in peft's wrapper."""
+    peft = require("peft", "lora")
+    modules, parameters = _targets(model, options.targets)
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    known = sorted({name.rpartition(".")[2] for name in [*linear[:-1], *_expert_weights(model)]})
+    advice = f"Choose from {', '.join(known)}, or leave out --recipe.lora_targets."
+    alpha = options.alpha or 2 * options.rank
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        target_modules=modules,
+        target_parameters=parameters or None,
+        exclude_modules=["router"] if model.config.model_type in _ROUTE_IN_A_LINEAR else None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        adapted = peft.get_peft_model(model, config)
+    except ValueError:
+        if options.targets is None:
+            raise
+        raise UsageError(f"peft cannot adapt --recipe.lora_targets {','.join(options.targets)}. {advice}") from None
+    if options.targets is not None:
+        _check_targets(adapted, options.targets, advice)
+    # peft would cast each input up to the adapter's fp32, only for autocast to cast it down again.
+    for layer in adapters_of(model).values() if model.dtype == torch.float32 else ():
+        layer.cast_input_dtype_enabled = False
+    if options.dropout:
+        _add_dropout(adapted, options.dropout)
+    return adapted
+
+
+def adapters_of(model: nn.Module) -> dict[str, Any]:
+    """Return peft's layers, each under the name that the weight which it changes has in the plain model."""
+    layers = ((path, module) for path, module in model.named_modules() if "lora_A" in module._modules)
+    return {stock_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): layer for path, layer in layers}
+
+
+def stock_name(name: str) -> str:
+    """Return the name that a tensor or a module had before peft wrapped the model's layers."""
+    return plain_name(name).replace(".base_layer", "").removeprefix(PREFIX)
+
+
+def skeleton(config: Any) -> Any:
+    """Build an unquantized model on the meta device."""
+    config = deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def _targets(model: Any, names: Sequence[str] | None) -> tuple[str | list[str], list[str]]:
+    """Return the modules and the bare parameters to adapt, as peft takes them."""
+    if names is None:
+        return _linear_layers(model), sorted({".".join(name.split(".")[-2:]) for name in _expert_weights(model)})
+    modules = [name for name, _ in model.named_modules()]
+    matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1]
+    parameters = [name for name in names if _names_any(name, matrices)]
+    if ALL_LINEAR in names and {*names} <= {ALL_LINEAR, *parameters}:
+        return _linear_layers(model), parameters
+    return [name for name in names if name not in parameters or _names_any(name, modules)], parameters
+
+
+def _linear_layers(model: Any) -> str | list[str]:
+    """Return all but a Mamba layer's output projection, whose weight goes straight to a kernel, so peft refuses it."""
+    if model.config.model_type not in _MAMBAS:
+        return ALL_LINEAR
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    head = model.get_output_embeddings()
+    return sorted({name.rpartition(".")[2] for name, module in linear.items() if module is not head} - {"out_proj"})
+
+
+def _expert_weights(model: nn.Module) -> list[str]:
+    """Return the names of the tensors that stack one matrix for each expert. They are in no linear layer."""
+    return [
+        f"{path}.{key}"
+        for path, module in model.named_modules()
+        if "Experts" in type(module).__name__
+        for key, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and weight.itemsize > 1
+    ]
+
+
+def _names_any(target: str, names: Iterable[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for name in names)
+
+
+def _check_targets(adapted: Any, targets: Sequence[str], advice: str) -> None:
+    model = adapted.get_base_model()
+    layers = adapters_of(model)
+    head = model.get_output_embeddings()
+    for name, layer in layers.items():
+        if layer is head or isinstance(layer.get_base_layer(), nn.Embedding):
+            raise UsageError(
+                f"LoRA cannot adapt the token table {name.removesuffix('.weight')}. {advice} "
+                "--recipe.lora_tokens trains the rows of single tokens."
+            )
+    names = [*layers, *(name.removesuffix(".weight") for name in layers)]
+    # peft takes a name out of its config when it translates it to that of fused experts.
+    for target in set(targets) & set(adapted.active_peft_config.target_modules or ()):
+        if not _names_any(target, names):
+            raise UsageError(f"--recipe.lora_targets names {target}, and the model has no such layer. {advice}")
+
+
+def _add_dropout(adapted: Any, rate: float) -> None:
+    """Drop out each adapter's input. An adapter of fused experts is added to their weights, and has no input."""
+    layers = adapters_of(adapted).values()
+    linear = [layer for layer in layers if not hasattr(layer, "parameter_name")]
+    if not linear:
+        raise UsageError("The adapters of fused experts cannot have dropout. Leave out --recipe.lora_dropout.")
+    for layer in linear:
+        layer.lora_dropout[ADAPTER] = Dropout(rate)
+    if len(linear) == len(layers):  # Otherwise peft would refuse to load the adapter.
+        adapted.active_peft_config.lora_dropout = rate

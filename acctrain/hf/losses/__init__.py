@@ -1,0 +1,1 @@
+"""Forward passes that compute only what a loss needs."""

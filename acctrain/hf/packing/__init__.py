@@ -1,0 +1,1 @@
+"""Examples laid end to end without padding, and the attention that keeps them apart."""

@@ -1,0 +1,89 @@
+"""The attention and the mask that transformers calls for a stream, in which each example sees only itself."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from acctrain import UsageError
+from acctrain.hf.packing.plain_attention import Weighting, attend, plain_attention
+from acctrain.hf.packing.stream import Stream, take_rows
+from acctrain.hf.packing.varlen import can_use_varlen, varlen_attention
+
+IMPLEMENTATION = "acctrain_stream"
+
+# Arguments that eager attention ignores too. It takes the window from the mask, for which some models give no argument.
+_WITHOUT_EFFECT = {
+    "cache_position",
+    "deterministic",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "sliding_window",
+    "use_cache",
+}
+
+
+def _mask(*, attention_mask: Any = None, **options: Any) -> Any:
+    """The stream, with the direction and the window that the model asks for in some of its layers."""
+    if not isinstance(attention_mask, Stream):
+        return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
+    # transformers allows one of these shortcuts unless the model has added a pattern of its own.
+    causal, window = options["allow_is_causal_skip"], options.get("local_size")
+    if not (causal or options.get("allow_is_bidirectional_skip")):
+        raise _unproven(options["config"].model_type, "a mask of its own")
+    # A causal window counts the token itself. A bidirectional one is the distance to either side.
+    return attention_mask._replace(causal=causal, reach=window - 1 if causal and window else window)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Stream | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (rows, heads, tokens, size) and returns (rows, tokens, heads, size), as transformers expects."""
+    weighting = Weighting(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
+    if not isinstance(attention_mask, Stream) and weighting.is_plain_softmax:  # such as `generate` in a callback
+        sdpa = AttentionInterface()["sdpa"]
+        return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
+    # Rotary embeddings and norms leave some of the three in fp32. Casting here is once for all examples.
+    device = value.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    query, key, value = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
+    if not isinstance(attention_mask, Stream):
+        causal = attention_mask is None and query.shape[1] > 1 and bool(module.is_causal)
+        return attend(query, key, value, attention_mask, causal, None, weighting), None
+    if unknown := {name for name, given in others.items() if given is not None} - _WITHOUT_EFFECT:
+        raise _unproven(type(module).__name__, f"the argument {min(unknown)}")
+    return _within_examples(query.squeeze(0), key.squeeze(0), value.squeeze(0), attention_mask, weighting)[None], None
+
+
+@torch.compiler.disable  # Each stream has other lengths, and would be compiled anew.
+def _within_examples(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
+    if (copies := stream.copies) is not None:
+        query, key, value = (take_rows(tensor, copies.spread) for tensor in (query, key, value))
+        return _within_examples(query, key, value, stream._replace(copies=None), weighting).index_select(0, copies.kept)
+    if can_use_varlen(query, key, value, stream, weighting):
+        return varlen_attention(query, key, value, stream, weighting.scale)
+    return plain_attention(query, key, value, stream, weighting)
+
+
+def _unproven(who: str, what: str) -> UsageError:
+    return UsageError(
+        f"In transformers {transformers.__version__}, {who} gives attention {what}, which acctrain does not know how "
+        "to apply to packed examples. Update acctrain, or install an earlier transformers."
+    )
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

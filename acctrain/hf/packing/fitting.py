@@ -1,0 +1,35 @@
+"""Fitting a Hugging Face model out for fast training."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from acctrain.hf.packing.attention import IMPLEMENTATION
+from acctrain.hf.packing.dropout import use_cheap_dropout
+from acctrain.hf.packing.experts import autocast_experts
+
+# In other families, norms of these names also feed the residual stream, or a router that works in fp32.
+_LIKE_LLAMA = {"gemma", "granite", "llama", "ministral", "ministral3", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
+_NORMS = (".input_layernorm", ".post_attention_layernorm")
+
+
+def fit_out(model: Any, *, packed: bool) -> Any:
+    """Add the fast paths. The model's state dict and the result of its ordinary forward pass stay as they are."""
+    if packed:
+        model.set_attn_implementation(IMPLEMENTATION)
+        for name, module in model.named_modules():
+            if model.config.model_type in _LIKE_LLAMA and name.endswith(_NORMS):
+                module.register_forward_hook(_cast_once)
+    use_cheap_dropout(model)
+    autocast_experts(model)
+    # cuDNN's attention, which an H100 prefers, makes a plan for each new shape, and texts have many. The switch is the
+    # process's, since a block that is recomputed in the backward pass has to choose the same kernel again.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return model
+
+
+def _cast_once(norm: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+    """Only linear layers read this output, and under autocast each would make and keep its own cast of it."""
+    device = output.device.type
+    return output.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else output

@@ -1,0 +1,95 @@
+"""Attention within each example of a stream, from operations that every device and floating-point type has."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from acctrain.hf.packing.dropout import dropout as cheap_dropout
+from acctrain.hf.packing.short_attention import short_attention
+from acctrain.hf.packing.stream import Stream
+
+# From this mean length on, a CPU is faster with one call an example than with masked rows.
+_LONG = 48
+# Plain matrix products beat torch's fused CPU kernel in bf16, but they keep width x width weights for backward.
+_WIDEST_BY_HAND = 1024
+
+
+class Weighting(NamedTuple):
+    """How the products of queries and keys become weights."""
+
+    scale: float
+    dropout: float = 0.0
+    cap: float | None = None
+    """Gemma 2's soft limit on the scores."""
+    sinks: Tensor | None = None
+    """For each head, a score that takes its share of the weight and has no value, as in gpt-oss."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        return self.cap is None and self.sinks is None
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
+    """On (tokens, heads, size)."""
+    inputs, causal, reach = (query, key, value), stream.causal, stream.reach
+    if query.is_cpu and len(query) >= _LONG * len(stream.lengths):
+        examples = zip(*(tensor[None].split(stream.lengths, dim=1) for tensor in inputs), strict=True)
+        return torch.cat([attend(q, k, v, None, causal, reach, weighting) for q, k, v in examples], dim=1).squeeze(0)
+    if query.is_cpu and weighting.is_plain_softmax and max(stream.lengths) <= _WIDEST_BY_HAND:
+        return short_attention(query, key, value, stream, weighting.scale, weighting.dropout)
+    query, key, value = (tensor.index_select(0, stream.tokens).unflatten(0, stream.owners.shape) for tensor in inputs)
+    same_example = stream.owners[:, None, :, None] == stream.owners[:, None, None, :]
+    return attend(query, key, value, same_example, causal, reach, weighting).flatten(0, 1).index_select(0, stream.slots)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor | None,
+    causal: bool,
+    reach: int | None,
+    weighting: Weighting,
+) -> Tensor:
+    """On (rows, width, heads, size), with a mask of (rows, 1, width, width)."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    width, rate = query.shape[2], weighting.dropout
+    # The fused CPU kernel has no dropout, and torch's stand-in for it draws the slow masks.
+    by_hand = query.is_cpu and (rate > 0 or (query.dtype == torch.bfloat16 and width <= _WIDEST_BY_HAND))
+    by_hand |= not weighting.is_plain_softmax
+    reach = reach if reach is not None and reach < width - 1 else None
+    if reach is not None or (causal and (by_hand or allowed is not None)):
+        band = torch.ones(width, key.shape[2], dtype=torch.bool, device=query.device).tril(0 if causal else reach or 0)
+        band = band if reach is None else band.triu(-reach)
+        allowed, causal = band if allowed is None else allowed & band, False
+    shared_by = query.shape[1] // key.shape[1]
+    if shared_by > 1 and (by_hand or allowed is not None):
+        key, value = key.repeat_interleave(shared_by, 1), value.repeat_interleave(shared_by, 1)
+    if not by_hand:
+        output = F.scaled_dot_product_attention(
+            query, key, value, allowed, rate, causal, scale=weighting.scale, enable_gqa=query.shape[1] != key.shape[1]
+        )
+    elif (query.is_cpu and width <= _WIDEST_BY_HAND) or not torch.is_grad_enabled():
+        output = _by_hand(query, key, value, allowed, weighting)
+    else:  # The weights of all layers together would outgrow the rest of the pass.
+        arguments = query, key, value, allowed, weighting
+        output = checkpoint(_by_hand, *arguments, use_reentrant=False, preserve_rng_state=rate > 0)
+    return output.transpose(1, 2)
+
+
+def _by_hand(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, weighting: Weighting) -> Tensor:
+    scores = (query * weighting.scale) @ key.mT
+    if weighting.cap is not None:
+        scores = (scores / weighting.cap).tanh() * weighting.cap
+    if allowed is not None:
+        # Finite, since a padding token may be allowed to see nothing, and with room for a score in fp16.
+        scores += scores.new_full(allowed.shape, torch.finfo(scores.dtype).min / 2).masked_fill_(allowed, 0)
+    if weighting.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = weighting.sinks[:, None, None].expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+    return cheap_dropout(weights.to(value.dtype), weighting.dropout) @ value

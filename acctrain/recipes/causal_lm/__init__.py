@@ -1,0 +1,5 @@
+"""The recipe `causal-lm`."""
+
+from acctrain.recipes.causal_lm.recipe import CausalLM
+
+__all__ = ["CausalLM"]

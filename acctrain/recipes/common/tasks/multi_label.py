@@ -1,0 +1,111 @@
+"""Any number of labels for each example, each decided by a threshold of its own."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acctrain import Gather, Mean
+from acctrain.files.roles.cells import split_all
+from acctrain.files.roles.classes import Merge
+from acctrain.recipes.common.tasks.classifying import Classifying, by_label
+from acctrain.recipes.common.tasks.label_sets import LabelSets
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
+from acctrain.recipes.common.tasks.thresholds import choose_thresholds
+
+
+class MultiLabel(Classifying):
+    """A code stands for a set of labels."""
+
+    name, problem_type = "multi-label", "multi_label_classification"
+    best_metric = "max:eval/micro_f1"
+
+    def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
+        labels = split_all(dict.fromkeys(cell for cells in files for cell in cells), separator)
+        super().__init__(files, labels, merge)
+        self.codes = {cell: code for code, cell in enumerate(labels)}
+        self._sets = [sorted({self._classes.numbers[label] for label in own}) for own in labels.values()]
+        self._table = LabelSets(self._sets, len(self._classes.names))
+        self.thresholds = torch.zeros(len(self.outputs))  # on the logits
+
+    def strata(self, codes: np.ndarray) -> np.ndarray:
+        """An example's rarest label."""
+        counts = self._counts(codes)
+        return np.array([min(own, key=counts.__getitem__, default=len(counts)) for own in self._sets])[codes]
+
+    def fit(self, codes: np.ndarray, weights: Weights) -> None:
+        counts = self._counts(codes)[: len(self.outputs)]
+        self._odds = (counts + 0.5) / (len(codes) - counts + 0.5)
+        self._weights = self._class_weights(weights, np.sqrt(1 / self._odds))
+
+    def initialize(self, head: nn.Linear) -> None:
+        """A new layer starts at each label's frequency, and not at a half."""
+        if head.bias is not None:
+            odds = torch.tensor(self._odds) * (1 if self._weights is None else self._weights.cpu())
+            head.bias.detach().copy_(odds.log())
+
+    def tune(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+        """Return the thresholds for these batches of logits and codes, which are neither trained on nor scored."""
+        size = len(self.outputs)
+        return choose_thresholds(
+            ((logits.cpu(), self._table.ticks(codes.cpu())[:, :size]) for logits, codes in batches), size
+        )
+
+    def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
+        """With the thresholds in the bias, a label applies where any program's score for it is above a half."""
+        return {} if head.bias is None else {head.bias: head.bias - self.thresholds.to(head.bias)}
+
+    def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
+        targets = self._table.ticks(codes)[:, : len(self.outputs)].to(logits.dtype)
+        weights = self._weights_on(logits.device) if training else None
+        total = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
+        scores: dict[str, Any] = {"loss": Mean(total, targets.numel())}
+        return scores if training else scores | self._judged(logits - self.thresholds.to(logits.device), codes)
+
+    def _judged(self, margins: Tensor, codes: Tensor) -> dict[str, Gather]:
+        """Return each example's labels as bits, since there may be many, and the confidence of its worst mistake."""
+        margins = F.pad(margins, (0, len(self._classes.names) - len(self.outputs)), value=-torch.inf)
+        chosen = margins > 0
+        confidence = margins.abs().sigmoid().where(chosen != self._table.ticks(codes), 0).amax(1)
+        bits = F.pad(chosen, (0, -chosen.shape[1] % 8)).unflatten(1, (-1, 8)).to(torch.uint8)
+        packed = (bits << torch.arange(8, device=bits.device, dtype=torch.uint8)).sum(2, dtype=torch.uint8)
+        return {"chosen": Gather(packed), "confidence": Gather(confidence)}
+
+    def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
+        names, confidence = self._classes.names, metrics["confidence"].numpy()
+        packed, support = metrics["chosen"].numpy(), self._counts(codes)
+        chosen, hits = np.zeros((2, len(names)), np.int64)
+
+        def ticks(index: int) -> np.ndarray:
+            return np.unpackbits(packed[index], count=len(names), bitorder="little")
+
+        for index, code in enumerate(codes):
+            chosen += (own := ticks(index))
+            hits[self._sets[code]] += own[self._sets[code]]
+        return by_label(names, support, chosen, hits) | {
+            "micro_f1": float(2 * hits.sum() / max(support.sum() + chosen.sum(), 1)),
+            "accuracy": float((confidence == 0).mean()),
+            "Most confident mistakes": [
+                {
+                    **cells_of(text(index)),
+                    "label": self.show(codes[index]),
+                    "predicted": ", ".join(names[label] for label in np.flatnonzero(ticks(index))),
+                    "confidence": float(confidence[index]),
+                }
+                for index in np.argsort(-confidence, kind="stable")[:ROWS_SHOWN]
+                if confidence[index]
+            ],
+        }
+
+    def show(self, code: int) -> str:
+        return ", ".join(self._classes.names[label] for label in self._sets[code])
+
+    def _counts(self, codes: np.ndarray) -> np.ndarray:
+        counts = np.zeros(len(self._classes.names), np.int64)
+        for own, count in zip(self._sets, np.bincount(codes), strict=False):
+            counts[own] += count
+        return counts

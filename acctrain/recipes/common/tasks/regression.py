@@ -1,0 +1,90 @@
+"""A number for each example. It is trained in standard deviations, and exported in its own units."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acctrain import Gather, Mean, UsageError
+from acctrain.files.roles.cells import BadLabel, number
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Task, Weights, cells_of
+
+
+class Regression(Task):
+    name, problem_type = "regression", "regression"
+    best_metric = "min:eval/rmse"
+
+    _targets: Tensor  # for each code, standardized
+
+    def __init__(self, files: list[Counter[str]], column: str) -> None:
+        values = {cell: number(cell) for cells in files for cell in cells}
+        for cell, value in values.items():
+            if value is None:
+                raise BadLabel(cell, "is not a number. Mend it or leave it blank, or add --recipe.task single-label")
+        commas = [cell for cell in values if "," in cell]
+        if commas and all(re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", cell) for cell in commas):
+            raise BadLabel(commas[0], "may have a decimal comma or a thousands separator. Write it without a comma")
+        self.outputs, self.codes = [column], {cell: code for code, cell in enumerate(values)}
+        self.values = np.array([*values.values()], np.float64)
+
+    def strata(self, codes: np.ndarray) -> np.ndarray:
+        return np.zeros_like(codes)
+
+    def fit(self, codes: np.ndarray, weights: Weights) -> None:
+        values = self.values[codes]
+        if weights:
+            raise UsageError("Regression has no classes to weigh. Leave --recipe.class_weights out.")
+        if values.min() == values.max():
+            raise UsageError(f"Every training row has the value {values[0]:g}. Check --recipe.label_column.")
+        self.mean, self.scale = float(values.mean()), float(values.std())
+        self._standardize()
+
+    def initialize(self, head: nn.Linear) -> None:
+        if head.bias is None:  # the export could not add a mean back
+            self.mean, self.scale = 0.0, float(np.hypot(self.mean, self.scale))
+            self._standardize()
+
+    def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
+        scaled: dict[Tensor, Tensor] = {head.weight: head.weight * self.scale}
+        return scaled if head.bias is None else scaled | {head.bias: head.bias * self.scale + self.mean}
+
+    def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
+        self._targets = self._targets.to(codes.device)  # they stay there, since each copy to a GPU would wait for it
+        targets = self._targets[codes]
+        scores: dict[str, Any] = {"loss": Mean((logits[:, 0] - targets).square().sum(), len(codes))}
+        return scores if training else scores | {"predicted": Gather(logits[:, 0])}
+
+    def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
+        from scipy.stats import rankdata
+
+        true, predicted = self.values[codes], metrics["predicted"].double().numpy() * self.scale + self.mean
+        errors = np.abs(predicted - true)
+        return {
+            "pearson": _correlation(true, predicted),
+            "spearman": _correlation(rankdata(true), rankdata(predicted)),
+            "mae": float(errors.mean()),
+            "rmse": float(np.sqrt(np.square(errors).mean())),
+            "Largest errors": [
+                {**cells_of(text(index)), "label": float(true[index]), "predicted": float(predicted[index])}
+                for index in np.argsort(-errors, kind="stable")[:ROWS_SHOWN]
+            ],
+        }
+
+    def describe(self, codes: np.ndarray) -> dict[str, Any]:
+        values = self.values[codes]
+        return {"values": {name: float(getattr(values, name)()) for name in ("min", "mean", "max")}}
+
+    def show(self, code: int) -> str:
+        return f"{self.values[code]:g}"
+
+    def _standardize(self) -> None:
+        self._targets = torch.from_numpy((self.values - self.mean) / self.scale).float()
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """0 where either does not vary."""
+    return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0

@@ -1,0 +1,78 @@
+"""One class for each example."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from acctrain import Gather, Mean
+from acctrain.files.roles.cells import LISTED, BadLabel, listed, split_all
+from acctrain.files.roles.classes import Merge
+from acctrain.recipes.common.tasks.classifying import Classifying, by_label
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
+
+
+class SingleLabel(Classifying):
+    name, problem_type = "single-label", "single_label_classification"
+    best_metric = "max:eval/accuracy"
+
+    def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool, from_folders: bool = False) -> None:
+        """Unless `as_typed`, a list of one label that a cell spells out is that label."""
+        labels = {cell: [cell] for cells in files for cell in cells}
+        lists = not as_typed and all(listed(cell) is not None for cell in files[0])
+        labels |= split_all([cell for cell in labels if lists or cell.startswith(LISTED)], None)
+        for cell, own in labels.items():
+            if len(own) != 1:
+                raise BadLabel(cell, f"has {len(own)} labels, not one. Mend it, or add --recipe.task multi-label")
+        super().__init__(files, labels, merge, from_folders=from_folders)
+        self.codes = {cell: self._classes.numbers[label] for cell, (label,) in labels.items()}
+
+    def strata(self, codes: np.ndarray) -> np.ndarray:
+        return codes
+
+    def fit(self, codes: np.ndarray, weights: Weights) -> None:
+        counts = np.maximum(self._counts(codes), 1)
+        self._weights = self._class_weights(weights, counts.mean() / counts)
+        if weights:  # Accuracy would choose the weights that neglect the rare classes.
+            self.best_metric = "max:eval/macro_f1"
+
+    def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
+        known = codes < len(self.outputs)
+        confidence, predicted = logits.detach().softmax(1).max(1)
+        weights = self._weights_on(logits.device) if training else None
+        total = F.cross_entropy(logits, codes.where(known, -100), weights, reduction="sum")
+        scores: dict[str, Any] = {
+            "loss": Mean(total, known.sum() if weights is None else weights[codes].sum()),
+            "accuracy": Mean((predicted == codes).sum(), len(codes)),
+        }
+        return scores if training else scores | {"predicted": Gather(predicted), "confidence": Gather(confidence)}
+
+    def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
+        names, predicted, confidence = self._classes.names, metrics["predicted"].numpy(), metrics["confidence"].numpy()
+        counts = (np.bincount(ids, minlength=len(names)) for ids in (codes, predicted, codes[codes == predicted]))
+        wrong = np.flatnonzero(codes != predicted)
+        confusions = Counter(zip(codes[wrong], predicted[wrong], strict=True))
+        return by_label(names, *counts) | {
+            "Commonest confusions": [
+                {"label": names[label], "predicted": names[guess], "examples": count}
+                for (label, guess), count in confusions.most_common(ROWS_SHOWN)
+            ],
+            "Most confident mistakes": [
+                {
+                    **cells_of(text(index)),
+                    "label": names[codes[index]],
+                    "predicted": names[predicted[index]],
+                    "confidence": float(confidence[index]),
+                }
+                for index in wrong[np.argsort(-confidence[wrong], kind="stable")][:ROWS_SHOWN]
+            ],
+        }
+
+    def show(self, code: int) -> str:
+        return self._classes.names[code]
+
+    def _counts(self, codes: np.ndarray) -> np.ndarray:
+        return np.bincount(codes, minlength=len(self.outputs))

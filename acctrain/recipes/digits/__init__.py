@@ -1,0 +1,5 @@
+"""The recipe `digits`."""
+
+from acctrain.recipes.digits.recipe import Digits
+
+__all__ = ["Digits"]

@@ -1,0 +1,5 @@
+"""The recipe `embedding`."""
+
+from acctrain.recipes.embedding.recipe import Embedding
+
+__all__ = ["Embedding"]

@@ -1,0 +1,44 @@
+"""Data that would teach nothing, or that would flatter the scores."""
+
+import logging
+
+import numpy as np
+
+from acctrain import UsageError
+from acctrain.files.prepared.splits import Split
+from acctrain.recipes.embedding.examples import Pairs, distinct_matches, identities
+
+log = logging.getLogger(__name__)
+
+_FEW_CANDIDATES = 20
+
+
+def check_labelled(source: str, train: Split) -> None:
+    _, distinct = np.unique(identities(train.records)[train.rows] + train.labels, return_index=True)
+    if np.bincount(train.labels[distinct]).max() < 2:
+        raise UsageError(
+            f"No two training texts of {source} share a label, unless they are equal. Check --recipe.label_column."
+        )
+
+
+def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
+    pairs, candidates = distinct_matches(train), _count_candidates(train)
+    if candidates < 2:
+        raise UsageError(f"{source} has one positive alone, so there is nothing to tell it from. Add more.")
+    if len(np.unique(pairs[0])) * candidates == pairs.shape[1]:
+        raise UsageError(
+            f"{source} pairs every anchor with every positive, so no text is a negative. Check "
+            "--recipe.anchor_column, or add other anchors or negatives."
+        )
+    if held_out is None:
+        return
+    if (candidates := _count_candidates(held_out)) < _FEW_CANDIDATES:
+        log.warning(
+            "Evaluation searches among only %s, so its scores are higher than a real search would get. For more, "
+            "raise --recipe.eval_fraction or give a larger --recipe.eval.",
+            f"{candidates} text{'s' * (candidates > 1)}",
+        )
+
+
+def _count_candidates(anchors: Split) -> int:
+    return len(np.unique(anchors.records.digests[Pairs(anchors).candidates()[1]]))

@@ -1,0 +1,128 @@
+"""A transformer with the head that makes one vector of each text."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from tokenizers import normalizers
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForTextEncoding
+
+from acctrain import UsageError
+from acctrain.hf.exporting.saving import save_state
+from acctrain.recipes.embedding.layout import Layout, Module, find_file, folder_of, refusal
+
+_HEAD = "sentence_head"
+
+
+def auto_class(name: str, config: Any) -> Any:
+    if config.model_type in ("t5", "mt5", "umt5"):
+        return AutoModelForTextEncoding
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        raise refusal(name, f"is a {config.model_type}, and so more than one text encoder")
+    return AutoModel
+
+
+def lower_case(tokenizer: Any) -> None:
+    backend = tokenizer.backend_tokenizer
+    others = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+
+
+def add_head(model: Any, layout: Layout) -> Any:
+    """Inside the transformer, whose weights so keep the names that they have in an export."""
+    if isinstance(pooler := getattr(model, "pooler", None), nn.Module):
+        pooler.requires_grad_(False)  # BERT's own has no part in the vector
+    model.add_module(_HEAD, Head(layout))
+    return model
+
+
+def embed(model: Any, part: dict[str, Any]) -> Tensor:
+    """A vector in fp32 for each text of what `TextCollator` made."""
+    options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
+    output = model(**part["inputs"], **options)
+    if not hasattr(output, "last_hidden_state"):
+        raise refusal(model.name_or_path, f"is a {type(model).__name__} and gives no states of its tokens")
+    states = output.last_hidden_state.flatten(0, 1)
+    with torch.autocast(states.device.type, enabled=False):
+        return getattr(model, _HEAD)(states.float(), part)
+
+
+def save_encoder(model: Any, path: Path) -> None:
+    weights = model.state_dict(keep_vars=True)
+    save_state(model, {name: one for name, one in weights.items() if not name.startswith(_HEAD)}, path)
+    for folder, layer in getattr(model, _HEAD).layers.items():
+        if isinstance(layer, Dense):
+            (path / folder).mkdir()
+            save_file(layer.state_dict(), path / folder / "model.safetensors")
+
+
+class Head(nn.Module):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._pooling, self._width = layout.pooling, layout.settings.get("truncate_dim")
+        self.layers = nn.ModuleDict(
+            {
+                folder_of(number, module.kind): Dense(layout.source, module) if module.kind == "Dense" else Normalize()
+                for number, module in enumerate(layout.modules[2:], 2)
+            }
+        )
+
+    def forward(self, states: Tensor, part: dict[str, Any]) -> Tensor:
+        vectors = torch.cat([_pool(mode, states, part) for mode in self._pooling], 1)
+        for layer in self.layers.values():
+            vectors = layer(vectors)
+        return vectors[:, : self._width]
+
+
+def _pool(mode: str, states: Tensor, part: dict[str, Any]) -> Tensor:
+    starts, skipped, lengths = part["starts"], part["skipped"], part["lengths"]
+    if mode in ("cls", "lasttoken"):
+        return states.index_select(0, starts + (skipped if mode == "cls" else lengths - 1))
+    # Padding and skipped tokens go to a row after the last text's.
+    owners, pooled = part["pooled_into"], states.new_zeros(len(starts) + 1, states.shape[1])
+    if mode == "max":
+        return pooled.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax", include_self=False)[:-1]
+    totals = lengths - skipped
+    if mode == "weightedmean":
+        ranks = torch.arange(1, len(states) + 1, device=states.device) - F.pad(starts, (0, 1)).index_select(0, owners)
+        states, totals = states * ranks[:, None], totals * (lengths + skipped + 1) / 2
+    return (
+        pooled.index_add(0, owners, states)[:-1]
+        / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)[:, None]
+    )
+
+
+class Normalize(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors, dim=1)
+
+
+class Dense(nn.Module):
+    def __init__(self, source: str, module: Module) -> None:
+        super().__init__()
+        name = module.config.get("activation_function", "torch.nn.Tanh")
+        activation = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
+        if not isinstance(activation, type):
+            raise refusal(source, f"has the activation {name} in its Dense module")
+        try:
+            sizes = module.config["in_features"], module.config["out_features"]
+            self.linear = nn.Linear(*sizes, bias=module.config.get("bias", True))
+            self.activation_function = activation()
+            self.load_state_dict(_weights_of(source, module.path))
+        except (KeyError, TypeError, RuntimeError, SafetensorError) as error:
+            raise UsageError(f"Cannot load {module.path} of the model {source!r}: {error}") from error
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return self.activation_function(self.linear(vectors))
+
+
+def _weights_of(source: str, folder: str) -> dict[str, Tensor]:
+    if path := find_file(source, f"{folder}/model.safetensors"):
+        return load_file(path)
+    if path := find_file(source, f"{folder}/pytorch_model.bin"):
+        return torch.load(path, map_location="cpu", weights_only=True)
+    raise UsageError(f"The model {source!r} lacks {folder}/model.safetensors. Download or save it again.")

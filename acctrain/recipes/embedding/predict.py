@@ -1,0 +1,104 @@
+"""An exported model's vector for each row of a file."""
+
+import logging
+from functools import partial
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from transformers import AutoConfig, AutoTokenizer
+
+from acctrain import UsageError
+from acctrain.files import Field, Row, Table, write_matrix
+from acctrain.hf.loading import load
+from acctrain.files.predicting import FLAG, Answerer, Request, answered, by_length, load_exported, warn_of_rows
+from acctrain.files.prepared.splits import Example
+from acctrain.files.roles.columns import CLASSIFYING, find_required
+from acctrain.hf.packing.fitting import fit_out
+from acctrain.hf.labelled import tokenize
+from acctrain.hf.spelling import refuse_unspelt_input
+from acctrain.recipes.embedding.columns import KNOWN, texts_in, usual_names
+from acctrain.recipes.embedding.encoder import add_head, auto_class, embed, lower_case
+from acctrain.recipes.embedding.examples import for_pooling, text_collator
+from acctrain.recipes.embedding.layout import read_layout
+from acctrain.recipes.embedding.prompts import unpooled_tokens
+
+log = logging.getLogger(__name__)
+
+_ROLES = ("text", "anchor", "positive")
+
+
+def predict(request: Request) -> None:
+    table = request.open(KNOWN, labelled=request.header, documents=True)
+    role, field = _find_column(request, table)
+    request.refuse_other_input(table, {role: field})
+    refuse_unspelt_input(request, table, {role: field})
+    answerer = partial(_answerer, request, role, field)
+    if request.output is None or request.output.suffix.lower() != ".npy":
+        request.write(table, ["embedding"], answerer)
+    else:
+        write_matrix(request.output, (vector for _, (vector,) in answered(table, answerer)))
+
+
+def _find_column(request: Request, table: Table) -> tuple[str, Field]:
+    """That of a flag, or else one of training, or else one with a usual name. Its role picks the prompt."""
+    trained = request.as_trained(table, _ROLES)
+    if len(request.given) > 1:
+        raise UsageError(f"Give only one of {' and '.join(map(FLAG.format, request.given))}: a row gets one vector.")
+    names: dict[str, str | None] = {**(request.given or trained)}
+    if not names and "anchor" in request.task["columns"] and not table.has("text"):
+        names = {role: None for role in _ROLES[1:] if table.matching(usual_names(table, role))}
+    role, name = next(iter(names.items()), ("text", None))
+    usual = CLASSIFYING["text"] if role == "text" else usual_names(table, role)
+    field = find_required(table, role, ["text"] if role == "text" and table.has("text") else usual, name, FLAG)
+    if len(names) > 1:
+        log.warning("%s holds pairs, and %r is embedded. For the other, add --positive-column.", table.name, field.name)
+    return role, field
+
+
+def _text(role: str, field: Field, row: Row) -> str:
+    """Positives may be in a list, as in training."""
+    if role != "positive":
+        return field.text(row)
+    if len(texts := texts_in(field, row)) > 1:
+        raise UsageError(
+            f"{row.where}, column {field.name!r}: found a list of {len(texts)} texts, and a row gets one vector. "
+            f"Give each a row of its own, or take the first with --positive-column '{field.name}.0'."
+        )
+    return "".join(texts)
+
+
+def _answerer(request: Request, role: str, field: Field) -> Answerer:
+    folder, max_length = str(request.model_dir), request.task["max_length"]
+    config, tokenizer = load(AutoConfig, folder), load(AutoTokenizer, folder)
+    layout, collate = read_layout(folder, config), text_collator(config, tokenizer)
+    if layout.lowers_case:
+        lower_case(tokenizer)
+    model = fit_out(load_exported(auto_class(folder, config), request.model_dir), packed=collate.packed)
+    add_head(model, layout).to(model.device).eval()
+    prompts = {"anchor": layout.prompts.get("query", ""), "positive": layout.prompts.get("document", "")}
+    prompt = prompts.get(role, layout.default_prompt)
+    if role == "text" and "anchor" in request.task["columns"] and {*prompts.values()} != {prompt}:
+        log.warning(
+            "The model was trained with prompts for queries and documents, and %r is embedded as neither. "
+            "Name it with --anchor-column for a query, or with --positive-column for a document.",
+            field.name,
+        )
+    skipped = unpooled_tokens(layout, tokenizer, prompt)
+
+    @torch.inference_mode()
+    def answer(rows: list[Row]) -> list[list[np.ndarray | None]]:
+        texts = {index: (prompt + text,) for index, row in enumerate(rows) if (text := _text(role, field, row)).strip()}
+        encoded = dict(zip(texts, tokenize(tokenizer, list(texts.values()), max_length), strict=True))
+        warn_of_rows([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a vector")
+        warn_of_rows(
+            [rows[index] for index in encoded if encoded[index].is_truncated], f"cut to the first {max_length} tokens"
+        )
+        vectors: dict[int, np.ndarray] = {}
+        for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
+            examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
+            part = send_to_device(for_pooling(collate, examples, [skipped] * len(batch)), model.device)
+            vectors.update(zip(batch, embed(model, part).cpu().numpy(), strict=True))
+        return [[vectors.get(index)] for index in range(len(rows))]
+
+    return answer

@@ -1,0 +1,147 @@
+"""Rows become records, one for each text. A pair's positive and its negatives follow its anchor."""
+
+import heapq
+import unicodedata
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from acctrain import UsageError
+from acctrain.errors import silenced
+from acctrain.files import Row, Table
+from acctrain.files.prepared.encoding import in_chunks
+from acctrain.files.prepared.groups import pair_key, text_key
+from acctrain.files.prepared.records import Notes, Record, digest_of
+from acctrain.files.roles.cells import listed
+from acctrain.files.roles.columns import Columns, texts_within
+from acctrain.hf.labelled import CHARACTERS_SHOWN, label_of, lose_unlabelled, tokenize
+from acctrain.hf.text_model import CHARACTERS_A_TOKEN
+from acctrain.recipes.embedding.columns import texts_in, verdict
+
+_MOST_MEASURED = 64
+
+
+class _Text(NamedTuple):
+    row: Row
+    text: str
+    follows: bool = False
+    label: str = ""
+    copy_key: int = 0
+    related_key: int = 0
+
+
+def has_longer_texts(table: Table, columns: Columns, tokenizer: Any, tokens: int, prompts: tuple[str, str]) -> bool:
+    """Return whether any of the table's longest texts has more tokens."""
+    fields = [columns[role] for role in columns if role != "label"]
+    prompt, most = max(prompts, key=len), CHARACTERS_A_TOKEN * tokens
+    with silenced("acctrain.files"):
+        values = (field.value(row) for row in table.rows() for field in fields)
+        texts = (text[:most] for value in values if len(str(value)) > tokens // 4 for text in texts_within(value))
+        longest = heapq.nlargest(_MOST_MEASURED, texts, key=lambda text: len(text.encode()))
+    return any(one.is_truncated for one in tokenize(tokenizer, [(prompt + text,) for text in longest], tokens))
+
+
+class Reader:
+    """Turns rows into records. `prompts` are for anchors and labelled texts, and for what follows an anchor."""
+
+    def __init__(
+        self,
+        table: Table,
+        columns: Columns,
+        tokenizer: Any,
+        max_length: int,
+        max_negatives: int,
+        prompts: tuple[str, str],
+    ) -> None:
+        self._columns = columns
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+        self._max_negatives = max_negatives
+        self._prompts = prompts
+        self._ignores_case = tokenizer.tokenize("Some Text") == tokenizer.tokenize("some text")
+        self._judged = self._judged_wrong(table) if {"anchor", "label"} <= columns.keys() else {}
+
+    def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
+        texts = self._pairs(rows, notes) if "anchor" in self._columns else _labelled(rows, self._columns, notes)
+        noted: Row | None = None
+        for chunk in in_chunks(texts, lambda one: len(one.text)):
+            prompted = [(self._prompts[one.follows] + one.text,) for one in chunk]
+            for one, (ids, types, is_cut) in zip(
+                chunk, tokenize(self._tokenizer, prompted, self._max_length), strict=True
+            ):
+                if is_cut and one.row is not noted:
+                    noted = one.row
+                    notes.add(
+                        "truncated", f"to {self._max_length} tokens a text (see --recipe.max_length)", noted.where
+                    )
+                shown, keys = one.text[:CHARACTERS_SHOWN], (one.copy_key, one.related_key)
+                yield Record(ids, types, self._identity(one.text), one.label, shown, one.follows, b"", *keys, one.row)
+
+    def _identity(self, text: str) -> int:
+        text = unicodedata.normalize("NFC", " ".join(text.split()))
+        return digest_of(text.lower() if self._ignores_case else text)
+
+    def _pairs(self, rows: list[Row], notes: Notes) -> Iterator[_Text]:
+        columns, most = self._columns, self._max_negatives
+        for row in rows:
+            anchor, positives, matches = _read_pair(row, columns)
+            if not anchor.strip() or not positives or matches is None:
+                lacking = "anchor" if not anchor.strip() else "label" if positives else "positive"
+                notes.lose(f"with a blank {lacking}", row.where)
+                continue
+            wrong = self._judged.get(self._identity(anchor)) if self._judged else None
+            if not matches:
+                if wrong is None:
+                    notes.leave_out("whose pair is no match, and whose anchor has none in any row", row.where)
+                continue
+            negatives = [*(columns["negative"].value(row) if "negative" in columns else ()), *(wrong or ())]
+            if len(negatives) > most:
+                notes.add("truncated", f"to {most} negatives (see --recipe.max_negatives)", row.where)
+            for positive in positives:
+                yield _Text(row, anchor, copy_key=pair_key(anchor, positive), related_key=text_key(anchor))
+                yield _Text(row, positive, follows=True, related_key=text_key(positive))
+                yield from (_Text(row, text, follows=True) for text in negatives[:most])
+
+    def _judged_wrong(self, table: Table) -> dict[int, list[str]]:
+        """For each anchor that has a match: the texts that rows with a label of 0 pair it with."""
+        wrong: dict[int, list[str]] = {}
+        matched = set()
+        with silenced("acctrain.files"):
+            for row in table.rows():
+                anchor, others, matches = _read_pair(row, self._columns)
+                kept = wrong.setdefault(identity := self._identity(anchor), [])
+                if matches and others:
+                    matched.add(identity)
+                elif matches is False and len(kept) <= self._max_negatives:  # one too many shows that some are left out
+                    kept += others
+        return {identity: wrong[identity] for identity in matched}
+
+
+def _read_pair(row: Row, columns: Columns) -> tuple[str, list[str], bool | None]:
+    """The anchor, the texts that it is paired with, and whether they match it, which a blank label leaves open."""
+    anchor, others = columns["anchor"].text(row), texts_in(columns["positive"], row)
+    if "label" not in columns:
+        return anchor, others, True
+    cell = columns["label"].text(row).strip()
+    if cell and verdict(cell) is None:
+        raise UsageError(
+            f"{row.where}, column {columns['label'].name!r}: expected 1 for a pair that belongs together or 0 for one "
+            f"that does not, but found {cell!r:.40}. This recipe learns no grades. Turn them into 1 and 0, or add "
+            "--recipe.label_column none if every pair belongs together. To predict the grade, use text-classification."
+        )
+    return anchor, others, verdict(cell)
+
+
+def _labelled(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[_Text]:
+    for row in rows:
+        text, label = columns["text"].text(row), label_of(row, columns)
+        if (labels := listed(label)) is not None:
+            if len(labels) > 1:
+                raise UsageError(
+                    f"{row.where} has {len(labels)} labels, and this recipe takes one for each text. Keep one, or "
+                    "give pairs of texts that belong together."
+                )
+            label = "".join(labels)
+        if text.strip() and label.strip():
+            yield _Text(row, text, label=label, copy_key=text_key(text))
+        else:
+            lose_unlabelled(row, label, bool(text.strip()), notes)

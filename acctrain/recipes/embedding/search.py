@@ -1,0 +1,144 @@
+"""Evaluation as a search. The dataset is every text that the search needs, and the trainer embeds each once."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acctrain.data.order import permuted
+from acctrain.files.prepared.splits import Split
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN
+from acctrain.recipes.embedding.examples import Pairs, Texts, identities
+from acctrain.recipes.embedding.losses import contrast
+
+log = logging.getLogger(__name__)
+
+MOST_CANDIDATES = 20_000
+"""For one query. It keeps the cost in proportion to the number of queries."""
+_SCORES_AT_ONCE = 2**21
+
+Chunk = tuple[slice, slice, Tensor, Tensor]
+"""Some queries, their candidates, and for each of both together whether it is right and whether it is wrong."""
+
+
+class Search:
+    def __init__(self, queries: Split, candidates: Split, examples: int) -> None:
+        self.queries, self.candidates, self._examples_shown = queries, candidates, examples
+        # The trainer times the first batches to foresee the rest, so short and long texts are mixed.
+        self._order = permuted(0, 0, len(self), np.arange(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.queries) + len(self.candidates)
+
+    def __getitem__(self, index: int) -> Texts:
+        place = self._order[index] - len(self.queries)
+        split = self.queries if place < 0 else self.candidates
+        return Texts.of(split.records, [split.rows[place]], int(split.labels[place]))
+
+    def summarize(self, vectors: Tensor, scale: float) -> dict[str, Any]:
+        """From the unit vectors of the dataset's texts. A wrong candidate that ties with the right one ranks first."""
+        queries, candidates = vectors[self._order.argsort()].split([len(self.queries), len(self.candidates)])
+        total = count = 0.0
+        ranks = torch.full((len(queries),), math.inf, dtype=torch.float64)
+        cosines, nearest = torch.zeros(2, len(queries)), torch.zeros(2, len(queries), dtype=torch.int64)
+        for some, among, right, wrong in self._chunks():
+            scores = queries[some] @ candidates[among].T
+            loss = contrast(scale * scores, right, wrong)
+            total, count = total + float(loss.total), count + float(loss.count)
+            rivals = scores.masked_fill(~wrong, -math.inf)
+            for side, (cosine, place) in enumerate([rivals.max(1), scores.masked_fill_(~right, -math.inf).max(1)]):
+                cosines[side, some], nearest[side, some] = cosine, place + among.start
+            best = cosines[1, some]
+            ranks[some] = (1.0 + (rivals >= best[:, None]).sum(1).double()).where(best.isfinite(), math.inf)
+        misses = np.flatnonzero(ranks > 1)
+        worst = misses[np.argsort(-ranks.numpy()[misses], kind="stable")][:ROWS_SHOWN]
+        return ({"loss": total / count} if count else {}) | {
+            "recall_at_1": 1 - len(misses) / len(ranks),
+            "mrr": ranks.reciprocal().mean().item(),
+            "Worst misses": [self._miss(query, ranks[query].item(), *nearest[:, query].tolist()) for query in worst],
+        }
+
+    def _miss(self, query: int, rank: float, found: int, right: int) -> dict[str, Any]:
+        exists = rank < math.inf
+        return {
+            "text": _text(self.queries, query),
+            "nearest": _text(self.candidates, found),
+            "nearest right one": _text(self.candidates, right) if exists else "",
+            "its rank": int(rank) if exists else "none",
+        }
+
+    def _chunks(self) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+
+class LabelSearch(Search):
+    """Held-out texts among the training texts, of which those with their label are right."""
+
+    def __init__(self, held_out: Split, train: Split, names: list[str]) -> None:
+        if len(train) > MOST_CANDIDATES:
+            order = np.lexsort((train.digests, train.labels))
+            labels = train.labels[order]
+            shares = (np.arange(len(order)) - labels.searchsorted(labels)) / np.bincount(labels)[labels]
+            size = max(MOST_CANDIDATES, int((shares == 0).sum()))  # every label keeps a text
+            log.info(
+                "Evaluation searches %s of the %s training texts, from each label.", f"{size:,}", f"{len(train):,}"
+            )
+            train = train.where(np.sort(order[shares.argsort(kind="stable")[:size]]))
+        super().__init__(held_out, train, len(held_out))
+        self._names = names
+
+    def _chunks(self) -> Iterator[Chunk]:
+        for some in _slices(0, len(self.queries), len(self.candidates)):
+            right = torch.from_numpy(self.queries.labels[some, None] == self.candidates.labels)
+            yield some, slice(0, len(self.candidates)), right, ~right
+
+    def _miss(self, query: int, rank: float, found: int, right: int) -> dict[str, Any]:
+        text, nearest, *rest = super()._miss(query, rank, found, right).items()
+        label, other = (self._names[code] for code in (self.queries.labels[query], self.candidates.labels[found]))
+        return dict([text, ("label", label), nearest, ("its label", other), *rest])
+
+
+class PairSearch(Search):
+    """Each distinct anchor among the distinct positives and negatives, of which any of its own positives is right."""
+
+    def __init__(self, anchors: Split) -> None:
+        records = anchors.records
+        _, firsts, numbers = np.unique(anchors.digests, return_index=True, return_inverse=True)
+        pairs, rows = Pairs(anchors).candidates()
+        owners, distinct = numbers[pairs], np.unique(records.digests[rows], return_inverse=True)[1]
+        # Anchors are in the order of their digests, so each group is a fair sample.
+        loads, groups = np.bincount(owners), np.zeros(len(firsts), np.int64)
+        if distinct.max() >= MOST_CANDIDATES:
+            groups = (loads.cumsum() - loads) * math.ceil(len(rows) / MOST_CANDIDATES) // len(rows)
+            log.info("Evaluation searches in %d groups of anchors, each among its own candidates.", groups[-1] + 1)
+        _, kept, places = np.unique(groups[owners] * len(rows) + distinct, return_index=True, return_inverse=True)
+        super().__init__(anchors.where(firsts), Split(records, rows[kept], np.zeros(len(kept), np.int64)), len(anchors))
+        self._groups = groups, groups[owners[kept]]
+        positives = np.flatnonzero(rows == anchors.rows[pairs] + 1)
+        positives = positives[owners[positives].argsort(kind="stable")]
+        self._right = owners[positives], places[positives]
+
+    def _chunks(self) -> Iterator[Chunk]:
+        owners, places = self._right
+        queries, candidates = (identities(split.records)[split.rows] for split in (self.queries, self.candidates))
+        for group in np.unique(self._groups[0]):
+            (first, end), (start, stop) = (side.searchsorted([group, group + 1]).tolist() for side in self._groups)
+            for some in _slices(first, end, stop - start):
+                own = slice(*owners.searchsorted([some.start, some.stop]))
+                right = np.zeros((some.stop - some.start, stop - start), bool)
+                right[owners[own] - some.start, places[own] - start] = True
+                wrong = ~right & (queries[some, None] != candidates[start:stop])  # a text would find itself
+                yield some, slice(start, stop), torch.from_numpy(right), torch.from_numpy(wrong)
+
+
+def _slices(start: int, stop: int, candidates: int) -> Iterator[slice]:
+    size = max(_SCORES_AT_ONCE // candidates, 1)
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _text(split: Split, index: int) -> str:
+    return split.records.text(split.rows[index])

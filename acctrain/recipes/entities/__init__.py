@@ -1,1 +1,0 @@
-"""What the `token-classification` recipe is made of."""

@@ -1,1 +1,0 @@
-"""The parts of `image-classification`: from files to pixels, and from pixels to a model's input."""

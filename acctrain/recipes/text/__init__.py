@@ -1,1 +1,0 @@
-"""What the text recipes share: tokenised data, passes without padding, and prediction."""

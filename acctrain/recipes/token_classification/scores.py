@@ -1,0 +1,90 @@
+"""From a model's logits to entities, and from those to scores and tables."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from acctrain.recipes.token_classification.tags import Entity, Tag, chunks, parse_tag
+from acctrain.recipes.common.tasks.classifying import by_label
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN
+
+_CONTEXT, _LONGEST_SHOWN = 60, 200
+
+
+class Answer(NamedTuple):
+    """A model's answer for one window."""
+
+    words: np.ndarray
+    outputs: np.ndarray
+    """The likeliest, for each token."""
+    confidence: np.ndarray
+
+
+def token_logits(model: Any, batch: dict[str, Any]) -> Tensor:
+    """A row for each token of the inputs, flattened."""
+    return model(**batch["inputs"]).logits.flatten(0, 1).float()
+
+
+def likeliest(logits: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Each token's highest probability and its output, in a row for each example."""
+    confidence, outputs = logits.softmax(1).max(1)
+    return confidence[batch["places"]], outputs[batch["places"]]
+
+
+def read_entities(answers: Sequence[Answer], names: Sequence[str], *, per_word: bool) -> dict[Entity, float]:
+    """A text's, in order and with their scores. A word has its first token's tag, and an entity its words' mean."""
+    tags = [parse_tag(names[output]) for words, outputs, _ in answers for output in outputs[words[:, 0]].tolist()]
+    tags = [Tag("S", tag.label) if per_word and tag.label else tag for tag in tags]
+    scores = [score for words, _, confidence in answers for score in confidence[words[:, 0]].tolist()]
+    bounds = [bound for words, _, _ in answers for bound in words[:, 1:].tolist()]
+    return {
+        Entity(bounds[first][0], bounds[last - 1][1], label): sum(scores[first:last]) / (last - first)
+        for first, last, label in chunks(tags)
+    }
+
+
+def score_entities(texts: Iterable[tuple[str, list[Entity], dict[Entity, float]]]) -> dict[str, Any]:
+    """Each is a text, its entities and the predicted ones. Only the same start, end and label make a hit."""
+    support, chosen, hits = Counter[str](), Counter[str](), Counter[str]()
+    missed: list[dict[str, Any]] = []
+    wrong: list[dict[str, Any]] = []
+    for text, entities, predicted in texts:
+        gold = set(entities)
+        support.update(entity.label for entity in gold)
+        chosen.update(entity.label for entity in predicted)
+        hits.update(entity.label for entity in gold & predicted.keys())
+        # One from each text, so that a single long one does not fill the table.
+        if len(missed) < ROWS_SHOWN and (miss := min(gold - predicted.keys(), default=None)):
+            missed.append(_shown(text, miss) | {"predicted": _overlapping(text, miss, predicted)})
+        if error := max(sorted(predicted.keys() - gold), key=predicted.__getitem__, default=None):
+            row = _shown(text, error) | {"annotated": _overlapping(text, error, entities), "score": predicted[error]}
+            wrong = nlargest(ROWS_SHOWN, [*wrong, row], key=lambda row: row["score"])
+    labels = sorted(support | chosen)
+    table = by_label(labels, *(np.array([counts[label] for label in labels]) for counts in (support, chosen, hits)))
+    return {
+        "f1": 2 * hits.total() / max(support.total() + chosen.total(), 1),
+        "precision": hits.total() / max(chosen.total(), 1),
+        "recall": hits.total() / max(support.total(), 1),
+        "Scores by entity type": [
+            {"entities" if key == "examples" else key: value for key, value in row.items()}
+            for row in table["Scores by class"]
+        ],
+        "Missed entities": missed,
+        "Most confident wrong entities": wrong,
+    }
+
+
+def _shown(text: str, entity: Entity) -> dict[str, Any]:
+    start, end, label = entity
+    before, after = text[max(start - _CONTEXT, 0) : start], text[end : end + _CONTEXT]
+    before, after = "…" * (start > _CONTEXT) + before, after + "…" * (end + _CONTEXT < len(text))
+    return {"text": f"{before}[[{text[start:end][:_LONGEST_SHOWN]}]]{after}", "label": label}
+
+
+def _overlapping(text: str, entity: Entity, others: Iterable[Entity]) -> str:
+    near = [other for other in others if other.start < entity.end and entity.start < other.end]
+    return "; ".join(f"{text[start:end][:_CONTEXT]} ({label})" for start, end, label in near[:3])
