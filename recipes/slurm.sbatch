@@ -19,9 +19,13 @@ set -euo pipefail
 run=$1
 shift
 processes=${PROCESSES:-${SLURM_GPUS_ON_NODE:-$SLURM_NTASKS_PER_NODE}}
-cores=$((SLURM_CPUS_ON_NODE > processes ? SLURM_CPUS_ON_NODE / processes : 1))
-srun --ntasks=$((SLURM_JOB_NUM_NODES * processes)) --ntasks-per-node="$processes" --cpus-per-task="$cores" \
-    acctrain train "$@" --output-dir "$run" &
+if ((SLURM_JOB_NUM_NODES == 1)); then  # acctrain's own launcher can also restart workers: see --max-restarts.
+    acctrain train "$@" --output-dir "$run" --processes "$processes" &
+else
+    cores=$((SLURM_CPUS_ON_NODE > processes ? SLURM_CPUS_ON_NODE / processes : 1))
+    srun --ntasks=$((SLURM_JOB_NUM_NODES * processes)) --ntasks-per-node="$processes" --cpus-per-task="$cores" \
+        acctrain train "$@" --output-dir "$run" &
+fi
 # Slurm ends the job once this script exits, so on a signal it has to wait for the checkpoint. srun passes SIGUSR1 on
 # to its tasks, where a SIGTERM would make it kill them.
 trap 'kill -USR1 $! 2>/dev/null || true; wait $!; exit' TERM USR1

@@ -58,9 +58,7 @@ class RemoteHistory:
             bucket.write(self._path.name, lines, watch, self._patience)
             self._drop_recent(bucket, watch)
         else:
-            self._has_recent = True
-            recent = Recent(bucket.size(self._path.name, watch), keep, lines)
-            bucket.write(self._recent, recent.encode(), watch, self._patience)
+            self._write_recent(bucket, keep, lines, watch)
 
     def settle(self, bucket: Bucket, step: int, watch: Watch, *, final: bool) -> None:
         """Splice on the lines that the checkpoint of `step` covers. Before a job's end, only if they are many."""
@@ -71,6 +69,8 @@ class RemoteHistory:
             if not self._has_recent or count < (0 if final else _SHORT):
                 return
             lines = _read_from(self._path, keep - self._start)
+        if count < len(lines):  # A kill right after the splice must not lose the others.
+            self._write_recent(bucket, keep, lines, watch, next_size=keep + count)
         bucket.splice(self._path.name, keep, lines[:count], watch, self._patience)
         with self._lock:
             if rewinds == self._rewinds:
@@ -79,6 +79,11 @@ class RemoteHistory:
             self._drop_recent(bucket, watch)
         else:
             self.send(bucket, watch)
+
+    def _write_recent(self, bucket: Bucket, keep: int, lines: bytes, watch: Watch, next_size: int = -1) -> None:
+        self._has_recent = True
+        recent = Recent(bucket.size(self._path.name, watch), next_size, keep, lines)
+        bucket.write(self._recent, recent.encode(), watch, self._patience)
 
     def _drop_recent(self, bucket: Bucket, watch: Watch) -> None:
         if self._has_recent:

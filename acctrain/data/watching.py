@@ -11,7 +11,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 _MOST_OBJECTS = 3000
 _FEW_ITEMS, _FEW_NUMBERS = 256, 8192  # Of a larger container, only the batch's own places are looked at.
@@ -24,6 +26,7 @@ def snapshot(sources: Iterable[Any], indices: Sequence[int], skipping: Any) -> l
     It follows attributes, containers, closures, and the globals that the user's functions name.
     """
     found: list[Any] = []
+    indices = list(indices)
     seen, waiting = {id(skipping): skipping}, deque(sources)  # Holding each keeps its id from being used again.
     while waiting and len(seen) <= _MOST_OBJECTS:
         value = waiting.popleft()
@@ -34,24 +37,30 @@ def snapshot(sources: Iterable[Any], indices: Sequence[int], skipping: Any) -> l
         elif id(value) not in seen:
             seen[id(value)] = value
             found.append(id(value))
-            waiting.extend(_parts(value, indices))
+            if isinstance(value, Subset):  # Its dataset knows the batch by other indices.
+                indices += [int(value.indices[index]) for index in _within(indices, value)]
+            if (parts := _parts(value, indices)) is None:
+                return None
+            waiting.extend(parts)
     return None if waiting else found
 
 
-def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any]:
+def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any] | None:
+    """Return what to look at in a value, or None if it is large and the batch may come from any part of it."""
     match value:
         case Tensor():
-            return [] if value.is_inference() else [value._version]
+            return [value.is_inference() or value._version, _bytes_of(value, indices)]
         case np.generic():
             return [value.tobytes()]
         case np.ndarray():
             return [(value if value.size <= _FEW_NUMBERS else value[_within(indices, value)]).tobytes()]
         case list() | tuple() if len(value) > _FEW_ITEMS:
             return [len(value), *(value[index] for index in _within(indices, value))]
-        case dict() if len(value) > _FEW_ITEMS:
+        case dict() if len(value) > _FEW_ITEMS and any(index in value for index in indices):
             return [len(value), *map(value.get, indices)]
-        case set() | deque() if len(value) > _FEW_ITEMS:
-            return [len(value)]
+        case dict() | set() | deque() if len(value) > _FEW_ITEMS:
+            items = (*value, *value.values()) if isinstance(value, dict) else tuple(value)
+            return [items] if len(items) <= _FEW_NUMBERS else None
         case FunctionType():
             return [*(value.__closure__ or ()), *(_globals_named(value) if _is_users(value.__module__) else ())]
         case type():
@@ -59,6 +68,14 @@ def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any]:
         case ModuleType() | logging.Logger():
             return []
     return gc.get_referents(value)
+
+
+def _bytes_of(tensor: Tensor, indices: Sequence[int]) -> bytes:
+    """Return the values of a tensor on the host, since an edit through `.data` leaves its version as it was."""
+    if not (type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided):
+        return b""
+    part = tensor.detach() if tensor.numel() <= _FEW_NUMBERS else tensor.detach()[_within(indices, tensor)]
+    return part.flatten().clone().view(torch.uint8).numpy().tobytes()
 
 
 def _within(indices: Sequence[int], values: Any) -> list[int]:

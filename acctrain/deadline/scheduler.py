@@ -68,9 +68,11 @@ class Scheduler:
     def evaluation_fits_a_job(self) -> bool:
         return self.plan.startup + (self.costs.evaluation or 0.0) + self.costs.closing < self.plan.limit
 
-    def seconds_until_saving(self) -> float:
-        """Return the time after which a checkpoint could no longer be saved before the deadline."""
-        return self.plan.limit - self.costs.save - self.costs.save_upload - self.costs.exit - self.clock.now()
+    def seconds_until_giving_up(self, *, saves: bool) -> float:
+        """Return how long a step may block before the job has to end without it, and to save first if it `saves`."""
+        costs = self.costs
+        reserved = costs.save + costs.save_upload + costs.exit if saves else costs.exit / 2
+        return self.plan.limit - reserved - self.clock.now()
 
     def seconds_left(self) -> float:
         """Of training in this job, at the speed so far."""

@@ -20,22 +20,24 @@ class Recent(NamedTuple):
 
     size: int
     """That of the file that they belong to."""
+    next_size: int
+    """The file's size once a splice that is under way has arrived. They belong to that file too."""
     keep: int
     """How many of its bytes come before them."""
     lines: bytes
 
     def encode(self) -> bytes:
-        return b"%d %d\n%b" % self
+        return b"%d %d %d\n%b" % self
 
     @staticmethod
     def decode(data: bytes | None, size: int) -> "Recent":
         """Return the lines in `data`, or none if they were written beside a file of another `size`."""
         header, _, lines = (data or b"").partition(b"\n")
         with suppress(ValueError):
-            then, keep = map(int, header.split())
-            if 0 <= keep <= then == size:
-                return Recent(size, keep, lines)
-        return Recent(size, size, b"")
+            before, after, keep = map(int, header.split())
+            if 0 <= keep <= size and size in (before, after):
+                return Recent(size, size, keep, lines)
+        return Recent(size, size, size, b"")
 
 
 def read_history(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
@@ -65,9 +67,9 @@ def take_in_recent(path: Path, recent: Path) -> None:
     """Complete the file of a run that was copied out of a bucket."""
     if recent.exists():
         with path.open("ab") as file:
-            _, keep, lines = Recent.decode(recent.read_bytes(), file.tell())
-            file.truncate(keep)
-            file.write(lines)
+            newest = Recent.decode(recent.read_bytes(), file.tell())
+            file.truncate(newest.keep)
+            file.write(newest.lines)
         recent.unlink()
 
 

@@ -92,6 +92,7 @@ class Job:
     def decide(self) -> Decision:
         """Only rank 0 reads the clock and the STOP file, so no two ranks can disagree."""
         orders: Any = None
+        can_rescue = self.scheduler.progressed and self.state.strategy.checkpoint_writers == 1
         if self.group.is_main:
             interrupts, plan = self.group.interrupts, self.scheduler.plan
             if self.folder.is_remote:
@@ -103,9 +104,10 @@ class Job:
                 interrupts.ask(Request("stop_file"))
             request = interrupts.request.stop_reason if interrupts.request else self._stalled
             decision = self.scheduler.next(request, saving=self.writer.busy, converged=self.state.best.out_of_patience)
-            orders = decision, self.writer.take_committed(), self.scheduler.seconds_until_saving()
+            orders = decision, self.writer.take_committed(), self.scheduler.seconds_until_giving_up(saves=can_rescue)
         decision, committed, seconds = self.group.broadcast(orders)
         self.group.heartbeat.rescue_by = monotonic() + seconds
+        self.group.heartbeat.can_rescue = can_rescue
         if decision.budget_used:  # any rank may have to save it
             self.progress.spend_budget_to(decision.budget_used)
         self._announce(committed)

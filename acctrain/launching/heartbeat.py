@@ -30,6 +30,8 @@ class Heartbeat:
     """Whether the collectives have been aborted, so that their results are garbage."""
     rescue_by: float | None = None
     """The `time.monotonic()` at which saving has to begin for the job to be gone in time. None outside training."""
+    can_rescue: bool = False
+    """Whether giving up on a silent rank would save an update. If not, it is waited for as long as the job may last."""
 
     def beat(self) -> None:
         self.beats += 1

@@ -25,7 +25,7 @@ from acctrain.launching.rounds import launcher_id
 _TICK = 0.1
 _GRACE = 2.0  # for a likelier culprit to speak up, or for the main thread to unwind by itself
 _HURRIED_GRACE = 0.5  # the same, once the deadline has come
-_FROZEN_AT_DEADLINE, _FROZEN_AFTER_SIGNAL = 2.0, 5.0  # seconds without a sign of life, after which a rank is given up
+_FROZEN_AT_DEADLINE, _FROZEN_AFTER_SIGNAL = 2.0, 10.0  # seconds without a sign of life, after which a rank is given up
 _RESUMES = "The same command resumes from the last checkpoint."
 
 
@@ -134,7 +134,7 @@ class Watchdog:
         """A deadline or a signal leaves no time to wait for `hang_timeout`."""
         if self._heartbeat.is_late(_FROZEN_AT_DEADLINE):
             self._look_at_peers(beats, _FROZEN_AT_DEADLINE, "up to the deadline", _RESUMES, blames_network=True)
-        elif self._interrupts.signalled and self._heartbeat.rescue_by is not None:
+        elif self._interrupts.signalled and self._heartbeat.rescue_by is not None and self._heartbeat.can_rescue:
             self._look_at_peers(beats, _FROZEN_AFTER_SIGNAL, "since a signal came", _RESUMES, blames_network=False)
 
     def _look_at_peers(self, beats: int, seconds: float, since: str, advice: str, *, blames_network: bool) -> None:

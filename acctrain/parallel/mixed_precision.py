@@ -1,9 +1,11 @@
 """FSDP2's mixed precision, in which training gathers fp32 shards in the 16 bits that it computes in.
 
-Autocast then has no matrix to cast, so autograd keeps no copy of a layer once FSDP has freed it.
+Autocast then has no matrix to cast, so autograd keeps no copy of a layer once FSDP has freed it. That holds for
+the layers that are known to use their weights only under autocast. Any other module runs on fp32 copies.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,10 +13,12 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from acctrain.readers import children_read
 from acctrain.weights import with_parameters
 
-_CAST_WHOLE = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d  # by autocast, with their biases
-_NEVER_CAST = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
+_AUTOCAST_FORWARDS = {layer.forward for layer in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+
+Slot = tuple[nn.Module, str]
 
 
 class MixedPrecision:
@@ -24,8 +28,11 @@ class MixedPrecision:
         self.keeps_edits = False
         """Whether what a pass does to a widened weight reaches the gathered one, where it can be noticed."""
         for module in model.modules():
-            if keys := [key for key, one in module.named_parameters(recurse=False) if one.dtype == torch.float32]:
-                vars(module)["forward"] = partial(self._forward, module, keys, module.forward)
+            owners = [module, *children_read(module)]
+            if slots := [(owner, key) for owner in owners for key in _fp32_parameters(owner)]:
+                vars(module)["forward"] = partial(self._run_widened, module, slots, module.forward)
+                for number, hook in module._forward_pre_hooks.items():  # as spectral_norm has
+                    module._forward_pre_hooks[number] = partial(self._run_widened, module, slots, hook)
 
     def gather_in(self, dtype: torch.dtype, units: Sequence[Any]) -> None:
         """Change the type between two passes. FSDP has no call for that, and evaluation has to see exact weights."""
@@ -44,23 +51,38 @@ class MixedPrecision:
                     if hasattr(parameter, "_unsharded_param"):
                         del parameter._unsharded_param
 
-    def _forward(self, module: Any, keys: list[str], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run a module with fp32 copies of the weights that it would use in fp32 if it were not sharded."""
+    def _run_widened(
+        self, module: nn.Module, slots: list[Slot], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a module's code with fp32 copies of the weights that it may use in fp32."""
         if self._dtype == torch.float32:
-            return forward(*args, **kwargs)
-        held = {key: weight for key in keys if (weight := module._parameters.get(key)) is not None}
-        wide = {key: weight.float() for key, weight in held.items() if _is_used_in_fp32(module, weight)}
-        with with_parameters(module, wide):
-            output = forward(*args, **kwargs)
-        for key in wide if self.keeps_edits else ():
-            held[key].data.copy_(wide[key].detach())
+            return function(*args, **kwargs)
+        copies = []
+        with ExitStack() as stack:
+            for owner, key in slots:
+                weight = owner._parameters.get(key)
+                if weight is not None and not (owner is module and _is_left_to_autocast(module, key, weight)):
+                    copies.append((weight, wide := weight.float()))
+                    stack.enter_context(with_parameters(owner, {key: wide}))
+            output = function(*args, **kwargs)
+        if self.keeps_edits:
+            for weight, wide in copies:
+                weight.data.copy_(wide.detach())
         return output
 
 
-def _is_used_in_fp32(module: nn.Module, weight: torch.Tensor) -> bool:
-    if not torch.is_autocast_enabled(weight.device.type) or isinstance(module, _NEVER_CAST):
-        return True
-    return weight.ndim < 2 and not isinstance(module, _CAST_WHOLE)
+def _fp32_parameters(module: nn.Module) -> list[str]:
+    return [key for key, parameter in module.named_parameters(recurse=False) if parameter.dtype == torch.float32]
+
+
+def _is_left_to_autocast(module: nn.Module, key: str, weight: torch.Tensor) -> bool:
+    """Return whether the module only multiplies by the weight. transformers' Conv1D and stacks of experts do too."""
+    if not torch.is_autocast_enabled(weight.device.type):
+        return False
+    kind = type(module)
+    if kind.forward in _AUTOCAST_FORWARDS or kind.__name__ == "Conv1D":
+        return key in ("weight", "bias")
+    return kind.__name__.endswith("Experts") and weight.ndim > 1
 
 
 def _parameter_groups(state: Any) -> list[Any]:

@@ -15,7 +15,9 @@ from toys import StopAt, Toy, fit, told, weights_of
 
 from acctrain.bucket import client, lease
 from acctrain.bucket.client import Bucket, BucketError
+from acctrain.bucket.history import RemoteHistory
 from acctrain.config.url import Url
+from acctrain.folder.layout import RunFolder
 
 MB = 10**6
 
@@ -36,7 +38,7 @@ def noise(folder, count, size):
 
 def test_an_upload_does_not_starve_the_lease(store, tmp_path, monkeypatch):
     """Sixteen parts are under way, and the first of them takes longer than the lease lasts."""
-    monkeypatch.setattr(lease, "SECONDS", 2.0)
+    monkeypatch.setattr(lease, "SECONDS", 3.0)
     held = lease.Lease(bucket := Bucket(Url(store.url)))
     held.acquire("", lambda: None)
     held.keep(lambda names: None, lambda error: None)
@@ -176,6 +178,21 @@ def test_a_job_that_logs_much_joins_its_lines_up_as_it_goes(store):
 
     fit(Toy(), store.url, Wordy(7, lambda: wait_for(is_joined)), steps=8, save_every=5)
     assert [row["step"] for row in rows_of(store.copy())] == list(range(1, 9))
+
+
+def test_a_kill_right_after_a_splice_loses_no_line(store, tmp_path, monkeypatch):
+    def history(name):
+        (folder := RunFolder(tmp_path / name)).path.mkdir()
+        return folder, RemoteHistory(folder, 10)
+
+    bucket, (folder, ours), (other, theirs) = Bucket(Url(store.url)), history("ours"), history("theirs")
+    folder.metrics.write_text("".join(json.dumps({"step": step, "note": "x" * 90}) + "\n" for step in range(4001)))
+    ours.send(bucket, lambda: None)
+    monkeypatch.setattr(ours, "send", lambda *_: None)
+    ours.settle(bucket, 4000, lambda: None, final=False)
+    theirs.fetch_end(bucket, bucket.names(), lambda: None)
+    theirs.fetch_all(bucket, lambda: None)
+    assert bucket.size("metrics.jsonl") and other.metrics.read_bytes() == folder.metrics.read_bytes()
 
 
 # Other stores

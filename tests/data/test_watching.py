@@ -1,6 +1,7 @@
 """Noticing that a callback has changed what a batch is made from."""
 
 import sys
+from collections import deque
 from dataclasses import dataclass
 
 import datasets
@@ -28,6 +29,8 @@ class Rows:
         self.array, self.tensor, self.crop = np.zeros(10**5), torch.zeros(10**5), Crop()
         self.frame = pd.DataFrame({"label": range(10_000)})
         self.hub = datasets.Dataset.from_dict({"a": range(10_000)})
+        self.replay, self.by_name = deque(range(1000), 1000), {str(number): 0 for number in range(1000)}
+        self.part = torch.utils.data.Subset([[0] for _ in range(10_000)], range(2000, 9000))
         self.model = torch.nn.Linear(1, 1)
 
     def __getitem__(self, index):
@@ -44,6 +47,10 @@ CHANGES = {
     "a token": lambda data, patch: data.rows[3]["ids"].__setitem__(299, 0),
     "an array": lambda data, patch: data.array.__setitem__(5000, 1),
     "a tensor": lambda data, patch: data.tensor.add_(1),
+    "a tensor's data": lambda data, patch: data.tensor.data.add_(1),
+    "a full buffer": lambda data, patch: data.replay.append(0),
+    "a named row": lambda data, patch: data.by_name.update({"7": 1}),
+    "a subset's row": lambda data, patch: data.part[3].append(1),
     "a column": lambda data, patch: data.frame.__setitem__("label", 1),
     "a format": lambda data, patch: data.hub.set_format("torch"),
 }
@@ -64,3 +71,7 @@ def test_a_closure_s_change_is_seen():
     before = snapshot([collate := lambda examples: examples[:longest]], INDICES, None)
     longest = 2
     assert snapshot([collate], INDICES, None) != before
+
+
+def test_a_large_container_without_an_index_cannot_be_watched():
+    assert snapshot([deque(range(10_000))], INDICES, None) is None

@@ -429,17 +429,19 @@ def kernels(folder):
 
     def noting(*args, **kwargs):
         cuda = torch.backends.cuda
-        seen.add((torch.is_autocast_enabled(stand_in.NAME), cuda.cudnn_sdp_enabled(), cuda.matmul.fp32_precision))
+        seen.add(
+            (torch.is_autocast_enabled(stand_in.NAME), cuda.cudnn_sdp_enabled(), torch.get_float32_matmul_precision())
+        )
         return attention(*args, **kwargs)
 
     torch.backends.cuda.enable_cudnn_sdp(True)
     with patch.object(F, "scaled_dot_product_attention", noting):
         fit(built_in.prepare("single-label", folder / "files")(), folder / "run", steps=1, precision="bf16")
-    return seen, torch.backends.cuda.matmul.fp32_precision
+    return seen, torch.get_float32_matmul_precision()
 
 
 def test_no_shape_reaches_cudnn_and_evaluation_alone_uses_tf32(kernels):
-    assert kernels == ({(True, False, "none"), (False, False, "tf32")}, "none")
+    assert kernels == ({(True, False, "highest"), (False, False, "high")}, "highest")
 
 
 @on_device()

@@ -119,7 +119,7 @@ def test_a_signal_is_heard_while_the_main_thread_is_blocked(tmp_path):
         main, frozen = ranks.jobs
         main.until(lambda: frozen.process.status() == "stopped").process.terminate()
         start = time.monotonic()
-        assert main.wait().code == 1 and time.monotonic() - start < 15
+        assert main.wait().code == 1 and time.monotonic() - start < 20  # It waits 10 s for the other.
         assert_saved_step_five(tmp_path, ranks)
 
 

@@ -81,6 +81,27 @@ class Clamping(Toy):
         return model
 
 
+class Unusual(nn.Module):
+    """It uses matrices in fp32: its own, its child's, and those of both kinds of spectral norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.token = nn.Parameter(torch.randn(5, 5)), nn.Parameter(torch.randn(1, 5))
+        self.child, self.hooked = nn.Linear(5, 5, bias=False), nn.utils.spectral_norm(nn.Linear(5, 5))
+        self.parametrized = nn.utils.parametrizations.spectral_norm(nn.Linear(5, 2))
+
+    def forward(self, states):
+        with torch.autocast("cpu", enabled=False):
+            states = states.float() @ self.router @ self.child.weight
+        states[states[:, 0] > 0] = self.token
+        return self.parametrized(self.hooked(states))
+
+
+class WithUnusualLayers(Toy):
+    def build_model(self):
+        return nn.Sequential(nn.Linear(5, 5), Unusual())
+
+
 def language_model(folder, kind, **fields):
     files = {"train": str(folder / "rows.jsonl"), "eval": str(folder / "rows.jsonl")}
     return CausalLM(model=str(folder / kind), prompt_column="text", response_column="label", **files, **fields)
@@ -125,6 +146,7 @@ def sharded(folder):
     for name, value in {"ACTIVATION_CHECKPOINTING": "true", "RESHARD_AFTER_FORWARD": "false"}.items():
         with patch_environment(**{f"FSDP_{name}": value}):
             fit(Deep(), folder / name, precision="bf16", **SETTINGS)
+    found["unusual"] = fit(WithUnusualLayers(), folder / "unusual", precision="bf16", **SETTINGS).result.metrics
     found["language models"] = language_models(folder, folder / "sharded", MODELS)
     return found | {"edit": told(Clamping(), folder / "edit", precision="bf16", **SETTINGS)}
 
@@ -167,6 +189,11 @@ def test_language_models_train_as_in_one_process(runs, tmp_path):
     for name, expected in language_models(runs[0], tmp_path, MODELS).items():
         for metric in ("train/loss", "train/grad_norm", "eval/loss"):
             assert runs[1]["language models"][name][metric] == pytest.approx(expected[metric], rel=0.01), name
+
+
+def test_a_module_may_use_its_matrices_outside_autocast(runs, tmp_path):
+    expected = fit(WithUnusualLayers(), tmp_path, precision="bf16", **SETTINGS).result.metrics
+    assert runs[1]["unusual"]["eval/loss"] == pytest.approx(expected["eval/loss"], rel=0.02)
 
 
 def test_an_edit_to_a_small_weight_is_still_refused(runs):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +87,11 @@ def fp32_for_evaluation(device: torch.device, *, training: bool) -> Iterator[Non
 
     Where training is in 16 bits, a GPU multiplies in TF32, which is faster and keeps 3 more bits than bf16.
     """
-    is_narrow, matmul = torch.is_autocast_enabled(device.type), torch.backends.cuda.matmul
-    uses_tf32 = is_narrow and not training and device.type != "cpu"
-    with (
-        torch.autocast(device.type, enabled=training and is_narrow),
-        replaced(matmul, "fp32_precision", "tf32") if uses_tf32 else nullcontext(),
-    ):
+    is_narrow = torch.is_autocast_enabled(device.type)
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=training and is_narrow))
+        if is_narrow and not training and device.type != "cpu":
+            # torch's compiler reads the older switch, which raises once the newer one has been set, as a user may have.
+            with suppress(RuntimeError):
+                stack.enter_context(replaced(torch.backends.cuda.matmul, "allow_tf32", True))
         yield

@@ -13,6 +13,7 @@ from acctrain.recipes.text.families import packs_for_classifying, packs_for_gene
 _SHARE = 1 / 4  # of a GPU's memory, for activations; the rest is for weights, gradients and the optimizer
 _SHARE_OF_ROOM = 0.7  # of what those leave free, where it is known
 _BYTES_A_UNIT = 64  # what a block keeps for backward under autocast, for each token and unit of width
+_USUAL_MLP, _BYTES_AN_MLP_UNIT = 3.5, 8  # its width in those units, and what it keeps for each unit of its own
 _BYTES_A_LOGIT = 12  # a padded pass holds whole logits, their softmax and its gradient
 _CPU_CAPS, _CPU_BYTES = (1024, 2048), 2.5e9
 _STEP = 512
@@ -40,7 +41,7 @@ def token_cap(
         longer = _CPU_CAPS if trains_all else ()
         cap = max([usual, *(one for one in longer if one * _token_bytes(config, checkpointed) <= _CPU_BYTES)])
     elif memory := _total_memory(device):
-        room = max(_SHARE * memory, _SHARE_OF_ROOM * (memory - state_bytes()))
+        room = max(_SHARE * memory, _SHARE_OF_ROOM * (memory - state_bytes()) / _excess_of_wide_blocks(config))
         cap = min(max(int(room / _token_bytes(config, checkpointed)) // _STEP * _STEP, usual), _MOST)
     else:
         cap = 8 * usual
@@ -68,6 +69,15 @@ def _token_bytes(config: Any, checkpointed: bool) -> int:
     blocks = width * (4 * layers + 2 * _BYTES_A_UNIT if checkpointed else _BYTES_A_UNIT * layers)
     is_packed = packs_for_generating(config) or packs_for_classifying(config)
     return blocks + (0 if is_packed else _BYTES_A_LOGIT * getattr(text, "vocab_size", 0))
+
+
+def _excess_of_wide_blocks(config: Any) -> float:
+    """Return by what factor a model keeps more than `_token_bytes` says, which assumes an MLP as wide as Llama's."""
+    text = config.get_text_config()
+    active = getattr(text, "num_experts_per_tok", None) or 1
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+    ratio = active * inner / getattr(text, "hidden_size", 4096) if isinstance(inner, int) else _USUAL_MLP
+    return max(1 + _BYTES_AN_MLP_UNIT * (ratio - _USUAL_MLP) / _BYTES_A_UNIT, 1.0)
 
 
 def _rope_switches(config: Any) -> list[int]:
