@@ -1,1 +1,1 @@
-"""Runs in object stores: a working copy on this machine, which is uploaded in the background. No torch here."""
+"""This package keeps a run in an object store, by uploading a local working copy. It never imports torch."""

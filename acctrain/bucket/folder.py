@@ -1,6 +1,7 @@
-"""A run folder in a bucket. Its paths are those of a working copy on this machine."""
+"""This module opens run folders, and implements the one in a bucket, whose paths are those of a local working copy."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -21,7 +22,7 @@ from acctrain.bucket.lease import LEASE, Lease, LeaseLost, is_held
 from acctrain.bucket.mirror import RECORDS
 from acctrain.bucket.model import STAGED, RemoteModel
 from acctrain.bucket.protocols import protocol_of
-from acctrain.bucket.unsent import Unsent
+from acctrain.bucket.unsent import SyncState
 from acctrain.bucket.uploads import Uploads
 from acctrain.checkpoint.manifest import MANIFEST, find_damage
 from acctrain.config.url import Url, locate
@@ -35,22 +36,29 @@ from acctrain.folder.store import Store
 
 logger = logging.getLogger(__name__)
 
-_OUTAGE_SECONDS = 60.0  # that a job waits for the store, at its start and at its end
-_LAST_WORDS = 1.0  # seconds for a request on the way out, which may fail
+_OUTAGE_SECONDS = 60.0  # how long a job waits for the store, at its start and at its end
+_EXIT_REQUEST_SECONDS = 1.0  # for a request on the way out, which may fail
 
 
 def job_folder(place: Path | str, *, trusted: bool) -> RunFolder:
-    """For a job. The working copy of a URL stays in the cache, so that what was not uploaded is not lost."""
-    if not isinstance(url := locate(place), Url):
+    """Open a folder for a job. A URL's working copy stays in the cache, so what was not uploaded is not lost."""
+    url = locate(place)
+    if not isinstance(url, Url):
         return RunFolder(url)
-    stores = [os.environ.get(name) for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST")]
-    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', url)[-60:]}-{hashlib.sha256(repr([url, stores]).encode()).hexdigest()[:12]}"
-    return BucketFolder(url, Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "acctrain", "runs", name), trusted)
+    endpoints = [os.environ.get(name) for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST")]
+    slug = re.sub(r"[^A-Za-z0-9]+", "-", url)[-60:]
+    digest = hashlib.sha256(repr([url, endpoints]).encode()).hexdigest()[:12]
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return BucketFolder(url, Path(cache, "acctrain", "runs", f"{slug}-{digest}"), trusted)
 
 
 def view_folder(place: Path | str, *, trusted: bool = False) -> RunFolder:
-    """Open a folder to read it; of a URL, in a temporary copy. Only the user's own run on a disk is trusted unasked."""
-    if not isinstance(url := locate(place), Url):
+    """Open a folder to read it, which for a URL makes a temporary copy.
+
+    Unless `trusted` is given, only the user's own run on a disk is trusted.
+    """
+    url = locate(place)
+    if not isinstance(url, Url):
         local = RunFolder(url)
         local.trusted = trusted or is_own_run(local)
         return local
@@ -61,7 +69,9 @@ def view_folder(place: Path | str, *, trusted: bool = False) -> RunFolder:
 
 
 def existing_folder(place: Path | str, *, trusted: bool = False) -> RunFolder:
-    if not (folder := view_folder(place, trusted=trusted)).holds_a_run():
+    """Open a folder as `view_folder` does, and raise unless it holds a run."""
+    folder = view_folder(place, trusted=trusted)
+    if not folder.holds_a_run():
         advice = (
             "Check the bucket's name and the path"
             if folder.is_remote
@@ -72,13 +82,17 @@ def existing_folder(place: Path | str, *, trusted: bool = False) -> RunFolder:
 
 
 class BucketFolder(RunFolder):
+    """This run folder lives in a bucket. A job works on a local copy, which a thread uploads."""
+
     is_remote = True
     closing_seconds = 2.0
 
     def __init__(self, url: Url, working_copy: Path, trusted: bool) -> None:
         super().__init__(working_copy)
-        self.shown, self._url, self.trusted = url, url, trusted
-        self._unsent = Unsent(self.path)
+        self.shown = url
+        self._url = url
+        self.trusted = trusted
+        self._sync_state = SyncState(self.path)
         self._names: set[str] = set()
         self._limits = Limits()
         self._uploads: Uploads | None = None
@@ -91,8 +105,8 @@ class BucketFolder(RunFolder):
 
     @property
     def _bucket(self) -> Bucket:
-        """A job sits out a short outage, while a command such as `status` fails at once."""
-        return self._client.outlasting(self._outage if self._is_claimed else 0.0)
+        """Return the client. A job's waits out a short outage, while that of a command such as `status` does not."""
+        return self._client.with_retries(self._outage if self._is_claimed else 0.0)
 
     # Reading
 
@@ -160,49 +174,53 @@ class BucketFolder(RunFolder):
     @contextmanager
     def claimed(self, limits: Limits = Limits()) -> Iterator[None]:
         self._refuse_unsafe_protocol()
-        self._limits, self._lease, self._gave_up = limits, Lease(self._client), False
-        self._stopped = self._warned = False
+        self._lease = Lease(self._client)
+        self._limits = limits
+        self._gave_up = False
+        self._stopped = False
+        self._warned_of_pickle = False
         with ExitStack() as stack:
             stack.enter_context(super().claimed())
             self._history = RemoteHistory(self, limits.hang_timeout)
             self._is_claimed = True
             stack.callback(setattr, self, "_is_claimed", False)
             with self._bucket.reaching():
-                self._refuse_strangers_files()
-                last = self._lease.acquire(self._unsent.holder, self._watch, self._outage)
-                stack.callback(self._let_go)
-                self._lease.keep(
-                    self._follow_stop, lambda error: self._uploads.notice(error) if self._uploads else None
-                )
-                self._begin(is_ahead=self._is_ahead(was_last=last == self._unsent.holder))
+                self._refuse_foreign_remote_files()
+                last_holder = self._lease.acquire(self._sync_state.holder, self._watch, self._outage)
+                stack.callback(self._release)
+                self._lease.keep(self._copy_stop_file, self._report_renewal)
+                self._begin(is_ahead=self._is_ahead(was_last=last_holder == self._sync_state.holder))
             yield
             if self._gave_up:
                 return
             self.flush()
-            if (result := self.read_result()) and result.status == "finished":
+            result = self.read_result()
+            if result and result.status == "finished":
                 for path in (self.checkpoints, self.model):
                     shutil.rmtree(path, ignore_errors=True)
 
     def set_aside(self) -> None:
         self.flush()
-        bucket, ours = self._bucket, {STAGED, *(path.name for path in self._contents())}
+        bucket = self._bucket
+        ours = {STAGED, *(path.name for path in self._contents())}
         with self._bucket.reaching():
             names = self._lease.confirm(self._watch)
             single = (self.metrics.name, self.recent_metrics.name, *RECORDS[::-1])
             files = [name for name in single if name in names]
             files += [file for name in ours.difference(single) & names for file in bucket.files(name, self._watch)]
             if files:
-                home = next(name for number in count(1) if (name := f"previous-{number}") not in names)
-                bucket.copy({file: f"{home}/{file}" for file in files}, self._watch, self._limits.hang_timeout)
+                candidates = (f"previous-{number}" for number in count(1))
+                archive = next(name for name in candidates if name not in names)
+                bucket.copy({file: f"{archive}/{file}" for file in files}, self._watch, self._limits.hang_timeout)
                 bucket.delete([file for file in files if file.endswith((MANIFEST, self.result.name))], self._watch)
                 bucket.delete(files, self._watch)
-                logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / home)
+                logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / archive)
             self._begin(is_ahead=False)
 
     def prepare(self, keep: int, checkpoint_bytes: int, *, has_deadline: bool) -> None:
         assert self._uploads
         self._uploads.keep = keep
-        self._unsent.add(self._uploads.newest and self.store.read(self._uploads.newest, MANIFEST))
+        self._sync_state.add(self._uploads.newest and self.store.read(self._uploads.newest, MANIFEST))
         if has_deadline:
             self._uploads.measure(checkpoint_bytes)
 
@@ -217,21 +235,24 @@ class BucketFolder(RunFolder):
         self._stopped = True
 
     def flush(self) -> None:
-        if not (uploads := self._uploads):  # start-up was cut short
-            if self._unsent and (names := self._local_checkpoints()):
-                raise self._not_safe(f"There was no time to reach {self.shown}.", names[-1], lasting=True)
+        uploads = self._uploads
+        if not uploads:  # start-up was cut short
+            if self._sync_state.has_unsent and (names := self._local_checkpoints()):
+                raise self._upload_error(f"There was no time to reach {self.shown}.", names[-1], lasting=True)
             return
         uploads.catch_up()
+        seconds = self._limits.seconds_left() + self.closing_seconds - _EXIT_REQUEST_SECONDS / 2
         try:
-            if uploads.wait(self._limits.seconds_left() + self.closing_seconds - _LAST_WORDS / 2, self._outage):
-                self._unsent.clear()
+            if uploads.wait(seconds, self._outage):
+                self._sync_state.clear()
                 return
             cause = f"The last upload to {self.shown} failed: {uploads.error or 'the time limit came first'}."
             lasting = self._limits.seconds_left() < 0
         except LeaseLost as error:
-            cause, lasting = str(error), True
+            cause = str(error)
+            lasting = True
         self._gave_up = True
-        raise self._not_safe(cause, uploads.unsent, lasting=lasting)
+        raise self._upload_error(cause, uploads.unsent, lasting=lasting)
 
     def send_model(self) -> bool:
         uploads = self._uploads
@@ -241,18 +262,19 @@ class BucketFolder(RunFolder):
             return False
         uploads.wants_model = True
         uploads.catch_up()
-        sent = uploads.wait(self._limits.seconds_left() + _LAST_WORDS / 2, self._outage)
+        sent = uploads.wait(self._limits.seconds_left() + _EXIT_REQUEST_SECONDS / 2, self._outage)
         uploads.wants_model = False
         return sent
 
     def record_failure(self, result: Result) -> None:
-        """Only the process that holds the lease can."""
+        """Write and upload a failed job's result, if this process holds the lease."""
         if self._uploads:
             write_result(self.result, result)
             if not self._gave_up:
                 self.flush()
 
-    def _not_safe(self, cause: str, unsent: str | None, *, lasting: bool) -> BucketError:
+    def _upload_error(self, cause: str, unsent: str | None, *, lasting: bool) -> BucketError:
+        """Return the error for a job whose uploads did not finish, with advice on how to finish them."""
         state = "Its last checkpoint has been uploaded. Run the same command to write the rest."
         if unsent:
             state = (
@@ -262,37 +284,49 @@ class BucketFolder(RunFolder):
         return BucketError(f"{cause} {state}", lasting=lasting)
 
     def _begin(self, *, is_ahead: bool) -> None:
+        """Start the uploads. Unless the working copy `is_ahead` of the bucket, it is first fetched anew."""
         if self._uploads:
             self._uploads.close()
         if not is_ahead:
-            self._unsent.clear()
-        self._unsent.hold(self._lease.token)
+            self._sync_state.clear()
+        self._sync_state.hold(self._lease.token)
         if not is_ahead:
             self.fetch()
         self._names = self._bucket.names(self._watch)
         self.stop.unlink(missing_ok=True)
-        self._follow_stop(self._names)
-        self._open_store(remote := self._remote())
-        patience = self._limits.hang_timeout
-        self._uploads = Uploads(self, self._client, self._history, self._lease, patience, in_step=not is_ahead)
-        for name in self._local_checkpoints()[-1:] if is_ahead else ():
-            path = self.checkpoints / name
-            if atomic.read_json(path / MANIFEST) != remote.manifest(name) and not find_damage(path):
+        self._copy_stop_file(self._names)
+        remote = self._remote()
+        self._open_store(remote)
+        timeout = self._limits.hang_timeout
+        self._uploads = Uploads(self, self._client, self._history, self._lease, timeout, in_sync=not is_ahead)
+        if is_ahead and (local := self._local_checkpoints()):
+            path = self.checkpoints / local[-1]
+            if atomic.read_json(path / MANIFEST) != remote.manifest(path.name) and not find_damage(path):
                 self._uploads.offer(path)
         self._uploads.start(next(reversed(remote.names()), None))
 
     def _is_ahead(self, *, was_last: bool) -> bool:
-        """Whether an earlier job here has left more than it could upload, and no job elsewhere has trained since."""
-        if not self._unsent or was_last:
-            return bool(self._unsent)
-        remote = self._remote()
-        theirs = re.search(rb'"id": "(\w+)"', self._bucket.read(self.journal.name, self._watch) or b"")
-        is_same_run = theirs and theirs[1].decode() == self.read_journal().get("id")
-        if is_same_run and all(self._unsent.descends_from(remote.manifest(name)) for name in remote.names()[-1:]):
+        """Return whether an earlier job here left more than it could upload, and no other has trained since."""
+        if not self._sync_state.has_unsent:
+            return False
+        if was_last:
             return True
-        if (ours := self._local_checkpoints()[-1:]) > remote.names()[-1:]:
+        remote = self._remote()
+        theirs = remote.names()[-1:]
+        run_id = self._remote_run_id()
+        is_same_run = run_id and run_id == self.read_journal().get("id")
+        if is_same_run and all(self._sync_state.has_checkpoint(remote.manifest(name)) for name in theirs):
+            return True
+        ours = self._local_checkpoints()[-1:]
+        if ours > theirs:
             logger.warning("%s has changed since this machine saved %s, which is dropped.", self.shown, ours[0])
         return False
+
+    def _remote_run_id(self) -> str | None:
+        data = self._bucket.read(self.journal.name, self._watch)
+        with suppress(ValueError, AttributeError):
+            return json.loads(data or b"{}").get("id")
+        return None
 
     def _refuse_unsafe_protocol(self) -> None:
         if not protocol_of(self._url).holds_runs:
@@ -301,7 +335,8 @@ class BucketFolder(RunFolder):
                 "leave half a file. Give a folder, or a URL that begins with s3://, gs:// or az://."
             )
 
-    def _refuse_strangers_files(self) -> None:
+    def _refuse_foreign_remote_files(self) -> None:
+        """Refuse a URL that holds no run, but holds files of the user's with the names of a run's files."""
         names = self._bucket.names(self._watch)
         ours = sorted(names & {path.name for path in self._contents()})
         if ours and not any(map(LEASE.fullmatch, names)) and not self._remote().names():
@@ -309,44 +344,60 @@ class BucketFolder(RunFolder):
             if "jobs" not in copy.read_journal() and not copy.read_result():
                 raise not_a_run(self.shown, ours[0])
 
-    def _refuse_strangers(self) -> None:
-        """All that the working copy holds is ours."""
+    def _refuse_foreign_files(self) -> None:
+        """Refuse nothing, since acctrain wrote all that the working copy holds."""
 
-    def _committed(self, checkpoint: Path) -> None:
+    def _on_commit(self, checkpoint: Path) -> None:
+        """Queue a newly committed checkpoint for upload."""
         assert self._uploads
-        self._unsent.add(atomic.read_json(checkpoint / MANIFEST))
+        self._sync_state.add(atomic.read_json(checkpoint / MANIFEST))
         self._uploads.offer(checkpoint)
-        if not (self.trusted or self._warned) and any(checkpoint.glob("*.pickle")):
-            self._warned = True
+        if not (self.trusted or self._warned_of_pickle) and any(checkpoint.glob("*.pickle")):
+            self._warned_of_pickle = True
             logger.warning(
                 "Some state of the recipe, an optimizer or a callback is neither tensors nor plain values, so it is "
                 "pickled. To resume from %s, you will need --trust-checkpoint (trust_checkpoint=True in Python).",
                 self.shown,
             )
 
-    def _follow_stop(self, names: set[str]) -> None:
+    def _copy_stop_file(self, names: set[str]) -> None:
+        """Copy the bucket's STOP file, if `names` has it, to the working copy, where the job looks for it."""
         if self.stop.name in names:
             self.stop.touch()
 
-    def _let_go(self) -> None:
-        uploads, self._uploads = self._uploads, None
+    def _report_renewal(self, error: BucketError | None) -> None:
+        if self._uploads:
+            self._uploads.report_outage(error)
+
+    def _discard_remote(self, name: str) -> None:
+        if self._uploads:
+            self._uploads.discard(name)
+
+    def _release(self) -> None:
+        """End the uploads, tidy the bucket as far as time allows, and release the lease."""
+        uploads = self._uploads
+        self._uploads = None
         if uploads:
             uploads.close()
             with suppress(RunFailed):
-                spare = self._limits.seconds_left() + self.closing_seconds - _LAST_WORDS
-                uploads.tidy_up(_for_at_most(min(spare, _LAST_WORDS if self._gave_up else self._outage)))
-        watch = _for_at_most(min(max(self._limits.seconds_left() + self.closing_seconds, _LAST_WORDS), 5.0))
+                spare = self._limits.seconds_left() + self.closing_seconds - _EXIT_REQUEST_SECONDS
+                wanted = _EXIT_REQUEST_SECONDS if self._gave_up else self._outage
+                uploads.tidy_up(_cancel_after(min(spare, wanted)))
+        seconds = max(self._limits.seconds_left() + self.closing_seconds, _EXIT_REQUEST_SECONDS)
+        watch = _cancel_after(min(seconds, 5.0))
         with suppress(BucketError):
             if self._stopped and self.stop.exists():
                 self._client.delete([self.stop.name], watch)
         self._lease.release(watch)
-        self.store, self._limits = Store(self.checkpoints), Limits()
+        self.store = Store(self.checkpoints)
+        self._limits = Limits()
 
     @property
     def _outage(self) -> float:
         return min(_OUTAGE_SECONDS, self._limits.hang_timeout)
 
     def _watch(self) -> None:
+        """Cancel the current request if a signal has come or the time is up."""
         if self._limits.is_signalled() or self._limits.seconds_left() < 0:
             raise CutShort(f"Gave up waiting for {self.shown}.")
 
@@ -354,12 +405,7 @@ class BucketFolder(RunFolder):
         return RemoteCheckpoints(self._bucket, self._watch, self._limits.hang_timeout)
 
     def _open_store(self, remote: RemoteCheckpoints) -> None:
-        self.store = BucketStore(
-            self.checkpoints,
-            remote,
-            self._committed,
-            lambda name: self._uploads.discard(name) if self._uploads else None,
-        )
+        self.store = BucketStore(self.checkpoints, remote, self._on_commit, self._discard_remote)
 
     def _local_checkpoints(self) -> list[str]:
         return sorted(filter(CHECKPOINT.fullmatch, Store(self.checkpoints).list()), key=step_of)
@@ -368,7 +414,8 @@ class BucketFolder(RunFolder):
         self._bucket.download({name: self.path / name for name in names}, self._watch, self._limits.hang_timeout)
 
 
-def _for_at_most(seconds: float) -> Watch:
+def _cancel_after(seconds: float) -> Watch:
+    """Return a watch that cancels requests once `seconds` have passed."""
     end = monotonic() + seconds
 
     def watch() -> None:

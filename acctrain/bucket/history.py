@@ -1,4 +1,4 @@
-"""`metrics.jsonl` in a bucket, at a cost that does not grow with the file.
+"""This module keeps `metrics.jsonl` in a bucket, at a cost that does not grow with the file.
 
 The working copy holds only the end of a long file. New lines go to a small file beside it in the bucket, and are
 spliced onto it inside the store once a checkpoint covers them.
@@ -9,19 +9,24 @@ from pathlib import Path
 
 from acctrain.bucket.client import Bucket, Watch
 from acctrain.folder import atomic
-from acctrain.folder.history import Line, Recent, last_line
+from acctrain.folder.history import Line, RecentLines, last_line
 from acctrain.folder.layout import RunFolder
 
-_SHORT = 1 << 18  # bytes; a file of up to this size is simply sent and fetched whole
+_SMALL_FILE_BYTES = 1 << 18  # a file of up to this size is simply sent and fetched whole
 
 
 class RemoteHistory:
-    """Places count bytes from the start of the whole file. The uploading thread sends, and the main thread fetches."""
+    """This class syncs `metrics.jsonl` with a bucket. The upload thread sends, and the main thread fetches.
 
-    def __init__(self, folder: RunFolder, patience: float) -> None:
-        self._path, self._recent, self._patience = folder.metrics, folder.recent_metrics.name, patience
-        self._note = folder.path / ".metrics.start"
-        self._start: int = atomic.read_json(self._note) or 0  # where the working copy begins
+    Offsets count bytes from the start of the whole file. A line is settled once the bucket's file is known to hold it.
+    """
+
+    def __init__(self, folder: RunFolder, timeout: float) -> None:
+        self._path = folder.metrics
+        self._recent_name = folder.recent_metrics.name
+        self._timeout = timeout
+        self._start_file = folder.path / ".metrics.start"
+        self._start: int = atomic.read_json(self._start_file) or 0  # where the working copy begins
         self._settled = self._start  # up to where the bucket's file is known to be right
         self._has_recent = True  # whether the bucket may hold recent lines
         self._rewinds = 0
@@ -29,20 +34,23 @@ class RemoteHistory:
 
     def fetch_end(self, bucket: Bucket, names: set[str], watch: Watch) -> None:
         """Make the working copy the end of what the bucket holds, given the `names` at its top."""
-        self._has_recent = self._recent in names
+        self._has_recent = self._recent_name in names
         size = bucket.size(self._path.name, watch) if self._path.name in names else 0
-        recent = Recent.decode(bucket.read(self._recent, watch, self._patience) if self._has_recent else None, size)
+        data = bucket.read(self._recent_name, watch, self._timeout) if self._has_recent else None
+        recent = RecentLines.decode(data, size)
         self._settled = recent.keep
         self._replace(recent.keep, recent.lines)
-        self._extend(bucket, _SHORT, watch)
+        self._extend(bucket, _SMALL_FILE_BYTES, watch)
 
     def fetch_all(self, bucket: Bucket, watch: Watch) -> None:
         self._extend(bucket, self._start, watch)
 
     def rewind(self, bucket: Bucket, step: int, watch: Watch) -> Line | None:
         """Return the last line that a job keeps if it goes on from `step`, fetching as far back as that takes."""
-        while not (line := last_line(self._path, step)) and self._start:
-            self._extend(bucket, max(len(_read_from(self._path, 0)), _SHORT), watch)
+        line = last_line(self._path, step)
+        while not line and self._start:
+            self._extend(bucket, max(len(_read_from(self._path, 0)), _SMALL_FILE_BYTES), watch)
+            line = last_line(self._path, step)
         with self._lock:
             self._settled = min(self._settled, self._start + (line.start if line else 0))
             self._rewinds += 1
@@ -51,27 +59,31 @@ class RemoteHistory:
     def send(self, bucket: Bucket, watch: Watch) -> None:
         """Send all the lines that are not settled."""
         with self._lock:
-            is_short = not self._start and self._path.stat().st_size <= _SHORT
-            keep = self._settled = 0 if is_short else self._settled
+            is_short = not self._start and self._path.stat().st_size <= _SMALL_FILE_BYTES
+            if is_short:
+                self._settled = 0
+            keep = self._settled
             lines = _read_from(self._path, keep - self._start)
         if is_short:
-            bucket.write(self._path.name, lines, watch, self._patience)
+            bucket.write(self._path.name, lines, watch, self._timeout)
             self._drop_recent(bucket, watch)
         else:
             self._has_recent = True
-            recent = Recent(bucket.size(self._path.name, watch), keep, lines)
-            bucket.write(self._recent, recent.encode(), watch, self._patience)
+            recent = RecentLines(bucket.size(self._path.name, watch), keep, lines)
+            bucket.write(self._recent_name, recent.encode(), watch, self._timeout)
 
     def settle(self, bucket: Bucket, step: int, watch: Watch, *, final: bool) -> None:
-        """Splice on the lines that the checkpoint of `step` covers. Before a job's end, only if they are many."""
+        """Splice on the lines that the checkpoint of `step` covers. Unless `final`, wait until they are many."""
         with self._lock:
-            line = last_line(self._path, step if final else step - 1)  # An evaluation may still join that of `step`.
-            keep, rewinds = self._settled, self._rewinds
+            # Until the job ends, an evaluation may still be merged into the line of `step`.
+            line = last_line(self._path, step if final else step - 1)
+            keep = self._settled
+            rewinds = self._rewinds
             count = self._start + line.end - keep if line else 0
-            if not self._has_recent or count < (0 if final else _SHORT):
+            if not self._has_recent or count < (0 if final else _SMALL_FILE_BYTES):
                 return
             lines = _read_from(self._path, keep - self._start)
-        bucket.splice(self._path.name, keep, lines[:count], watch, self._patience)
+        bucket.splice(self._path.name, keep, lines[:count], watch, self._timeout)
         with self._lock:
             if rewinds == self._rewinds:
                 self._settled = keep + count
@@ -82,28 +94,29 @@ class RemoteHistory:
 
     def _drop_recent(self, bucket: Bucket, watch: Watch) -> None:
         if self._has_recent:
-            bucket.delete([self._recent], watch)
+            bucket.delete([self._recent_name], watch)
             self._has_recent = False
 
     def _extend(self, bucket: Bucket, count: int, watch: Watch) -> None:
-        """Fetch that many more bytes from before the working copy."""
+        """Fetch up to `count` more bytes from before the start of the working copy."""
         start = max(self._start - count, 0)
         if start < self._start:
-            earlier = bucket.read_part(self._path.name, start, self._start, watch, self._patience)
+            earlier = bucket.read_part(self._path.name, start, self._start, watch, self._timeout)
             self._replace(start, earlier + _read_from(self._path, 0))
 
     def _replace(self, start: int, lines: bytes) -> None:
+        """Replace the working copy with `lines`, which begin at the offset `start`."""
         with self._lock:
             self._path.unlink(missing_ok=True)
-            atomic.write_json(self._note, start)
+            atomic.write_json(self._start_file, start)
             self._start = start
             if lines:
                 self._path.write_bytes(lines)
 
 
-def _read_from(path: Path, place: int) -> bytes:
+def _read_from(path: Path, offset: int) -> bytes:
     if not path.exists():
         return b""
     with path.open("rb") as file:
-        file.seek(place)
+        file.seek(offset)
         return file.read()

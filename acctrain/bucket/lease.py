@@ -1,7 +1,8 @@
-"""One job at a time on a URL.
+"""This module lets only one job at a time use a URL.
 
-Leases are numbered files, and the highest stands. Each is made by a conditional write, so of two jobs that reach for
-the next number, one gets it. Its holder writes it again every few seconds, and stops writing once it sees another's.
+Leases are numbered files, and the highest is the current one. Each is made by a conditional write, so of two jobs that
+try for the next number, one gets it. Its holder rewrites it every few seconds, and stops writing once it sees
+another's.
 """
 
 import json
@@ -22,33 +23,39 @@ from acctrain.folder.lock import already_running, this_process
 
 logger = logging.getLogger(__name__)
 
-SECONDS = 20.0  # that a lease lasts; it is renewed seven times in them
+SECONDS = 20.0  # how long a lease lasts; it is renewed seven times in that time
 LEASE = re.compile(r"\.lease-(\d+)")
 _CLOCK = ".clock"
 
 
 class LeaseLost(RunFailed):
+    """This job no longer holds the lease, and must not write to the bucket."""
+
     lasting = True
 
 
 def read_lease(bucket: Bucket, names: set[str], watch: Watch | None = None) -> tuple[int, dict[str, Any]]:
-    """The number and the contents of the lease that stands."""
-    if number := _highest(names):
+    """Return the number and the contents of the current lease, given the `names` at the bucket's top."""
+    if number := _highest_number(names):
         with suppress(ValueError):
             return number, json.loads(bucket.read(f".lease-{number}", watch) or b"{}")
     return number, {}
 
 
 def is_held(bucket: Bucket, names: set[str]) -> bool:
-    """For a reader, who may not write, and so has only its own clock."""
+    """Return whether a job holds the lease. It uses this machine's clock, since asking the store's takes a write."""
     number, lease = read_lease(bucket, names)
     return bool(lease.get("seconds")) and time.time() - bucket.modified(f".lease-{number}") < lease["seconds"]
 
 
 class Lease:
+    """A lease is one job's exclusive right to write under a URL."""
+
     def __init__(self, bucket: Bucket) -> None:
-        self._bucket, self.token = bucket, uuid.uuid4().hex
-        self._number = self._renewals = 0
+        self._bucket = bucket
+        self.token = uuid.uuid4().hex
+        self._number = 0
+        self._renewals = 0
         self._renewed = monotonic()
         self._lost: LeaseLost | None = None
         self._ended = threading.Event()
@@ -56,60 +63,66 @@ class Lease:
         self._error: BucketError | None = None
 
     def acquire(self, dead: str, watch: Watch, outage: float = 0.0) -> str | None:
-        """Return the token of the job before. `dead` is that of a job which is known to be gone."""
-        bucket = self._bucket.outlasting(outage)
-        number, last = read_lease(bucket, names := bucket.names(watch), watch)
+        """Take the lease, and return its last holder's token. `dead` is the token of a job known to be gone."""
+        bucket = self._bucket.with_retries(outage)
+        names = bucket.names(watch)
+        number, last = read_lease(bucket, names, watch)
         if last.get("seconds") and last["token"] != dead:
-            self._outlast(bucket, number, last, watch)
-        self._number, self._renewed = number + 1, monotonic()
+            self._await_expiry(bucket, number, last, watch)
+        self._number = number + 1
+        self._renewed = monotonic()
         # The client's own retry may have been first, and a store may ignore the condition, so the file is read back.
         bucket.create(f".lease-{self._number}", self._contents(SECONDS), watch)
-        if (standing := read_lease(bucket, bucket.names(watch), watch)[1]).get("token") != self.token:
-            raise self._refusal(standing)
+        _, current = read_lease(bucket, bucket.names(watch), watch)
+        if current.get("token") != self.token:
+            raise self._refusal(current)
         bucket.delete([name for name in names if LEASE.fullmatch(name)], watch)
         return last.get("token")
 
-    def keep(self, listed: Callable[[set[str]], None], failed: Callable[[BucketError | None], None]) -> None:
-        """Renew it from now on. `listed` gets the names that each renewal sees, and `failed` its error or None."""
+    def keep(self, on_listing: Callable[[set[str]], None], on_result: Callable[[BucketError | None], None]) -> None:
+        """Renew the lease in a thread. Each renewal gives `on_listing` the top's names, and `on_result` any error."""
 
         def renew() -> None:
             while not self._ended.wait(SECONDS / 7):
                 try:
                     start = monotonic()
-                    listed(self.confirm(self._unless_ended))
-                    self._bucket.write(f".lease-{self._number}", self._contents(SECONDS), self._unless_ended)
-                    self._renewed, self._error = start, None
+                    on_listing(self.confirm(self._raise_if_ended))
+                    self._bucket.write(f".lease-{self._number}", self._contents(SECONDS), self._raise_if_ended)
+                    self._renewed = start
+                    self._error = None
                 except BucketError as error:
                     self._error = error
                 except LeaseLost:
                     return
-                failed(self._error)
+                on_result(self._error)
 
         self._thread = threading.Thread(target=renew, name="acctrain-lease", daemon=True)
         self._thread.start()
 
     def confirm(self, watch: Watch) -> set[str]:
-        """Ask the store whether the lease is still this job's, as before each write. Returns the names at the top."""
+        """Ask the store whether this job still has the lease, as before each write. Return the names at the top."""
         self.check()
-        number, standing = read_lease(self._bucket, names := self._bucket.names(watch), watch)
-        if standing.get("token") != self.token:
+        names = self._bucket.names(watch)
+        number, current = read_lease(self._bucket, names, watch)
+        if current.get("token") != self.token:
             cause = "another job has taken it over" if number else "its files have been deleted"
             self._lost = LeaseLost(f"This job has lost {self._bucket.url}: {cause}. It writes there no more.")
         self.check()
         return names
 
     def check(self) -> None:
+        """Raise if the lease is known to be lost. It makes no request."""
         if self._lost:
             raise self._lost
 
     def check_fresh(self) -> None:
-        """While a write is under way: once the lease has run out, another job may be there."""
+        """Raise if the lease is lost or has run out, since another job may then be writing. It makes no request."""
         self.check()
         if monotonic() - self._renewed > SECONDS:
             raise self._error or BucketError("the lease could not be renewed")
 
     def release(self, watch: Watch) -> None:
-        """The file stays, so that its number is never used again. If this fails, the lease runs out."""
+        """Mark the lease as ended, or let it run out if that fails. Its file stays, so no number is used twice."""
         self._ended.set()
         if self._thread:
             self._thread.join()
@@ -117,22 +130,23 @@ class Lease:
             if not self._lost:
                 self._bucket.write(f".lease-{self._number}", self._contents(0), watch)
 
-    def _outlast(self, bucket: Bucket, number: int, lease: dict[str, Any], watch: Watch) -> None:
-        """Wait until the lease has run out, by the store's clock. A renewal shows that its job is alive."""
+    def _await_expiry(self, bucket: Bucket, number: int, lease: dict[str, Any], watch: Watch) -> None:
+        """Wait until another job's lease has run out, by the store's clock. Refuse if that job renews it."""
         bucket.write(_CLOCK, b"", watch)
         age = bucket.modified(_CLOCK, watch) - bucket.modified(f".lease-{number}", watch) - 1  # in whole seconds
         bucket.delete([_CLOCK], watch)
-        end, told = monotonic() + lease["seconds"] - max(age, 0.0), monotonic() + lease["seconds"] / 4
+        end = monotonic() + lease["seconds"] - max(age, 0.0)
+        log_at = monotonic() + lease["seconds"] / 4
         while True:
-            newest, now = read_lease(bucket, bucket.names(watch), watch)
-            if newest == number and not now.get("seconds"):
+            newest, contents = read_lease(bucket, bucket.names(watch), watch)
+            if newest == number and not contents.get("seconds"):
                 return
-            if (newest, now) != (number, lease):
-                raise self._refusal(now)
+            if (newest, contents) != (number, lease):
+                raise self._refusal(contents)
             if monotonic() > end:
                 return
-            if monotonic() > told:
-                told = end
+            if monotonic() > log_at:
+                log_at = end
                 left = format_duration(end - monotonic())
                 logger.info("The last job (%s) seems to be dead. Its lease runs out in %s.", lease["holder"], left)
             watch()
@@ -146,10 +160,10 @@ class Lease:
     def _refusal(self, lease: dict[str, Any]) -> Refusal:
         return already_running(self._bucket.url, lease.get("holder", "just starting"))
 
-    def _unless_ended(self) -> None:
+    def _raise_if_ended(self) -> None:
         if self._ended.is_set():
             raise LeaseLost("The lease has been given up.")
 
 
-def _highest(names: set[str]) -> int:
+def _highest_number(names: set[str]) -> int:
     return max((int(found[1]) for found in map(LEASE.fullmatch, names) if found), default=0)

@@ -1,4 +1,4 @@
-"""What differs from one kind of store to the next. The methods run on fsspec's event loop."""
+"""This module holds what differs from one kind of store to the next. The coroutines run on fsspec's event loop."""
 
 import logging
 from collections.abc import Collection
@@ -12,15 +12,16 @@ from acctrain.errors import require
 
 FILES_AT_ONCE = 4
 _PARTS_AT_ONCE = 4
-_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000  # s3fs holds each part in memory
-_SMALLEST_PART = 5 << 20  # that S3 accepts, but for an upload's last
+_PART_BYTES = 8 << 20  # s3fs holds each part in memory
+_MAX_PARTS = 10_000
+_MIN_PART_BYTES = 5 << 20  # S3 accepts a smaller part only as an upload's last
 
 
 class Protocol:
-    """Any of fsspec's file systems, which can at least be read."""
+    """A protocol adapts one of fsspec's file systems. This base class serves any of them, but only for reading."""
 
     holds_runs = False
-    """Whether it replaces a file in one step, and can create one only if it is absent. A lease needs both."""
+    """This says whether the store has atomic replacement and conditional creation, both of which a lease needs."""
 
     def __init__(self, url: Url) -> None:
         self.blocking, self.root = self._open(url, skip_instance_cache=True, use_listings_cache=False)
@@ -54,60 +55,68 @@ class Protocol:
 
 
 class S3(Protocol):
+    """This protocol serves Amazon S3 and compatible stores, through s3fs."""
+
     holds_runs = True
 
     def _open(self, url: Url, **options: Any) -> tuple[Any, str]:
         require("s3fs", "s3")
         fs, root = super()._open(url, **options)
-        fs.retries, fs.read_timeout = 2, 600  # Its retries come on top of botocore's, and a slow link outlasts 15 s.
+        fs.retries = 2  # These come on top of botocore's.
+        fs.read_timeout = 600  # A slow link outlasts the default of 15 s.
         # With botocore's ten connections, the lease would queue behind the parts of a checkpoint.
         fs.config_kwargs = fs.config_kwargs | {"max_pool_connections": 2 * FILES_AT_ONCE * _PARTS_AT_ONCE}
         return fs, root
 
     def upload_options(self, size: int) -> dict[str, Any]:
-        parts_in_one = size // (_PART_BYTES * _MOST_PARTS) + 1
+        parts_in_one = size // (_PART_BYTES * _MAX_PARTS) + 1
         return {"chunksize": _PART_BYTES * parts_in_one, "max_concurrency": _PARTS_AT_ONCE}
 
     def lost_race(self, error: OSError) -> bool:
-        """S3 answers 412, or 409 while the other's write is under way. s3fs knows only Amazon's kind of 412."""
+        """Recognize status 412, or 409 while the other write is under way. s3fs knows only Amazon's kind of 412."""
         response = getattr(error.__cause__, "response", None) or {}
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (409, 412)
 
     async def list_top(self) -> list[str]:
-        """Where a prefix is new, `_ls` goes on to list all that its parent holds."""
+        """List the top without `_ls`, which for a new prefix goes on to list all that its parent holds."""
         if found := await self.fs._lsdir(self.root):
             return [entry["name"] for entry in found]
         return [self.root] if await self.fs._isfile(self.root) else []
 
     async def splice(self, path: str, keep: int, data: bytes) -> None:
-        if keep < _SMALLEST_PART:
+        if keep < _MIN_PART_BYTES:
             return await super().splice(path, keep, data)
         bucket, key, _ = self.fs.split_path(path)
-        call, place = self.fs._call_s3, {"Bucket": bucket, "Key": key}
-        upload = place | {"UploadId": (await call("create_multipart_upload", **place))["UploadId"]}
-        source = {"CopySource": place, "CopySourceRange": f"bytes=0-{keep - 1}"}
-        tags = [(await call("upload_part_copy", PartNumber=1, **source, **upload))["CopyPartResult"]["ETag"]]
+        call = self.fs._call_s3
+        location = {"Bucket": bucket, "Key": key}
+        created = await call("create_multipart_upload", **location)
+        upload = location | {"UploadId": created["UploadId"]}
+        source = {"CopySource": location, "CopySourceRange": f"bytes=0-{keep - 1}"}
+        copied = await call("upload_part_copy", PartNumber=1, **source, **upload)
+        parts = [{"PartNumber": 1, "ETag": copied["CopyPartResult"]["ETag"]}]
         if data:
-            tags.append((await call("upload_part", PartNumber=2, Body=data, **upload))["ETag"])
-        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
+            appended = await call("upload_part", PartNumber=2, Body=data, **upload)
+            parts.append({"PartNumber": 2, "ETag": appended["ETag"]})
         await call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
 
     async def abort_unfinished(self, names: Collection[str]) -> None:
-        """S3 bills them for ever, and s3fs leaves them behind when it is cancelled."""
+        """Abort the multipart uploads that s3fs leaves behind when it is cancelled. S3 bills them for ever."""
         bucket, key, _ = self.fs.split_path(self.root)
         prefix = f"{key}/" if key else ""
         listing = await self.fs._call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
         for upload in listing.get("Uploads", ()):
             if upload["Key"].removeprefix(prefix).partition("/")[0] in names:
-                place = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                await self.fs._call_s3("abort_multipart_upload", **place)
+                location = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                await self.fs._call_s3("abort_multipart_upload", **location)
 
 
 class Gcs(Protocol):
+    """This protocol serves Google Cloud Storage, through gcsfs."""
+
     holds_runs = True
 
     def _open(self, url: Url, **options: Any) -> tuple[Any, str]:
-        """The class that gcsfs registers first asks over gRPC for the kind of bucket, which can take 30 s."""
+        """Open gcsfs's plain class. The registered one asks over gRPC for the kind of bucket, which can take 30 s."""
         fs = require("gcsfs", "gcs").core.GCSFileSystem(**options)
         logger = logging.getLogger("gcsfs")  # It logs a traceback for each error that it then raises.
         logger.setLevel(logger.level or logging.CRITICAL)
@@ -121,18 +130,20 @@ class Gcs(Protocol):
         return is_denied or super().is_lasting(error)
 
     async def splice(self, path: str, keep: int, data: bytes) -> None:
-        """The store can join whole objects, but cannot cut one."""
+        """Append inside the store if nothing has to be cut off, since it can join objects but cannot cut one."""
         size = (await self.fs._info(path))["size"] if keep else 0
-        there = await self.fs._cat_file(path, start=keep, end=size) if keep < size else b""
-        if not keep or not data.startswith(there):
+        tail = await self.fs._cat_file(path, start=keep, end=size) if keep < size else b""
+        if not keep or not data.startswith(tail):
             return await super().splice(path, keep, data)
-        more = f"{self.root}/.appendix"
-        await self.fs._pipe_file(more, data.removeprefix(there))
-        await self.fs._merge(path, [path, more])
-        await self.fs._rm_file(more)
+        appendix = f"{self.root}/.appendix"
+        await self.fs._pipe_file(appendix, data.removeprefix(tail))
+        await self.fs._merge(path, [path, appendix])
+        await self.fs._rm_file(appendix)
 
 
 class Azure(Protocol):
+    """This protocol serves Azure Blob Storage."""
+
     holds_runs = True
 
 

@@ -1,1 +1,1 @@
-"""The model that a run is for, and its card."""
+"""This package exports a run's final model and writes its model card."""

@@ -1,4 +1,4 @@
-"""The model card of a Hugging Face export."""
+"""This module writes the model card of a Hugging Face export."""
 
 import glob
 import logging
@@ -11,7 +11,7 @@ import yaml
 
 from acctrain.config.recording import DEFAULT
 from acctrain.folder.atomic import write_text
-from acctrain.folder.ownership import CARD, LocalFiles, may_replace_card, sealed
+from acctrain.folder.ownership import CARD, LocalFiles, may_replace_card, with_checksum
 from acctrain.folder.result import format_value
 from acctrain.redaction import SECRET, printable, redacted_settings
 
@@ -31,7 +31,7 @@ _SETTINGS = (
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FOLDERS = re.compile(r"(file:/*|(?<![\w:/.>*-])(~|\.\.?)?/)([^/\s,]+/)*(?=[^/\s,])")
-_MOST_CHARACTERS = 300
+_MAX_CHARACTERS = 300
 
 
 def write_card(
@@ -51,12 +51,9 @@ def write_card(
         return
     fields = redacted_settings(settings["recipe"])
     recipe = {name: _without_folders(value) for name, value in fields.items() if value not in (SECRET, DEFAULT)}
-    libraries = {"adapter_config.json": "peft", "modules.json": "sentence-transformers"}
-    header = {
-        "library_name": next((name for file, name in libraries.items() if (model / file).exists()), "transformers"),
-        "tags": ["acctrain"],
-    }
-    if isinstance(base := fields.get("model"), str) and _HUB_NAME.fullmatch(base) and not os.path.exists(base):
+    header = {"library_name": _library_name(model), "tags": ["acctrain"]}
+    base = fields.get("model")
+    if isinstance(base, str) and _HUB_NAME.fullmatch(base) and not os.path.exists(base):
         header["base_model"] = base
     sections = {
         "Recipe and data": recipe | {"training examples": examples},
@@ -76,12 +73,22 @@ def write_card(
             'The metrics are those of this adapter on its base model in fp32: load it with `dtype="float32"`.',
         ]
     for title, values in sections.items():
-        if rows := [f"| {_text(name)} | {_text(value)} |" for name, value in values.items() if value is not None]:
+        rows = [f"| {_cell(name)} | {_cell(value)} |" for name, value in values.items() if value is not None]
+        if rows:
             lines += ["", f"## {title}", "", "| | |", "|---|---|", *rows]
-    write_text(model / CARD, sealed("\n".join(lines) + "\n"))
+    write_text(model / CARD, with_checksum("\n".join(lines) + "\n"))
+
+
+def _library_name(model: Path) -> str:
+    if (model / "adapter_config.json").exists():
+        return "peft"
+    if (model / "modules.json").exists():
+        return "sentence-transformers"
+    return "transformers"
 
 
 def _without_folders(value: Any) -> Any:
+    """Return nested settings with each local path reduced to its last part."""
     if isinstance(value, dict):
         return {_without_folders(name): _without_folders(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -93,8 +100,9 @@ def _without_folders(value: Any) -> Any:
     return _FOLDERS.sub("", value)
 
 
-def _text(value: Any) -> str:
-    """Markdown and HTML in a value stay text."""
+def _cell(value: Any) -> str:
+    """Format a value for a table cell, with Markdown and HTML escaped."""
     text = printable(" ".join(format_value(value).split()))
-    text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} ..."
+    if len(text) > _MAX_CHARACTERS:
+        text = f"{text[:_MAX_CHARACTERS]} ..."
     return re.sub(r"([\\`*\[\]<>|&!#~])", r"\\\1", text)

@@ -1,4 +1,4 @@
-"""Writing the model that a run is for."""
+"""This module exports a run's final model."""
 
 import math
 from collections.abc import Callable
@@ -24,9 +24,10 @@ Staging = Callable[[Path], AbstractContextManager[Path]]
 def export_model(state: TrainState, path: Path, staging: Staging, seconds: float = math.inf) -> bool:
     """Export the best weights, else the averaged, else the current. Every rank must call it.
 
-    False means that `seconds` ran out, and that `path` is as it was.
+    Return False if `seconds` ran out, in which case `path` is unchanged.
     """
-    group, end = state.group, monotonic() + seconds
+    group = state.group
+    end = monotonic() + seconds
 
     def build() -> nn.Module:
         seed_generators(state.config.seed)

@@ -1,1 +1,1 @@
-"""The files of a run folder. Nothing here imports torch."""
+"""This package reads and writes the files of a run folder. Nothing here imports torch."""

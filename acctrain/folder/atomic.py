@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""This module makes writes that a kill or a full disk cannot leave half done."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Return strict JSON, in which a number that is not finite becomes null."""
 
     def clean(item: Any) -> Any:
         if isinstance(item, dict):
@@ -25,6 +25,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace a file in one step. If `durable`, its contents are flushed to the disk first."""
     partial = _sibling(path, "partial")
     try:
         partial.write_text(text, encoding="utf-8")
@@ -40,7 +41,7 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """The file's value, or None when it is missing or unreadable."""
+    """Return the file's value, or None if it is missing or is not JSON."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -48,14 +49,15 @@ def read_json(path: Path) -> Any:
 
 
 def staging(path: Path) -> Path:
-    """Where the folder `path` is built."""
+    """Return the temporary path at which the folder `path` is built."""
     return _sibling(path, "partial")
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` once it is complete and on the disk."""
-    partial, old = staging(path), _sibling(path, "old")
+    """Yield a folder to fill, which takes the place of `path` once it is complete and on the disk."""
+    partial = staging(path)
+    old = _sibling(path, "old")
     partial.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
@@ -69,7 +71,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         _delete(partial)
-        _settle(old)
+        _delete_or_restore(old)
 
 
 def remove_folder(path: Path) -> None:
@@ -80,7 +82,7 @@ def remove_folder(path: Path) -> None:
 def recover(path: Path) -> None:
     """Tidy up after a job that was killed while it wrote `path`, whose name may be a pattern."""
     for old in path.parent.glob(_sibling(path, "old").name):
-        _settle(old)
+        _delete_or_restore(old)
     for partial in path.parent.glob(staging(path).name):
         if partial.is_dir():
             _delete(partial)
@@ -88,7 +90,7 @@ def recover(path: Path) -> None:
             partial.unlink()
 
 
-def _settle(old: Path) -> None:
+def _delete_or_restore(old: Path) -> None:
     """Delete a folder that has been replaced, or put it back if its replacement never arrived."""
     path = old.with_name(old.stem.removeprefix("."))
     if path.exists():
@@ -112,6 +114,7 @@ def _sibling(path: Path, suffix: str) -> Path:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -120,8 +123,9 @@ def sync(path: Path) -> None:
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors writes through a temporary file, which only its owner may read."""
-    (probe := folder / ".mode").mkdir()  # asking `os.umask` would change it, under other threads
+    """Give the folder's private files the umask's mode. safetensors leaves files that only their owner may read."""
+    probe = folder / ".mode"  # Reading the mask with `os.umask` would change it under other threads.
+    probe.mkdir()
     allowed = probe.stat().st_mode & 0o777
     probe.rmdir()
     for path in folder.rglob("*"):

@@ -1,4 +1,4 @@
-"""Telling a slow write from one that hangs."""
+"""This module measures a folder's growth, to tell a slow write from one that hangs."""
 
 import os
 from contextlib import suppress
@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def bytes_in(folder: Path) -> int:
-    """On the disk so far. A writer may have given its file the full length at once."""
+    """Return a number that grows as the folder is written: its files' sizes plus their allocated blocks.
+
+    Blocks count too, because a writer may give its file the full length at once.
+    """
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:

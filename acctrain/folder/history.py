@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line for each logged step. A job reads and writes only its end, however long it has grown."""
+"""This module handles `metrics.jsonl`, which has a line for each logged step. A job touches only the file's end."""
 
 import json
 from collections.abc import Iterator
@@ -10,36 +10,38 @@ from acctrain.folder.atomic import to_json
 
 
 class Line(NamedTuple):
+    """A line holds one parsed row, and the byte offsets at which it starts and ends."""
+
     start: int
     end: int
     row: dict[str, Any]
 
 
-class Recent(NamedTuple):
-    """Lines that a bucket holds beside `metrics.jsonl`, since it cannot append to a file."""
+class RecentLines(NamedTuple):
+    """These are the lines that a bucket holds beside `metrics.jsonl`, since it cannot append to a file."""
 
     size: int
-    """That of the file that they belong to."""
+    """This is the size that `metrics.jsonl` had when the lines were written."""
     keep: int
-    """How many of its bytes come before them."""
+    """This many of that file's bytes come before the lines."""
     lines: bytes
 
     def encode(self) -> bytes:
         return b"%d %d\n%b" % self
 
     @staticmethod
-    def decode(data: bytes | None, size: int) -> "Recent":
+    def decode(data: bytes | None, size: int) -> "RecentLines":
         """Return the lines in `data`, or none if they were written beside a file of another `size`."""
         header, _, lines = (data or b"").partition(b"\n")
         with suppress(ValueError):
-            then, keep = map(int, header.split())
-            if 0 <= keep <= then == size:
-                return Recent(size, keep, lines)
-        return Recent(size, size, b"")
+            recorded_size, keep = map(int, header.split())
+            if recorded_size == size and 0 <= keep <= size:
+                return RecentLines(size, keep, lines)
+        return RecentLines(size, size, b"")
 
 
 def read_history(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
-    """Yield the whole lines. A line that a kill cut short is passed over."""
+    """Yield the rows, or those in the `last_bytes`. A line that a kill cut short is skipped."""
     with suppress(FileNotFoundError), path.open("rb") as lines:
         lines.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
         yield from filter(None, map(_parse, lines))
@@ -50,29 +52,31 @@ def last_line(path: Path, step: float) -> Line | None:
     if not path.exists() or not path.stat().st_size:
         return None
     with path.open("rb") as file:
-        found, low, high = None, 0, path.stat().st_size
+        found = None
+        low, high = 0, path.stat().st_size
         while low < high:
             middle = (low + high) // 2
             line = _first_line_from(file, middle)
             if line and line.row["step"] <= step:
-                found, low = line, line.end
+                found = line
+                low = line.end
             else:
                 high = middle
         return found
 
 
-def take_in_recent(path: Path, recent: Path) -> None:
-    """Complete the file of a run that was copied out of a bucket."""
+def merge_recent(path: Path, recent: Path) -> None:
+    """Merge the recent lines into the metrics file of a run that was copied out of a bucket."""
     if recent.exists():
         with path.open("ab") as file:
-            _, keep, lines = Recent.decode(recent.read_bytes(), file.tell())
+            _, keep, lines = RecentLines.decode(recent.read_bytes(), file.tell())
             file.truncate(keep)
             file.write(lines)
         recent.unlink()
 
 
 class History:
-    """Appends rows. Values for the step of the last line join that line, so that no step stands twice."""
+    """This class appends rows. Values for the last line's step are merged into it, so that no step appears twice."""
 
     def __init__(self, path: Path, last: Line | None) -> None:
         """Open the file, and drop all that follows its `last` line."""
@@ -83,7 +87,8 @@ class History:
     def write(self, row: dict[str, Any]) -> None:
         start = self._last.end
         if row["step"] == self._last.row.get("step"):
-            start, row = self._last.start, self._last.row | row
+            start = self._last.start
+            row = self._last.row | row
             self._file.truncate(start)
         written = self._file.write(to_json(row).encode() + b"\n")
         self._last = Line(start, start + written, row)
@@ -94,10 +99,10 @@ class History:
             self._file.close()
 
 
-def _first_line_from(file: BinaryIO, place: int) -> Line | None:
-    """Return the first whole line that starts at `place` or later."""
-    file.seek(max(place - 1, 0))
-    if place:
+def _first_line_from(file: BinaryIO, offset: int) -> Line | None:
+    """Return the first whole line that starts at `offset` or later."""
+    file.seek(max(offset - 1, 0))
+    if offset:
         file.readline()
     while text := file.readline():
         if text.endswith(b"\n") and (row := _parse(text)):
@@ -107,6 +112,7 @@ def _first_line_from(file: BinaryIO, place: int) -> Line | None:
 
 def _parse(line: bytes) -> dict[str, Any] | None:
     with suppress(ValueError):
-        if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+        row = json.loads(line)
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
             return row
     return None

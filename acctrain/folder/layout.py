@@ -1,4 +1,4 @@
-"""A run folder: where everything lies, and what state the run is in."""
+"""This module defines a run folder: where each file is, and what state the run is in."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ import yaml
 from acctrain.config.url import Url
 from acctrain.errors import Refusal, UsageError
 from acctrain.folder import atomic, lock
-from acctrain.folder.history import Line, last_line, take_in_recent
+from acctrain.folder.history import Line, last_line, merge_recent
 from acctrain.folder.result import Result, read_result, write_result
 from acctrain.folder.store import Store
 
@@ -25,7 +25,7 @@ START_AFRESH = "To start afresh, choose another output_dir, or pass --resume fal
 
 
 class Limits(NamedTuple):
-    """How long a job can wait for its folder."""
+    """These limits say how long a job can wait for its folder."""
 
     seconds_left: Callable[[], float] = lambda: math.inf
     is_signalled: Callable[[], bool] = lambda: False
@@ -33,13 +33,13 @@ class Limits(NamedTuple):
 
 
 class RunFolder:
-    """On a disk. `acctrain.bucket.folder` has the one whose paths are only a working copy."""
+    """This is a run folder on a disk. Its subclass in `acctrain.bucket.folder` keeps one in a bucket."""
 
     is_remote = False
     trusted = True
-    """Whether its pickles may be loaded. A job trusts the folder on a disk that its own command names."""
+    """This says whether its pickles may be loaded. A job trusts a local folder that its own command names."""
     closing_seconds = 0.0
-    """For the last small writes of a job."""
+    """This many seconds are reserved for a job's last small writes."""
 
     def __init__(self, path: Path | str) -> None:
         self.shown: Path | Url = Path(path).expanduser()  # as the user gave it, for messages
@@ -67,7 +67,7 @@ class RunFolder:
         return self.model.exists()
 
     def fetch_model(self) -> Path:
-        """Where `model/` is on this machine. Without one, the folder is taken for an export itself."""
+        """Return where `model/` is on this machine. Without one, the folder is taken for an export itself."""
         return self.model if self.model.is_dir() and not any(self.path.glob("*.safetensors")) else self.path
 
     def fetch_metrics(self) -> Path:
@@ -76,14 +76,14 @@ class RunFolder:
 
     def last_metrics(self, step: int) -> Line | None:
         """Return the last line of `metrics.jsonl` that a job keeps if it goes on from `step`."""
-        take_in_recent(self.metrics, self.recent_metrics)
+        merge_recent(self.metrics, self.recent_metrics)
         return last_line(self.metrics, step)
 
     def is_running(self) -> bool:
         return lock.is_locked(self.lock)
 
     def status(self) -> str:
-        """running, paused, finished, failed, or killed for a job that left no result."""
+        """Return "running", "paused", "finished" or "failed", or "killed" for a job that left no result."""
         if self.is_running():
             return "running"
         result = self.read_result()
@@ -96,7 +96,7 @@ class RunFolder:
         return yaml.safe_load(self.config.read_bytes()) if self.config.exists() else {}
 
     def read_journal(self) -> dict[str, Any]:
-        """`run.json`, as `acctrain.monitor.journal` writes it."""
+        """Return the contents of `run.json`, which `acctrain.monitor.journal` writes."""
         return atomic.read_json(self.journal) or {}
 
     def request_stop(self) -> None:
@@ -114,20 +114,20 @@ class RunFolder:
     # A disk has nothing to upload, and cannot be lost to another job.
 
     def prepare(self, keep: int, checkpoint_bytes: int, *, has_deadline: bool) -> None:
-        """Training is about to start."""
+        """Get ready to upload checkpoints, just before training starts."""
 
     def upload_seconds(self, model_bytes: int) -> tuple[float, float]:
-        """For a checkpoint, and for the model."""
+        """Return the seconds that it takes to upload a checkpoint, and those for the model."""
         return 0.0, 0.0
 
     def check(self) -> None:
         """Fail if the folder is no longer this job's."""
 
     def flush(self) -> None:
-        """Wait until the newest checkpoint and the records are where they last, or fail."""
+        """Wait until the newest checkpoint and the records have been uploaded, or fail."""
 
     def send_model(self) -> bool:
-        """The same for `model/`. False means that there was no time."""
+        """Wait until `model/` has been uploaded. Return False if there was no time."""
         return True
 
     @contextmanager
@@ -137,7 +137,7 @@ class RunFolder:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock.locked(self.lock, self.shown if self.is_remote else self.path))
-                self._refuse_strangers()
+                self._refuse_foreign_files()
                 for path in (*self._contents(), self.checkpoints / "*"):
                     atomic.recover(path)
                 for folder in (self.path, self.checkpoints):
@@ -157,19 +157,22 @@ class RunFolder:
 
     def set_aside(self) -> None:
         """Move an earlier run out of the way of a fresh one."""
-        if found := [path for path in self._contents() if path.exists()]:
-            home = next(path for number in count(1) if not (path := self.path / f"previous-{number}").exists())
-            home.mkdir()
+        found = [path for path in self._contents() if path.exists()]
+        if found:
+            candidates = (self.path / f"previous-{number}" for number in count(1))
+            archive = next(path for path in candidates if not path.exists())
+            archive.mkdir()
             for path in found:
-                path.rename(home / path.name)
-            logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / home.name)
+                path.rename(archive / path.name)
+            logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / archive.name)
 
     def _contents(self) -> list[Path]:
+        """Return the paths of the files and folders that a run writes."""
         files = [self.config, self.metrics, self.recent_metrics, self.tables, self.trackers, self.journal]
         return [self.result, self.checkpoints, self.model, *files]
 
-    def _refuse_strangers(self) -> None:
-        """A folder that holds no run may still hold files of the user's that have our names."""
+    def _refuse_foreign_files(self) -> None:
+        """Refuse a folder that holds no run, but holds files of the user's with the names of a run's files."""
         checkpoints = [path for path in self.checkpoints.glob("*") if CHECKPOINT.fullmatch(path.name)]
         if "jobs" not in self.read_journal() and not self.read_result() and not checkpoints:
             for path in self._contents():

@@ -1,4 +1,4 @@
-"""One job at a time in a folder. The kernel holds the lock, so that of a dead job blocks nobody.
+"""This module lets one job at a time use a folder. The kernel holds the lock, so a dead job's blocks nobody.
 
 filelock is not used, because it cannot ask whether a lock is held without write access, as `acctrain status` must.
 """
@@ -17,12 +17,13 @@ from acctrain.errors import Refusal
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 1.0  # `is_locked` holds the lock for an instant, and so does a job that is just dying
+_RETRY_SECONDS = 1.0  # `is_locked` holds the lock for an instant, and so does a job that is just dying
 _held: set[IO[str]] = set()
 
 
 @contextmanager
 def locked(path: Path, run: Path | str) -> Iterator[None]:
+    """Hold the lock file `path`, or refuse if another job does. `run` names the folder in the message."""
     with _acquire(path, run) as file:
         _held.add(file)
         try:
@@ -35,7 +36,7 @@ def locked(path: Path, run: Path | str) -> Iterator[None]:
 
 
 def _acquire(path: Path, run: Path | str) -> IO[str]:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         file = path.open("a+", encoding="utf-8")
         if _try_lock(file, fcntl.LOCK_EX) and os.fstat(file.fileno()).st_nlink:  # not one that its holder just removed
@@ -77,10 +78,10 @@ def _try_lock(file: IO[str], mode: int) -> bool:
     return True
 
 
-def _let_go_in_child() -> None:
-    """A forked worker that outlived its job would otherwise keep the lock."""
+def _close_in_child() -> None:
+    """Close the locks in a forked worker, which would otherwise keep them if it outlived its job."""
     while _held:
         _held.pop().close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_in_child)

@@ -1,4 +1,4 @@
-"""Remembers which runs this user has trained, and which prediction files acctrain has written for them.
+"""This module remembers which runs this user has trained, and which prediction files acctrain has written for them.
 
 The notes are kept in the user's home. In a run folder they would travel with a copy, which could then vouch for itself.
 Losing them is harmless: a command then asks for `--trust-checkpoint` or `--overwrite`.
@@ -34,21 +34,24 @@ def note_own_file(path: Path) -> None:
 
 def may_replace_file(path: Path) -> bool:
     """Return whether nothing would be lost: the file is missing, is empty, or is just as acctrain wrote it."""
-    if not path.is_file() or not (size := path.stat().st_size):
+    size = path.stat().st_size if path.is_file() else 0
+    if not size:
         return True
     note = _read("file", str(path.resolve()))
     return note.get("size") == size and note == _describe(path)
 
 
 def _keys(folder: RunFolder) -> list[str]:
-    """Identify a run by its random id and its place. Its inode outlasts a new name, and its path a new mount."""
-    if not (run_id := folder.read_journal().get("id")):
+    """Return the keys of a run, each its id and a place. Its inode survives a rename, and its path a new mount."""
+    run_id = folder.read_journal().get("id")
+    if not run_id:
         return []
     places = [folder.shown] if folder.is_remote else [folder.path.resolve(), folder.path.stat().st_ino]
     return [f"{run_id} {place}" for place in places]
 
 
 def _resolved(recipe: str) -> str:
+    """Return a recipe's reference with its file, if it names one, made absolute."""
     file, _, name = recipe.partition(":")
     return f"{Path(file).expanduser().resolve()}:{name}" if file.endswith(".py") else recipe
 
@@ -71,5 +74,6 @@ def _read(kind: str, key: str) -> dict[str, Any]:
 
 def _write(kind: str, key: str, note: dict[str, Any]) -> None:
     with suppress(OSError, RuntimeError):
-        (path := _path_of(kind, key)).parent.mkdir(parents=True, exist_ok=True)
+        path = _path_of(kind, key)
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, note, durable=False)

@@ -1,4 +1,4 @@
-"""Puts a new export in the place of an earlier one on a disk, and leaves the user's own files as they are."""
+"""This module puts a new export in the place of an earlier one on a disk, and leaves the user's own files alone."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from acctrain.errors import UsageError, first_few
 from acctrain.folder import atomic
-from acctrain.folder.ownership import RECORD, WEIGHTS, LocalFiles, Replacement, name_aside, plan_replacement
+from acctrain.folder.ownership import RECORD, WEIGHTS, LocalFiles, Replacement, backup_name, plan_replacement
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def swapped_in(path: Path) -> Iterator[Path]:
     atomic.recover(path)
     with atomic.new_folder(path) as folder:
         yield folder
-        plan = _plan(path, folder, is_a_runs=True)
+        plan = _plan(path, folder, in_run_folder=True)
         atomic.write_text(folder / RECORD, plan.record())
         if path.is_dir():
             _carry_over(path, folder, {path / name for name in (*plan.ours, RECORD)}, plan, root=path)
@@ -43,7 +43,8 @@ def merged_into(path: Path, *, overwrite: bool = False, trained: bool = True) ->
         raise UsageError(f"{path} is a file, and a model needs a folder. Choose another name.")
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path) as name:
-        yield (folder := Path(name))
+        folder = Path(name)
+        yield folder
         plan = _plan(path, folder, overwrite=overwrite)
         if plan.in_the_way and not overwrite:
             raise UsageError(
@@ -63,7 +64,8 @@ def merged_into(path: Path, *, overwrite: bool = False, trained: bool = True) ->
             (folder / file).replace(path / file)
         for file in {*plan.stale, *plan.in_the_way} - plan.new.keys():
             (path / file).unlink()
-            if (parent := (path / file).parent) != path and not any(parent.iterdir()):
+            parent = (path / file).parent
+            if parent != path and not any(parent.iterdir()):
                 parent.rmdir()
         atomic.write_text(path / RECORD, plan.record(trained=trained))
 
@@ -72,29 +74,32 @@ def files_below(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
-def warn_of_file_kept_aside(folder: Path | str, name: str, aside: str) -> None:
-    logger.warning("Your own %s in %s was in the new model's way. It is now %s.", name, folder, aside)
+def warn_of_backup(folder: Path | str, name: str, backup: str) -> None:
+    logger.warning("Your own %s in %s was in the new model's way. It is now %s.", name, folder, backup)
 
 
-def _plan(path: Path, folder: Path, *, is_a_runs: bool = False, overwrite: bool = False) -> Replacement:
+def _plan(path: Path, folder: Path, *, in_run_folder: bool = False, overwrite: bool = False) -> Replacement:
     """Plan the replacement, and take out of `folder` what is not to be written."""
     names = files_below(folder)
-    plan = plan_replacement(LocalFiles(path), LocalFiles(folder), names, is_a_runs=is_a_runs, overwrite=overwrite)
+    plan = plan_replacement(
+        LocalFiles(path), LocalFiles(folder), names, in_run_folder=in_run_folder, overwrite=overwrite
+    )
     for name in set(names) - plan.new.keys():
         (folder / name).unlink()
     return plan
 
 
 def _carry_over(source: Path, target: Path, ours: set[Path], plan: Replacement, root: Path) -> None:
-    """Give the folder `target` everything in `source` but `ours`."""
+    """Link or copy everything in `source` into `target`, except `ours`."""
     for item in sorted(set(source.iterdir()) - ours):
-        name, copy = item.relative_to(root).as_posix(), target / item.name
+        name = item.relative_to(root).as_posix()
+        copy = target / item.name
         is_folder = item.is_dir() and not item.is_symlink()
         if name in plan.new and name not in plan.in_the_way and item.is_file():  # the same bytes as the new one
             continue
         if name in plan.in_the_way or (copy.exists() and not (is_folder and copy.is_dir())):
-            copy = target / name_aside(item.name, [*os.listdir(source), *os.listdir(target)])
-            warn_of_file_kept_aside(source, item.name, copy.name)
+            copy = target / backup_name(item.name, [*os.listdir(source), *os.listdir(target)])
+            warn_of_backup(source, item.name, copy.name)
         if is_folder:
             copy.mkdir(exist_ok=True)
             _carry_over(item, copy, ours, plan, root)

@@ -1,4 +1,4 @@
-"""How a job ended."""
+"""This module records how a job ended."""
 
 import dataclasses
 import html
@@ -20,30 +20,30 @@ STATUS: dict[str, Status] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The fields of `result.json`."""
+    """A result says how a job ended. Its fields are those of `result.json`."""
 
     status: Status
     stop_reason: str
     step: int
     num_processes: int
     metrics: dict[str, float] = field(default_factory=dict)
-    """The latest `train/` metrics, and the `eval/` metrics of the weights in `model/`."""
+    """These are the latest `train/` metrics, and the `eval/` metrics of the weights in `model/`."""
     baseline: dict[str, float] = field(default_factory=dict)
-    """The `eval/` metrics of the weights that the run began with, if they were scored."""
+    """These are the `eval/` metrics of the weights that the run began with, if they were scored."""
     elapsed: float = 0.0
-    """Seconds that the run has taken, over all its jobs."""
+    """The run has taken this many seconds, over all its jobs."""
     model_step: int | None = None
-    """The step whose weights are in `model/`, if this job exported any."""
+    """This is the step whose weights are in `model/`, if this job exported any."""
     dropped: list[str] = field(default_factory=list)
-    """What there was no time for: "evaluation", "export"."""
+    """This lists what there was no time for: "evaluation", "export"."""
     message: str | None = None
-    """The error of a failed run, the reason given to `request_stop`, or how a run ended worse than it began."""
+    """This is a failed run's error, the reason given to `request_stop`, or how a run ended worse than it began."""
     rank: int | None = None
-    """The process that failed."""
+    """This is the rank of the process that failed."""
     reused: bool = field(default=False, compare=False)
-    """Whether the folder's run had finished already, so that this job trained nothing and hands back its result."""
+    """This is true if the run had already finished, so that this job trained nothing and returns the old result."""
     ignored_settings: dict[str, Any] = field(default_factory=dict)
-    """The recipe's field that has given a `reused` result other evaluation data, which the run itself never had."""
+    """This holds the recipe's field that gave a `reused` result other evaluation data than the run itself had."""
 
     def _repr_html_(self) -> str:
         shown = {name for name, value in vars(self).items() if value or type(value) is int} - {"metrics", "baseline"}
@@ -66,6 +66,7 @@ def write_result(path: Path, result: Result) -> None:
 
 
 def read_result(path: Path) -> Result | None:
+    """Return the result in a file, or None if the file is missing or holds none."""
     values = read_json(path)
     try:
         for kind in {"metrics", "baseline"} & {*values}:

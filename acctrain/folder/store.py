@@ -1,4 +1,4 @@
-"""Where checkpoints are kept."""
+"""This module keeps checkpoints in a folder on a disk."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from acctrain.folder import atomic
 
 
 class Store:
-    """Sets of files, by name. A set is there whole or not at all."""
+    """A store holds named sets of files. A set is there whole or not at all."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -19,24 +19,25 @@ class Store:
 
     @contextmanager
     def put(self, name: str, *, commit: bool) -> Iterator[Path]:
-        """A local folder to fill. Several ranks may put into one set; one of them, the last to leave, commits it."""
+        """Yield a local folder to fill. Several ranks may put into one set, and the last to leave must commit it."""
         if commit:
             with atomic.new_folder(self._root / name) as folder:
                 yield folder
             self.committed(name)
         else:
-            (folder := atomic.staging(self._root / name)).mkdir(parents=True, exist_ok=True)
+            folder = atomic.staging(self._root / name)
+            folder.mkdir(parents=True, exist_ok=True)
             yield folder
 
     def committed(self, name: str) -> None:
-        """For a store that has more to do then."""
+        """Do nothing after a commit. A store that uploads its sets overrides this."""
 
     def get(self, name: str) -> Path:
-        """A local folder that holds the files."""
+        """Return a local folder that holds the set's files."""
         return self._root / name
 
     def read(self, name: str, file: str) -> Any:
-        """One small JSON file of a set, without the others. None if it is missing or unreadable."""
+        """Return one small JSON file of a set, without fetching the others, or None if it is missing or unreadable."""
         return atomic.read_json(self._root / name / file)
 
     def delete(self, name: str) -> None:
