@@ -1,1 +1,1 @@
-"""Being gone in time: the clock, costs, signals, and what to do next. Nothing here knows of models."""
+"""This package ends a job in time: it has the clock, the costs, signals and the next action. It knows no models."""

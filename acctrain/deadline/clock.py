@@ -1,4 +1,4 @@
-"""A job's time: since its launcher started, and until it has to be gone."""
+"""This module keeps a job's time: since its launcher started, and until it has to have exited."""
 
 import math
 import time
@@ -12,6 +12,8 @@ from acctrain.errors import UsageError
 
 
 class Clock:
+    """A clock counts the seconds since a job started. Its `limit` is `time_limit` or Slurm's, whichever is earlier."""
+
     def __init__(
         self,
         start: float | None,
@@ -22,32 +24,35 @@ class Clock:
         closing: float = 0.0,
         startup: float = math.inf,
     ) -> None:
-        """`start` is a `time.monotonic()`. `exits` says that the process ends with the job, unlike a notebook.
+        """Count from `start`, which is a `time.monotonic()`, or from now.
 
-        `closing` seconds are kept for the run folder's last writes. `startup` bounds what starting has cost, where
-        the launcher is older than its workers.
+        `exits` says that the process ends with the job, unlike a notebook. `closing` seconds are kept for the run
+        folder's last writes. `startup` bounds what starting has cost, where the launcher is older than its workers.
         """
         self._start = monotonic() if start is None else start
         own = parse_duration(time_limit) if time_limit else math.inf
         slurm = self.now() + slurm_seconds_left() if asks_slurm else math.inf
-        self.limit, self.source = (own, "time_limit") if own <= slurm else (slurm, "the Slurm job")
+        self.limit = min(own, slurm)
+        self.source = "time_limit" if own <= slurm else "the Slurm job"
         self.exit = exit_margin(min(self.now(), startup), self.limit, exits=exits) + closing
-        self.launchers: list[str] = []  # what tells them from others
-        self.restarted_at = 0.0  # until when they ran an earlier round of workers, if they did
+        self.launchers: list[str] = []  # the ids of this job's launchers
+        self.restarted_at = 0.0  # when their earlier round of workers ended, if there was one
 
     def now(self) -> float:
         return monotonic() - self._start
 
     def left(self) -> float:
-        """Seconds until the trainer has to return."""
+        """Return the seconds until the trainer has to return."""
         return self.limit - self.exit - self.now()
 
     def follow(self, journal: dict[str, Any]) -> None:
         """Find out from a run's journal whether its last job was an earlier round of this one."""
         if journal.get("jobs") and set(self.launchers).intersection(journal["jobs"][-1].get("launchers", ())):
-            self.restarted_at = min(max(self.now() - (time.time() - journal["updated"]), 1e-3), self.now())
+            last_update = self.now() - (time.time() - journal["updated"])
+            self.restarted_at = min(max(last_update, 1e-3), self.now())
 
     def too_short(self, setting: str | None = None, work: str = "a single step") -> UsageError:
+        """Return the error for a time limit, or another `setting`, that leaves no time for `work`."""
         limit = setting or f"time limit ({self.source}, {format_duration(self.limit)})"
         return UsageError(
             f"The {limit} is too short for {work}: {format_duration(self.now())} of it had gone by the time that was "

@@ -1,4 +1,4 @@
-"""What to do next: a pure function of the plan, the progress, the costs and the time.
+"""This module decides what a job does next, as a pure function of the plan, the progress, the costs and the time.
 
 Times are seconds since this job's launcher started.
 """
@@ -16,7 +16,7 @@ _SHORT_EVALUATION = 2.0  # seconds
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The settings, in the units that decisions need. What does not apply is infinite."""
+    """A plan holds the settings, in the units that decisions need. What does not apply is infinite."""
 
     steps: float = math.inf
     epochs: float = math.inf  # for streams; other data's epochs are counted in `steps`
@@ -30,7 +30,7 @@ class Plan:
     evaluates_at_start: bool = False
     first_step: int = 0  # where this job took over
     ready: float = 0.0  # when its start-up was over
-    restarted_at: float = 0.0  # when that began, after an earlier round of workers
+    restarted_at: float = 0.0  # when its start-up began, if an earlier round of workers came before
 
     @property
     def startup(self) -> float:
@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def length(self) -> float:
-        """The steps that the schedule spans."""
+        """Return the number of steps that the schedule spans."""
         return min(self.steps, self.epochs * self.steps_per_epoch)
 
     def fraction_done(self, step: int, budget_used: float) -> float:
@@ -50,19 +50,21 @@ class Plan:
 
 
 class Decision(NamedTuple):
+    """A decision is a job's next action, with the limits on it."""
+
     action: Literal["train", "save", "evaluate", "drop evaluation", "time evaluation", "stop"]
-    stop_reason: str = ""  # of a stop, or of training that runs out of `seconds`
+    stop_reason: str = ""  # the reason for a stop, or for one if training runs out of `seconds`
     seconds: float = math.inf  # how long the action may take
     # For a strategy that makes several updates at a time: the step to stop at, and how long it may go on starting them.
     until_step: float = math.inf
     spare_seconds: float = math.inf
-    # The time budget's schedule: how much of it lies behind, and how much more each update takes.
+    # The time budget's schedule: how much of it has been used, and how much more each update takes.
     budget_used: float = 0.0
     budget_per_step: float = 0.0
 
 
 def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: str | None, converged: bool) -> Decision:
-    """The next action. `request` is the reason of a pause that somebody has asked for."""
+    """Return the next action. `request` is the reason for a pause that somebody has asked for."""
     if reason := finish_reason(plan, progress, costs, now, converged):
         return Decision("stop", reason)
     if request:
@@ -72,10 +74,11 @@ def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: st
         return _baseline(plan, costs, now)
 
     progressed = progress.step > plan.first_step
-    pause_at, anneal_by = pause_time(plan, costs), training_end(plan, costs)
+    pause_at = pause_time(plan, costs)
+    anneal_by = training_end(plan, costs)
     # After a slow step, a usual one may still fit. It is tried if it could be given up in time.
-    long_shot = progressed and now + costs.step > pause_at
-    if long_shot and now + costs.pace + costs.unstoppable > pause_at:
+    may_overrun = progressed and now + costs.step > pause_at
+    if may_overrun and now + costs.pace + costs.unstoppable > pause_at:
         return Decision("stop", "time_limit")
     if progress.is_due(plan.save_every, progress.saved):
         return Decision("save")
@@ -85,8 +88,12 @@ def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: st
         return Decision("time evaluation", seconds=(min(pause_at, anneal_by) - now) / 3)
 
     # A job's first step may use the time meant for the export and the evaluation: each job must make progress.
-    cutoff = plan.limit - (costs.closing if progressed else costs.save + costs.save_upload + costs.exit)
-    cutoff = pause_at - costs.unstoppable if long_shot else cutoff
+    if may_overrun:
+        cutoff = pause_at - costs.unstoppable
+    elif progressed:
+        cutoff = plan.limit - costs.closing
+    else:
+        cutoff = plan.limit - (costs.save + costs.save_upload + costs.exit)
     if cutoff <= now:
         return Decision("stop", "time_limit")
     out_of_budget = progress.step > 0 and anneal_by <= cutoff
@@ -101,6 +108,7 @@ def decide(plan: Plan, progress: Progress, costs: Costs, now: float, request: st
 
 
 def finish_reason(plan: Plan, progress: Progress, costs: Costs, now: float, converged: bool) -> str | None:
+    """Return why the run is finished, or None if it is not."""
     if converged:
         return "early_stopping"
     if progress.step >= plan.steps or progress.epochs >= plan.epochs or progress.exhausted:
@@ -111,13 +119,13 @@ def finish_reason(plan: Plan, progress: Progress, costs: Costs, now: float, conv
 
 
 def pause_time(plan: Plan, costs: Costs) -> float:
-    """When training has to end for the job to be gone in time. No evaluation may take half a job from training."""
+    """Return when training must end for the job to exit in time. An evaluation gets at most half of the job."""
     evaluation = costs.evaluation or 0.0
     return plan.limit - costs.closing - (evaluation if evaluation <= (plan.limit - plan.ready) / 2 else 0.0)
 
 
 def training_end(plan: Plan, costs: Costs) -> float:
-    """When training has to end for the run to be finished within its time budget."""
+    """Return when training must end for the run to be finished within its time budget."""
     end = plan.budget_end
     if end == math.inf:
         return end
@@ -128,10 +136,11 @@ def training_end(plan: Plan, costs: Costs) -> float:
 
 
 def _baseline(plan: Plan, costs: Costs, now: float) -> Decision:
-    """The evaluation of step 0 may take half of a job, and a tenth of a time budget."""
+    """Decide on the evaluation of step 0, which may take half of a job, and a tenth of a time budget."""
     if not plan.has_deadline:
         return Decision("evaluate")
-    job, budget = (end - costs.closing - now for end in (plan.limit, plan.budget_end))
+    job = plan.limit - costs.closing - now
+    budget = plan.budget_end - costs.closing - now
     seconds = min(job / 2, budget / 3, max(budget / 10, _SHORT_EVALUATION))
     if costs.evaluation is None:
         return Decision("time evaluation", seconds=min(seconds, job / 3))
@@ -141,6 +150,7 @@ def _baseline(plan: Plan, costs: Costs, now: float) -> Decision:
 
 
 def _evaluation(plan: Plan, costs: Costs, now: float, progressed: bool) -> Decision:
+    """Decide on a regular evaluation that is due."""
     seconds = plan.limit - costs.closing - now - (0.0 if progressed else costs.step)
     if costs.evaluation is None:
         return Decision("evaluate", seconds=seconds if progressed else seconds / 2)
@@ -155,5 +165,9 @@ def _evaluation(plan: Plan, costs: Costs, now: float, progressed: bool) -> Decis
 
 
 def _next_due(plan: Plan, interval: Interval, step: int) -> float:
+    """Return the first step after `step` at which `interval` is due, or infinity if steps do not determine it."""
     every = interval.amount * {"steps": 1, "epochs": plan.steps_per_epoch}.get(interval.unit, math.inf)
-    return every if every == math.inf else math.ceil(((step + EPSILON) // every + 1) * every - EPSILON)
+    if every == math.inf:
+        return every
+    intervals_done = (step + EPSILON) // every
+    return math.ceil((intervals_done + 1) * every - EPSILON)

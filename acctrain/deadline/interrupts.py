@@ -1,4 +1,4 @@
-"""Requests to pause, and giving up work that a signal or the deadline leaves no time for."""
+"""This module takes requests to pause, and abandons work that a signal or the deadline leaves no time for."""
 
 import math
 import os
@@ -17,15 +17,19 @@ T = TypeVar("T")
 PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 NUDGE = signal.SIGURG  # ignored by default, so a late one does no harm
 
-_noted: list[socket.socket] = []
+_wakeup_sockets: list[socket.socket] = []
 
 
 class Request(NamedTuple):
+    """A request asks the job to pause."""
+
     stop_reason: str
     message: str | None = None
 
 
 class Interrupts:
+    """This class holds a process's request to pause, and interrupts the main thread's work once it is overdue."""
+
     def __init__(self) -> None:
         self.request: Request | None = None
         self._signalled_at = math.inf
@@ -35,13 +39,14 @@ class Interrupts:
         self._grace = math.inf
         self._interruptible = False
         self._error: Exception | None = None
-        self._heard: set[int] = set()  # the pause signals that came to this process
-        self._arrivals: socket.socket | None = None
+        self._received: set[int] = set()  # the pause signals that came to this process
+        self._wakeup: socket.socket | None = None
 
     def ask(self, request: Request) -> None:
-        """The first request stands, except that a signal is more urgent than any other."""
+        """Record a request to pause. The first request stands, except that a signal replaces any other."""
         if request.stop_reason == "signal":
-            self.request, self._signalled_at = request, min(self._signalled_at, monotonic())
+            self.request = request
+            self._signalled_at = min(self._signalled_at, monotonic())
         self.request = self.request or request
 
     @contextmanager
@@ -54,25 +59,28 @@ class Interrupts:
         numbers = [number for number in (*PAUSE_SIGNALS, NUDGE) if not (under_nohup and number == signal.SIGHUP)]
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
-            with _noting_arrivals() as self._arrivals:
+            with _wakeup_socket() as wakeup:
+                self._wakeup = wakeup
                 yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            if signal.SIGUSR2 in self._heard:
+            if signal.SIGUSR2 in self._received:
                 pass_on_sigusr2()
 
     def listen(self) -> None:
-        """From the watchdog's thread: take in the signals whose handlers wait for a blocked main thread."""
+        """Handle, from the watchdog's thread, the signals whose handlers wait for a blocked main thread."""
+        if not self._wakeup:
+            return
         with suppress(OSError):
-            for number in self._arrivals.recv(256) if self._arrivals else ():
+            for number in self._wakeup.recv(256):
                 if number in PAUSE_SIGNALS and signal.getsignal(number) == self._handle:
                     self._handle(number, None)
 
     @property
     def was_signalled_itself(self) -> bool:
-        """Whether a signal came to this process, which was not just told of another rank's."""
-        return bool(self._heard)
+        """Return whether a signal came to this process itself, as opposed to being relayed from another rank."""
+        return bool(self._received)
 
     def attempt(self, work: Callable[[], T], *, seconds: float, grace: float, interruptible: bool = True) -> T | None:
         """Run `work`, or return None if it outlasts `seconds`, or a signal by `grace`. Every rank must call it.
@@ -80,7 +88,8 @@ class Interrupts:
         Only rank 0's `seconds` counts. Work that holds collectives cannot be interruptible, but may ask
         `overdue` between them.
         """
-        self.cutoff, self._grace = math.inf, grace
+        self.cutoff = math.inf
+        self._grace = grace
         self.attempts += 1
         self.cutoff = monotonic() + seconds
         try:
@@ -91,7 +100,7 @@ class Interrupts:
             return None
 
     def allow(self, work: Callable[[], T]) -> T:
-        """A part of an attempt that raises `Abandoned` once the attempt is overdue."""
+        """Run a part of an attempt, and raise `Abandoned` in it once the attempt is overdue."""
         try:
             self._interruptible = True
             return work()
@@ -100,8 +109,9 @@ class Interrupts:
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """A part of an attempt that is never given up halfway, such as a collective."""
-        interruptible, self._interruptible = self._interruptible, False
+        """Keep a part of an attempt, such as a collective, from being abandoned halfway."""
+        interruptible = self._interruptible
+        self._interruptible = False
         try:
             yield
         finally:
@@ -113,20 +123,21 @@ class Interrupts:
 
     @property
     def overdue(self) -> bool:
+        """Return whether the current attempt has run out of time, by rank 0's clock or after a signal."""
         return self.too_late == self.attempts or self.past_grace(self._grace)
 
     def past_grace(self, seconds: float) -> bool:
-        """Whether a signal came that long ago."""
+        """Return whether a signal came at least `seconds` ago."""
         return monotonic() >= self._signalled_at + seconds
 
     def nudge(self, error: Exception | None = None) -> None:
-        """From the watchdog's thread: make the main thread drop overdue work, or raise `error`."""
+        """Make the main thread abandon overdue work, or raise `error`. The watchdog's thread calls it."""
         self._error = error
         if error or (self._interruptible and self.overdue):
             signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
 
     def give_up_on_nudge(self) -> None:
-        """In a forked worker, which has no watchdog: let its parent say when work is overdue."""
+        """Let the parent of a forked worker, which has no watchdog, say when its work is overdue."""
 
         def handle(number: int, frame: object) -> None:
             self.too_late = self.attempts
@@ -136,7 +147,7 @@ class Interrupts:
 
     def _handle(self, number: int, _frame: object) -> None:
         if number != NUDGE:
-            self._heard.add(number)
+            self._received.add(number)
             self.ask(Request("signal", signal.Signals(number).name))
         elif error := self._error:
             self._error = None
@@ -147,41 +158,42 @@ class Interrupts:
 
 
 def pass_on_sigusr2() -> None:
-    """Once the run has paused, call the program's own handler, if it has one. submitit's queues the job again."""
+    """Call the program's own SIGUSR2 handler, if it has one, after a pause. submitit's queues the job again."""
     if callable(signal.getsignal(signal.SIGUSR2)):
         signal.raise_signal(signal.SIGUSR2)
 
 
 @contextmanager
-def _noting_arrivals() -> Iterator[socket.socket | None]:
+def _wakeup_socket() -> Iterator[socket.socket | None]:
     """Yield a socket that gets each signal's number as it arrives, unless an event loop has asked for them."""
     reading, writing = socket.socketpair()
     with reading, writing:
         reading.setblocking(False)
         writing.setblocking(False)
-        if (theirs := signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(theirs)
+        previous = signal.set_wakeup_fd(writing.fileno(), warn_on_full_buffer=False)
+        if previous != -1:
+            signal.set_wakeup_fd(previous)
             yield None
             return
-        _noted.append(reading)
+        _wakeup_sockets.append(reading)
         try:
             yield reading
         finally:
-            _stop_noting()
+            _unset_wakeup_fd()
 
 
-def _stop_noting() -> None:
-    if _noted:
-        _noted.clear()
+def _unset_wakeup_fd() -> None:
+    if _wakeup_sockets:
+        _wakeup_sockets.clear()
         signal.set_wakeup_fd(-1)
 
 
-os.register_at_fork(after_in_child=_stop_noting)  # A fork's signals are not this job's.
+os.register_at_fork(after_in_child=_unset_wakeup_fd)  # A fork's signals are not this job's.
 
 
 @contextmanager
 def deaf_children(*others: int) -> Iterator[None]:
-    """Processes forked in here never get a pause signal. Launchers send it to all, but we still need them."""
+    """Block pause signals in the processes forked in the block. Launchers signal them, but we still need them."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, [*PAUSE_SIGNALS, *others])
     try:
         yield

@@ -1,4 +1,4 @@
-"""How far a run has come, in steps, epochs and seconds."""
+"""This module tracks how far a run has come, in steps, epochs and seconds."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ EPSILON = 1e-9
 
 
 class Mark(NamedTuple):
-    """A moment of the run, in each unit that an interval can have."""
+    """A mark is a moment of the run, in each unit that an interval can have."""
 
     steps: int = 0
     epochs: float = 0.0
@@ -20,16 +20,16 @@ class Mark(NamedTuple):
 
 @dataclass
 class Progress:
-    """Anyone may read it. Only its methods change it."""
+    """This class holds a run's counters. Anyone may read them, but only its methods change them."""
 
     step: int = 0
     epochs: float = 0.0
     exhausted: bool = False  # a stream that can be read only once has ended
     elapsed: float = 0.0
     budget: float | None = None
-    budget_used: float = 0.0  # the fraction of the time budget's schedule that lies behind
+    budget_used: float = 0.0  # the fraction of the time budget's schedule that has been used
     first_loss: float | None = None
-    highest_loss: float = 0.0  # of the regular lines of the log
+    highest_loss: float = 0.0  # the highest in the log's regular lines
     has_baseline: bool = False  # whether the evaluation of step 0 has been made or dropped
     evaluated: Mark = field(default_factory=Mark)
     saved: Mark = field(default_factory=Mark)
@@ -39,11 +39,13 @@ class Progress:
         return Mark(self.step, self.epochs, self.elapsed)
 
     def is_due(self, interval: Interval, last: Mark) -> bool:
+        """Return whether something that is done at every `interval`, and was done at `last`, is due again."""
         if interval.unit == "never" or self.step == last.steps:
             return False
         if interval.unit == "seconds":
             return self.elapsed - last.seconds >= interval.amount
-        now, then = (self.step, last.steps) if interval.unit == "steps" else (self.epochs, last.epochs)
+        now = self.step if interval.unit == "steps" else self.epochs
+        then = last.steps if interval.unit == "steps" else last.epochs
         return (now + EPSILON) // interval.amount > (then + EPSILON) // interval.amount
 
     def note_first_loss(self, loss: float | None) -> None:
@@ -56,28 +58,35 @@ class Progress:
         self.step += 1
 
     def reach(self, epochs: float, exhausted: bool) -> None:
-        self.epochs, self.exhausted = epochs, exhausted or self.exhausted
+        """Record how many epochs the data has reached, and whether it has run out."""
+        self.epochs = epochs
+        self.exhausted = exhausted or self.exhausted
 
     def count_time(self, elapsed: float) -> None:
         self.elapsed = elapsed
 
     def mark_evaluated(self) -> None:
-        self.evaluated, self.has_baseline = self.mark, True
+        self.evaluated = self.mark
+        self.has_baseline = True
 
     def mark_saved(self) -> None:
         self.saved = self.mark
 
     def set_budget(self, budget: float | None) -> None:
-        """A larger budget than the last job's stretches the schedule."""
+        """Set the time budget. One that is larger than the last job's stretches the schedule."""
         if budget != self.budget:
-            self.budget, self.budget_used = budget, min(self.budget_used, self.elapsed / (budget or math.inf))
+            self.budget = budget
+            self.budget_used = min(self.budget_used, self.elapsed / (budget or math.inf))
 
     def budget_used_after(self, seconds: float, seconds_left: float) -> float:
-        """What is left of the schedule is spread over the time that is left, so it never runs backwards."""
+        """Return the share of the schedule that is used after `seconds` more, with `seconds_left` to go then.
+
+        What is left of the schedule is spread over the time that is left, so it never runs backwards.
+        """
         return self.budget_used + (1 - self.budget_used) * seconds / (seconds + max(seconds_left, EPSILON))
 
     def spend_budget(self, seconds: float, seconds_left: float) -> None:
-        """The schedule starts after the first step, which may have compiled the model or filled a cache."""
+        """Advance the budget's schedule. It starts after the first step, which may compile or fill a cache."""
         self.budget_used = self.budget_used_after(seconds, seconds_left) if self.step > 1 else 0.0
 
     def spend_budget_to(self, used: float) -> None:
@@ -91,4 +100,5 @@ class Progress:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         vars(self).update({name: saved[f"run/{name}"] for name in vars(self)})
-        self.evaluated, self.saved = Mark(*self.evaluated), Mark(*self.saved)
+        self.evaluated = Mark(*self.evaluated)
+        self.saved = Mark(*self.saved)

@@ -1,6 +1,6 @@
-"""The scheduler of a job: it reads the clock, keeps the estimates, and asks `decide` what comes next.
+"""This module schedules a job's actions: it reads the clock, keeps the estimates, and asks `decide` what comes next.
 
-The learning rate is not its business; that is in `update/schedule.py`.
+The learning rate's schedule is in `update/schedule.py`.
 """
 
 import dataclasses
@@ -13,11 +13,14 @@ from acctrain.deadline.progress import Progress
 
 
 class Scheduler:
-    """Only rank 0's is asked, so no two ranks can disagree."""
+    """A scheduler picks a job's next action. Only rank 0's is asked, so no two ranks can disagree."""
 
     def __init__(self, plan: Plan, progress: Progress, costs: Costs, clock: Clock) -> None:
-        self.plan, self.progress, self.costs, self.clock = plan, progress, costs, clock
-        self._earlier_jobs = progress.elapsed
+        self.plan = plan
+        self.progress = progress
+        self.costs = costs
+        self.clock = clock
+        self._earlier_jobs_seconds = progress.elapsed
         self._decided_at = self.tick()
         self._first_fraction = self.fraction_done
 
@@ -27,17 +30,21 @@ class Scheduler:
 
     @property
     def progressed(self) -> bool:
-        """Whether this job has made an update."""
+        """Return whether this job has made an update."""
         return self.progress.step > self.plan.first_step
 
     def tick(self) -> float:
+        """Bring the run's elapsed time up to date, and return this job's."""
         now = self.clock.now()
-        self.progress.count_time(self._earlier_jobs + now)
+        self.progress.count_time(self._earlier_jobs_seconds + now)
         return now
 
     def next(self, request: str | None, *, saving: bool, converged: bool) -> Decision:
-        progress, now = self.progress, self.tick()
-        seconds, self._decided_at = now - self._decided_at, now
+        """Return the next action. `saving` says that a checkpoint is still being written."""
+        progress = self.progress
+        now = self.tick()
+        seconds = now - self._decided_at
+        self._decided_at = now
         # A checkpoint that is still being written has to land before the last one can start.
         costs = dataclasses.replace(self.costs, save=2 * self.costs.save) if saving else self.costs
         if not progress.budget:
@@ -54,14 +61,14 @@ class Scheduler:
         self.costs.stepped(seconds, max(seconds - stoppable, 0.0))
 
     def set_aside(self) -> None:
-        """The time since the last decision was not training, and does not move the budget's schedule on."""
+        """Count the time since the last decision as not training, so that it leaves the budget's schedule alone."""
         self._decided_at = self.tick()
 
     def is_finished(self, *, converged: bool) -> bool:
         return finish_reason(self.plan, self.progress, self.costs, self.clock.now(), converged) is not None
 
     def will_save(self) -> bool:
-        """Whether this job is likely to last until a regular checkpoint."""
+        """Return whether this job is likely to last until a regular checkpoint."""
         every = self.plan.save_every
         return every.unit != "never" and (every.unit != "seconds" or self.seconds_left() > every.amount)
 
@@ -73,8 +80,9 @@ class Scheduler:
         return self.plan.limit - self.costs.save - self.costs.save_upload - self.costs.exit - self.clock.now()
 
     def seconds_left(self) -> float:
-        """Of training in this job, at the speed so far."""
-        now, gained = self.clock.now(), self.fraction_done - self._first_fraction
+        """Return the seconds of training that are left in this job, at the speed so far."""
+        now = self.clock.now()
+        gained = self.fraction_done - self._first_fraction
         by_length = (now - self.plan.ready) * (1 - self.fraction_done) / gained if gained > 0 else math.inf
         by_time = min(pause_time(self.plan, self.costs), training_end(self.plan, self.costs)) - now
         return max(min(by_length, by_time), 0.0)

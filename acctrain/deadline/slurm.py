@@ -1,4 +1,4 @@
-"""The deadline of the Slurm job that this process runs in."""
+"""This module finds the deadline of the Slurm job that this process runs in."""
 
 import logging
 import math
@@ -12,9 +12,12 @@ logger = logging.getLogger(__name__)
 
 
 def slurm_seconds_left() -> float:
-    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end):
+    """Return the seconds until the Slurm job ends, or infinity if there is none or its end is not known."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    if end.isdigit() and int(end):
         return int(end) - time.time()
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job:
         return math.inf
     try:
         command = ["squeue", "-h", "-j", job, "-o", "%L"]

@@ -1,1 +1,1 @@
-"""Starting processes and watching over them: launchers, cores, hangs and failures."""
+"""This package starts processes and watches over them: launchers, cores, hangs and failures."""

@@ -1,4 +1,4 @@
-"""The tasks of `srun` and `mpirun`, which become the ranks of one job by taking on torchrun's variables."""
+"""This module makes the tasks of `srun` and `mpirun` the ranks of one job, by setting torchrun's variables."""
 
 import os
 import re
@@ -16,19 +16,24 @@ _PORTS = range(15000, 29000)  # below torchrun's, and below those that Linux giv
 
 
 class Task(NamedTuple):
+    """A task is one process that `srun` or `mpirun` has started."""
+
     launcher: str
     rank: int
     size: int
     local_rank: int
     local_size: int
     job: str
-    """A text that all the job's tasks agree on, and that another job on the same machine does not have."""
+    """All the job's tasks agree on this text, and another job on the same machine has a different one."""
     hosts: str
-    """The job's machines as Slurm lists them, or "" if they are not known."""
+    """These are the job's machines as Slurm lists them, or "" if they are not known."""
 
 
 def adopt_cluster_ranks() -> None:
-    """Do nothing in a lone task, under another launcher, or in a program that only hosts the run, as Ray does."""
+    """Set torchrun's variables from those of `srun` or `mpirun`.
+
+    It does nothing in a lone task, under another launcher, or in a program that only hosts the run, as Ray does.
+    """
     if "RANK" in os.environ or os.environ.get("WORLD_SIZE") == "1" or not is_dedicated():
         return
     task = _open_mpi_task() or _mpich_task() or _slurm_task()  # mpirun may itself have used srun.
@@ -48,7 +53,7 @@ def adopt_cluster_ranks() -> None:
 
 
 def refuse_different_runs(folders: list[str]) -> None:
-    """Tasks that name different run folders were not meant to be one job."""
+    """Raise if the tasks name different run folders, since they were then not meant to be one job."""
     if others := set(folders) - {folders[0]}:
         raise UsageError(
             f"The {len(folders)} tasks of {os.environ[LAUNCHER]} form one job, but name different run folders, such as "
@@ -73,7 +78,10 @@ def _main_host(task: Task) -> str:
 
 
 def _slurm_task() -> Task | None:
-    """A batch script has no step. Under `srun --pty`, only the first task has the user's shell."""
+    """Return this process's `srun` task, if it is one.
+
+    A batch script has no step. Under `srun --pty`, only the first task has the user's shell.
+    """
     env = os.environ
     if "SLURM_STEP_NUM_TASKS" not in env or "SLURM_PTY_PORT" in env:
         return None
@@ -94,20 +102,31 @@ def _open_mpi_task() -> Task | None:
     env = os.environ
     if "OMPI_COMM_WORLD_SIZE" not in env:
         return None
-    numbers = (int(env[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-    return _mpi_task(*numbers, job=env.get("PMIX_NAMESPACE", ""))
+    return Task(
+        "mpirun",
+        rank=int(env["OMPI_COMM_WORLD_RANK"]),
+        size=int(env["OMPI_COMM_WORLD_SIZE"]),
+        local_rank=int(env["OMPI_COMM_WORLD_LOCAL_RANK"]),
+        local_size=int(env["OMPI_COMM_WORLD_LOCAL_SIZE"]),
+        job=env.get("PMIX_NAMESPACE", ""),
+        hosts=env.get("SLURM_JOB_NODELIST", ""),
+    )
 
 
 def _mpich_task() -> Task | None:
-    """Its jobs have no name, but on one machine the tasks have one proxy above them."""
+    """Return this process's MPICH task, if it is one. Its job has no name, so on one machine its proxy names it."""
     env = os.environ
     if "MPI_LOCALRANKID" not in env:
         return None
-    numbers = [int(env[name]) for name in ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")]
+    size = int(env["PMI_SIZE"])
+    local_size = int(env["MPI_LOCALNRANKS"])
     proxies = [parent.pid for parent in psutil.Process().parents() if "pmi_proxy" in parent.name()]
-    return _mpi_task(*numbers, job=str(proxies[:1]) if numbers[1] == numbers[3] else env.get("SLURM_JOB_ID", ""))
-
-
-def _mpi_task(*numbers: int, job: str) -> Task:
-    rank, size, local_rank, local_size = numbers
-    return Task("mpirun", rank, size, local_rank, local_size, job, os.environ.get("SLURM_JOB_NODELIST", ""))
+    return Task(
+        "mpirun",
+        rank=int(env["PMI_RANK"]),
+        size=size,
+        local_rank=int(env["MPI_LOCALRANKID"]),
+        local_size=local_size,
+        job=str(proxies[:1]) if size == local_size else env.get("SLURM_JOB_ID", ""),
+        hosts=env.get("SLURM_JOB_NODELIST", ""),
+    )

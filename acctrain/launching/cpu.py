@@ -1,4 +1,4 @@
-"""Getting the most out of the CPU for the length of a run: threads, the allocator, and forked workers."""
+"""This module tunes the use of the CPU for the length of a run: threads, the allocator, and forked workers."""
 
 import ctypes
 import os
@@ -16,12 +16,14 @@ import torch
 from acctrain.launching.launcher import is_fork, threads_were_chosen
 
 _GLIBC = platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 _PR_SET_PDEATHSIG = 1
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
+    """Return the number of physical cores, within this process's affinity and its container's quota."""
     return min(psutil.cpu_count(logical=False) or 1, joblib.cpu_count())
 
 
@@ -35,7 +37,8 @@ def own_cores() -> set[tuple[str, int]]:
 def fair_threads(local_processes: int, sharers: int) -> Iterator[None]:
     """Give this process its share of the cores, unless the user has chosen a thread count.
 
-    `sharers` are the processes that may run on its cores. `srun` and `mpirun` can bind each to cores of its own.
+    `sharers` is the number of processes that may run on its cores. `srun` and `mpirun` can bind each to cores of its
+    own.
     """
     before = torch.get_num_threads()
     physical = psutil.cpu_count(logical=False) or 1
@@ -61,7 +64,7 @@ def reusing_memory() -> Iterator[None]:
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
         yield
-    finally:  # to where glibc's own tuning ends up in a program that frees large blocks
+    finally:  # These are the values that glibc's own tuning reaches in a program that frees large blocks.
         libc.mallopt(_M_MMAP_MAX, 65536)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

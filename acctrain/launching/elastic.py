@@ -1,4 +1,4 @@
-"""Running a function on new processes, through torch's elastic launcher.
+"""This module runs a function on new processes, through torch's elastic launcher.
 
 Accelerate's `notebook_launcher` forks, which hangs after the parent has used threads, and it returns nothing. These
 workers are fresh interpreters that run this module, so the caller's script needs no main guard either.
@@ -28,10 +28,12 @@ from acctrain.launching.reporting import stay_quiet
 T = TypeVar("T")
 
 RESTARTS = "ACCTRAIN_MAX_RESTARTS"  # tells the workers that they will be restarted
-_LAUNCHERS_LOGS = ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api", "torch.multiprocessing")
+_LAUNCHER_LOGGERS = ("torch.distributed.elastic", "torch.distributed.elastic.agent.server.api", "torch.multiprocessing")
 
 
 class _Pickler(cloudpickle.Pickler):
+    """This pickler also appends each torch module that it meets to `modules`."""
+
     def __init__(self, file: IO[bytes], modules: list[Any]) -> None:
         super().__init__(file)
         self._modules = modules
@@ -50,9 +52,10 @@ def run_on_processes(
     max_restarts: int = 0,
     modules: list[Any] | None = None,
 ) -> T:
-    """What `function` returns on the main worker. `start` is the `time.monotonic()` that deadlines count from.
+    """Run `function` on new processes, and return the main worker's result.
 
-    `modules` is filled with the torch modules that get sent. As the last argument, it arrives holding their copies.
+    `start` is the `time.monotonic()` that deadlines count from. `modules` is filled with the torch modules that get
+    sent. If it is also the last of the `arguments`, it arrives holding their copies.
     """
     if not isinstance(processes, int) or processes < 1:
         raise UsageError(f"processes cannot be {processes!r}: it must be 1 or more.")
@@ -64,7 +67,7 @@ def run_on_processes(
         )
     if "LOCAL_RANK" in os.environ:
         raise UsageError("A launcher has already started this process. Leave out `processes`, or the launcher.")
-    with tempfile.TemporaryDirectory(prefix="acctrain-") as name, _as_found():
+    with tempfile.TemporaryDirectory(prefix="acctrain-") as name, _contained_launcher():
         folder = Path(name)
         try:
             with (folder / "call").open("wb") as file:
@@ -87,7 +90,7 @@ def run_on_processes(
 
 
 def launch_once(folder: Path, processes: int, start: float, forked: Callable[..., None] | None = None) -> BaseException:
-    """Returns what went wrong, in case the workers have left neither a result nor an error in `folder`."""
+    """Run the workers once. Return the error to raise if they have left neither a result nor an error in `folder`."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -104,15 +107,15 @@ def launch_once(folder: Path, processes: int, start: float, forked: Callable[...
         max_restarts=0,
         start_method="fork",  # for a function; a program is always a new process
         logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
-        signals_to_handle=",".join(number.name for number in heard_signals()),
+        signals_to_handle=",".join(number.name for number in unignored_signals()),
     )
     try:
-        with _as_found():
+        with _contained_launcher():
             if forked:
                 elastic_launch(config, forked)(folder, start, os.getpid())
             else:
-                words = "-P", "-m", "acctrain.launching.elastic", folder, start, os.getpid()
-                elastic_launch(config, sys.executable)(*map(str, words))
+                command = "-P", "-m", "acctrain.launching.elastic", folder, start, os.getpid()
+                elastic_launch(config, sys.executable)(*map(str, command))
     except SignalException:
         return KeyboardInterrupt()  # unless the workers were ready to pause
     except ChildFailedError as error:
@@ -122,29 +125,32 @@ def launch_once(folder: Path, processes: int, start: float, forked: Callable[...
     return RunFailed("The processes exited without a result.")
 
 
-def _launch_with_restarts(folder: Path, processes: int, start: float, most: int) -> BaseException:
-    words = sys.executable, "-P", "-m", "acctrain.launching.restarts", folder, processes, start, most, os.getpid()
-    with subprocess.Popen([*map(str, words)]) as supervisor:
+def _launch_with_restarts(folder: Path, processes: int, start: float, max_restarts: int) -> BaseException:
+    """Run the workers under a process that restarts them. Return an error, as `launch_once` does."""
+    command = [sys.executable, "-P", "-m", "acctrain.launching.restarts"]
+    arguments = folder, processes, start, max_restarts, os.getpid()
+    with subprocess.Popen([*command, *map(str, arguments)]) as supervisor:
         if threading.current_thread() is threading.main_thread():
-            for number in heard_signals():
+            for number in unignored_signals():
                 signal.signal(number, lambda number, _: supervisor.send_signal(number))
     if -supervisor.returncode in PAUSE_SIGNALS:
         return KeyboardInterrupt()
     return RunFailed(f"The process that restarts the workers has ended (exit code {supervisor.returncode}).")
 
 
-def heard_signals() -> list[signal.Signals]:
+def unignored_signals() -> list[signal.Signals]:
+    """Return the pause signals that this process does not ignore."""
     return [number for number in PAUSE_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextmanager
-def _as_found() -> Iterator[None]:
-    """Keep the launcher quiet, and take back the signal handlers and variables that it leaves behind."""
+def _contained_launcher() -> Iterator[None]:
+    """Keep the launcher quiet, and afterwards restore the signal handlers and variables that it changes."""
     handlers = {number: signal.getsignal(number) for number in PAUSE_SIGNALS}
     variables = dict(os.environ)
     try:
         with ExitStack() as stack:
-            for name in _LAUNCHERS_LOGS:
+            for name in _LAUNCHER_LOGGERS:
                 stack.enter_context(silenced(name))
             yield
     finally:
@@ -156,13 +162,16 @@ def _as_found() -> Iterator[None]:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def leave(folder: Path, name: str, value: Any) -> None:
+def write_outcome(folder: Path, name: str, value: Any) -> None:
+    """Pickle a worker's "result" or "error" into `folder`, in one step. Several workers may do so at once."""
     with suppress(FileNotFoundError):  # the parent is gone, and its folder with it
-        (partial := folder / f"{name}-{os.getpid()}").write_bytes(pickle.dumps(value))
+        partial = folder / f"{name}-{os.getpid()}"
+        partial.write_bytes(pickle.dumps(value))
         partial.replace(folder / name)
 
 
-def work(folder: Path, start: float, parent: int) -> int:
+def run_worker(folder: Path, start: float, parent: int) -> int:
+    """Run the pickled call as one worker, write its outcome into `folder`, and return the exit code."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # before training there is nothing to save, or to trace back
     follow_parent(parent)
     declare_job(start)
@@ -175,12 +184,12 @@ def work(folder: Path, start: float, parent: int) -> int:
             if not isinstance(error, UsageError | RunFailed):
                 sent = RunFailed("".join(traceback.format_exception(error)).strip())
                 sent._acctrain_step = getattr(error, "_acctrain_step", None)
-            leave(folder, "error", sent)
+            write_outcome(folder, "error", sent)
         return 1
     if os.environ["RANK"] == "0":
-        leave(folder, "result", result)
+        write_outcome(folder, "result", result)
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(work(Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])))
+    sys.exit(run_worker(Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])))

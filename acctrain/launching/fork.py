@@ -1,4 +1,4 @@
-"""Forks of this process that leave it as it was, however a user's code in them opens, caches, counts or draws."""
+"""This module runs a user's code in forks, so that what it opens, caches, counts or draws has no side effects here."""
 
 import fcntl
 import os
@@ -23,11 +23,12 @@ from acctrain.launching.cpu import die_with_parent
 
 T = TypeVar("T")
 
-_OPEN = "/proc/self/fd"
+_FD_FOLDER = "/proc/self/fd"
 _TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
 
-# How long a fork may not run at all. If it waits for a lock, that is likely one of a thread that it does not have.
-_STUCK_SECONDS, _LOCKED_SECONDS = 3.0, 0.05
+# A fork may be idle this long. If it waits for a lock, a thread that did not survive the fork probably holds it.
+_STUCK_SECONDS = 3.0
+_LOCKED_SECONDS = 0.05
 
 
 class ForkFailed(Exception):
@@ -35,7 +36,7 @@ class ForkFailed(Exception):
 
 
 def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
-    """What `work` returns in a fork, which prints nothing and is gone on return."""
+    """Return what `work` returns in a fork, which prints nothing and is gone on return."""
     if not can_isolate_forks():
         raise ForkFailed("it needs Linux")
     ours, theirs = Pipe(duplex=False)
@@ -49,13 +50,14 @@ def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
                 _serve(work, theirs)
         try:
             _await_answer(ours, psutil.Process(pid), monotonic() + seconds)
-            if isinstance(answer := pickle.loads(ours.recv_bytes()), ForkFailed):
+            answer = pickle.loads(ours.recv_bytes())
+            if isinstance(answer, ForkFailed):
                 raise answer
             return answer
         except (EOFError, psutil.Error):
             raise ForkFailed("it died") from None
         finally:
-            _end(pid)
+            _kill(pid)
 
 
 def without_a_mark(work: Callable[[], T]) -> T:
@@ -71,13 +73,15 @@ def in_the_background(work: Callable[[], object]) -> Iterator[None]:
 
     Meanwhile tokenizers keep to one thread here too, since the forks use the other cores.
     """
-    before, pid = os.environ.get(_TOKENIZER_THREADS), None
+    before = os.environ.get(_TOKENIZER_THREADS)
+    pid = None
     os.environ[_TOKENIZER_THREADS] = "false"
     ours, theirs = Pipe(duplex=False)
     try:
         with ours:
             with theirs, suppress(OSError):
-                if (pid := os.fork()) == 0:
+                pid = os.fork()
+                if pid == 0:
                     try:
                         _isolate()
                         work()
@@ -87,7 +91,7 @@ def in_the_background(work: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         if pid:
-            _end(pid)
+            _kill(pid)
         if before is None:
             del os.environ[_TOKENIZER_THREADS]
         else:
@@ -95,9 +99,9 @@ def in_the_background(work: Callable[[], object]) -> Iterator[None]:
 
 
 def own_read_positions() -> None:
-    """In a forked worker: forks share each open file's position, so one's seek would move another's read."""
+    """Reopen a forked worker's read-only files. Forks share file positions, so one's seek moves another's read."""
     if can_isolate_forks():
-        files = {descriptor: f"{_OPEN}/{descriptor}" for descriptor, mode in _descriptors() if stat.S_ISREG(mode)}
+        files = {descriptor: f"{_FD_FOLDER}/{descriptor}" for descriptor, mode in _descriptors() if stat.S_ISREG(mode)}
     else:
         files = {file.fd: file.path for file in psutil.Process().open_files()}
     for descriptor, path in files.items():
@@ -106,23 +110,29 @@ def own_read_positions() -> None:
 
 
 def can_isolate_forks() -> bool:
-    """Whether a fork can be cut off from this process's files and sockets, which takes Linux."""
-    return os.path.isdir(_OPEN)
+    """Return whether a fork can be cut off from this process's files and sockets, which takes Linux."""
+    return os.path.isdir(_FD_FOLDER)
 
 
 def _await_answer(connection: Connection, child: psutil.Process, deadline: float) -> None:
-    activity, since = None, monotonic()
+    """Wait for the fork's answer. Raise if it stops running, or at the `deadline`."""
+    activity = None
+    since = monotonic()
     while not connection.poll(0.04):
-        before, activity = activity, [child.cpu_times()]
+        before = activity
+        activity = [child.cpu_times()]
         with suppress(psutil.Error):  # a thread may have just ended
             activity += [psutil.Process(thread.id).num_ctx_switches() for thread in child.threads()]
         if activity != before:
             since = monotonic()
-        if monotonic() > min(deadline, since + (_LOCKED_SECONDS if _is_locked(child) else _STUCK_SECONDS)):
+        now = monotonic()
+        idle_limit = _LOCKED_SECONDS if _is_locked(child) else _STUCK_SECONDS
+        if now > min(deadline, since + idle_limit):
             raise ForkFailed("it got stuck")
 
 
 def _is_locked(child: psutil.Process) -> bool:
+    """Return whether all the fork's threads are waiting for locks."""
     with suppress(OSError):
         waits = [path.read_text() for path in Path(f"/proc/{child.pid}/task").glob("*/wchan")]
         return bool(waits) and all("futex" in wait for wait in waits)
@@ -145,36 +155,40 @@ def _isolate(keeping: int | None = None) -> None:
     """Cut a new fork off from its parent's files, sockets and terminal, but for one descriptor."""
     die_with_parent()
     os.environ[_TOKENIZER_THREADS] = "false"
-    nowhere, unusable = os.open(os.devnull, os.O_RDWR), os.open(os.devnull, os.O_PATH)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    unusable = os.open(os.devnull, os.O_PATH)
     descriptors = list(_descriptors())
     for descriptor, mode in descriptors:
         if stat.S_ISREG(mode):
-            _reopen(descriptor, f"{_OPEN}/{descriptor}")
+            _reopen(descriptor, f"{_FD_FOLDER}/{descriptor}")
     for descriptor, mode in descriptors:
         if (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)) and descriptor != keeping:
-            os.dup2(unusable, descriptor)  # a word from here would garble the parent's conversation
+            os.dup2(unusable, descriptor)  # using it here would corrupt the parent's traffic
     for descriptor in (1, 2):
         os.dup2(nowhere, descriptor)
     sys.stdout = sys.stderr = os.fdopen(nowhere, "w")
 
 
-def _end(pid: int) -> None:
+def _kill(pid: int) -> None:
     with suppress(ProcessLookupError, ChildProcessError):
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
 
 
 def _descriptors() -> Iterator[tuple[int, int]]:
+    """Yield each open file descriptor, with its mode."""
     with suppress(OSError):
-        for descriptor in map(int, os.listdir(_OPEN)):
+        for descriptor in map(int, os.listdir(_FD_FOLDER)):
             with suppress(OSError):  # such as the one that listed them
                 yield descriptor, os.fstat(descriptor).st_mode
 
 
 def _reopen(descriptor: int, path: str) -> None:
+    """Give a descriptor a file position of its own, by opening `path` again in its place."""
     with suppress(OSError):
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
         position = os.lseek(descriptor, 0, os.SEEK_CUR)
-        os.lseek(own := os.open(path, flags), position, os.SEEK_SET)
+        own = os.open(path, flags)
+        os.lseek(own, position, os.SEEK_SET)
         os.dup2(own, descriptor, inheritable=False)
         os.close(own)

@@ -1,4 +1,4 @@
-"""The signs of life that a rank's main thread gives its watchdog."""
+"""This module holds the signs of life that a rank's main thread gives its watchdog."""
 
 import threading
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ _PEER_LOST = (
 
 @dataclass
 class Heartbeat:
+    """A heartbeat tells the watchdog that the main thread is making progress, or why it is not."""
+
     rank: int
     size: int
     beats: int = 0
@@ -27,9 +29,9 @@ class Heartbeat:
     is_untimed: bool = False
     seconds_waited: float = 0.0
     is_cut_off: bool = False
-    """Whether the collectives have been aborted, so that their results are garbage."""
+    """This says whether the collectives have been aborted, so that their results are garbage."""
     rescue_by: float | None = None
-    """The `time.monotonic()` at which saving has to begin for the job to be gone in time. None outside training."""
+    """Saving must begin at this `time.monotonic()` for the job to exit in time. It is None outside training."""
 
     def beat(self) -> None:
         self.beats += 1
@@ -42,7 +44,9 @@ class Heartbeat:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Mark a wait for the others: however long it lasts, this rank is not the one that hangs."""
-        outermost, self.is_waiting, start = not self.is_waiting, True, monotonic()
+        start = monotonic()
+        outermost = not self.is_waiting
+        self.is_waiting = True
         try:
             self._check_connected()
             yield
@@ -71,16 +75,18 @@ class Heartbeat:
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[None]:
-        """Mark work that is alive for as long as `folder` grows. A thread looks, since a dead disk would hold it."""
+        """Mark work that is alive for as long as `folder` grows. A thread checks, as a dead disk would block it."""
         done = threading.Event()
 
-        def look() -> None:
+        def poll() -> None:
             size = 0
             while not done.wait(0.25):
-                if size != (size := bytes_in(folder)):
+                new_size = bytes_in(folder)
+                if new_size != size:
                     self.beat()
+                size = new_size
 
-        threading.Thread(target=look, daemon=True).start()
+        threading.Thread(target=poll, daemon=True).start()
         try:
             yield
         finally:
@@ -90,7 +96,8 @@ class Heartbeat:
     @contextmanager
     def untimed(self) -> Iterator[None]:
         """Mark work that may rightly take any time, such as preparing data."""
-        before, self.is_untimed = self.is_untimed, True
+        before = self.is_untimed
+        self.is_untimed = True
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""The launcher that started this process: when it started, what it was told, and whether it still lives.
+"""This module inspects the launcher of this process: when it started, what it was told, and whether it still lives.
 
 Accelerate and torchrun tell their workers none of this, so it is read from the parent process.
 """
@@ -32,6 +32,7 @@ def declare_job(start: float) -> None:
 
 
 def find_launcher() -> psutil.Process | None:
+    """Return the parent process if it is a known launcher."""
     with suppress(psutil.Error):
         process = psutil.Process()
         parent = process.parent()
@@ -41,15 +42,17 @@ def find_launcher() -> psutil.Process | None:
 
 
 def is_fork() -> bool:
-    """Whether this is a forked worker, as those of `notebook_launcher` are."""
-    parent = multiprocessing.parent_process() if _declared_start is None else None  # ours fork before any work
+    """Return whether this is a forked worker, as those of `notebook_launcher` are."""
+    if _declared_start is not None:  # acctrain forks its own workers before doing any work, so they do not count
+        return False
+    parent = multiprocessing.parent_process()
     with suppress(psutil.Error):
         return parent is not None and psutil.Process(parent.pid).cmdline() == psutil.Process().cmdline()
     return False
 
 
 def is_dedicated() -> bool:
-    """Whether this process exists for the run, unlike a notebook, a prompt or an installed program that hosts it."""
+    """Return whether this process exists for the run, unlike a notebook, a prompt or a program that hosts it."""
     if _declared_start is not None or is_fork() or find_launcher():
         return True
     script = getattr(sys.modules["__main__"], "__file__", None)
@@ -59,7 +62,10 @@ def is_dedicated() -> bool:
 
 
 def job_start() -> float | None:
-    """`time.monotonic()` when the launcher or the script started, if that was for this run: its first and only."""
+    """Return the `time.monotonic()` at which the launcher or the script started.
+
+    Return None if it was not started for this run: in a process that only hosts runs, and on every call but the first.
+    """
     first = os.getpid() not in _jobs_begun
     _jobs_begun.add(os.getpid())
     if not first or not is_dedicated():
@@ -68,11 +74,12 @@ def job_start() -> float | None:
 
 
 def launch_time() -> float:
+    """Return the `time.monotonic()` at which the launcher started, or this process if it has none."""
     return started_at(find_launcher() or psutil.Process())
 
 
 def started_at(process: psutil.Process) -> float:
-    """As a `time.monotonic()`."""
+    """Return the `time.monotonic()` at which a process started."""
     created = process.create_time()
     if hasattr(time, "CLOCK_BOOTTIME"):  # psutil's boot time is in whole seconds; taking it out again is exact
         return time.monotonic() - (time.clock_gettime(time.CLOCK_BOOTTIME) - (created - psutil.boot_time()))
@@ -80,12 +87,13 @@ def started_at(process: psutil.Process) -> float:
 
 
 def launcher_option(name: str) -> Any:
-    """What `accelerate launch` was given for an option that it does not pass on: by flag, else in its config file."""
+    """Return an option that the launcher does not pass on, from its flags or else from its config file."""
     launcher = find_launcher()
     if launcher is None:
         return None
     with suppress(psutil.Error, OSError, yaml.YAMLError):
-        words, ours = launcher.cmdline(), sys.orig_argv[:]
+        words = launcher.cmdline()
+        ours = sys.orig_argv[:]
         while ours and words[-1] == ours.pop():  # the script and its own arguments
             words.pop()
         parts = [part for word in words for part in word.split("=", 1)]
@@ -98,7 +106,7 @@ def launcher_option(name: str) -> Any:
 
 
 def threads_were_chosen() -> bool:
-    """Whether OMP_NUM_THREADS is the user's choice. Launchers set it to 1 when it is not."""
+    """Return whether OMP_NUM_THREADS is the user's choice. Launchers set it to 1 when it is not."""
     if "OMP_NUM_THREADS" not in os.environ:
         return False
     launcher = find_launcher()
@@ -110,7 +118,7 @@ def threads_were_chosen() -> bool:
 
 @cache
 def follow_parent(parent: int) -> None:
-    """Take the launcher's death for a SIGTERM. Launchers leave their workers running when they are killed."""
+    """Send this process SIGTERM when `parent` dies. Launchers leave their workers running when they are killed."""
 
     def wait() -> None:
         while os.getppid() == parent:

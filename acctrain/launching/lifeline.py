@@ -1,4 +1,4 @@
-"""Noticing that another rank's process has died. The kernel closes its sockets, which gloo sees and NCCL does not."""
+"""This module notices another rank's death. The kernel closes its sockets, which gloo sees and NCCL does not."""
 
 import os
 import socket
@@ -11,47 +11,52 @@ _CONNECTING_SECONDS = 1.0
 
 
 class Lifeline:
-    """A connection between rank 0 and each other rank. Both ends send a token first, and a goodbye before they close.
+    """A lifeline connects rank 0 to each other rank. Both ends send a token first, and a goodbye before closing.
 
-    Where one cannot be made, a death is found as a hang is.
+    Where no connection can be made, a death is detected as a hang.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, *, on_one_machine: bool) -> None:
         self._store = store
         self._host = "127.0.0.1" if on_one_machine else os.environ.get("MASTER_ADDR", "")
-        self._heard: dict[socket.socket, bytes] = {}
+        self._received: dict[socket.socket, bytes] = {}
         self._token = b""
         self._listener: socket.socket | None = None
         if rank == 0:
             self._listen(size, on_one_machine)
 
     def is_broken(self) -> bool:
-        """Return whether a rank has gone without a goodbye. It has to be asked now and again, and does not block."""
+        """Return whether a rank has gone without a goodbye. It has to be polled, and does not block."""
         with suppress(OSError, dist.DistError):
-            self._accept() if self._listener else self._connect()
+            if self._listener:
+                self._accept()
+            else:
+                self._connect()
         is_broken = False
-        for connection in list(self._heard):
+        for connection in list(self._received):
             if not self._read(connection):
-                is_broken |= self._heard.pop(connection) == self._token
+                is_broken |= self._received.pop(connection) == self._token
                 connection.close()
         return is_broken
 
     def close(self) -> None:
-        for connection in self._heard:
+        for connection in self._received:
             with connection, suppress(OSError):
                 connection.sendall(_GOODBYE)
         if self._listener:
             self._listener.close()
 
     def _listen(self, size: int, on_one_machine: bool) -> None:
-        both = not on_one_machine and socket.has_dualstack_ipv6()
-        address, family = (self._host if on_one_machine else "", 0), socket.AF_INET6 if both else socket.AF_INET
-        self._listener = socket.create_server(address, family=family, backlog=size, dualstack_ipv6=both)
+        dualstack = not on_one_machine and socket.has_dualstack_ipv6()
+        host = self._host if on_one_machine else ""
+        family = socket.AF_INET6 if dualstack else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family, backlog=size, dualstack_ipv6=dualstack)
         self._listener.setblocking(False)
         self._token = os.urandom(8).hex().encode()
         self._store.set("lifeline", f"{self._token.decode()} {self._listener.getsockname()[1]}")
 
     def _accept(self) -> None:
+        """Accept connections until none is waiting, which raises `BlockingIOError`."""
         while self._listener:
             self._greet(self._listener.accept()[0])
 
@@ -61,15 +66,15 @@ class Lifeline:
             self._greet(socket.create_connection((self._host, int(port)), _CONNECTING_SECONDS))
 
     def _greet(self, connection: socket.socket) -> None:
-        self._heard[connection] = b""
+        self._received[connection] = b""
         connection.setblocking(False)
         connection.sendall(self._token)
 
     def _read(self, connection: socket.socket) -> bool:
         """Return whether the connection is still open, and is a rank's as far as can be told."""
         try:
-            while (data := connection.recv(64)) and len(self._heard[connection]) <= len(self._token):
-                self._heard[connection] += data
+            while (data := connection.recv(64)) and len(self._received[connection]) <= len(self._token):
+                self._received[connection] += data
         except BlockingIOError:
             return True
         except OSError:

@@ -1,4 +1,4 @@
-"""Which process prints an error, so that it is printed once."""
+"""This module settles which process prints an error, so that it is printed once."""
 
 import os
 import sys
@@ -12,8 +12,8 @@ _HEAD_START = 5.0  # the launcher ends everyone once one process exits, so the o
 _HURRIED_HEAD_START = 0.2  # at the deadline
 
 
-def assign(error: BaseException, *, reports: bool, is_late: bool) -> None:
-    """A script can catch `error` as usual. Uncaught, it is printed only if this process `reports` it."""
+def assign_reporter(error: BaseException, *, reports: bool, is_late: bool) -> None:
+    """Mark `error` so that, if uncaught, it is printed only if this process `reports` it. It can be caught as usual."""
     error._acctrain_reports = reports  # type: ignore[attr-defined]
     error._acctrain_is_late = is_late  # type: ignore[attr-defined]
     if reports:
@@ -39,7 +39,7 @@ def print_tracebacks_safely() -> None:
 
 
 def stay_quiet(error: BaseException) -> bool:
-    """Whether another process reports `error`. It is given the time to."""
+    """Return whether another process reports `error`. If one may, first sleep to give it the time."""
     reports = getattr(error, "_acctrain_reports", None)
     # An error from before the processes met is mostly the same on all: the first one's exit then ends the others' wait.
     if reports is False or (reports is None and os.environ.get("LOCAL_RANK", "0") != "0"):

@@ -1,7 +1,7 @@
-"""`max_restarts`: a process of its own that starts a job's workers again when one has been killed or has hung.
+"""This module implements `max_restarts`: it runs as a process that restarts a job's workers after a kill or a hang.
 
-The launcher's own count is not used, since it would also repeat errors that are sure to come back. Without a GPU,
-the workers are forks of this process, which has the libraries imported and has run nothing, so they start at once.
+The launcher's own count is not used, since it would also repeat errors that are sure to come back. Without a GPU, the
+workers are forks of this process, which has the libraries imported and has run nothing, so they start at once.
 """
 
 import json
@@ -16,29 +16,30 @@ from importlib import import_module
 from pathlib import Path
 
 from acctrain.errors import PeerLost, RunFailed, with_notes
-from acctrain.launching.elastic import RESTARTS, heard_signals, launch_once, leave, work
+from acctrain.folder.atomic import write_text
+from acctrain.launching.elastic import RESTARTS, launch_once, run_worker, unignored_signals, write_outcome
 from acctrain.launching.launcher import follow_parent
 
-_ALWAYS = ("acctrain.trainer", "torch._dynamo", "torch.distributed.launcher.api")
+_ALWAYS_PRELOADED = ("acctrain.trainer", "torch._dynamo", "torch.distributed.launcher.api")
 _SAFE_TO_FORK = ("torch", "accelerate", "transformers", "datasets", "peft", "sklearn", "scipy", "s3fs", "acctrain")
 _READ_ON_IMPORT = ("HF_", "TRANSFORMERS_")
 
 
-def supervise(folder: Path, processes: int, start: float, most: int) -> None:
-    """Leaves a result or an error in `folder`, as a single launch does."""
+def supervise(folder: Path, processes: int, start: float, max_restarts: int) -> None:
+    """Launch the workers, and restart them up to `max_restarts` times. Leave a result or an error in `folder`."""
     signalled = threading.Event()
-    for number in heard_signals():
+    for number in unignored_signals():
         signal.signal(number, lambda *_: signalled.set())
-    os.environ[RESTARTS] = str(most)
+    os.environ[RESTARTS] = str(max_restarts)
     forks = _can_fork()
     failed_at: set[int | None] = set()
-    for restarts in range(most + 1):
+    for restarts in range(max_restarts + 1):
         (folder / "error").unlink(missing_ok=True)
         if signalled.is_set():
             failure: BaseException = KeyboardInterrupt()
             break
         with _Preloading(folder / "modules", enabled=forks):
-            failure = launch_once(folder, processes, start, _forked_work if forks else None)
+            failure = launch_once(folder, processes, start, _run_forked_worker if forks else None)
         if isinstance(failure, KeyboardInterrupt):  # the launcher's handlers had taken the place of ours
             signalled.set()
         if (folder / "error").exists():
@@ -47,20 +48,28 @@ def supervise(folder: Path, processes: int, start: float, most: int) -> None:
             return
         if signalled.is_set() or not _is_worth_a_restart(failure, failed_at):
             break
-        if restarts == most:
-            failure.add_note(f"The job has been restarted {most} time(s), which is all that max_restarts allows.")
+        if restarts == max_restarts:
+            failure.add_note(
+                f"The job has been restarted {max_restarts} time(s), which is all that max_restarts allows."
+            )
         else:
             with suppress(OSError):
-                print(f"error: {with_notes(failure)}\nRestart {restarts + 1} of {most}.", file=sys.stderr, flush=True)
-    leave(folder, "error", failure)
+                print(
+                    f"error: {with_notes(failure)}\nRestart {restarts + 1} of {max_restarts}.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+    write_outcome(folder, "error", failure)
 
 
 def _is_worth_a_restart(failure: BaseException, failed_at: set[int | None]) -> bool:
+    """Return whether a restart may get past `failure`. `failed_at` collects the steps of earlier errors."""
     if not isinstance(failure, RunFailed) or failure.lasting or failure.reason in ("non_finite", "drift"):
         return False
     if isinstance(failure, PeerLost) or failure.reason == "hang":
         return True
-    if (step := getattr(failure, "_acctrain_step", None)) in failed_at:
+    step = getattr(failure, "_acctrain_step", None)
+    if step in failed_at:
         failure.add_note("An error has come twice at the same step, so the job is not restarted again.")
         return False
     failed_at.add(step)
@@ -68,22 +77,25 @@ def _is_worth_a_restart(failure: BaseException, failed_at: set[int | None]) -> b
 
 
 def _can_fork() -> bool:
+    """Return whether the workers can be forks of this process. If so, import what they all need."""
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asking CUDA itself would start it
     import torch
 
     if sys.platform != "linux" or torch.accelerator.is_available():
         return False
-    for name in _ALWAYS:
+    for name in _ALWAYS_PRELOADED:
         import_module(name)
     return True
 
 
 class _Preloading(threading.Thread):
-    """Imports the libraries that the workers turn out to need, while they train. It has ended before the next fork."""
+    """This thread imports the libraries that the workers turn out to need. It ends before the next fork."""
 
     def __init__(self, listing: Path, *, enabled: bool) -> None:
         super().__init__(daemon=True)
-        self._listing, self._enabled, self._ended = listing, enabled, threading.Event()
+        self._listing = listing
+        self._enabled = enabled
+        self._ended = threading.Event()
 
     def __enter__(self) -> None:
         self.start()
@@ -104,30 +116,33 @@ class _Preloading(threading.Thread):
                             import_module(name)
 
 
-def _forked_work(folder: Path, start: float, parent: int) -> None:
+def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
+    """Run a forked worker. Rank 0 also lists the modules that it has imported, for `_Preloading`."""
+
     def list_modules() -> None:
         known = 0
         while True:
             time.sleep(2.0)
-            if known != (known := len(loaded := list(sys.modules))):
-                names = [name for name in loaded if name.partition(".")[0] in _SAFE_TO_FORK and "__main__" not in name]
-                variables = {
-                    name: value for name, value in dict(os.environ).items() if name.startswith(_READ_ON_IMPORT)
-                }
-                with suppress(FileNotFoundError):
-                    (partial := folder / "modules.partial").write_text(json.dumps([names, variables]))
-                    partial.replace(folder / "modules")
+            loaded = list(sys.modules)
+            if len(loaded) == known:
+                continue
+            known = len(loaded)
+            names = [name for name in loaded if name.partition(".")[0] in _SAFE_TO_FORK and "__main__" not in name]
+            variables = {name: value for name, value in dict(os.environ).items() if name.startswith(_READ_ON_IMPORT)}
+            with suppress(FileNotFoundError):
+                write_text(folder / "modules", json.dumps([names, variables]), durable=False)
 
-    for number in heard_signals():  # the launcher's handlers came along
+    for number in unignored_signals():  # the fork has inherited the launcher's handlers
         signal.signal(number, signal.SIG_DFL)
     if os.environ["RANK"] == "0":
         threading.Thread(target=list_modules, daemon=True).start()
-    if code := work(folder, start, parent):
+    if code := run_worker(folder, start, parent):
         sys.exit(code)
     # On return, torch waits for a word from the launcher, which never comes if that has had a signal.
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    (timer := threading.Timer(0.3, os._exit, [0])).daemon = True
+    timer = threading.Timer(0.3, os._exit, [0])
+    timer.daemon = True
     timer.start()
 
 

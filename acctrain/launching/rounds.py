@@ -1,4 +1,7 @@
-"""A launcher that starts its workers more than once: after a failure, or when machines have left or joined."""
+"""This module supports launchers that start their workers again, after a failure or when machines leave or join.
+
+Each start of the workers is a round.
+"""
 
 import logging
 import os
@@ -16,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def launcher_id() -> str | None:
-    """The same in each round of one launcher."""
+    """Return an id that is the same in each round of one elastic launcher, or None if there is none."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         with suppress(psutil.Error):
             return f"{socket.gethostname()} {os.getppid()} {psutil.Process(os.getppid()).create_time():.0f}"
@@ -28,11 +31,12 @@ def restarts_allowed() -> int:
 
 
 def can_go_on_without_a_machine() -> bool:
-    """Whether the launcher was given a range of machines, and has a restart left."""
+    """Return whether the launcher was given a range of machines, and has a restart left."""
     return _is_elastic() and restarts_allowed() > int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def warn_of_what_cannot_be_done(max_restarts: int) -> None:
+    """Warn if `max_restarts` has no effect under this launcher, or if machines cannot join later."""
     if max_restarts and not restarts_allowed():
         logger.warning(
             "max_restarts has no effect here, since acctrain did not start this process for it. Give it as a flag of "
@@ -51,14 +55,16 @@ def _is_elastic() -> bool:
 
 
 def number_of_round(store: dist.Store, rank: int, size: int) -> int:
-    """From 1, in a store that may hold the keys of earlier rounds. Every rank must call it.
+    """Return this round's number, from 1, in a store that may hold earlier rounds' keys. Every rank must call it.
 
     The launchers' counts of restarts will not do: they differ between machines, and stand still when one joins.
     """
     store = dist.PrefixStore("acctrain rounds", store)
     if rank:
-        store.set(f"asks {rank}", question := os.urandom(8).hex())
-        store.add(f"heard {(number := int(store.get(question)))}", 1)
+        reply_key = os.urandom(8).hex()  # No earlier round can have set it.
+        store.set(f"asks {rank}", reply_key)
+        number = int(store.get(reply_key))
+        store.add(f"heard {number}", 1)
         return number
     number = store.add("count", 1)
     while store.add(f"heard {number}", 0) < size - 1:

@@ -1,4 +1,4 @@
-"""Everything that is set up in a process for the length of a run, and put back afterwards."""
+"""This module sets a process up for the length of a run, and restores it afterwards."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""A thread in each process that acts when the main thread cannot: on hangs, others' failures, signals and deadlines."""
+"""This module has a thread act when the main thread cannot: on hangs, others' failures, signals and deadlines."""
 
 import json
 import multiprocessing
@@ -25,11 +25,15 @@ from acctrain.launching.rounds import launcher_id
 _TICK = 0.1
 _GRACE = 2.0  # for a likelier culprit to speak up, or for the main thread to unwind by itself
 _HURRIED_GRACE = 0.5  # the same, once the deadline has come
-_FROZEN_AT_DEADLINE, _FROZEN_AFTER_SIGNAL = 2.0, 5.0  # seconds without a sign of life, after which a rank is given up
+# A rank is given up after this many seconds without a sign of life.
+_FROZEN_AT_DEADLINE = 2.0
+_FROZEN_AFTER_SIGNAL = 5.0
 _RESUMES = "The same command resumes from the last checkpoint."
 
 
 class Watchdog:
+    """A watchdog monitors one rank from a thread, and talks to the other ranks' through the store."""
+
     def __init__(
         self,
         heartbeat: Heartbeat,
@@ -40,11 +44,20 @@ class Watchdog:
         abort: Callable[..., object],
         lifeline: Lifeline | None,
     ) -> None:
-        """`abort` ends the collectives that the main thread may be blocked in. Without a `lifeline`, they raise."""
-        self._heartbeat, self._interrupts, self._store, self._failures = heartbeat, interrupts, store, failures
-        self._abort, self._lifeline = abort, lifeline
-        self._rank, self._size, self._hang_timeout = heartbeat.rank, heartbeat.size, hang_timeout
-        self._watched = threading.get_ident()
+        """Create the watchdog. `abort` ends the collectives that the main thread may be blocked in.
+
+        `lifeline` is None where collectives raise by themselves when a rank dies.
+        """
+        self._heartbeat = heartbeat
+        self._interrupts = interrupts
+        self._store = store
+        self._failures = failures
+        self._abort = abort
+        self._lifeline = lifeline
+        self._rank = heartbeat.rank
+        self._size = heartbeat.size
+        self._hang_timeout = hang_timeout
+        self._watched_thread = threading.get_ident()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="acctrain-watchdog", daemon=True)
 
@@ -63,21 +76,23 @@ class Watchdog:
 
     def _watch(self) -> None:
         heartbeat = self._heartbeat
-        beats, since = -1, monotonic()
+        beats = -1
+        since = monotonic()
         while not self._done.wait(_TICK * (1 + self._size / 64)):
             if heartbeat.beats != beats or heartbeat.is_untimed:
-                beats, since = heartbeat.beats, monotonic()
+                beats = heartbeat.beats
+                since = monotonic()
             silence = monotonic() - since
             try:
                 self._tick()
-                if self._failures.elsewhere():
+                if self._failures.failed_elsewhere():
                     self._follow_failure()
                     return
                 if silence > self._hang_timeout:
-                    self._look_into_silence(beats)
+                    self._diagnose_hang(beats)
                 elif silence > _HURRIED_GRACE and self._size > 1:
-                    self._look_into_silence_early(beats)
-            except dist.DistError:  # the store dies with its launcher; this machine's is heard as a signal
+                    self._diagnose_hang_early(beats)
+            except dist.DistError:  # The store died with its launcher. A local launcher's death is a signal.
                 if silence > self._hang_timeout or (silence > _GRACE and heartbeat.is_late()):
                     self._fail(self._rank, "The job's main machine is gone, and this process is stuck without it.")
 
@@ -93,6 +108,7 @@ class Watchdog:
             self._interrupts.nudge()
 
     def _follow_failure(self) -> None:
+        """End this rank after another's failure: wait for it to unwind, then interrupt it, and at last exit."""
         if self._done.wait(self._grace):
             return
         self._interrupts.nudge(PeerLost("Another process of this job has failed."))
@@ -106,6 +122,7 @@ class Watchdog:
         return _HURRIED_GRACE if self._heartbeat.is_late(2 * _GRACE) else _GRACE
 
     def _relay_interrupts(self) -> None:
+        """Share rank 0's cutoff and any rank's signal through the store."""
         interrupts = self._interrupts
         attempt = interrupts.attempts
         if self._rank == 0 and monotonic() > interrupts.cutoff and attempt == interrupts.attempts:
@@ -116,31 +133,33 @@ class Watchdog:
         elif self._store.check(["signal"]):
             interrupts.ask(Request("signal", self._store.get("signal").decode()))
 
-    def _look_into_silence(self, beats: int) -> None:
+    def _diagnose_hang(self, beats: int) -> None:
+        """Find and report the rank that hangs, once the main thread has been silent for `hang_timeout`."""
         limit = format_duration(self._hang_timeout)
         advice = f"If it was only slow, raise hang_timeout. {_RESUMES}"
         if self._heartbeat.is_waiting:
-            self._look_at_peers(beats, 2 * _GRACE, f"for {limit}", advice, blames_network=True)
+            self._check_peers(beats, 2 * _GRACE, f"for {limit}", advice, blames_network=True)
             return
-        stack = traceback.extract_stack(sys._current_frames()[self._watched])
-        if f"torch{os.sep}distributed" in stack[-1].filename and not self._survives(beats, _GRACE):
+        stack = traceback.extract_stack(sys._current_frames()[self._watched_thread])
+        if f"torch{os.sep}distributed" in stack[-1].filename and not self._stays_silent(beats, _GRACE):
             return
         place = f"{stack[-1].name} ({stack[-1].filename}, line {stack[-1].lineno})"
         self._fail(
             self._rank, f"Rank {self._rank} has been stuck in {place} for {limit}. {advice}", "".join(stack.format())
         )
 
-    def _look_into_silence_early(self, beats: int) -> None:
-        """A deadline or a signal leaves no time to wait for `hang_timeout`."""
+    def _diagnose_hang_early(self, beats: int) -> None:
+        """Look for a frozen rank when a deadline or a signal leaves no time to wait for `hang_timeout`."""
         if self._heartbeat.is_late(_FROZEN_AT_DEADLINE):
-            self._look_at_peers(beats, _FROZEN_AT_DEADLINE, "up to the deadline", _RESUMES, blames_network=True)
+            self._check_peers(beats, _FROZEN_AT_DEADLINE, "up to the deadline", _RESUMES, blames_network=True)
         elif self._interrupts.signalled and self._heartbeat.rescue_by is not None:
-            self._look_at_peers(beats, _FROZEN_AFTER_SIGNAL, "since a signal came", _RESUMES, blames_network=False)
+            self._check_peers(beats, _FROZEN_AFTER_SIGNAL, "since a signal came", _RESUMES, blames_network=False)
 
-    def _look_at_peers(self, beats: int, seconds: float, since: str, advice: str, *, blames_network: bool) -> None:
-        """A stuck process reports itself, unless even its watchdog cannot run."""
-        before, waiting = self._ticks("alive"), self._ticks("waiting")
-        if not self._survives(beats, seconds):
+    def _check_peers(self, beats: int, seconds: float, since: str, advice: str, *, blames_network: bool) -> None:
+        """Report a rank whose watchdog has stopped, or the network if all ranks wait. A stuck rank reports itself."""
+        before = self._ticks("alive")
+        waiting = self._ticks("waiting")
+        if not self._stays_silent(beats, seconds):
             return
         for rank, (then, now) in enumerate(zip(before, self._ticks("alive"), strict=True)):
             if rank != self._rank and now == then:
@@ -150,18 +169,20 @@ class Watchdog:
             self._fail(self._rank, message)
 
     def _ticks(self, kind: str) -> list[int]:
+        """Return each rank's count of the ticks in which it was "alive", or "waiting"."""
         return [self._store.add(f"{kind} {rank}", 0) for rank in range(self._size)]
 
-    def _survives(self, beats: int, seconds: float) -> bool:
-        """Whether the silence lasts another `seconds`. This process goes on showing that it is alive."""
+    def _stays_silent(self, beats: int, seconds: float) -> bool:
+        """Return whether the silence lasts another `seconds`. This process goes on showing that it is alive."""
         for _ in range(round(seconds / _TICK)):
             self._tick()
             self._store.add(f"waiting {self._rank}", int(self._heartbeat.is_waiting))
-            if self._done.wait(_TICK) or self._heartbeat.beats != beats or self._failures.elsewhere():
+            if self._done.wait(_TICK) or self._heartbeat.beats != beats or self._failures.failed_elsewhere():
                 return False
         return True
 
     def _fail(self, rank: int, message: str, stack: str = "") -> None:
+        """Report a hang of `rank` and end this process's job, unless another process has failed first."""
         if not self._failures.claim(Failure("hang", message, rank, is_loss=rank != self._rank)):
             return
         self._interrupts.nudge(RunFailed(message, "hang"))
@@ -178,14 +199,19 @@ class Watchdog:
         self._exit()
 
     def _kill(self, rank: int) -> None:
-        """A frozen worker of the same launcher would not hear its SIGTERM, and may be holding the run folder."""
+        """Kill a frozen worker of the same launcher. It would not handle SIGTERM, and may hold the run folder."""
         launcher, pid = json.loads(self._store.get(f"process {rank}"))
         with suppress(psutil.Error):
-            if launcher and launcher == launcher_id() and (process := psutil.Process(pid)).ppid() == os.getppid():
-                process.kill()
+            if launcher and launcher == launcher_id():
+                process = psutil.Process(pid)
+                if process.ppid() == os.getppid():
+                    process.kill()
 
     def _exit(self) -> None:
-        """The main thread is in compiled code. Should it come back, its error stops it from changing anything."""
+        """Wind up and exit, since the main thread is stuck in compiled code.
+
+        Should that thread come back, its pending error stops it from changing anything.
+        """
         self._failures.wind_up()
         if not self._done.is_set():
             for child in multiprocessing.active_children():

@@ -1,1 +1,1 @@
-"""The deadline alone, for a loop that the user keeps."""
+"""This package offers the deadline alone, for a training loop that the user writes."""
