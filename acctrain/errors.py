@@ -1,4 +1,4 @@
-"""The errors that acctrain raises on purpose, its warnings, and wording for both."""
+"""This module holds the errors that acctrain raises on purpose, and helpers for messages and warnings."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from acctrain.redaction import safe_text
 
 
 class UsageError(ValueError):
-    """Bad settings or input. The message says what to do, and the command line shows it without a traceback."""
+    """The settings or the input are bad. The message says what to do, and the command line shows no traceback."""
 
     def __init__(self, message: object = "", *details: object) -> None:
         super().__init__(safe_text(str(message)), *details)
@@ -32,7 +32,7 @@ class PeerLost(RunFailed):
 
 
 class Refusal(UsageError):
-    """A job that may not touch its run folder, so not even `result.json` records it."""
+    """A job may not touch its run folder, so not even `result.json` records the error."""
 
 
 class CutShort(Refusal):
@@ -40,10 +40,11 @@ class CutShort(Refusal):
 
 
 class Abandoned(BaseException):
-    """Unwinds work that there is no time to finish. Like KeyboardInterrupt, `except Exception` lets it pass."""
+    """This unwinds work that there is no time to finish. As with KeyboardInterrupt, `except Exception` lets it pass."""
 
 
 def with_notes(error: BaseException) -> str:
+    """Return an error's message, followed by its notes."""
     return " ".join([str(error), *getattr(error, "__notes__", ())])
 
 
@@ -52,9 +53,10 @@ def first_line(error: BaseException) -> str:
 
 
 def first_few(items: Iterable[object], shown: int) -> str:
-    """As in "a, b and 3 more"."""
-    texts = [*map(str, items)]
-    return ", ".join(texts[:shown]) + (f" and {len(texts) - shown:,} more" if len(texts) > shown else "")
+    """Join the first `shown` items and count the rest, as in "a, b and 3 more"."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - shown:,} more" if len(texts) > shown else ""
+    return ", ".join(texts[:shown]) + rest
 
 
 def require(module: str, extra: str, package: str | None = None) -> ModuleType:
@@ -71,7 +73,7 @@ def require(module: str, extra: str, package: str | None = None) -> ModuleType:
 
 
 def unsupported_release(package: str, deed: str) -> UsageError:
-    """Return the error for a library whose insides have changed, where going on would be wrong in silence."""
+    """Return the error for a library whose internals have changed, so that going on would be silently wrong."""
     return UsageError(
         f"{package} {version(package)} {deed} in a way that acctrain does not know. Update acctrain, or install an "
         f"earlier {package}."
@@ -80,6 +82,7 @@ def unsupported_release(package: str, deed: str) -> UsageError:
 
 @contextmanager
 def collecting_warnings(logger: str) -> Iterator[list[str]]:
+    """Yield a list that collects the warnings and errors that the named logger emits."""
     messages: list[str] = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
@@ -92,7 +95,7 @@ def collecting_warnings(logger: str) -> Iterator[list[str]]:
 
 @contextmanager
 def silenced(name: str) -> Iterator[None]:
-    """Without the messages of a logger, and of those below it."""
+    """Suppress all but the critical messages of a logger, and of the loggers that inherit its level."""
     logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.CRITICAL)

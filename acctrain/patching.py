@@ -1,4 +1,4 @@
-"""Changing an attribute for a while."""
+"""This module changes an attribute temporarily."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

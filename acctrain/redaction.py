@@ -23,7 +23,7 @@ _KNOWN_FORMS = re.compile(
     r"|(?<=\bBearer )(?=[\w.~+/=-]*\d)[\w.~+/=-]{8,}|(?<=\b[Pp]assword=)[^\s;&\"']+"
 )
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SHORTEST = 6  # a shorter secret would also match ordinary words and numbers
+_MIN_SECRET_LENGTH = 6  # a shorter secret would also match ordinary words and numbers
 
 _remembered: set[str] = set()
 
@@ -34,18 +34,20 @@ def safe_text(text: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Redact a text, also of the secrets that this process has been told to remember."""
+    """Redact a text, including the secrets that this process has been told to remember."""
     return redacted(text, _remembered)
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on."""
+    """Return the text with the characters that a terminal would act on spelled out."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     """Replace the credentials in URLs, tokens of well-known forms, and each of `secrets`."""
-    text = _KNOWN_FORMS.sub(SECRET, _QUERY.sub(_redacted_query, _URL_USER.sub(_redacted_user, text)))
+    text = _URL_USER.sub(_redacted_user, text)
+    text = _QUERY.sub(_redacted_query, text)
+    text = _KNOWN_FORMS.sub(SECRET, text)
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, SECRET)
     return text
@@ -85,24 +87,25 @@ def names_a_credential(name: str) -> bool:
     return is_secret(name, "0" * 32)
 
 
-def secrets_in(value: Any, *, is_one: bool = False) -> Iterator[str]:
-    """Yield the secret texts in a recipe or in nested settings. `is_one` says that `value` itself is secret."""
+def secrets_in(value: Any, *, known_secret: bool = False) -> Iterator[str]:
+    """Yield the secret texts in a recipe or in nested settings. `known_secret` says that `value` itself is one."""
     if hasattr(value, "get_secret_value") and not isinstance(value, type):
-        value, is_one = value.get_secret_value(), True
+        value = value.get_secret_value()
+        known_secret = True
     if isinstance(value, str):
-        if is_one and len(value) >= _SHORTEST and not value.startswith("<"):
+        if known_secret and len(value) >= _MIN_SECRET_LENGTH and not value.startswith("<"):
             yield value
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             item = getattr(value, field.name, None) if field.init else None
             is_hidden = not field.repr and isinstance(item, str)
-            yield from secrets_in(item, is_one=is_hidden or is_secret(field.name, item))
+            yield from secrets_in(item, known_secret=is_hidden or is_secret(field.name, item))
     elif isinstance(value, dict) and len(value) <= 1000:
         for name, item in value.items():
-            yield from secrets_in(item, is_one=is_secret(name, item, value))
+            yield from secrets_in(item, known_secret=is_secret(name, item, value))
     elif isinstance(value, list | tuple) and len(value) <= 1000:
         for item in value:
-            yield from secrets_in(item, is_one=is_one)
+            yield from secrets_in(item, known_secret=known_secret)
 
 
 def remember_secrets(value: Any) -> None:
@@ -111,11 +114,14 @@ def remember_secrets(value: Any) -> None:
 
 
 def _redacted_user(found: re.Match[str]) -> str:
-    """Over HTTP a user name alone is usually a token. Elsewhere it may be a container, as in abfs://data@account."""
+    """Redact the user part of a URL if it may hold a credential.
+
+    Over HTTP a user name alone is usually a token. Elsewhere it may be a container, as in abfs://data@account.
+    """
     scheme, user = found.groups()
     return f"{scheme}{SECRET}@" if ":" in user or "http" in scheme.lower() else found[0]
 
 
 def _redacted_query(found: re.Match[str]) -> str:
-    """A signed query goes whole, since its date and its expiry change with the signature."""
+    """Redact the whole of a signed query, since its date and its expiry change with the signature."""
     return f"?{SECRET}" if _SIGNED_QUERY.search(found[0]) else found[0]

@@ -1,4 +1,4 @@
-"""Independent modules computed side by side in forked workers, with autograd joined up across the processes."""
+"""This package computes independent modules in parallel in forked workers, and joins autograd across the processes."""
 
 from acctrain.branches.module import ParallelBranches
 

@@ -1,4 +1,4 @@
-"""Forked workers that answer requests, outlast every signal but SIGKILL, and never outlive their parent.
+"""This module forks workers that answer requests, survive every signal but SIGKILL, and never outlive their parent.
 
 Forking needs no `__main__` guard, copies classes that could not be imported, and takes milliseconds. So whenever the
 workers are in doubt they are simply replaced.
@@ -28,7 +28,7 @@ _pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
 
 
 class Pool:
-    """One process for each handler. They end with `close`, with the pool's last reference, or with this process."""
+    """A pool has a process for each handler. They end with `close`, with its last reference, or with this process."""
 
     def __init__(self, handlers: Sequence[Handler]) -> None:
         self._owner = os.getpid()
@@ -63,14 +63,16 @@ class Pool:
                 raise
 
     def _fork(self, handler: Handler, threads: int) -> None:
-        (ours, theirs), memory = Pipe(), Channel.new_memory()
+        ours, theirs = Pipe()
+        memory = Channel.new_memory()
         _flush()
         # The worker keeps this mask for life. Launchers and Ctrl-C signal the whole tree, and the parent may want to
         # finish its step first.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            if (pid := os.fork()) == 0:
-                _live(self._owner, lambda: _serve(Channel(theirs, memory), handler, threads))
+            pid = os.fork()
+            if pid == 0:
+                _worker_main(self._owner, lambda: _serve(Channel(theirs, memory), handler, threads))
             self._pids.append(pid)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -78,7 +80,7 @@ class Pool:
         self._channels.append(Channel(ours, memory))
 
 
-def _live(parent: int, serve: Callable[[], None]) -> NoReturn:
+def _worker_main(parent: int, serve: Callable[[], None]) -> NoReturn:
     """Watch the parent, while a new thread does the work.
 
     The forking thread is unfit for it: it is inside the caller's autocast and gradient modes, and its OpenMP team
@@ -108,7 +110,7 @@ def _serve(channel: Channel, handler: Handler, threads: int) -> NoReturn:
 
 
 def _flush() -> None:
-    """What a branch prints must appear, and what the parent printed must not appear twice."""
+    """Flush standard output, so that what a branch prints appears, and what the parent printed appears only once."""
     if sys.__stdout__:
         with suppress(OSError, ValueError):
             sys.__stdout__.flush()

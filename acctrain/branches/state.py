@@ -1,4 +1,4 @@
-"""What a branch's result depends on besides its arguments: the attributes of its modules, and the random stream."""
+"""This module handles what a branch depends on besides its arguments: its modules' attributes, and random numbers."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,13 +10,14 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_buffers", "_non_per
 _SCALARS = (type(None), bool, int, float, str)
 
 
-class Unsuited(Exception):
+class CannotParallelize(Exception):
     """Workers would not give the plain loop's result. The message completes "because ..."."""
 
 
 def attributes(module: nn.Module) -> tuple[dict[str, Any], list[Any]]:
-    """A module's plain data (mode, buffers, numbers, lists...), which travels with each call, and its other objects."""
-    plain, others = {}, []
+    """Return a module's plain data (mode, buffers, numbers, lists), which each call sends, and its other objects."""
+    plain = {}
+    others = []
     for name, value in vars(module).items():
         if name not in _BOOKKEEPING:
             if _is_plain(value):
@@ -38,29 +39,34 @@ def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a tensor's bytes are all there is to it, unlike one that is sharded, lazy or on another device."""
+    """Return whether a tensor is only its bytes, unlike one that is sharded, lazy or on another device."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not (tensor.is_quantized or tensor.is_nested)
 
 
 def peek_seeds(branches: int) -> list[int]:
-    """A seed for each branch, so that its random numbers are the same wherever and whenever it runs."""
+    """Return a seed for each branch, without advancing the default generator.
+
+    A branch's random numbers are then the same wherever and whenever it runs.
+    """
     return torch.randint(2**62, (branches,), generator=torch.default_generator.clone_state(), device="cpu").tolist()
 
 
-def spend_seeds(branches: int) -> None:
-    """Move the default generator past the seeds. Branches that drew nothing leave it alone, as a plain loop would."""
+def consume_seeds(branches: int) -> None:
+    """Advance the default generator past the seeds. Skip it if no branch drew a number, as a plain loop would."""
     torch.randint(2**62, (branches,), device="cpu")
 
 
 def run_seeded(branches: Iterable[nn.Module], seeds: list[int], args: Any, kwargs: Any) -> tuple[list[Any], bool]:
-    """Each branch's output under its own seed, and whether any drew a random number."""
+    """Return each branch's output under its own seed, and whether any drew a random number."""
     generator = torch.default_generator
-    original, outputs, drew = generator.get_state(), [], False
+    original = generator.get_state()
+    outputs = []
+    used_rng = False
     try:
         for branch, seed in zip(branches, seeds, strict=True):
             fresh = generator.manual_seed(seed).get_state()
             outputs.append(branch(*args, **kwargs))
-            drew = drew or not torch.equal(fresh, generator.get_state())
+            used_rng = used_rng or not torch.equal(fresh, generator.get_state())
     finally:
         generator.set_state(original)
-    return outputs, drew
+    return outputs, used_rng

@@ -1,4 +1,4 @@
-"""Moving Python objects and their tensors between a caller and its worker."""
+"""This module moves Python objects and their tensors between a caller and its worker."""
 
 import ctypes
 import io
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 
-class Table:
-    """Pickles objects without their tensors, which it numbers and keeps.
+class TensorTable:
+    """A table pickles objects without their tensors, which it numbers and keeps.
 
     Two processes whose tables hold matching tensors can exchange any structure, and a tensor keeps its identity.
     """
@@ -24,6 +24,7 @@ class Table:
         self._numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
 
     def number(self, value: object) -> int | None:
+        """Return a tensor's number, adding it to the table if it is new. Return None for any other value."""
         if not isinstance(value, Tensor):
             return None
         if id(value) not in self._numbers:
@@ -41,7 +42,9 @@ class Table:
 
 
 class _Dumper(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, table: Table) -> None:
+    """This pickler writes each tensor as its number in a table."""
+
+    def __init__(self, file: io.BytesIO, table: TensorTable) -> None:
         super().__init__(file)
         self.table = table
 
@@ -50,7 +53,9 @@ class _Dumper(pickle.Pickler):
 
 
 class _Loader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, table: Table) -> None:
+    """This unpickler looks each tensor up by its number in a table."""
+
+    def __init__(self, file: io.BytesIO, table: TensorTable) -> None:
         super().__init__(file)
         self.table = table
 
@@ -59,14 +64,16 @@ class _Loader(pickle.Unpickler):
 
 
 class Channel:
-    """One end of a strict exchange of requests and replies. Tensors arrive as leaves that own their memory.
+    """A channel is one end of a strict exchange of requests and replies.
 
-    Their bytes pass through one reused shared mapping, which is several times quicker than the socket. It is a
-    memfd: it has no name to leave behind, and a container's small /dev/shm does not limit it.
+    Tensors arrive as leaves that own their memory. Their bytes pass through one reused shared mapping, which is several
+    times quicker than the socket. It is a memfd: it has no name to leave behind, and a container's small /dev/shm does
+    not limit it.
     """
 
     def __init__(self, connection: Connection, memory: mmap.mmap) -> None:
-        self.connection, self.memory = connection, memory
+        self.connection = connection
+        self.memory = memory
 
     @staticmethod
     def new_memory() -> mmap.mmap:
@@ -79,7 +86,7 @@ class Channel:
 
     def stage(self, message: object) -> bytes:
         """Put the tensors in the shared memory, and return the rest, for the socket."""
-        table = Table()
+        table = TensorTable()
         pickled = table.dump(message)
         layouts: list[Any] = []
         offset = 0
@@ -101,7 +108,8 @@ class Channel:
         pickled, layouts, size = pickle.loads(self.connection.recv_bytes())
         if size != len(self.memory):
             self.memory.resize(size)
-        return Table(item if isinstance(item, Tensor) else self._read(*item) for item in layouts).load(pickled)
+        tensors = [item if isinstance(item, Tensor) else self._read(*item) for item in layouts]
+        return TensorTable(tensors).load(pickled)
 
     def _read(self, offset: int, shape: Any, stride: Any, dtype: torch.dtype, requires_grad: bool) -> Tensor:
         tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu", requires_grad=requires_grad)

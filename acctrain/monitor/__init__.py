@@ -1,1 +1,1 @@
-"""Telling people and programs how a run is going. Rank 0 alone does this."""
+"""This package tells people and programs how a run is going. Only rank 0 does so."""

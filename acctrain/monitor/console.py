@@ -1,4 +1,4 @@
-"""What a person sees of a run. Only a command's answer goes to standard output."""
+"""This module prints what a person sees of a run. Only a command's answer goes to standard output."""
 
 import logging
 import math
@@ -26,22 +26,27 @@ def say(text: str) -> None:
 
 
 class _Handler(logging.Handler):
+    """This handler prints rank 0's log messages, and those of other ranks that are marked `any_rank`."""
+
     def __init__(self, rank: int) -> None:
         super().__init__()
         self._rank = rank
 
     def emit(self, record: logging.LogRecord) -> None:
-        record.msg, record.args = safe_text(record.getMessage()), ()  # also for the handlers that come after this one
+        record.msg = safe_text(record.getMessage())  # also for the handlers that come after this one
+        record.args = ()
         if not self._rank or hasattr(record, "any_rank"):
             label = "warning" if record.levelno >= logging.WARNING else "note"
-            say(f"{label}{f' on rank {self._rank}' if self._rank else ''}: {record.getMessage()}")
+            where = f" on rank {self._rank}" if self._rank else ""
+            say(f"{label}{where}: {record.getMessage()}")
 
 
 @contextmanager
 def showing_warnings(rank: int = 0) -> Iterator[None]:
     """Show the package's log messages once, not once for each process."""
     logger = logging.getLogger("acctrain")
-    handlers, level = logger.handlers, logger.level
+    handlers = logger.handlers
+    level = logger.level
     logger.handlers = [_Handler(rank), *(handler for handler in handlers if not isinstance(handler, _Handler))]
     logger.setLevel(level or logging.INFO)
     try:
@@ -52,7 +57,7 @@ def showing_warnings(rank: int = 0) -> Iterator[None]:
 
 
 class ProgressDisplay:
-    """A bar on a terminal or in a notebook; elsewhere plain lines, further apart as the job goes on."""
+    """This display is a bar on a terminal or in a notebook. Elsewhere it prints lines, ever further apart."""
 
     def __init__(self, steps: float = math.inf) -> None:
         self._total = f"/{steps}" if steps < math.inf else ""
@@ -68,13 +73,16 @@ class ProgressDisplay:
             )
 
     def show(self, step: int, progress: float, seconds_left: float, metrics: Mapping[str, float]) -> None:
-        text = f"step {step}{self._total}  {format_metrics({k: v for k, v in metrics.items() if k == 'train/loss'})}"
-        text += f"  {format_duration(seconds_left)} left" if seconds_left < math.inf else ""
+        loss = {name: value for name, value in metrics.items() if name == "train/loss"}
+        text = f"step {step}{self._total}  {format_metrics(loss)}"
+        if seconds_left < math.inf:
+            text += f"  {format_duration(seconds_left)} left"
         self.show_text(progress, text)
 
     def show_text(self, progress: float, text: str) -> None:
         now = monotonic()
-        if self._bar is None and now - self._shown < min(max((now - self._start) / 10, 5), 60):
+        interval = min(max((now - self._start) / 10, 5), 60)
+        if self._bar is None and now - self._shown < interval:
             return
         self._shown = now
         if self._bar is None:
@@ -95,5 +103,6 @@ def format_metrics(metrics: Mapping[str, float]) -> str:
 
 
 def say_table(title: str, rows: Mapping[str, str]) -> None:
+    """Print a title and the rows that are not empty on standard error."""
     lines = (f"  {name:<10} {text}".replace("\n", "\n" + " " * 13) for name, text in rows.items() if text)
     say("\n".join([title, *lines]))

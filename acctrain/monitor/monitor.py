@@ -1,4 +1,4 @@
-"""Passing a run's progress on: to `metrics.jsonl`, trackers, `run.json` and the console."""
+"""This module passes a run's progress on to `metrics.jsonl`, the trackers, `run.json` and the console."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,29 +23,37 @@ _JOURNAL_SECONDS = 2.0
 
 
 class Silent:
-    """The monitor of every rank but 0. It keeps count all the same, in case it has to save in rank 0's place."""
+    """This is the monitor of every rank but 0. It writes nothing, but keeps count in case it has to save for rank 0."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._progress = scheduler, scheduler.progress
-        self._kept = 0.0  # the seconds that the run's updates have taken
-        self.evaluating, self.saving = Stopwatch(), Stopwatch()
+        self._scheduler = scheduler
+        self._progress = scheduler.progress
+        self._trained_seconds = 0.0  # the seconds that the run's updates have taken
+        self.evaluating = Stopwatch()
+        self.saving = Stopwatch()
         self.train_metrics: dict[str, float] = {}
-        self._logged, self._window = Mark(), Totals()  # the last regular line, and the training metrics since
+        self._logged = Mark()  # when the last regular line was logged
+        self._window = Totals()  # the training metrics since then
 
     def state_dict(self) -> dict[str, Any]:
-        logging = {"run/logged": self._logged, "run/window": self._window, "run/train_metrics": self.train_metrics}
-        return logging | {"run/trained_seconds": self._kept}
+        return {
+            "run/logged": self._logged,
+            "run/window": self._window,
+            "run/train_metrics": self.train_metrics,
+            "run/trained_seconds": self._trained_seconds,
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._logged, self._window = Mark(*saved["run/logged"]), Totals(saved["run/window"])
+        self._logged = Mark(*saved["run/logged"])
+        self._window = Totals(saved["run/window"])
         self.train_metrics = saved["run/train_metrics"]
-        self._kept = saved["run/trained_seconds"] or self._kept
+        self._trained_seconds = saved["run/trained_seconds"] or self._trained_seconds
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None: ...
 
     def updated(self, update: Update, seconds: float, reading: float) -> None:
-        """`reading` is the time that a stream's next batch took."""
-        self._kept += seconds + reading
+        """Count an update, and log if that is due. `reading` is the time that a stream's next batch took."""
+        self._trained_seconds += seconds + reading
         if not math.isnan(update.grad_norm):
             self._window.add(update.totals)
             self._window.add({"grad_norm": (update.grad_norm, 1), "examples_per_second": (update.examples, seconds)})
@@ -53,7 +61,8 @@ class Silent:
         if self._progress.is_due(self._scheduler.plan.log_every, self._logged):
             self.log_training()
             self._progress.note_logged_loss(self.train_metrics.get("train/loss", 0.0))
-            self._logged, self._window = self._progress.mark, Totals()
+            self._logged = self._progress.mark
+            self._window = Totals()
 
     def evaluated(self, metrics: Mapping[str, float]) -> None: ...
 
@@ -71,6 +80,8 @@ class Silent:
 
 
 class Monitor(Silent):
+    """This is rank 0's monitor, which writes the metrics and the journal, and shows the progress."""
+
     def __init__(
         self,
         state: TrainState,
@@ -80,19 +91,32 @@ class Monitor(Silent):
         saved: Mapping[str, Any] | None,
         findings: Callable[[], dict[str, list[int]]],
     ) -> None:
-        """`findings` gives the slow ranks and the skipped examples."""
+        """Open the run's logs, and print the job's summary. `findings` gives the slow ranks and skipped examples."""
         super().__init__(scheduler)
-        group, progress = state.group, scheduler.progress
-        self._skips, self._findings = state.skips, findings
-        job: dict[str, Any] = {"start_step": progress.step, "start_elapsed": progress.elapsed - scheduler.clock.now()}
-        job |= {"num_processes": group.size, "device": group.device.type, "precision": state.precision}
-        job["launchers"] = scheduler.clock.launchers
-        self._journal = Journal(folder, earlier := folder.read_journal() if saved else {}, job)
-        in_steps = sum(earlier.get("seconds", {}).get(name, 0.0) for name in ("data", "compute", "waiting"))
-        self._kept = in_steps  # until `load_state_dict`, which knows better unless the checkpoint has no such count
-        name, run_id = recipe_name(state.recipe), self._journal.values["id"]
-        self._rate: float | None = None
-        self._training = self._loading = self._waiting = 0.0
+        group = state.group
+        progress = scheduler.progress
+        self._skips = state.skips
+        self._findings = findings
+        job = {
+            "start_step": progress.step,
+            "start_elapsed": progress.elapsed - scheduler.clock.now(),
+            "num_processes": group.size,
+            "device": group.device.type,
+            "precision": state.precision,
+            "launchers": scheduler.clock.launchers,
+        }
+        earlier = folder.read_journal() if saved else {}
+        self._journal = Journal(folder, earlier, job)
+        # `load_state_dict` replaces this estimate, unless the checkpoint has no such count.
+        self._trained_seconds = sum(
+            earlier.get("seconds", {}).get(name, 0.0) for name in ("data", "compute", "waiting")
+        )
+        name = recipe_name(state.recipe)
+        run_id = self._journal.values["id"]
+        self._lr: float | None = None
+        self._training = 0.0
+        self._loading = 0.0
+        self._waiting = 0.0
         self._displayed = self._journaled = monotonic()
         self._write_journal()  # before any other file, since it marks the folder as a run's
         self._history = History(folder.metrics, folder.last_metrics(progress.step if saved else -1))
@@ -105,14 +129,17 @@ class Monitor(Silent):
         self._display = ProgressDisplay(scheduler.plan.steps)
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None:
+        """Add up the `seconds` of training, of which `loading` went to data, and `waiting` to other ranks."""
         self._training += seconds
         self._loading += loading
         self._waiting += waiting
 
     def updated(self, update: Update, seconds: float, reading: float) -> None:
-        progress, self._rate = self._progress, update.lr
+        progress = self._progress
+        self._lr = update.lr
         super().updated(update, seconds, reading)
-        if (now := monotonic()) - self._displayed > _DISPLAY_SECONDS:
+        now = monotonic()
+        if now - self._displayed > _DISPLAY_SECONDS:
             self._displayed = now
             latest = self.train_metrics or self._window.means("train/")
             self._display.show(progress.step, self._scheduler.fraction_done, self._scheduler.seconds_left(), latest)
@@ -128,16 +155,16 @@ class Monitor(Silent):
 
     def log(self, values: Mapping[str, Any]) -> None:
         self._scheduler.tick()
-        rate = {} if self._rate is None else {"lr": self._rate}
+        lr_entry = {} if self._lr is None else {"lr": self._lr}
         self._history.write(
-            {"step": self._progress.step, "elapsed": round(self._progress.elapsed, 3), **rate, **values}
+            {"step": self._progress.step, "elapsed": round(self._progress.elapsed, 3), **lr_entry, **values}
         )
         for tracker in self._trackers:
-            tracker.log(rate | dict(values), step=self._progress.step)
+            tracker.log(lr_entry | dict(values), step=self._progress.step)
 
     def log_training(self) -> None:
         """Log the means since the last regular line, if this job has made an update since."""
-        if self._rate is not None and self._progress.step != self._logged.steps:
+        if self._lr is not None and self._progress.step != self._logged.steps:
             means = self._window.means("train/")
             speed = {"examples_per_second": means.pop("train/examples_per_second")} if means else {}
             counts = {
@@ -158,7 +185,9 @@ class Monitor(Silent):
             tracker.finish()
 
     def _write_journal(self, stop_reason: str | None = None, **values: Any) -> None:
-        progress, scheduler, self._journaled = self._progress, self._scheduler, monotonic()
+        progress = self._progress
+        scheduler = self._scheduler
+        self._journaled = monotonic()
         seconds = {
             "startup": scheduler.plan.startup,
             "data": self._loading,
@@ -172,7 +201,8 @@ class Monitor(Silent):
             "progress": scheduler.fraction_done,
             "elapsed": progress.elapsed,
             "seconds_left": scheduler.seconds_left(),
-            "trained_seconds": round(self._kept, 3),
+            "trained_seconds": round(self._trained_seconds, 3),
             **self._findings(),
+            "costs": scheduler.costs.timed,
         }
-        self._journal.write(seconds, stop_reason, **(current | {"costs": scheduler.costs.timed} | values))
+        self._journal.write(seconds, stop_reason, **(current | values))

@@ -1,4 +1,4 @@
-"""Where a run stands, read from its folder."""
+"""This module describes the state of a run, from its folder."""
 
 import time
 from contextlib import suppress
@@ -15,18 +15,21 @@ from acctrain.redaction import remember_secrets
 
 
 def goodput(folder: RunFolder, status: str, journal: dict[str, Any]) -> float | None:
-    """The share of the jobs' time that went into updates which were kept. Older releases did not count it."""
+    """Return the share of the jobs' time that went into updates which were kept, or None if it was not counted."""
     if "trained_seconds" not in journal or not journal["elapsed"]:
         return None
     kept = journal["trained_seconds"]
     if status in ("killed", "failed"):  # what came after the last checkpoint is lost
-        newest = [folder.store.read(name, "state.json") for name in list(Catalog(folder).names().values())[-1:]]
-        kept = newest[0]["run"].get("trained_seconds", kept) if any(newest) else 0.0
+        checkpoints = list(Catalog(folder).names().values())
+        newest = folder.store.read(checkpoints[-1], "state.json") if checkpoints else None
+        kept = newest["run"].get("trained_seconds", kept) if newest else 0.0
     return min(kept / journal["elapsed"], 1.0)
 
 
 def describe_run(folder: RunFolder) -> str:
-    status, journal = folder.status(), folder.read_journal()
+    """Return the text that `acctrain status` prints."""
+    status = folder.status()
+    journal = folder.read_journal()
     with suppress(yaml.YAMLError):
         remember_secrets(folder.read_config())  # an older run recorded them, and its message may quote one
     result = folder.read_result() if status != "running" else None
@@ -34,9 +37,10 @@ def describe_run(folder: RunFolder) -> str:
     for row in read_history(folder.metrics, last_bytes=1 << 20):
         latest |= row
     step = result.step if result else max(journal.get("step", 0), latest.get("step", 0))
-    metrics = (
-        result.metrics if result and result.metrics else {name: value for name, value in latest.items() if "/" in name}
-    )
+    if result and result.metrics:
+        metrics = result.metrics
+    else:
+        metrics = {name: value for name, value in latest.items() if "/" in name}
     left = journal.get("seconds_left") if status == "running" else None
     checkpoints = list(Catalog(folder).names().values())
     share = goodput(folder, status, journal)

@@ -1,6 +1,7 @@
-"""The table that a job starts with."""
+"""This module builds the table that a job prints when it starts."""
 
 import math
+from typing import Any
 
 from acctrain.config.units import format_duration
 from acctrain.data.datasets import size_of
@@ -11,17 +12,18 @@ _EXAMPLE_CHARACTERS = 1500
 
 
 def shortened(text: str, most: int) -> str:
+    """Return the text with its middle cut out if it has more than `most` characters."""
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
 
 
 def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
-    plan, clock, budget, train = scheduler.plan, scheduler.clock, scheduler.progress.budget, state.data.train
+    """Return the rows of the table. One that does not apply is empty."""
+    plan = scheduler.plan
+    clock = scheduler.clock
+    budget = scheduler.progress.budget
+    train = state.data.train
     sets = {"training": train} | {name or "evaluation": data for name, data in state.eval_sets.items()}
-    sizes = [
-        f"{getattr(data, '_examples_shown', size):,} {name}" if (size := size_of(data)) else f"streamed {name}"
-        for name, data in sets.items()
-        if data is not None
-    ]
+    sizes = [_describe_size(name, data) for name, data in sets.items() if data is not None]
     lengths = [
         f"{plan.steps:,} steps" if plan.steps < math.inf else "",
         f"{plan.epochs:g} epochs" if plan.epochs < math.inf else "",
@@ -39,3 +41,10 @@ def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
         "deadline": f"in {format_duration(left)}, from {clock.source}" if left < math.inf else "none",
         "example": shortened(state.recipe._shown_example(), _EXAMPLE_CHARACTERS),
     }
+
+
+def _describe_size(name: str, data: Any) -> str:
+    size = size_of(data)
+    if not size:
+        return f"streamed {name}"
+    return f"{getattr(data, '_examples_shown', size):,} {name}"

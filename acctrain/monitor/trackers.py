@@ -1,4 +1,4 @@
-"""Accelerate's trackers, set up so that a resumed job continues the same curves."""
+"""This module sets up Accelerate's trackers so that a resumed job continues the same curves."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from acctrain.errors import UsageError
 
 
 def check_trackers(names: Sequence[str]) -> None:
+    """Raise if a tracker is unknown or is not installed."""
     check_names(names, LOGGER_TYPE_TO_CLASS, "tracker in log_with,")
     for name in names:
         if name not in map(str, get_available_trackers()):
@@ -26,8 +27,10 @@ def start_tracker(name: str, project: str, folder: Path, run_id: str, step: int,
         tracker = kind(name, str(folder), purge_step=step + 1)
     elif kind.requires_logging_directory:
         tracker = kind(project, str(folder))
+    elif name == "wandb":
+        tracker = kind(project, id=run_id, resume="allow")
     else:
-        tracker = kind(project, **({"id": run_id, "resume": "allow"} if name == "wandb" else {}))
+        tracker = kind(project)
     tracker.start()
     if name != "tensorboard" and not step:  # TensorBoard would show the settings as a run of their own
         tracker.store_init_configuration({key: str(value) for key, value in settings.items()})

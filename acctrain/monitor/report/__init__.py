@@ -1,4 +1,4 @@
-"""One HTML page about one run or several. It has no scripts and loads nothing, so it can be mailed."""
+"""This package writes one HTML page about runs. The page loads nothing and has no scripts, so it can be mailed."""
 
 from acctrain.monitor.report.page import write_report
 

@@ -1,4 +1,4 @@
-"""An axis: round ticks, and the position of a value between its ends."""
+"""This module lays out a chart's axes, with round ticks."""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ LOG_SPAN = 100  # beyond this ratio, a linear axis would flatten all but the fir
 
 @dataclass(frozen=True)
 class Axis:
+    """An axis is a linear or logarithmic range of values, with its ticks."""
+
     low: float
     high: float
     ticks: list[float]
     log: bool = False
 
     def share(self, value: float) -> float:
-        """0 at the low end and 1 at the high end."""
+        """Return a value's position on the axis, which is 0 at the low end and 1 at the high end."""
         if self.log:
             return (math.log(value) - math.log(self.low)) / (math.log(self.high) - math.log(self.low))
         return (value - self.low) / (self.high - self.low)
@@ -42,12 +44,14 @@ def value_axis(low: float, high: float, *, may_be_log: bool = False) -> Axis:
         low, high = low / 1.3, high * 1.3
         return Axis(low, high, [power for power in powers if low <= power <= high], log=True)
     if math.isclose(low, high, rel_tol=1e-5):
-        low, high = min(0, low), max(0, high) if high else 1
+        low = min(0, low)
+        high = max(0, high) if high else 1
     spacing = _round_spacing((high - low) / 5)
     ticks = [index * spacing for index in range(math.floor(low / spacing), math.ceil(high / spacing) + 1)]
     return Axis(ticks[0], ticks[-1], ticks)
 
 
 def _round_spacing(at_least: float) -> float:
+    """Return the smallest of 1, 2 or 5 times a power of ten that is `at_least` this large."""
     power = 10.0 ** math.floor(math.log10(at_least))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= at_least)

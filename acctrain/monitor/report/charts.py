@@ -1,5 +1,6 @@
-"""The geometry of the curves. The template turns it into SVG."""
+"""This module computes the geometry of the curves. The template turns it into SVG."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ TITLES = {"lr": "learning rate", "examples_per_second": "examples per second"}  
 
 
 class Point(NamedTuple):
-    """A logged value, or the mean and range of several neighbours."""
+    """A point is a logged value, or the mean and range of several neighbours."""
 
     step: float
     mean: float
@@ -25,6 +26,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
+    """A curve is one metric of one run."""
+
     run: Run
     metric: str
     points: list[Point]
@@ -40,13 +43,18 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart holds the curves of one quantity, and maps their points to SVG coordinates."""
+
     title: str
     curves: list[Curve]
     steps: Axis
     values: Axis
     wide: bool = False
 
-    height, left, top, bottom = 220, 46, 10, 196
+    height = 220
+    left = 46
+    top = 10
+    bottom = 196
 
     @property
     def width(self) -> int:
@@ -66,7 +74,7 @@ class Chart:
         return " ".join(f"{self.x(point.step)},{self.y(point.mean)}" for point in curve.points)
 
     def band(self, curve: Curve) -> str:
-        """The outline of what averaging hides, so that one spike in a million steps still shows."""
+        """Return the outline of the range that averaging hides, so that one spike in a million steps still shows."""
         if all(point.low == point.high for point in curve.points):
             return ""
         outline = [(p.step, p.high) for p in curve.points] + [(p.step, p.low) for p in reversed(curve.points)]
@@ -78,17 +86,17 @@ class Chart:
 
 
 def make_charts(runs: Sequence[Run]) -> list[Chart]:
-    """A chart for each quantity, shared by all runs, and by its training and evaluation curves."""
+    """Return a chart for each quantity, which all runs share, as do its training and evaluation curves."""
     groups: dict[str, list[Curve]] = defaultdict(list)
     for run in runs:
         for metric, series in run.series.items():
-            groups[metric.removeprefix("train/").removeprefix("eval/")].append(Curve(run, metric, _thin(series)))
+            groups[metric.removeprefix("train/").removeprefix("eval/")].append(Curve(run, metric, _downsample(series)))
     steps = step_axis(max(run.step for run in runs))
 
-    def rank(name: str) -> tuple[bool, bool, bool]:
+    def sort_key(name: str) -> tuple[bool, bool, bool]:
         return name != "loss", not any(curve.is_eval for curve in groups[name]), name not in TITLES
 
-    charts = [_make_chart(name, groups[name], steps) for name in sorted(groups, key=rank)]
+    charts = [_make_chart(name, groups[name], steps) for name in sorted(groups, key=sort_key)]
     if len(charts) % 3 == 2:  # the first chart takes the place that rows of three would leave empty
         charts[0] = replace(charts[0], wide=True)
     return charts
@@ -104,8 +112,9 @@ def _make_chart(name: str, curves: list[Curve], steps: Axis) -> Chart:
     return Chart(title, sorted(curves, key=lambda curve: curve.is_eval), steps, values)
 
 
-def _thin(series: Series) -> list[Point]:
-    size = -(-len(series.steps) // MAX_POINTS)
+def _downsample(series: Series) -> list[Point]:
+    """Average neighbouring values, so that at most `MAX_POINTS` are left."""
+    size = math.ceil(len(series.steps) / MAX_POINTS)
     points = []
     for start in range(0, len(series.steps), size):
         values = series.values[start : start + size]

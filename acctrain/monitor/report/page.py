@@ -1,4 +1,4 @@
-"""Fill in the template. Jinja escapes every value, so users' text stays text."""
+"""This module fills in the report's template. Jinja escapes every value, so users' text stays text."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,6 +40,7 @@ def write_report(runs: Sequence[Path | str], output: Path, *, overwrite: bool = 
 
 
 def _is_another_file(path: Path) -> bool:
+    """Return whether `path` is a file that holds something other than a report."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(1 << 20)
         return bool(start) and b"<small>acctrain report</small>" not in start
@@ -51,10 +52,14 @@ def _show(value: Any) -> str:
 
 
 def _jpeg(value: Any) -> str | None:
-    """The picture in a cell `{"jpeg": BASE64}`. No text is such a cell, and the page gets an encoding made here."""
+    """Return the picture in a cell `{"jpeg": BASE64}`, or None for any other value.
+
+    No text can pass for such a cell, and the page gets only base64 that was encoded here.
+    """
     if isinstance(value, dict) and value.keys() == {"jpeg"}:
         with suppress(ValueError, TypeError):
-            if (data := b64decode(value["jpeg"], validate=True)).startswith(b"\xff\xd8\xff"):
+            data = b64decode(value["jpeg"], validate=True)
+            if data.startswith(b"\xff\xd8\xff"):
                 return b64encode(data).decode()
     return None
 
@@ -64,8 +69,12 @@ def _all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _side_by_side(mappings: Iterable[Mapping[str, Any]]) -> list[tuple[str, list[Any], bool]]:
-    """Each key with its value in every run, and whether they differ. Those that differ come first."""
+    """Return each key with its value in every run, and whether they differ. Those that differ come first."""
     columns = list(mappings)
-    rows = [(key, [column.get(key) for column in columns]) for key in _all_keys(columns)]
-    marked = [(key, values, any(value != values[0] for value in values)) for key, values in rows]
-    return sorted((row for row in marked if any(value is not None for value in row[1])), key=lambda row: not row[2])
+    rows = []
+    for key in _all_keys(columns):
+        values = [column.get(key) for column in columns]
+        if any(value is not None for value in values):
+            differs = any(value != values[0] for value in values)
+            rows.append((key, values, differs))
+    return sorted(rows, key=lambda row: not row[2])

@@ -1,4 +1,4 @@
-"""What the report shows of each run, read from its folder."""
+"""This module reads what the report shows of each run from its folder."""
 
 import os
 from array import array
@@ -23,7 +23,7 @@ DRAWABLE = 1e300  # NaN, infinity and values so near it that an axis would overf
 
 @dataclass
 class Series:
-    """Packed, because a long run logs millions of values."""
+    """A series holds one metric's steps and values, in arrays because a long run logs millions of them."""
 
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
@@ -31,6 +31,8 @@ class Series:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """This class holds what the report shows of one run."""
+
     name: str
     color: int
     status: str
@@ -54,7 +56,7 @@ class Run:
 
 
 def read_runs(paths: Sequence[Path | str]) -> list[Run]:
-    """Name each run by as much of its path as tells it from the others."""
+    """Read the runs, and name each by as much of its path as tells it from the others."""
     if not paths:
         raise UsageError("Name at least one run folder, such as runs/digits.")
     folders = {
@@ -69,9 +71,12 @@ def read_runs(paths: Sequence[Path | str]) -> list[Run]:
 
 
 def _read_run(folder: RunFolder, name: str, color: int) -> Run:
-    status, journal, series = folder.status(), folder.read_journal(), _read_series(folder.fetch_metrics())
+    status = folder.status()
+    journal = folder.read_journal()
+    series = _read_series(folder.fetch_metrics())
     result = folder.read_result() if status != "running" else None
-    jobs, settings = journal.get("jobs", []), folder.read_config() or {}
+    jobs = journal.get("jobs", [])
+    settings = folder.read_config() or {}
     remember_secrets(settings)  # an older run recorded them
     latest = {metric: logged.values[-1] for metric, logged in series.items()}
     metrics = result.metrics if result and result.metrics else latest
@@ -114,6 +119,8 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in settings.items():
         if isinstance(value, dict):
             flat |= _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            flat[f"{prefix}{key}"] = ", ".join(map(str, value)) or None
         else:
-            flat[f"{prefix}{key}"] = (", ".join(map(str, value)) or None) if isinstance(value, list) else value
+            flat[f"{prefix}{key}"] = value
     return flat
