@@ -1,1 +1,1 @@
-"""From datasets to micro-batches: the order of examples, cutting, streams and prefetching."""
+"""This package turns datasets into micro-batches: it orders, cuts, streams and prefetches the examples."""

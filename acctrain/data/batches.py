@@ -1,4 +1,4 @@
-"""From a batch's indices to this rank's micro-batches."""
+"""Cut a batch into this rank's micro-batches, and collate them."""
 
 import copy
 import operator
@@ -19,18 +19,20 @@ from acctrain.data.transfer import to_device
 
 @dataclass(slots=True)
 class MicroBatch:
+    """A micro-batch holds the examples of one forward pass."""
+
     indices: Sequence[int]
     seed: int
-    examples: list[Any] | None = None  # when they have been read already
+    examples: list[Any] | None = None  # set if they have been read already
     collated: Any = None
     counts: bool = True  # False for a filler, which only keeps the ranks' collectives in step
-    places: Sequence[int] = ()  # within the whole batch
-    lengths: Sequence[int] = ()  # of the examples, where the data has any
+    places: Sequence[int] = ()  # the examples' positions within the whole batch
+    lengths: Sequence[int] = ()  # the examples' lengths, if the data has a length function
     packed: bool = False
 
     @property
     def size(self) -> int:
-        """The tokens of a pass over it, with their padding, or else its examples."""
+        """Return the tokens of a forward pass, padding included, or the number of examples if they have no lengths."""
         return cost(range(len(self.indices)), self.lengths or None, self.packed)
 
     def halves(self) -> list["MicroBatch"]:
@@ -48,13 +50,13 @@ class MicroBatch:
         ]
 
     def copy(self) -> "MicroBatch":
-        """For a pass that is not the last over these examples, since a loss may edit its batch."""
+        """Return a copy for a pass that is not the last over these examples, since a loss may edit its batch."""
         return replace(self, collated=_copied(self.collated))
 
 
 @dataclass(slots=True)
 class Batch:
-    """One rank's part of a batch."""
+    """A batch holds one rank's micro-batches for an update."""
 
     micro_batches: list[MicroBatch]
     examples: int  # in the whole batch
@@ -64,7 +66,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Batcher:
-    """Every rank cuts a batch the same way, then keeps its own pieces."""
+    """A batcher cuts and collates batches. Every rank cuts a batch the same way, then keeps its own pieces."""
 
     data: Data
     micro_batch_size: int | None
@@ -74,7 +76,8 @@ class Batcher:
     in_pairs: bool = False  # whether a lone example is to be avoided, as for BatchNorm
 
     def cut(self, dataset: Any, indices: Sequence[int], seed: int) -> Batch:
-        data, examples, lengths = self.data, None, None
+        data = self.data
+        examples = lengths = None
         if not len(indices):  # all have been skipped
             return Batch([], 0, dataset, seed)
         if data.length is None:
@@ -101,7 +104,7 @@ class Batcher:
         return Batch(own, len(indices), dataset, seed)
 
     def collated(self, batch: Batch) -> Batch:
-        """The same batch, with all its reading done."""
+        """Return a copy of the batch in which every micro-batch has been read and collated."""
         done = [replace(micro, examples=micro.examples and list(micro.examples)) for micro in batch.micro_batches]
         for micro in done:
             micro.collated = self.collate(batch.dataset, micro)
@@ -129,7 +132,7 @@ class Batcher:
 
 
 def _reordered(indices: Sequence[int], before: list[Any], after: list[Any]) -> Sequence[int]:
-    """Follow a collate function that has sorted its examples in place, so that rows find their places."""
+    """Return the indices in the order in which a collate function has left its examples, if it sorted them in place."""
     if sorted(map(id, before)) != sorted(map(id, after)):
         return indices
     places = defaultdict[int, list[int]](list)
@@ -139,7 +142,10 @@ def _reordered(indices: Sequence[int], before: list[Any], after: list[Any]) -> S
 
 
 def _copied(batch: Any) -> Any:
-    """`copy.deepcopy` would take along the whole storage of a view, and whatever an object refers to."""
+    """Copy a batch's tensors, arrays and containers.
+
+    `copy.deepcopy` would also copy the whole storage of a view, and whatever an object refers to.
+    """
     if isinstance(batch, torch.Tensor):
         return batch.clone()
     if isinstance(batch, np.ndarray):

@@ -1,14 +1,17 @@
-"""Cutting a batch into micro-batches, and assigning those to ranks. Both work on places within the batch."""
+"""Cut a batch into micro-batches, and assign those to ranks. Both work on positions within the batch."""
 
 import heapq
 import math
 from collections.abc import Sequence
 
-_WORTH_A_PASS = 256  # tokens of padding that a cut must save, for the extra forward pass to pay
+_MIN_PADDING_SAVED = 256  # tokens of padding that a cut must save, for the extra forward pass to pay
 
 
 def cut_evenly(examples: int, processes: int, cap: int | None) -> list[Sequence[int]]:
-    """With a cap, the cut does not depend on the number of processes, and so neither does dropout."""
+    """Cut a batch into pieces of nearly equal size.
+
+    With a cap, the cut does not depend on the number of processes, and so neither does dropout.
+    """
     parts = math.ceil(examples / cap) if cap else min(processes, examples)
     return [range(-(-examples * part // parts), -(-examples * (part + 1) // parts)) for part in range(parts)]
 
@@ -16,15 +19,15 @@ def cut_evenly(examples: int, processes: int, cap: int | None) -> list[Sequence[
 def cut_by_length(
     lengths: Sequence[int], processes: int, cap: int | None, max_tokens: int | None, packed: bool
 ) -> list[Sequence[int]]:
-    """Micro-batches within both caps: of equal cost when packed, and of like lengths when padded."""
+    """Cut a batch into pieces within both caps: of equal cost when packed, and of similar lengths when padded."""
     places = sorted(range(len(lengths)), key=lambda place: -lengths[place])
     limit = max_tokens or math.inf
     if cap:
         processes = 1  # see `cut_evenly`
     if packed:
-        fewest = max(
-            sum(min(length, limit) for length in lengths) / limit if max_tokens else 1, len(lengths) / (cap or math.inf)
-        )
+        for_tokens = sum(min(length, limit) for length in lengths) / limit if max_tokens else 1
+        for_examples = len(lengths) / (cap or math.inf)
+        fewest = max(for_tokens, for_examples)
         count = max(math.ceil(fewest / processes), 1) * processes
         while True:
             pieces = [piece for piece in _balance(lengths, count, cap) if piece]
@@ -33,8 +36,8 @@ def cut_by_length(
             count += processes
     if processes > 1:  # a piece beyond a fair share would keep the others waiting
         limit = min(limit, 1.25 * sum(lengths) / processes)
-    worth = max(_WORTH_A_PASS, sum(lengths) // 10)
-    return [part for run in _cut_at_gaps(places, lengths, worth) for part in _cut_to_fit(run, lengths, cap, limit)]
+    min_saved = max(_MIN_PADDING_SAVED, sum(lengths) // 10)
+    return [part for run in _cut_at_gaps(places, lengths, min_saved) for part in _cut_to_fit(run, lengths, cap, limit)]
 
 
 def cost(piece: Sequence[int], lengths: Sequence[int] | None, packed: bool) -> int:
@@ -45,12 +48,12 @@ def cost(piece: Sequence[int], lengths: Sequence[int] | None, packed: bool) -> i
 
 
 def assign(costs: Sequence[int], processes: int) -> list[list[int]]:
-    """For each rank, the micro-batches that it runs. Rank 0 always has one."""
+    """Return the numbers of the micro-batches that each rank runs. Rank 0 always has one."""
     return [sorted(own) for own in _balance(costs, processes, None)]
 
 
 def _balance(costs: Sequence[int], count: int, cap: int | None) -> list[list[int]]:
-    """The dearest item first, each to the lightest bin that has room."""
+    """Share items among `count` bins: the costliest item goes first, each to the lightest bin that has room."""
     bins: list[list[int]] = [[] for _ in range(count)]
     lightest = [(0, number) for number in range(count)]
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
@@ -61,12 +64,12 @@ def _balance(costs: Sequence[int], count: int, cap: int | None) -> list[list[int
     return bins
 
 
-def _cut_at_gaps(places: list[int], lengths: Sequence[int], worth: int) -> list[list[int]]:
+def _cut_at_gaps(places: list[int], lengths: Sequence[int], min_saved: int) -> list[list[int]]:
     """Cut places, sorted longest first, wherever that saves enough padding."""
     saved, at = max(((len(places) - at) * (lengths[places[0]] - lengths[place]), at) for at, place in enumerate(places))
-    if saved < worth:
+    if saved < min_saved:
         return [places]
-    return _cut_at_gaps(places[:at], lengths, worth) + _cut_at_gaps(places[at:], lengths, worth)
+    return _cut_at_gaps(places[:at], lengths, min_saved) + _cut_at_gaps(places[at:], lengths, min_saved)
 
 
 def _cut_to_fit(places: list[int], lengths: Sequence[int], cap: int | None, limit: float) -> list[list[int]]:

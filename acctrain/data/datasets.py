@@ -1,4 +1,4 @@
-"""The datasets of a run, and how their examples become batches."""
+"""Describe and check the datasets of a run, and how their examples become batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -14,28 +14,40 @@ _MIX_STREAMS = "To mix streams, use datasets.interleave_datasets."
 
 @dataclass(frozen=True)
 class Data:
-    """What `Recipe.build_data` returns: datasets, never loaders. The trainer orders, batches and shares them out."""
+    """Data holds the datasets that `Recipe.build_data` returns.
+
+    It takes datasets, never loaders: the trainer orders the examples, batches them and shares them out.
+    """
 
     train: Any
-    """A map-style dataset (a list, torch's, Hugging Face's), an iterable one, or with `weights` a dict of map-style
-    ones. None for a recipe with `rollouts`."""
+    """The training data is a map-style dataset (a list, torch's, Hugging Face's), an iterable one, or with `weights` a
+    dict of map-style ones. It is None for a recipe with `rollouts`."""
     _: KW_ONLY
     eval: Any = None
-    """One dataset, or a dict of them. A set `name` reports `eval/name/loss`; the set "" reports `eval/loss`."""
+    """The evaluation data is one dataset, or a dict of them.
+
+    A set `name` reports `eval/name/loss`; the set "" reports `eval/loss`.
+    """
     collate: Callable[[list[Any]], Any] | None = None
-    """Makes a batch from a list of examples. The default is torch's `default_collate`."""
+    """This function makes a batch from a list of examples. The default is torch's `default_collate`."""
     length: Callable[[Any], int] | None = None
-    """An example's size in tokens. With it, each batch is cut so that little is padded and no process waits."""
+    """This function returns an example's size in tokens.
+
+    With it, each batch is cut so that little is padded and no process waits.
+    """
     packed: bool = False
-    """Whether `collate` does without padding, so that a micro-batch costs the sum of its lengths."""
+    """Set this if `collate` does not pad, so that a micro-batch costs the sum of its lengths."""
     max_tokens: int | None = None
-    """A cap on the tokens of a forward pass, padding included. A longer example gets a pass to itself."""
+    """This caps the tokens of a forward pass, padding included. A longer example gets a pass to itself."""
     fingerprint: str | None = None
-    """Any text that changes when the training data does. Without it, a resume compares a sample of the examples."""
+    """A fingerprint is any text that changes when the training data does.
+
+    Without it, a resume compares a sample of the examples.
+    """
     weights: Any = None
-    """How often to draw: a number for each training example, or a dict with each training dataset's share."""
+    """Weights say how often to draw: a number for each training example, or a dict with each dataset's share."""
     drop_last: bool = False
-    """Whether to leave out an epoch's last training batch when it is short."""
+    """Set this to leave out an epoch's last training batch when it is short."""
 
     def __post_init__(self) -> None:
         if isinstance(self.train, Mapping) and isinstance(self.weights, Mapping):
@@ -53,14 +65,14 @@ class Data:
 
 
 def eval_sets(data: Data) -> dict[str, Any]:
-    """The evaluation sets by name. A lone one has the name ""."""
+    """Return the evaluation sets by name. A lone one has the name ""."""
     if isinstance(data.eval, Mapping):
         return {str(name): dataset for name, dataset in data.eval.items()}
     return {} if data.eval is None else {"": data.eval}
 
 
 def is_stream(dataset: Any) -> bool:
-    """Whether a dataset can only be read from its start."""
+    """Return whether a dataset can only be read from its start."""
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
 
 
@@ -69,7 +81,7 @@ def is_seekable(stream: Any) -> bool:
 
 
 def size_of(dataset: Any) -> int | None:
-    """The number of examples, or None for a stream, whose `len` is at best a hint."""
+    """Return the number of examples, or None for a stream, whose `len` is at best a hint."""
     return None if dataset is None or is_stream(dataset) else len(dataset)
 
 

@@ -1,4 +1,4 @@
-"""Digests of examples that stay the same from one job, and one library version, to the next."""
+"""Compute digests of examples that stay the same from one job, and one library version, to the next."""
 
 import dataclasses
 import hashlib
@@ -17,7 +17,10 @@ def digest(value: Any) -> str:
 
 
 def _parts(value: Any) -> Iterator[bytes]:
-    """An object of an unknown kind counts for nothing: its `repr` may hold an address."""
+    """Yield the bytes that stand for a value.
+
+    An object of an unknown type yields none: its `repr` may hold an address.
+    """
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, str | bytes | int | float):

@@ -1,4 +1,4 @@
-"""Where each update's batch comes from: a dataset with an index, a stream, or a recipe's rollouts."""
+"""Load each update's batch from a map-style dataset, a stream, or a recipe's rollouts."""
 
 import logging
 import math
@@ -26,63 +26,74 @@ logger = logging.getLogger(__name__)
 
 
 class Loader:
+    """A loader gives this rank its part of each step's batch. Subclasses implement `_load`."""
+
     steps_per_epoch: float = math.inf
-    is_rank_zeros = False  # whether only rank 0 knows its place
+    is_rank_zeros = False  # whether only rank 0 knows the position in the data
     skipped: Collection[int] = ()  # examples that cannot be read
 
     def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
-        self._batcher, self._config, self._group, self._dataset = batcher, config, group, batcher.data.train
+        self._batcher = batcher
+        self._config = config
+        self._group = group
+        self._dataset = batcher.data.train
         self._last: tuple[int, Batch] | None = None
 
     def open(self, saved: Mapping[str, Any] | None, seconds: float = math.inf) -> bool:
-        """On rank 0: start, or carry on from a checkpoint, within `seconds`. False means that the data has changed."""
+        """Start, or resume from a checkpoint, within `seconds`. Return False if the data has changed.
+
+        Only rank 0 calls it.
+        """
         return True
 
     def examples(self) -> Any:
-        """Training examples that can be looked at by index. Every rank must call it."""
+        """Return training examples that can be read by index. Every rank must call it."""
         return self._dataset
 
     def state_dict(self) -> dict[str, Any]:
         return {"feed": {}}  # the name that format 1 has for the loader's entry
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """On every rank, what `open` does not take."""
+        """Restore, on every rank, the state that `open` does not."""
 
     def prepare(self) -> None:
         """Get ready for `batch`. Every rank must call it."""
 
     def batch(self, step: int) -> Batch:
-        """This rank's part. A step that is tried again gets the same."""
+        """Return this rank's part of a step's batch. A step that is tried again gets the same."""
         if self._last is None or self._last[0] != step:
             self._last = None  # so that two batches are never held
             self._last = step, self._load(step)
         return self._last[1]
 
     def read(self, step: int) -> Batch:
-        """This rank's part, with all its reading done, or `Abandoned` on every rank. Every rank must call it."""
+        """Return this rank's part, read and collated, or raise `Abandoned` on every rank. Every rank must call it."""
         return self._group.all_or_none(lambda: self._batcher.collated(self.batch(step)))
 
     def prefetch(self, position: Position, *, whole: bool, steady: bool) -> None:
-        """Start on the batch of the next step, which is at `position`: on its first micro-batch, or on the `whole`.
+        """Start loading the next step's batch, which is at `position`: its first micro-batch, or the `whole` of it.
 
         `steady` data is the same before and after the update that is under way. A failure here is met again later.
         """
 
     @contextmanager
     def watching(self, model: Any) -> Iterator[None]:
-        """Around code that may change the data, so that a batch which was read before the change is read again."""
+        """Watch code that may change the data, so that a batch which was read before the change is read again."""
         yield
 
     def blame(self, step: int, micro: MicroBatch | None, *, reads: bool) -> str:
-        """The examples that an error may lie in: those of `micro`, else of the step. It `reads` to narrow them down."""
+        """Name the examples that may have caused an error: those of `micro`, or else those of the step.
+
+        With `reads`, it reads them again to narrow them down.
+        """
         return ""
 
     def advance(self, seconds: float = math.inf) -> bool:
-        """Move past a trained batch, unless a signal or `seconds` cuts that short. Every rank must call it."""
+        """Move past a trained batch. Return False if a signal or `seconds` cut that short. Every rank must call it."""
         return True
 
     def position(self, step: int) -> tuple[float, bool]:
-        """On rank 0, after `step` updates: the epochs that lie behind, and whether the data has run out."""
+        """Return the epochs done after `step` updates, and whether the data has run out. Only rank 0 knows both."""
         return step / self.steps_per_epoch, False
 
     def close(self) -> None:
@@ -95,11 +106,12 @@ class Loader:
         full, rest = divmod(examples, self._config.batch_size)
         if self._batcher.data.drop_last and not full:
             raise no_full_batch(self._config.batch_size)
-        return full + (rest > 0 and not self._batcher.data.drop_last)
+        has_short_batch = rest > 0 and not self._batcher.data.drop_last
+        return full + 1 if has_short_batch else full
 
 
 class IndexedLoader(Loader):
-    """A step's batch is a function of its number, so there is no position to save."""
+    """This loader reads a map-style dataset. A batch follows from its step, so there is no position to save."""
 
     def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup, sampler: Sampler) -> None:
         super().__init__(batcher, config, group)
@@ -108,7 +120,7 @@ class IndexedLoader(Loader):
         self._ahead: Generator[Batch, None, None] | None = None
         self._next: tuple[int, Batch] | None = None
         self._upcoming: int | None = None  # the last step that `prefetch` was asked for
-        self._has_changed = False  # since then
+        self._has_changed = False  # whether the data has changed since that call
         self.skipped: set[int] = set()
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,7 +131,10 @@ class IndexedLoader(Loader):
             self.skipped = set(saved["run/skipped_examples"])
 
     def read(self, step: int) -> Batch:
-        """An unreadable example is left out before the batch is cut, so it does not matter which rank has met it."""
+        """Read a batch, and skip unreadable examples up to `max_skipped_examples`.
+
+        They are left out before the batch is cut, so it does not matter which rank has met them.
+        """
         if not self._config.max_skipped_examples:
             return super().read(step)
 
@@ -127,7 +142,10 @@ class IndexedLoader(Loader):
             try:
                 return self._batcher.collated(self.batch(step)), {}
             except Exception as error:
-                if isinstance(error, RunFailed) or not (found := unreadable(self._batcher, self.indices(step))):
+                if isinstance(error, RunFailed):
+                    raise
+                found = unreadable(self._batcher, self.indices(step))
+                if not found:
                     raise
                 return None, found
 
@@ -169,7 +187,8 @@ class IndexedLoader(Loader):
         before = look()
         yield
         if before is None or before != look():
-            self._next, self._has_changed = None, True
+            self._next = None
+            self._has_changed = True
 
     def blame(self, step: int, micro: MicroBatch | None, *, reads: bool) -> str:
         indices = micro.indices if micro else self.indices(step)
@@ -187,7 +206,8 @@ class IndexedLoader(Loader):
         self._ahead = None
 
     def _skip(self, errors: dict[int, str], step: int) -> None:
-        if len(self.skipped) + len(errors) > (most := self._config.max_skipped_examples):
+        most = self._config.max_skipped_examples
+        if len(self.skipped) + len(errors) > most:
             raise RunFailed(
                 f"The training {name_examples(sorted(errors))} cannot be read ({errors[min(errors)]}), and with the "
                 f"{len(self.skipped)} skipped so far, that is more than max_skipped_examples ({most}). Mend the data, "
@@ -199,7 +219,8 @@ class IndexedLoader(Loader):
         self.close()  # loader workers have read ahead without knowing
 
     def _load(self, step: int) -> Batch:
-        ready, self._next = self._next, None
+        ready = self._next
+        self._next = None
         if ready and ready[0] == step:
             return ready[1]
         if not (workers := self._config.loader_workers):
@@ -212,7 +233,8 @@ class IndexedLoader(Loader):
         return self._batcher.cut(self._dataset, self.indices(step), derive(self._config.seed, "step", step))
 
     def indices(self, step: int) -> Sequence[int]:
-        seed, batch_size = self._config.seed, self._config.batch_size
+        seed = self._config.seed
+        batch_size = self._config.batch_size
         epoch, number = divmod(step, self._steps)
         stop = min((number + 1) * batch_size, self._sampler.size)
         indices = self._sampler.indices(seed, epoch, number * batch_size, stop)
@@ -220,7 +242,7 @@ class IndexedLoader(Loader):
 
 
 class StreamLoader(Loader):
-    """Rank 0 reads the stream and broadcasts each batch, so no rank can run dry before another."""
+    """This loader reads a stream on rank 0 and broadcasts each batch, so no rank can run out before another."""
 
     is_rank_zeros = True
 
@@ -274,7 +296,7 @@ class StreamLoader(Loader):
 
 
 class RolloutLoader(Loader):
-    """Each rank makes its own batches with the current weights."""
+    """This loader has each rank make its own batches with the current weights."""
 
     def __init__(
         self, batcher: Batcher, config: TrainConfig, group: ProcessGroup, rollouts: Callable[[int], Any]

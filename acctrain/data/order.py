@@ -1,4 +1,4 @@
-"""Which example comes when, and with which random numbers: functions of the seed and the position alone.
+"""Compute the order of the examples and their random seeds from the run's seed and the position alone.
 
 Checkpoints rely on these values, so they follow no library's random stream and must never change.
 """
@@ -17,7 +17,7 @@ _BLOCK = 8192
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part."""
+    """Return a 63-bit seed that depends on every part."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
@@ -32,8 +32,10 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
 
 @contextmanager
 def keeping_generators() -> Iterator[None]:
-    """Afterwards the host's generators go on as if nothing had been seeded or drawn."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Restore the CPU's random generators afterwards, as if nothing had been seeded or drawn."""
+    python = random.getstate()
+    numpy = np.random.get_state()
+    cpu = torch.get_rng_state()
     try:
         yield
     finally:
@@ -43,7 +45,7 @@ def keeping_generators() -> Iterator[None]:
 
 
 def shuffled(seed: int, epoch: int, size: int, start: int, stop: int) -> list[int]:
-    """Places `start` to `stop` of an epoch's permutation of `range(size)`, in constant time and memory."""
+    """Return positions `start` to `stop` of an epoch's permutation of `range(size)`, in constant time and memory."""
     indices: list[int] = []
     for block in range(start // _BLOCK, (stop - 1) // _BLOCK + 1):
         offset = block * _BLOCK
@@ -57,7 +59,10 @@ def _block(seed: int, epoch: int, size: int, offset: int) -> list[int]:
 
 
 def permuted(seed: int, epoch: int, size: int, places: np.ndarray) -> np.ndarray:
-    """A Feistel network permutes a power of two; applying it again to values beyond `size` keeps it a permutation."""
+    """Return the values at `places` of an epoch's permutation of `range(size)`.
+
+    A Feistel network permutes a power of two; applying it again to values beyond `size` keeps it a permutation.
+    """
     keys = [np.uint64(derive(seed, "order", epoch, round_)) for round_ in range(_ROUNDS)]
     bits = max((size - 1).bit_length(), 4)
     values = places.astype(np.uint64)

@@ -1,4 +1,4 @@
-"""Making batches ahead of time, in loader workers."""
+"""Make batches ahead of time, in loader workers."""
 
 import gc
 import multiprocessing
@@ -18,8 +18,11 @@ from acctrain.patching import replaced
 
 
 class _Batches(Dataset[Batch]):
+    """This dataset's items are collated batches, so that a `DataLoader`'s workers can make them."""
+
     def __init__(self, batcher: Batcher, make: Callable[[int], Batch]) -> None:
-        self._batcher, self._make = batcher, make
+        self._batcher = batcher
+        self._make = make
 
     def __getitem__(self, key: int) -> Batch:
         batch = self._batcher.collated(self._make(key))
@@ -30,9 +33,10 @@ class _Batches(Dataset[Batch]):
 
 
 def _start_worker(_number: int) -> None:
-    gc.freeze()  # to free the parent's garbage may be to call CUDA, which aborts a fork
+    gc.freeze()  # Freeing the parent's garbage may call CUDA, which aborts a forked process.
     die_with_parent()
-    if (parent := multiprocessing.parent_process()) and parent.pid != os.getppid():  # it was gone before that
+    parent = multiprocessing.parent_process()
+    if parent and parent.pid != os.getppid():  # The parent died before `die_with_parent` took effect.
         os._exit(0)
     own_read_positions()
 
@@ -40,7 +44,7 @@ def _start_worker(_number: int) -> None:
 def prefetched(
     batcher: Batcher, dataset: Any, make: Callable[[int], Batch], keys: Iterable[int], workers: int
 ) -> Generator[Batch, None, None]:
-    """`make(key)` for each key. Close the generator to end its workers."""
+    """Yield `make(key)` for each key. Close the generator to end its workers."""
     if not workers:
         yield from map(make, keys)
         return
@@ -66,8 +70,8 @@ def prefetched(
 
 
 def _stop_workers(loading: Any) -> None:
-    """Left to itself, a loader waits 5 s for each busy worker, which cannot hear its SIGTERM."""
-    with suppress(AttributeError):  # It then stops them when it is freed.
+    """Stop a `DataLoader`'s workers at once. It would wait 5 s for each busy one, which ignores its SIGTERM."""
+    with suppress(AttributeError):  # Without these private names, the loader stops them when it is freed.
         with replaced(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1):
             loading._shutdown_workers()
         for worker in loading._workers:

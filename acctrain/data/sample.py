@@ -1,4 +1,4 @@
-"""Telling whether two datasets are the same, from as many examples as can be read in a moment.
+"""Tell whether two datasets are the same, from as many examples as can be read in a moment.
 
 Each example is read twice, and digested field by field. The global generators are seeded alike for both readings, so
 a field that changes between them draws on a generator of the dataset's own, and says little about the data.
@@ -16,22 +16,30 @@ from acctrain.data.digest import digest
 from acctrain.data.order import seed_generators, shuffled
 
 Sample = dict[str, str]
-"""For each field, the digests of its values, end to end."""
+"""A sample maps each field to the digests of its values, end to end."""
 Readings = list[list[Any]]
-"""A few examples, as they were read the first time and the second."""
+"""Readings hold a few examples, as they were read the first time and the second."""
 
 _WIDTH = 8
-_RANDOM, _UNREAD, _OPAQUE = "?" * _WIDTH, "!" * _WIDTH, digest(object())[:_WIDTH]
-_BLOCK, _MOST_FIELDS, _MOST_COLLATED = 8, 32, 64
+_RANDOM = "?" * _WIDTH
+_UNREAD = "!" * _WIDTH
+_OPAQUE = digest(object())[:_WIDTH]
+_BLOCK = 8
+_MOST_FIELDS = 32
+_MOST_COLLATED = 64
 
 
 def sample_examples(
     dataset: Any, seconds: float, at_least: int = 0, kept: list[Readings] | None = None, *, tolerant: bool = False
 ) -> Sample:
-    """The first blocks that it reads are added to `kept`. If `tolerant`, one that raises counts for nothing."""
+    """Digest as many examples as can be read in `seconds`, and no fewer than `at_least` if the dataset has an index.
+
+    The first blocks that it reads are added to `kept`. If `tolerant`, a block that raises is marked as unread.
+    """
     if is_stream(dataset):
         return _sample_stream(dataset, seconds)
-    deadline, size = monotonic() + seconds, len(dataset)
+    deadline = monotonic() + seconds
+    size = len(dataset)
     names: list[str] = []
     rows: list[list[str]] = []
     for seed, start in enumerate(range(0, size, _BLOCK)):
@@ -40,16 +48,17 @@ def sample_examples(
         try:
             for _ in range(2):
                 seed_generators(seed)
-                readings.append(examples := read(dataset, indices))
+                examples = read(dataset, indices)
+                readings.append(examples)
                 names = names or list(_fields(examples[0]))
                 digests.append([_digests(example, names) for example in examples])
         except Exception:
             if not tolerant:
                 raise
             rows += [[]] * _BLOCK
-            kept = None  # later blocks would stand in other places than another reader's
+            kept = None  # Later blocks would be at other positions than in another job's list.
         else:
-            rows += map(_agreed, *digests)
+            rows += map(_mark_random, *digests)
         if kept is not None and start < _MOST_COLLATED:
             kept.append(readings)
         if len(rows) >= at_least and monotonic() > deadline:
@@ -58,7 +67,7 @@ def sample_examples(
 
 
 def sample_batches(blocks: list[Readings], collate: Callable[[list[Any]], Any], seconds: float) -> Sample:
-    """Of batches of two, since `collate` is where many recipes number their labels and words."""
+    """Digest collated batches of two examples, since `collate` is where many recipes number their labels and words."""
     deadline = monotonic() + seconds
     names: list[str] = []
     rows: list[list[str]] = []
@@ -70,14 +79,14 @@ def sample_batches(blocks: list[Readings], collate: Callable[[list[Any]], Any], 
                 batches = [collate(copy.deepcopy([examples[at - 1], examples[at]])) for at in range(len(examples))]
                 names = names or list(_fields(batches[0]))
                 digests.append([_digests(batch, names) for batch in batches])
-            rows += map(_agreed, *digests)
+            rows += map(_mark_random, *digests)
             if monotonic() > deadline:
                 break
     return _columns(names, rows)
 
 
 def sample_of(examples: Sequence[Any]) -> Sample:
-    """Of examples that have been read once."""
+    """Digest examples that have been read once."""
     names = list(_fields(examples[0])) if examples else []
     return _columns(names, [_digests(example, names) for example in examples])
 
@@ -95,16 +104,17 @@ def is_partly_unread(sample: Sample) -> bool:
 
 
 def is_telling(sample: Sample) -> bool:
-    """Whether a change to any of its fields would show. One to an object of an unknown kind would not."""
+    """Return whether a change to any field would show. A change to an object of an unknown type would not."""
     return bool(sample) and not random_fields(sample) and not any(own.startswith(_OPAQUE) for own in sample.values())
 
 
 def differences(ours: Sample, theirs: Sample) -> dict[str, float]:
-    """The fields that differ for good, each with the share of examples in which it does."""
+    """Return the fields that differ beyond random augmentation, each with the share of examples in which it does."""
     if not (ours and theirs):
         return {}
     found = dict.fromkeys(ours.keys() ^ theirs.keys(), 1.0)
-    random, size = random_fields(ours) | random_fields(theirs), min(length(ours), length(theirs))
+    random = random_fields(ours) | random_fields(theirs)
+    size = min(length(ours), length(theirs))
     for name in ours.keys() & theirs.keys():
         pairs = (
             (ours[name][at : at + _WIDTH], theirs[name][at : at + _WIDTH]) for at in range(0, size * _WIDTH, _WIDTH)
@@ -117,7 +127,7 @@ def differences(ours: Sample, theirs: Sample) -> dict[str, float]:
 
 
 def find_random_fields(dataset: Any, seconds: float) -> set[str]:
-    """A long look, for augmentation that seldom fires."""
+    """Sample for up to `seconds`, and return the fields that change between readings, even if they seldom do."""
     start = monotonic()
     while (spent := monotonic() - start) < seconds:
         if found := random_fields(sample_examples(dataset, min(spent + 0.05, seconds - spent))):
@@ -126,7 +136,7 @@ def find_random_fields(dataset: Any, seconds: float) -> set[str]:
 
 
 def whole_digest(dataset: Any, examples: int) -> str:
-    """What checkpoints without a sample know their data by."""
+    """Return the digest by which checkpoints without a sample identify their data."""
     seed_generators(0)
     indices = shuffled(0, 0, len(dataset), 0, min(examples, len(dataset)))
     return digest([digest(read(dataset, indices[start : start + 32])) for start in range(0, len(indices), 32)])
@@ -146,11 +156,11 @@ def _sample_stream(dataset: Any, seconds: float) -> Sample:
             rows.append(_digests(example, names))
             if len(rows) >= _BLOCK and monotonic() > deadline:
                 break
-    return _columns(names, list(map(_agreed, *readings)))
+    return _columns(names, list(map(_mark_random, *readings)))
 
 
 def _fields(example: Any) -> dict[str, Any]:
-    """A list of numbers or words is one field: a sequence, not a record."""
+    """Split an example into named fields. A list of numbers or words is one field: a sequence, not a record."""
     if isinstance(example, Mapping) and 0 < len(example) <= _MOST_FIELDS:
         return {ascii(name): value for name, value in example.items()}
     is_record = isinstance(example, list) and example and not isinstance(example[0], int | float | str)
@@ -166,7 +176,7 @@ def _digests(example: Any, names: list[str]) -> list[str]:
     return [digest(example)[:_WIDTH]] * len(names)
 
 
-def _agreed(first: list[str], second: list[str]) -> list[str]:
+def _mark_random(first: list[str], second: list[str]) -> list[str]:
     return [one if one == other else _RANDOM for one, other in zip(first, second, strict=True)]
 
 

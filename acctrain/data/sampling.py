@@ -1,4 +1,4 @@
-"""Which examples an epoch holds, when they have weights. Like the order, it depends on the seed and the position alone.
+"""Choose an epoch's examples when they have weights. Like the order, this depends on the seed and the position alone.
 
 An epoch is a row of slots, which is shuffled. Each example or dataset owns its share of the slots, so the shares hold
 in every epoch, and not only on average.
@@ -20,7 +20,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval most evenly
 
 
 class Mix(ConcatDataset[Any]):
-    """Several datasets, end to end."""
+    """A mix is several named datasets, end to end."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         super().__init__(parts.values())
@@ -28,24 +28,25 @@ class Mix(ConcatDataset[Any]):
 
 
 class Sampler:
-    """Every example once."""
+    """A sampler gives the indices of an epoch's examples. This one gives every example once."""
 
-    identity: str | None = None  # what has to stay the same for the order to
+    identity: str | None = None  # a digest of what must stay the same for the order to stay the same
 
     def __init__(self, size: int) -> None:
-        self.size = size  # of an epoch
+        self.size = size  # the number of examples in an epoch
 
     def indices(self, seed: int, epoch: int, start: int, stop: int) -> list[int]:
         return shuffled(seed, epoch, self.size, start, stop)
 
 
 class _ByExample(Sampler):
-    """Systematic sampling: an example comes up as often as its weight asks, rounded up or down."""
+    """This sampler is systematic: an example comes up as often as its weight asks, rounded up or down."""
 
     def __init__(self, weights: np.ndarray) -> None:
         super().__init__(len(weights))
         ends = np.cumsum(weights)
-        self._ends, self.identity = ends / ends[-1], digest(weights.astype(np.float32))
+        self._ends = ends / ends[-1]
+        self.identity = digest(weights.astype(np.float32))
 
     def indices(self, seed: int, epoch: int, start: int, stop: int) -> list[int]:
         offset = (derive(seed, "weights") / 2**63 + epoch * _GOLDEN) % 1
@@ -54,7 +55,7 @@ class _ByExample(Sampler):
 
 
 class _ByDataset(Sampler):
-    """Each dataset is gone through in its own shuffled order, which carries on from one epoch to the next."""
+    """This sampler goes through each dataset in its own shuffled order, which carries on from epoch to epoch."""
 
     def __init__(self, sizes: Sequence[int], weights: np.ndarray) -> None:
         self._sizes = sizes
@@ -68,7 +69,9 @@ class _ByDataset(Sampler):
 
     def _make_block(self, seed: int, epoch: int, block: int) -> list[int]:
         slots = permuted(seed, epoch, self.size, np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.size)))
-        indices, first_slot, first_index = np.empty_like(slots), 0, 0
+        indices = np.empty_like(slots)
+        first_slot = 0
+        first_index = 0
         for number, (size, count) in enumerate(zip(self._sizes, self._slots, strict=True)):
             own = np.flatnonzero((first_slot <= slots) & (slots < first_slot + count))
             rounds, places = np.divmod(epoch * count + slots[own] - first_slot, size)
@@ -77,7 +80,8 @@ class _ByDataset(Sampler):
                 chosen = rounds == round_
                 places[chosen] = permuted(derive(seed, "mix", number), round_, size, places[chosen])
             indices[own] = first_index + places
-            first_slot, first_index = first_slot + count, first_index + size
+            first_slot += count
+            first_index += size
         return indices.tolist()
 
 

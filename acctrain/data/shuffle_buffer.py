@@ -1,4 +1,4 @@
-"""Resuming a shuffled Hugging Face stream exactly, without reading its epoch again.
+"""Resume a shuffled Hugging Face stream exactly, without reading its epoch again.
 
 Its `state_dict` leaves out what the shuffle buffer holds. But the shuffle depends on counts alone, so a resume feeds
 it blanks in place of the rows that have long left the buffer, and reads only from the oldest row that is still in it.
@@ -16,14 +16,18 @@ import numpy as np
 import pyarrow as pa
 from datasets.iterable_dataset import BufferShuffledExamplesIterable, _BaseExamplesIterable
 
-_MARK, _BLANK = "acctrain mark", -1
+_MARK = "acctrain mark"
+_BLANK = -1
 
 
 def rewindable(dataset: Any) -> Any:
-    """A copy whose state covers its shuffle buffers, or the dataset itself if it has none."""
-    if dataset._starting_state_dict or (pipeline := _replace_shuffles(dataset._ex_iterable)) is dataset._ex_iterable:
+    """Return a copy of the dataset whose state covers its shuffle buffers, or the dataset itself if it has none."""
+    if dataset._starting_state_dict:
         return dataset
-    twin = _as(type(dataset), dataset)
+    pipeline = _replace_shuffles(dataset._ex_iterable)
+    if pipeline is dataset._ex_iterable:
+        return dataset
+    twin = _copy_as(type(dataset), dataset)
     twin._ex_iterable = pipeline
     twin._prepare_ex_iterable_for_iteration()
     return twin
@@ -31,34 +35,42 @@ def rewindable(dataset: Any) -> Any:
 
 def _replace_shuffles(stage: Any) -> Any:
     changes: dict[str, Any] = {}
-    if hasattr(stage, "ex_iterable") and (inner := _replace_shuffles(stage.ex_iterable)) is not stage.ex_iterable:
-        changes["ex_iterable"] = inner
-    if (several := [*map(_replace_shuffles, getattr(stage, "ex_iterables", ()))]) and several != stage.ex_iterables:
+    if hasattr(stage, "ex_iterable"):
+        inner = _replace_shuffles(stage.ex_iterable)
+        if inner is not stage.ex_iterable:
+            changes["ex_iterable"] = inner
+    several = [_replace_shuffles(source) for source in getattr(stage, "ex_iterables", ())]
+    if several and several != stage.ex_iterables:
         changes["ex_iterables"] = several
     shuffles = type(stage) is BufferShuffledExamplesIterable
     if changes or shuffles:
-        stage = _as(_Shuffle if shuffles else type(stage), stage)
+        stage = _copy_as(_ResumableShuffle if shuffles else type(stage), stage)
         vars(stage).update(changes)
     return stage
 
 
-def _as(kind: type, original: Any) -> Any:
+def _copy_as(kind: type, original: Any) -> Any:
+    """Return a shallow copy of `original` that has the class `kind`."""
     twin: Any = object.__new__(kind)
     vars(twin).update(vars(original))
     return twin
 
 
-def _staying_ours(name: str) -> Callable[..., Any]:
+def _returning_shuffle(name: str) -> Callable[..., Any]:
+    """Wrap a method of the library's shuffle, so that the new shuffle that it returns is a `_ResumableShuffle` too."""
+
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _as(_Shuffle, getattr(BufferShuffledExamplesIterable, name)(self, *args, **kwargs))
+        return _copy_as(_ResumableShuffle, getattr(BufferShuffledExamplesIterable, name)(self, *args, **kwargs))
 
     return method
 
 
-class _Shuffle(BufferShuffledExamplesIterable):
-    shift_rngs = _staying_ours("shift_rngs")
-    shuffle_data_sources = _staying_ours("shuffle_data_sources")
-    shard_data_sources = _staying_ours("shard_data_sources")
+class _ResumableShuffle(BufferShuffledExamplesIterable):
+    """This shuffle stage's state says how many items it has given, and where to read its source again from."""
+
+    shift_rngs = _returning_shuffle("shift_rngs")
+    shuffle_data_sources = _returning_shuffle("shuffle_data_sources")
+    shard_data_sources = _returning_shuffle("shard_data_sources")
     load_state_dict = _BaseExamplesIterable.load_state_dict
     _state_dict: Any
 
@@ -70,7 +82,7 @@ class _Shuffle(BufferShuffledExamplesIterable):
     def __iter__(self) -> Iterator[Any]:
         inputs = _Inputs(self, lambda: iter(self.ex_iterable), size_of=lambda _: 1)
         marked = ((mark, item) for mark, _, item in inputs)
-        return self._unseen(inputs, (({mark: 1}, item) for mark, item in self._original(marked)))
+        return self._skip_given(inputs, (({mark: 1}, item) for mark, item in self._original(marked)))
 
     def _iter_arrow(self) -> Iterator[Any]:
         inputs = _Inputs(self, self.ex_iterable.iter_arrow, size_of=lambda item: len(item[1]))
@@ -85,43 +97,48 @@ class _Shuffle(BufferShuffledExamplesIterable):
             (Counter(table[_MARK].to_numpy().tolist()), (key, table.drop_columns(_MARK)))
             for key, table in self._original(SimpleNamespace(iter_arrow=marked))._iter_arrow()
         )
-        return self._unseen(inputs, outputs)
+        return self._skip_given(inputs, outputs)
 
     def _original(self, source: Any) -> Any:
         return BufferShuffledExamplesIterable(source, self.buffer_size, self.generator)
 
-    def _unseen(self, inputs: "_Inputs", outputs: Iterator[tuple[Any, Any]]) -> Iterator[Any]:
+    def _skip_given(self, inputs: "_Inputs", outputs: Iterator[tuple[Any, Any]]) -> Iterator[Any]:
         state = self._state_dict or {"given": 0}
         seen = state["given"]
         for given, (marks, item) in enumerate(outputs, 1):
             inputs.release(marks)
             if given > seen:
-                state["given"], state["rewind"] = given, inputs.oldest_mark()
+                state["given"] = given
+                state["rewind"] = inputs.oldest_mark()
                 yield item
 
 
 class _Inputs:
-    """What goes into a shuffle buffer. Now and then it makes a mark: a place to read the source again from."""
+    """This feeds a shuffle buffer, and now and then makes a mark: a position to read the source again from."""
 
     def __init__(self, shuffle: Any, read: Callable[[], Iterator[Any]], size_of: Callable[[Any], int]) -> None:
-        self._shuffle, self._read, self._size_of = shuffle, read, size_of
+        self._shuffle = shuffle
+        self._read = read
+        self._size_of = size_of
         self._marks: dict[int, Any] = {}
         self._held: Counter[int] = Counter()  # the rows that are in the buffer, by the mark before them
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
-        """Each item with its mark and its number of rows."""
-        source, state = self._shuffle.ex_iterable, self._shuffle._state_dict
-        sizes: list[list[int]] = []  # of the items so far, as runs of [size, times]
+        """Yield the mark, the number of rows and the item, for each item of the source."""
+        source = self._shuffle.ex_iterable
+        state = self._shuffle._state_dict
+        sizes: list[list[int]] = []  # the sizes of the items so far, as runs of [size, times]
         if state and state["rewind"]:
             sizes, source_state = copy.deepcopy(state["rewind"])
             source.load_state_dict(source_state)
 
         def place() -> tuple[Any, Any]:
-            """A tuple, since datasets 4 merges a loaded dict or list into the one that is there."""
+            """Return the position as a tuple, since datasets 4 merges a loaded dict or list into the existing one."""
             return copy.deepcopy(sizes), source.state_dict() if state else None
 
         mark = rows = 0
-        self._marks[mark], items = place(), self._read()
+        self._marks[mark] = place()
+        items = self._read()
         if (first := next(items, None)) is None:
             return
         for size, times in sizes:
@@ -133,8 +150,10 @@ class _Inputs:
             sizes[-1][1] += 1
             self._held[mark] += size
             yield mark, size, item
-            if (rows := rows + size) >= self._shuffle.buffer_size / 2:
-                mark, rows = mark + 1, 0
+            rows += size
+            if rows >= self._shuffle.buffer_size / 2:
+                mark += 1
+                rows = 0
                 self._marks[mark] = place()
 
     def release(self, marks: dict[int, int]) -> None:
@@ -142,7 +161,10 @@ class _Inputs:
             self._held[mark] -= rows
 
     def oldest_mark(self) -> Any:
-        """The last one from which every row in the buffer can be read again."""
-        while len(self._marks) > 1 and not self._held[oldest := next(iter(self._marks))]:
+        """Return the latest mark from which every row in the buffer can be read again."""
+        while len(self._marks) > 1:
+            oldest = next(iter(self._marks))
+            if self._held[oldest]:
+                break
             del self._marks[oldest], self._held[oldest]
         return next(iter(self._marks.values()))

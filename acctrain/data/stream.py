@@ -1,4 +1,4 @@
-"""Reading an iterable dataset in batches, and finding the same place in it again."""
+"""Read an iterable dataset in batches, and find the same position in it again."""
 
 import copy
 import logging
@@ -20,14 +20,16 @@ from acctrain.launching.fork import ForkFailed, in_a_fork
 
 logger = logging.getLogger(__name__)
 
-_SELDOM = 0.25  # of a batch that augmentation may change; at another place, most of it would differ
-_WAYS_ON = (
+_MAX_AUGMENTED_SHARE = 0.25  # the share of a batch that augmentation may change; at another position, most would differ
+_RESUME_ADVICE = (
     "Give the stream a state_dict and a load_state_dict that restore its place, or pass --exact-resume false "
     "(exact_resume=False in Python) to go on without the exact order."
 )
 
 
 class Place(NamedTuple):
+    """A place is a position in a stream, with the batch that is there."""
+
     epoch: int
     position: int
     bookmark: Any  # the dataset's own state, from before `batch` was read
@@ -36,15 +38,18 @@ class Place(NamedTuple):
 
 
 class Stream:
-    """Holds the next batch ready, so that an epoch's end is known when its last batch has been trained.
+    """A stream holds its next batch ready, so that an epoch's end is known once its last batch has been trained.
 
     A read may be cut short at any point, so `place` changes only once one has ended.
     """
 
     def __init__(self, dataset: Any, batch_size: int, seed: int, *, drop_last: bool = False) -> None:
-        self._fewest = batch_size if drop_last else 1
-        self._dataset, self._batch_size, self._seed = _rewindable(dataset), batch_size, seed
-        self._seekable, self._rewinds = is_seekable(dataset), self._dataset is not dataset
+        self._min_batch_size = batch_size if drop_last else 1
+        self._dataset = _rewindable(dataset)
+        self._batch_size = batch_size
+        self._seed = seed
+        self._seekable = is_seekable(dataset)
+        self._rewinds = self._dataset is not dataset
         self._examples: Iterator[Any] = iter(())
         self.place = Place(0, 0, None, [])
         self._ahead: Place | BaseException | None = None
@@ -52,7 +57,7 @@ class Stream:
     def start(self) -> None:
         self.place = self._begin(0)
         if not self.place.batch:
-            if self._fewest > 1:
+            if self._min_batch_size > 1:
                 raise no_full_batch(self._batch_size)
             raise UsageError("The training dataset is empty. Check the file or the filter that build_data uses.")
 
@@ -60,7 +65,10 @@ class Stream:
         self.place = self.place._replace(trained=True)
 
     def read_ahead(self) -> None:
-        """Do the reading of the next `advance` now. A stream cannot go on after a failure, so that raises it again."""
+        """Read the batch of the next `advance` now.
+
+        A stream cannot go on after an error, so `advance` raises it again.
+        """
         if self._ahead is None:
             try:
                 self._ahead = Abandoned()  # for as long as the read has not ended
@@ -72,7 +80,8 @@ class Stream:
     def advance(self) -> None:
         if isinstance(self._ahead, BaseException):
             raise self._ahead
-        self.place, self._ahead = self._ahead or self._next_place(), None
+        self.place = self._ahead or self._next_place()
+        self._ahead = None
 
     def state_dict(self) -> dict[str, Any]:
         state = self.place._asdict()
@@ -80,8 +89,9 @@ class Stream:
         return state | {"next": digest(batch), "sample": sample_of(batch), "rewinds": self._rewinds}
 
     def seek(self, saved: dict[str, Any], *, exact: bool, seconds: float) -> bool:
-        """Go to a saved place within `seconds`, and tell whether the same batch is there."""
-        epoch, position = saved["epoch"], saved["position"]
+        """Go to a saved place within `seconds`, and return whether the same batch is there."""
+        epoch = saved["epoch"]
+        position = saved["position"]
         if not (exact or self._seekable) and (position or saved["trained"]):
             logger.info("The stream starts again from its beginning, as a new epoch, since exact_resume is off.")
             self.place = self._begin(epoch + 1)
@@ -95,7 +105,8 @@ class Stream:
                 self._dataset.load_state_dict(beginning)
                 self._seek_without_state(saved, error, exact=exact, seconds=seconds)
                 return True
-            if not (found := not exact or self._is_at(saved)):
+            found = not exact or self._is_at(saved)
+            if not found:
                 self._dataset.load_state_dict(beginning)  # its state leaves something out
         if not found:
             self._replay(epoch, position, seconds)
@@ -105,7 +116,10 @@ class Stream:
         return found
 
     def _seek_without_state(self, saved: dict[str, Any], error: Exception, *, exact: bool, seconds: float) -> None:
-        """A fingerprint does not vouch for the order, so here only the batch at the place counts."""
+        """Find a saved place by reading the stream again, after it has refused its saved state.
+
+        A fingerprint does not vouch for the order, so only the batch at the place counts here.
+        """
         failure = f"The stream raised {error!r} when it was put back in its saved state"
         if not exact:
             logger.warning("%s, so it starts a new epoch.", failure)
@@ -127,18 +141,23 @@ class Stream:
 
     def _replay(self, epoch: int, position: int, seconds: float) -> None:
         start = monotonic()
-        self.place, warm = self._begin(epoch), monotonic()
+        self.place = self._begin(epoch)
+        warm = monotonic()
         work = f"Reading the stream again up to its place, batch {position:,} of this epoch,"
         while self.place.batch and self.place.position < position:
             self.place = self._read(epoch, self.place.position + 1)
             spent = monotonic() - warm
-            if spent > seconds / 4 and (needed := warm - start + spent * position / self.place.position) > seconds:
+            needed = warm - start + spent * position / self.place.position
+            if spent > seconds / 4 and needed > seconds:
                 raise UsageError(
                     f"{work} would take {format_duration(needed)}, and this job has {format_duration(seconds)}. "
-                    f"{_WAYS_ON} Nothing was lost."
+                    f"{_RESUME_ADVICE} Nothing was lost."
                 )
-        if (spent := monotonic() - warm) > min(seconds / 4, 300):
-            logger.warning("%s took %s, and will take longer in each job. %s", work, format_duration(spent), _WAYS_ON)
+        spent = monotonic() - warm
+        if spent > min(seconds / 4, 300):
+            logger.warning(
+                "%s took %s, and will take longer in each job. %s", work, format_duration(spent), _RESUME_ADVICE
+            )
 
     def _is_at(self, saved: dict[str, Any]) -> bool:
         batch = self.place.batch
@@ -148,7 +167,7 @@ class Stream:
             return False
         sample = sample_of(batch)
         shares = differences(sample, saved["sample"]) if saved["sample"] else None
-        if shares and max(shares.values()) <= _SELDOM:
+        if shares and max(shares.values()) <= _MAX_AUGMENTED_SHARE:
             return True
         random = self._random_fields
         if random >= sample.keys():
@@ -178,7 +197,7 @@ class Stream:
         bookmark = copy.deepcopy(self._dataset.state_dict()) if self._seekable and position else None
         seed_generators(derive(self._seed, "stream", epoch, position))
         batch = list(islice(self._examples, self._batch_size))
-        return Place(epoch, position, bookmark, batch if len(batch) >= self._fewest else [])
+        return Place(epoch, position, bookmark, batch if len(batch) >= self._min_batch_size else [])
 
 
 def no_full_batch(batch_size: int) -> UsageError:
@@ -194,5 +213,5 @@ def _rewindable(dataset: Any) -> Any:
         from acctrain.data.shuffle_buffer import rewindable
 
         return rewindable(dataset)
-    except (ImportError, AttributeError):  # The library's insides have changed, so a resume reads its epoch again.
+    except (ImportError, AttributeError):  # The library's internals have changed, so a resume reads its epoch again.
         return dataset

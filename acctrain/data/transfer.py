@@ -1,4 +1,4 @@
-"""Moving a batch to the device, without waiting for the work that the device still has before it."""
+"""Move a batch to the device, without waiting for the work that is still queued there."""
 
 import copy
 from collections.abc import MutableMapping
@@ -18,7 +18,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def pinned(batch: Any, device: torch.device) -> Any:
-    """With its tensors in page-locked memory. A copy from any other may hold the host up until it is done."""
+    """Return the batch with its tensors in pinned memory, since a copy from other memory may block the host."""
     return _pinned(batch) if _pins(device) else batch
 
 

@@ -1,4 +1,4 @@
-"""Finding and naming the examples behind a batch's error."""
+"""Find and name the examples that cause a batch's error."""
 
 from collections.abc import Sequence
 from traceback import format_exception_only
@@ -10,11 +10,12 @@ _MOST_NAMED = 64
 
 
 def unreadable(batcher: Batcher, indices: Sequence[int]) -> dict[int, str]:
-    """The training examples that raise on their own, each with its error."""
+    """Return the training examples that raise on their own, each with its error."""
     data = batcher.data
     unread: dict[int, str] = {}
     uncollated: dict[int, str] = {}
-    for index in (distinct := set(map(int, indices))):
+    distinct = set(map(int, indices))
+    for index in distinct:
         errors = unread
         try:
             examples = read(data.train, [index])
@@ -29,4 +30,5 @@ def unreadable(batcher: Batcher, indices: Sequence[int]) -> dict[int, str]:
 
 
 def name_examples(indices: Sequence[int]) -> str:
-    return f"example{'s' * (len(indices) != 1)} {first_few(indices, _MOST_NAMED)}"
+    noun = "example" if len(indices) == 1 else "examples"
+    return f"{noun} {first_few(indices, _MOST_NAMED)}"

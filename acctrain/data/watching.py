@@ -1,4 +1,4 @@
-"""Whether code that runs between two updates, as a callback does, has changed what the next batch is made from."""
+"""Detect whether code that runs between two updates, such as a callback, has changed the next batch's sources."""
 
 import gc
 import logging
@@ -14,7 +14,9 @@ import numpy as np
 from torch import Tensor
 
 _MOST_OBJECTS = 3000
-_FEW_ITEMS, _FEW_NUMBERS = 256, 8192  # Of a larger container, only the batch's own places are looked at.
+# Of a container larger than these, only the items at the batch's own indices are looked at.
+_FEW_ITEMS = 256
+_FEW_NUMBERS = 8192
 _VALUES = {bool, int, float, str, bytes, type(None)}
 
 
@@ -24,7 +26,8 @@ def snapshot(sources: Iterable[Any], indices: Sequence[int], skipping: Any) -> l
     It follows attributes, containers, closures, and the globals that the user's functions name.
     """
     found: list[Any] = []
-    seen, waiting = {id(skipping): skipping}, deque(sources)  # Holding each keeps its id from being used again.
+    seen = {id(skipping): skipping}  # Holding each keeps its id from being used again.
+    waiting = deque(sources)
     while waiting and len(seen) <= _MOST_OBJECTS:
         value = waiting.popleft()
         if type(value) in _VALUES:
@@ -53,9 +56,9 @@ def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any]:
         case set() | deque() if len(value) > _FEW_ITEMS:
             return [len(value)]
         case FunctionType():
-            return [*(value.__closure__ or ()), *(_globals_named(value) if _is_users(value.__module__) else ())]
+            return [*(value.__closure__ or ()), *(_globals_named(value) if _is_user_module(value.__module__) else ())]
         case type():
-            return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else []
+            return [*vars(value).values(), *value.__bases__] if _is_user_module(value.__module__) else []
         case ModuleType() | logging.Logger():
             return []
     return gc.get_referents(value)
@@ -66,11 +69,11 @@ def _within(indices: Sequence[int], values: Any) -> list[int]:
 
 
 def _globals_named(function: FunctionType) -> Iterator[Any]:
-    """Yield those of its own module, and those of any module of the user's that it names."""
+    """Yield the globals that a function names, in its own module and in any module of the user's that it names."""
     names = _names(function.__code__)
     for value in map(function.__globals__.get, names):
         yield value
-        if isinstance(value, ModuleType) and _is_users(value.__name__):
+        if isinstance(value, ModuleType) and _is_user_module(value.__name__):
             yield from map(vars(value).get, names)
 
 
@@ -81,7 +84,7 @@ def _names(code: CodeType) -> list[str]:
 
 
 @cache
-def _is_users(module: str | None) -> bool:
+def _is_user_module(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_installed = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
