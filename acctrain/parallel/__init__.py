@@ -1,1 +1,1 @@
-"""The strategies for running in parallel, and the process group. Nothing outside asks which strategy is in use."""
+"""This package holds the parallel strategies and the process group. Nothing outside asks which strategy is in use."""

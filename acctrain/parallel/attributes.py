@@ -1,4 +1,4 @@
-"""State that modules keep outside their `state_dict`, as in `self.calls += 1` or `self.hidden = hidden.detach()`."""
+"""Save and restore the state that modules keep outside their `state_dict`, as in `self.calls += 1`."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -12,24 +12,27 @@ from acctrain.parallel.group import ProcessGroup
 from acctrain.shards import checksum, is_dense, map_tensors
 from acctrain.weights import Weights
 
-# transformers notes there that it has added hooks. They are neither saved nor undone, so the note must not be.
+# transformers sets this flag once it has added hooks. They are neither saved nor undone, so neither is the flag.
 _HOOKED = "_output_capturing_hooks_installed"
 _INTERNAL = frozenset({*vars(nn.Module()), _HOOKED})
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_BYTES = 1 << 20  # for each module; more is a cache
 
 Changes = dict[str, dict[str, tuple[Any, bool, bool]]]
-"""By module and attribute: the value on the CPU, whether it was on the device, and whether it was changed in place."""
+"""Changes hold, by module and attribute, the value on the CPU, whether it was on the device, and whether it was
+changed in place."""
 
 
 class Attributes:
-    """Those that have changed since the model was built, if they hold only numbers, texts and small tensors.
+    """This tracks the module attributes that have changed since the model was built.
 
-    A module's are kept all or not at all, since one may describe another, as a cache's length does.
+    Only numbers, texts and small tensors are kept. A module's attributes are kept all or not at all, since one may
+    describe another, as a cache's length does.
     """
 
     def __init__(self, weights: Weights, group: ProcessGroup) -> None:
-        self._modules, self._group = weights.modules, group
+        self._modules = weights.modules
+        self._group = group
         self._gathered: list[Changes] = []
         self._built = {
             path: {key: _signature(value) for key, value in _attributes(module).items()}
@@ -43,14 +46,18 @@ class Attributes:
     def changes(self) -> Changes:
         found: Changes = {}
         for path, module in self._modules.items():
-            built, objects = self._built[path], self._objects[path]
+            built = self._built[path]
+            objects = self._objects[path]
             changed = {key: value for key, value in _attributes(module).items() if built.get(key) != _signature(value)}
             if changed and _is_plain(changed):
                 found[path] = {key: (*_on_cpu(value), value is objects.get(key)) for key, value in changed.items()}
         return found
 
     def apply(self, changes: Changes) -> None:
-        """What was changed in place is restored in place, since a hook or a callback may hold it too."""
+        """Set the changed attributes.
+
+        One that was changed in place is restored in place, since a hook or a callback may hold it too.
+        """
         for path in changes.keys() & self._modules.keys():
             for key, (value, on_device, in_place) in changes[path].items():
                 value = copy.deepcopy(send_to_device(value, self._group.device) if on_device else value)
@@ -59,12 +66,15 @@ class Attributes:
                 self._built[path].pop(key, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call it. Each has its own, such as the hidden state of its own examples."""
+        """Gather each rank's own attributes, such as the hidden state of its examples. Every rank must call it."""
         self._gathered = self._group.all_gather(self.changes())
         return {"attributes": self._gathered}
 
     def steady_state_dict(self) -> dict[str, Any] | None:
-        """The last `state_dict`, with no collective. None if this rank's have changed since: they cannot be undone."""
+        """Return the last `state_dict` without a collective.
+
+        Return None if this rank's attributes have changed since, because that cannot be undone.
+        """
         is_steady = self._gathered and _signature(self._gathered[self._group.rank]) == _signature(self.changes())
         return {"attributes": self._gathered} if is_steady else None
 
@@ -74,8 +84,10 @@ class Attributes:
 
 
 def remember_attributes(owner: object) -> Callable[[], None]:
-    """A function that puts an object's attributes back, and the contents of the plain ones, and removes new ones."""
-    slots = [getattr(owner, "__dict__", {}), *([owner._buffers] if isinstance(owner, nn.Module) else [])]
+    """Return a function that restores an object's attributes and the plain ones' contents, and removes new ones."""
+    slots = [getattr(owner, "__dict__", {})]
+    if isinstance(owner, nn.Module):
+        slots.append(owner._buffers)
     objects = [(slot, dict(slot)) for slot in slots if isinstance(slot, dict)]
     contents = [
         (value, map_tensors(lambda tensor: tensor.detach().clone(), value))
@@ -102,7 +114,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _refilled(target: Any, value: Any) -> Any:
-    """`target` with the contents of `value`, or `value` where it cannot hold them."""
+    """Return `target` filled with the contents of `value`, or `value` itself if `target` cannot hold them."""
     if type(target) is not type(value):
         return value
     if isinstance(value, dict):
@@ -133,7 +145,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _size(leaf: Any) -> float:
-    """In bytes. Infinite for what cannot be kept."""
+    """Return a leaf's size in bytes, or infinity if it cannot be kept."""
     if type(leaf) in _SCALARS:
         return len(leaf) if isinstance(leaf, str) else 8
     plain_array = isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject

@@ -1,4 +1,4 @@
-"""The parts of a model that are gathered, recomputed or compiled one at a time."""
+"""Find the blocks of a model that are gathered, recomputed or compiled one at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +14,10 @@ _CONTAINERS = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDic
 
 
 def choose_blocks(model: nn.Module, options: ShardingOptions) -> list[nn.Module]:
-    """By the config's wrapping policy, inner ones first. What is in none of them is gathered for the whole loss."""
+    """Return the blocks to shard under the config's wrapping policy, inner ones first.
+
+    A parameter that is in none of them stays gathered for the whole loss.
+    """
     stands_alone = _standing_alone(model)
     match options.policy:
         case "NO_WRAP":
@@ -33,7 +36,7 @@ def choose_blocks(model: nn.Module, options: ShardingOptions) -> list[nn.Module]
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The members of the outermost `ModuleList`s and `Sequential`s."""
+    """Return the members of the outermost `ModuleList`s and `Sequential`s."""
     stands_alone = _standing_alone(model)
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
@@ -53,7 +56,8 @@ def _by_size(model: nn.Module, fewest: int, stands_alone: Callable[[nn.Module], 
         # A child that is read and not called would never be gathered. peft's wrapper of experts does that too.
         is_one_piece = bool(children_read(module)) or hasattr(module, "parameter_name")
         size = sum(parameter.numel() for parameter in module.parameters(recurse=is_one_piece))
-        size += 0 if is_one_piece else sum(map(left_over, module.children()))
+        if not is_one_piece:
+            size += sum(map(left_over, module.children()))
         if size < fewest or module is model or not stands_alone(module):
             return size
         blocks.append(module)
@@ -64,7 +68,10 @@ def _by_size(model: nn.Module, fewest: int, stands_alone: Callable[[nn.Module], 
 
 
 def _standing_alone(model: nn.Module) -> Callable[[nn.Module], bool]:
-    """Whether a module has weights, and is their only user. A language model's loss may read its tables directly."""
+    """Return a test of whether a module has weights and is their only user.
+
+    The embeddings never pass it, since a language model's loss may read them directly.
+    """
     uses = _uses(model)
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         with suppress(AttributeError, NotImplementedError):

@@ -1,4 +1,4 @@
-"""Keeping the ranks' buffers alike. As under DDP, rank 0's stand."""
+"""Keep the ranks' buffers alike. As under DDP, rank 0's values win."""
 
 import logging
 import re
@@ -15,30 +15,35 @@ from acctrain.weights import Weights
 
 logger = logging.getLogger(__name__)
 
-Layout = dict[str, Any]
+BufferLayout = dict[str, Any]
 
 _SPECTRAL_NORM = re.compile(r"(^|[._])[uv]$")  # Its vectors differ only with the number of passes that a rank has made.
 
 
 class SharedBuffers:
-    """A forward pass may add a buffer or give it another shape, on some ranks only. Each then keeps its own."""
+    """This broadcasts rank 0's buffers to the other ranks.
+
+    A forward pass may add a buffer or change its shape on some ranks only. Each rank then keeps its own.
+    """
 
     def __init__(self, weights: Weights, group: ProcessGroup, *, strict: bool) -> None:
-        """Unless it is `strict`, a buffer may learn from rank 0's examples alone."""
-        self._weights, self._group = weights, group
-        self._layouts: list[Layout] = [{}] * group.size
+        """With `strict`, refuse a buffer that would learn from rank 0's examples alone."""
+        self._weights = weights
+        self._group = group
+        self._layouts: list[BufferLayout] = [{}] * group.size
         self._common: list[str] = []
-        self._strict, self._warned = strict, False
+        self._strict = strict
+        self._warned = False
 
-    def news(self) -> Layout | None:
-        """What the other ranks have to hear before `broadcast`."""
+    def changed_layout(self) -> BufferLayout | None:
+        """Return this rank's buffer shapes and types if they have changed, to be gathered for `broadcast`."""
         layout = {name: (buffer.shape, buffer.dtype) for name, buffer in self._weights.buffers().items()}
         return None if layout == self._layouts[self._group.rank] else layout
 
-    def broadcast(self, news: Sequence[Layout | None], *, check: bool = False) -> None:
-        """Every rank must call it, with every rank's `news`."""
-        if any(layout is not None for layout in news):
-            self._layouts = [old if new is None else new for old, new in zip(self._layouts, news, strict=True)]
+    def broadcast(self, changed: Sequence[BufferLayout | None], *, check: bool = False) -> None:
+        """Copy rank 0's buffers to all ranks. Every rank must call it, with every rank's `changed_layout`."""
+        if any(layout is not None for layout in changed):
+            self._layouts = [old if new is None else new for old, new in zip(self._layouts, changed, strict=True)]
             main = self._layouts[0]
             self._common = [name for name in main if all(layout.get(name) == main[name] for layout in self._layouts)]
         if self._common:
@@ -46,18 +51,19 @@ class SharedBuffers:
             own = {name: buffers[name].clone() for name in self._differing()} if check and self._strict else {}
             self._group.broadcast_tensors(buffers[name] for name in self._common)
             if own:
-                self._judge(own)
+                self._check_against_main(own)
 
     def _differing(self) -> list[str]:
         """Return the buffers that differ between the ranks, except norm layers', which any share estimates well."""
-        weights, buffers = self._weights, self._weights.buffers()
+        weights = self._weights
+        buffers = self._weights.buffers()
         norms = {path for path, module in weights.modules.items() if hasattr(module, "track_running_stats")}
         names = [name for name in self._common if "".join(name.rpartition(".")[:2]) not in norms]
         names = [name for name in names if not _SPECTRAL_NORM.search(name)]
         sums = zip(*self._group.all_gather(checksums_of(buffers[name] for name in names)), strict=True)
         return [name for name, ranks in zip(names, sums, strict=True) if len(set(ranks)) > 1]
 
-    def _judge(self, own: dict[str, Tensor]) -> None:
+    def _check_against_main(self, own: dict[str, Tensor]) -> None:
         """Refuse values that differ from rank 0's by more than rounding. Whole numbers are taken for counters."""
         buffers = self._weights.buffers()
         values = {name: one for name, one in own.items() if one.is_floating_point()}
@@ -69,7 +75,8 @@ class SharedBuffers:
                 "Train on one process, or make it a parameter that the loss trains. To keep rank 0's values, as DDP "
                 f"does, pass {ACCEPT_SPLITTING}."
             )
-        if (counters := sorted(own.keys() - values.keys())) and not self._warned:
+        counters = sorted(own.keys() - values.keys())
+        if counters and not self._warned:
             self._warned = True
             logger.warning(
                 "The forward pass leaves the buffer %s different on each process, and rank 0's is kept. If it counts "

@@ -1,4 +1,4 @@
-"""Which strategy a job uses."""
+"""Choose the strategy that a job uses."""
 
 from acctrain.config.settings import TrainConfig
 from acctrain.parallel.group import ProcessGroup

@@ -1,4 +1,4 @@
-"""The torch groups that carry tensors, and getting out of their collectives after a failure.
+"""Make the torch groups that carry tensors, and abort their collectives after a failure.
 
 When a peer is gone, gloo raises. NCCL waits for ever, with the host blocked in a call where no signal handler runs, and
 all later work on the device queued behind it. Another thread can abort it. The collective then returns as if it had
@@ -20,7 +20,8 @@ from accelerate.utils import patch_environment
 from acctrain.launching.heartbeat import Heartbeat
 from acctrain.parallel.connect import FOREVER
 
-_DRAINING_SECONDS, _ABORTING_SECONDS = 2.0, 5.0
+_DRAINING_SECONDS = 2.0
+_ABORTING_SECONDS = 5.0
 
 _groups: list[Any] = []
 
@@ -42,23 +43,25 @@ def making_groups() -> Iterator[list[Any]]:
 
 @cache
 def tensor_group(_world: object) -> Any:
-    """Every rank must call it."""
+    """Return the torch group for gradients and weights, which is made once. Every rank must call it."""
     with making_groups() as made:
-        made.append(group := dist.new_group(timeout=FOREVER))
+        group = dist.new_group(timeout=FOREVER)
+        made.append(group)
     return group
 
 
 class Collectives:
-    """One job's. Any thread may call `abort`."""
+    """This tracks one job's queued collectives, so that any thread can `abort` them."""
 
     def __init__(self, device: torch.device, heartbeat: Heartbeat) -> None:
-        self._device, self._heartbeat = device, heartbeat
+        self._device = device
+        self._heartbeat = heartbeat
         self._written: Any = None  # the event after the last work in which a collective wrote to the state
         self._is_intact = True
         self._lock = threading.Lock()
 
     def note_write(self) -> None:
-        """Say that the state depends on the collectives that have been queued so far."""
+        """Record that the state depends on the collectives that have been queued so far."""
         if self._device.type != "cpu" and self._heartbeat.size > 1:
             event = torch.get_device_module(self._device).Event()
             event.record()
@@ -73,7 +76,9 @@ class Collectives:
             if not self._heartbeat.is_cut_off:
                 self._heartbeat.is_cut_off = True
                 self._is_intact &= self._drain()
-            groups = [*_groups, *[dist.group.WORLD] * with_default_group]
+            groups = list(_groups)
+            if with_default_group:
+                groups.append(dist.group.WORLD)
             _groups.clear()
             tensor_group.cache_clear()
             _abort_together(groups)
@@ -89,7 +94,7 @@ class Collectives:
 
 
 def _abort_together(groups: list[Any]) -> None:
-    """One communicator's abort may wait for another's kernels."""
+    """Abort the groups in parallel, since one communicator's abort may wait for another's kernels."""
     threads = [threading.Thread(target=group.abort, daemon=True) for group in groups]
     for thread in threads:
         thread.start()

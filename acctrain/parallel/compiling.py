@@ -1,4 +1,4 @@
-"""The setting `compile`, and an Accelerate config's `dynamo_config`."""
+"""Compile a model as the setting `compile` and an Accelerate config's `dynamo_config` ask."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from acctrain.parallel.blocks import repeated_layers
 
 
 def compile_as_configured(model: nn.Module, setting: bool | None, accelerator: Accelerator, *, whole: bool) -> None:
-    """In place, so that names stay. The layers are compiled too, since a loss need not call the model itself."""
+    """Compile the model in place, so that its names stay.
+
+    Its layers are compiled too, since a loss need not call the model itself.
+    """
     plugin = accelerator.state.dynamo_plugin
     is_configured = plugin.backend != DynamoBackend.NO and not plugin.disable
     if not (is_configured if setting is None else setting):
@@ -21,6 +24,7 @@ def compile_as_configured(model: nn.Module, setting: bool | None, accelerator: A
         options |= {"options": plugin.options} if plugin.options else {"mode": plugin.mode}
     layers = repeated_layers(model)
     whole = whole and is_configured and not plugin.use_regional_compilation
-    for module in [*layers, model] if whole or not layers else layers:
+    modules = [*layers, model] if whole or not layers else layers
+    for module in modules:
         if module._compiled_call_impl is None:
             module.compile(**options)

@@ -1,4 +1,4 @@
-"""Making an Accelerator whose processes are connected, or saying why they are not."""
+"""Make an Accelerator whose processes are connected, or say why they are not."""
 
 import atexit
 import logging
@@ -20,7 +20,7 @@ from acctrain.parallel.devices import refuse_several_on_apple_gpu
 logger = logging.getLogger(__name__)
 
 FOREVER = timedelta(days=7)  # the watchdog finds hangs; a collective's own timeout would blame whoever waits
-_MEETING = timedelta(minutes=10)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 _UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 _USE_SEVERAL = (
@@ -41,7 +41,8 @@ def connect(accelerator: Accelerator | None) -> Accelerator:
 
 
 def check_connected(processes: int, advice: str) -> None:
-    if (started := int(os.environ.get("WORLD_SIZE", 1))) > 1 and processes != started:
+    started = int(os.environ.get("WORLD_SIZE", 1))
+    if started > 1 and processes != started:
         raise UsageError(
             f"The launcher started {started} processes, but they are not connected: each would train alone. "
             f"{advice}, and make no PartialState before it."
@@ -56,7 +57,7 @@ def _new_accelerator() -> Accelerator:
         if not cpu:
             refuse_several_on_apple_gpu(int(os.environ.get("WORLD_SIZE", 1)))
         _reconnect_after_restart(cpu)
-        _meet_tasks(cpu)
+        _rendezvous_tasks(cpu)
         atexit.register(_disconnect)
     # The trainer shards the model itself, the same way on every device.
     ours = {"ACCELERATE_USE_FSDP": "false", "ACCELERATE_USE_PARALLELISM_CONFIG": "false"}
@@ -65,7 +66,7 @@ def _new_accelerator() -> Accelerator:
 
 
 def _reconnect_after_restart(cpu: bool) -> None:
-    """The launcher's store outlives a round, so a later one needs fresh keys, or it dials dead addresses."""
+    """Connect under fresh keys after a restart, since the launcher's store still holds the last round's addresses."""
     is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and os.environ.get("WORLD_SIZE", "1") != "1"
     if is_shared and not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://"))
@@ -73,12 +74,12 @@ def _reconnect_after_restart(cpu: bool) -> None:
             _init_process_group(dist.PrefixStore(f"round {number}", store), rank, size, cpu)
 
 
-def _meet_tasks(cpu: bool) -> None:
-    """Unlike torchrun, `srun` and `mpirun` do not see to it that every task turns up."""
+def _rendezvous_tasks(cpu: bool) -> None:
+    """Connect the tasks of `srun` or `mpirun` within a timeout. Unlike torchrun, they do not ensure that all start."""
     if LAUNCHER not in os.environ or dist.is_initialized():
         return
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=_MEETING))
+        store, rank, size = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     except dist.DistError as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RunFailed(
@@ -107,11 +108,13 @@ def _refuse_unsupported(accelerator: Accelerator | None) -> None:
             raise UsageError(f"{name} is not supported. To shard a model, use accelerate_configs/fsdp.yaml.")
     if launcher_uses("FSDP") and os.environ.get("FSDP_VERSION", "2") != "2":
         raise UsageError("FSDP version 1 is not supported. Set fsdp_version: 2, as accelerate_configs/fsdp.yaml does.")
-    for kind in ("TP", "CP", "SP") if launcher_uses("PARALLELISM_CONFIG") else ():
-        if os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", "1") != "1":
-            raise UsageError(
-                f"parallelism_config's {kind.lower()}_size is not supported. Use dp_shard_size and dp_replicate_size."
-            )
+    if launcher_uses("PARALLELISM_CONFIG"):
+        for kind in ("TP", "CP", "SP"):
+            if os.environ.get(f"PARALLELISM_CONFIG_{kind}_SIZE", "1") != "1":
+                raise UsageError(
+                    f"parallelism_config's {kind.lower()}_size is not supported. "
+                    "Use dp_shard_size and dp_replicate_size."
+                )
     if accelerator and accelerator.gradient_accumulation_steps > 1:
         logger.warning(
             "The Accelerator's gradient_accumulation_steps is not used. batch_size is that of a whole update, and "
@@ -120,9 +123,10 @@ def _refuse_unsupported(accelerator: Accelerator | None) -> None:
 
 
 def _check_alone() -> None:
-    """`accelerate launch --cpu --num_processes 2` and its kin silently start one process."""
+    """Refuse a lone process where several were asked for: `accelerate launch --cpu --num_processes 2` starts one."""
     for option in ("num_processes", "num_machines"):
-        if str(asked := launcher_option(option)).isdigit() and int(asked) > 1:
+        asked = launcher_option(option)
+        if str(asked).isdigit() and int(asked) > 1:
             raise UsageError(f"The launcher was given {option}={asked}, but started one lone process. {_USE_SEVERAL}")
     if "MASTER_ADDR" in os.environ and "WORLD_SIZE" not in os.environ:
         logger.warning("MASTER_ADDR is set, but only one process was started. %s", _USE_SEVERAL)

@@ -1,4 +1,4 @@
-"""Each process needs a GPU of its own."""
+"""Check that each process has a GPU of its own."""
 
 import socket
 
@@ -10,7 +10,7 @@ _ON_CPUS = "set ACCELERATE_USE_CPU=true to train on the CPU"
 
 
 def name_device(device: torch.device) -> tuple[str, str] | None:
-    """Return the machine and the GPU. Its index will not do, since a launcher may show each process only its own."""
+    """Return the host name and the GPU's UUID. An index will not do, since a launcher may show each process one GPU."""
     if device.type == "cpu":
         return None
     module = torch.get_device_module(device)
@@ -23,9 +23,11 @@ def refuse_shared_devices(ranks: list[tuple[str, str] | None]) -> None:
     named = [name for name in ranks if name]
     for machine in sorted({machine for machine, _ in named}):
         used = [device for host, device in named if host == machine]
-        if (devices := len(set(used))) < len(used):
+        devices = len(set(used))
+        if devices < len(used):
+            noun = "GPUs" if devices > 1 else "GPU"
             raise UsageError(
-                f"{len(used)} processes were started on {machine}, and they have {devices} GPU{'s' * (devices > 1)} "
+                f"{len(used)} processes were started on {machine}, and they have {devices} {noun} "
                 f"between them. Start one for each GPU (--processes {devices}), or {_ON_CPUS}."
             )
 

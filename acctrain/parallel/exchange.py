@@ -1,4 +1,4 @@
-"""Gathering a small message from every rank, which each step does several times.
+"""Gather a small message from every rank, as each step does several times.
 
 Accelerate's `gather_object` is not used, because between two ranks of one machine it takes 25 times as long.
 """
@@ -19,10 +19,11 @@ _SLOT = 1024  # bytes; a step's report fits, so that gathering it is one collect
 
 
 def make_exchange(group: Any) -> Exchange:
-    """The quickest that reaches all of the gloo `group`. Every rank must call it, and then each exchange."""
+    """Return the quickest exchange that reaches the whole gloo `group`. Every rank must call both it and the result."""
     over_gloo = partial(_over_gloo, group)
     with ExitStack() as stack:
-        address, line = b"", None
+        address = b""
+        connection = None
         if dist.get_rank() == 0:
             with suppress(OSError):
                 address = f"{stack.enter_context(tempfile.TemporaryDirectory())}/socket".encode()
@@ -30,28 +31,28 @@ def make_exchange(group: Any) -> Exchange:
         address = over_gloo(address)[0]
         if dist.get_rank():
             with suppress(OSError):  # as on another machine
-                line = Client(address.decode(), "AF_UNIX")
-                line.send(dist.get_rank())
-        if not all(answer == b"y" for answer in over_gloo(b"y" if line else b"n")[1:]):
+                connection = Client(address.decode(), "AF_UNIX")
+                connection.send(dist.get_rank())
+        if not all(answer == b"y" for answer in over_gloo(b"y" if connection else b"n")[1:]):
             return over_gloo
-        if line:
-            return partial(_through_main, line)
-        lines = [listener.accept() for _ in range(dist.get_world_size() - 1)]
-        return partial(_as_main, sorted(lines, key=Connection.recv))
+        if connection:
+            return partial(_socket_client, connection)
+        connections = [listener.accept() for _ in range(dist.get_world_size() - 1)]
+        return partial(_socket_server, sorted(connections, key=Connection.recv))
 
 
 # On one machine, a Unix socket answers in a tenth of the time that gloo's threads take.
 
 
-def _through_main(line: Connection, message: bytes) -> list[bytes]:
-    line.send_bytes(message)
-    return line.recv()
+def _socket_client(connection: Connection, message: bytes) -> list[bytes]:
+    connection.send_bytes(message)
+    return connection.recv()
 
 
-def _as_main(lines: list[Connection], message: bytes) -> list[bytes]:
-    messages = [message, *(line.recv_bytes() for line in lines)]
-    for line in lines:
-        line.send(messages)
+def _socket_server(connections: list[Connection], message: bytes) -> list[bytes]:
+    messages = [message, *(connection.recv_bytes() for connection in connections)]
+    for connection in connections:
+        connection.send(messages)
     return messages
 
 

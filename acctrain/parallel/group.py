@@ -1,4 +1,4 @@
-"""The ranks of a job, and their collectives."""
+"""Provide the ranks of a job, and their collectives."""
 
 import os
 import pickle
@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 
 class ProcessGroup:
-    """Talks over torch groups of its own, so that a collective which user code calls alone cannot pair up with ours."""
+    """A process group holds the ranks of a job, and runs collectives between them.
+
+    It has torch groups of its own, so that a collective which user code calls alone cannot pair up with ours.
+    """
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
@@ -50,7 +53,7 @@ class ProcessGroup:
 
     @property
     def tensors(self) -> Any:
-        """The torch group for gradients and weights. Every rank must ask for it."""
+        """Return the torch group for gradients and weights. Every rank must ask for it."""
         return tensor_group(dist.group.WORLD)
 
     def barrier(self) -> None:
@@ -68,7 +71,7 @@ class ProcessGroup:
             self.barrier()
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's `value`. Every rank must call it."""
+        """Return rank 0's `value`. Every rank must call it."""
         self.heartbeat.beat()
         if self.size == 1:
             return value
@@ -90,7 +93,7 @@ class ProcessGroup:
         return outcome
 
     def all_gather(self, value: T) -> list[T]:
-        """Each rank's `value`. Every rank must call it. Requests to pause travel along with it."""
+        """Return each rank's `value`. Every rank must call it. Requests to pause travel along with it."""
         self.heartbeat.beat()
         if self.size == 1:
             return [value]
@@ -102,7 +105,10 @@ class ProcessGroup:
         return list(values)
 
     def all_or_none(self, work: Callable[[], T]) -> T:
-        """A part of an uninterruptible attempt that can be given up, by all ranks alike. Every rank must call it."""
+        """Run `work` interruptibly, and raise `Abandoned` on all ranks if any gives it up.
+
+        Every rank must call it, within an attempt that is otherwise uninterruptible.
+        """
         outcome = []
         with suppress(Abandoned):
             outcome = [self.interrupts.allow(work)]
@@ -124,7 +130,10 @@ class ProcessGroup:
                 self.collectives.note_write()
 
     def new_store(self) -> dist.Store:
-        """A key-value store that a thread can use while another waits in a collective. Every rank must call it."""
+        """Return a key-value store that a thread can use while another waits in a collective.
+
+        Every rank must call it.
+        """
         if self.size == 1:
             return dist.HashStore()
         return dist.PrefixStore(self.broadcast(os.urandom(8).hex()), self.control.get_group_store().clone())
@@ -132,7 +141,10 @@ class ProcessGroup:
 
 @cache
 def _control(_world: object) -> tuple[Any, Exchange]:
-    """Objects go over gloo, which never makes the host wait for a GPU."""
+    """Return the group and the exchange for Python objects.
+
+    They use gloo, which never makes the host wait for a GPU.
+    """
     control = dist.new_group(backend="gloo", timeout=FOREVER)
     return control, make_exchange(control)
 
@@ -143,11 +155,12 @@ def _barriers(_world: object) -> Any:
 
 
 def _buckets(tensors: Iterable[Tensor], most_bytes: int = 64 << 20) -> Iterator[list[Tensor]]:
-    """Groups of like tensors, each small enough to copy."""
+    """Yield buckets of tensors of one type and device, each small enough to copy."""
     open_buckets: dict[object, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
         if tensor.numel():
-            bucket, size = open_buckets.pop(kind := (tensor.dtype, tensor.device), ([], 0))
+            kind = tensor.dtype, tensor.device
+            bucket, size = open_buckets.pop(kind, ([], 0))
             bucket.append(tensor.detach())
             if size + tensor.nbytes >= most_bytes:
                 yield bucket

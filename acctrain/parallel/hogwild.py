@@ -1,4 +1,4 @@
-"""Hogwild: forked workers update one model in shared memory, each on its own clock.
+"""Train with Hogwild: forked workers update one model in shared memory, without waiting for each other.
 
 The workers run in rounds. Between two, all stand still between updates, and the trainer logs, evaluates and saves.
 """
@@ -37,18 +37,20 @@ from acctrain.parallel.strategy import Step, Workload, counted
 
 _OPTIMIZERS = (optim.SGD, optim.RMSprop, optim.Adam, optim.AdamW)
 _ROUND_SECONDS = 0.2
-_ROUND_UPDATES = 10  # for each worker, at the least; pausing more often would make slow workers march in step
+_ROUND_UPDATES = 10  # the fewest for each worker; pausing more often would make slow workers march in step
 _NEXT, _UNTIL, _APPLIED = range(3)  # shared counters: the next step to take, the first not to take, updates made
 
 
 class Hogwild(Single):
+    """This strategy forks workers that update shared weights, while this process directs their rounds."""
+
     def __init__(self, config: TrainConfig, group: ProcessGroup) -> None:
         super().__init__(config, group)
         self.concurrent_updates = config.hogwild.workers
         self.steps_here = False
         self.weights_stand_still = config.hogwild.workers == 1
         self._counters = memoryview(mmap.mmap(-1, 24)).cast("q")
-        self._counting: Any = nullcontext()
+        self._counter_lock: Any = nullcontext()
         self._lock: Any = nullcontext()
         self._guarded: GuardedWeights | None = None
         self._workers: dict[Connection, Any] = {}
@@ -73,16 +75,21 @@ class Hogwild(Single):
                 raise UsageError(f"hogwild.workers cannot be used with {obstacle}.")
 
     def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
-        self._workload, self._step, self._wants_pause, self._made = workload, step, wants_pause, 0
+        self._workload = workload
+        self._step = step
+        self._wants_pause = wants_pause
+        self._updates_made = 0
         self._fork_workers()
 
     def _fork_workers(self) -> None:
-        workload, self._forked_with = self._workload, self._conditions()
+        workload = self._workload
+        self._forked_with = self._inherited_settings()
         self._shared = share_memory([*self._weights.saved().values(), *workload.averages()], workload.optimizers)
-        self._tensors, self._attributes = SharedTensors(self._weights), workload.attributes
+        self._tensors = SharedTensors(self._weights)
+        self._attributes = workload.attributes
         # A fork needs no pickling, so it serves notebooks and scripts without a main guard alike.
         context = multiprocessing.get_context("fork")
-        self._counting = context.Lock()
+        self._counter_lock = context.Lock()
         self._lock = context.Lock() if self.config.hogwild.lock else nullcontext()
         for number in range(self.concurrent_updates):
             ours, theirs = context.Pipe()
@@ -93,59 +100,66 @@ class Hogwild(Single):
 
     def train(self, first: int, decision: Decision) -> list[Update]:
         """Run one round, and return its updates in the order of their steps."""
-        if self._conditions() != self._forked_with:
+        if self._inherited_settings() != self._forked_with:
             self.close()
             self._fork_workers()
-        counters, workers = self._counters, len(self._workers)
-        most = max(workers, self._made // 4)  # early rounds are short, so that callbacks see a short run before its end
+        counters = self._counters
+        workers = len(self._workers)
+        most = max(
+            workers, self._updates_made // 4
+        )  # early rounds are short, so that callbacks see a short run before its end
         self._tensors.publish_parameters()  # an evaluation or a callback may have replaced some
         self._tensors.publish_buffers()
         counters[_NEXT] = counters[_APPLIED] = applied = first
         counters[_UNTIL] = int(min(decision.until_step, first + most))
         orders = first, decision._replace(budget_per_step=decision.budget_per_step / workers)
         for connection in self._workers:
-            self._talk(connection, lambda connection: connection.send(orders))
+            self._communicate(connection, lambda connection: connection.send(orders))
 
         updates: dict[int, Update] = {}
-        running, start = set(self._workers), time.monotonic()
+        running = set(self._workers)
+        start = time.monotonic()
         heard = start
         while running:
             for ready in wait(running, timeout=0.05):
-                made, own_state = self._talk(ready, Connection.recv)
+                made, own_state = self._communicate(ready, Connection.recv)
                 if made and max(made) > max(updates, default=-1):
                     self._adopt(*pickle.loads(own_state))
                 updates |= made
                 running.remove(ready)  # type: ignore[arg-type]
             now = time.monotonic()
             long_enough = now - start > _ROUND_SECONDS and counters[_NEXT] - first >= _ROUND_UPDATES * workers
-            if counters[_NEXT] > first and (long_enough or now - start > decision.spare_seconds or self._wants_pause()):
+            out_of_time = now - start > decision.spare_seconds
+            if counters[_NEXT] > first and (long_enough or out_of_time or self._wants_pause()):
                 counters[_UNTIL] = 0
             if now - start > decision.seconds or self.group.interrupts.past_grace(SIGNAL_GRACE):
                 counters[_UNTIL] = 0
                 for connection in running:
                     os.kill(self._workers[connection].pid, NUDGE)
             if counters[_APPLIED] != applied:
-                applied, heard = counters[_APPLIED], now
+                applied = counters[_APPLIED]
+                heard = now
             elif running and now - heard > parse_duration(self.config.hang_timeout):
                 raise self._hang(running, now - heard)
             self.group.heartbeat.beat()
-        self._made += len(updates)
+        self._updates_made += len(updates)
         return [updates[step] for step in sorted(updates)]
 
     def close(self) -> None:
         for connection, worker in self._workers.items():
-            worker.kill()  # it holds nothing of its own
+            worker.kill()  # It holds no state of its own.
             worker.join()
             connection.close()
         unshare(self._shared)
-        self._workers, self._shared = {}, []
+        self._workers = {}
+        self._shared = []
 
     def describe(self) -> str:
         lock = "with" if self.config.hogwild.lock else "without"
         return f"{counted(self.concurrent_updates, 'Hogwild worker')}, {lock} the lock"
 
-    def _conditions(self) -> list[Any]:
-        """What a callback may change, and only a new worker can learn of."""
+    def _inherited_settings(self) -> list[Any]:
+        """Return the settings that a callback may change, and that only a newly forked worker would see."""
         groups = [group for optimizer in self._workload.optimizers for group in optimizer.param_groups]
         return [
             [parameter.requires_grad for parameter in self._weights.parameters.values()],
@@ -159,7 +173,7 @@ class Hogwild(Single):
             self._weights.set_buffer(name, buffer)
         self._attributes.apply(attributes)
 
-    def _talk(self, connection: Any, exchange: Callable[[Connection], Any]) -> Any:
+    def _communicate(self, connection: Any, exchange: Callable[[Connection], Any]) -> Any:
         worker = self._workers[connection]
         try:
             answer = exchange(connection)
@@ -201,7 +215,8 @@ class Hogwild(Single):
                     if update := self._step(step, decision._replace(budget_used=used)):
                         updates[step] = update
                 # Pickled by value: a connection would move each tensor into shared memory of its own.
-                connection.send((updates, pickle.dumps((self._tensors.unshared_buffers(), self._attributes.changes()))))
+                own_state = pickle.dumps((self._tensors.unshared_buffers(), self._attributes.changes()))
+                connection.send((updates, own_state))
         except (UsageError, RunFailed) as error:
             connection.send(error)
         except Exception:
@@ -210,8 +225,9 @@ class Hogwild(Single):
             )
 
     def _take_step(self) -> int | None:
-        with self._counting:
-            if (step := self._counters[_NEXT]) >= self._counters[_UNTIL]:
+        with self._counter_lock:
+            step = self._counters[_NEXT]
+            if step >= self._counters[_UNTIL]:
                 return None
             self._counters[_NEXT] += 1
         return step
@@ -227,7 +243,7 @@ class Hogwild(Single):
     def writing_weights(self, totals: Totals) -> Iterator[None]:
         with self._lock:
             yield
-            self._tensors.publish_buffers()  # only now, as a non-finite update takes them back
-            with self._counting:
+            self._tensors.publish_buffers()  # not earlier, since a non-finite update rolls them back
+            with self._counter_lock:
                 totals["staleness"] = self._counters[_APPLIED] - self._read_at, 1
                 self._counters[_APPLIED] += 1

@@ -1,4 +1,4 @@
-"""FSDP2's mixed precision, in which training gathers fp32 shards in the 16 bits that it computes in.
+"""Provide FSDP2's mixed precision, in which training gathers fp32 shards in the 16 bits that it computes in.
 
 Autocast then has no matrix to cast, so autograd keeps no copy of a layer once FSDP has freed it.
 """
@@ -18,13 +18,16 @@ _NEVER_CAST = nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
 
 
 class MixedPrecision:
+    """This switches the type that a sharded model's weights are gathered in, and upcasts those needed in fp32."""
+
     def __init__(self, model: nn.Module) -> None:
-        """Before the model is sharded, or any forward method is wrapped for recomputation."""
+        """Wrap the modules' forward methods. Call it before the model is sharded or wrapped for recomputation."""
         self._dtype = torch.float32
         self.keeps_edits = False
-        """Whether what a pass does to a widened weight reaches the gathered one, where it can be noticed."""
+        """If set, a pass's edits to an upcast weight are copied to the gathered one, where they can be noticed."""
         for module in model.modules():
-            if keys := [key for key, one in module.named_parameters(recurse=False) if one.dtype == torch.float32]:
+            keys = [key for key, weight in module.named_parameters(recurse=False) if weight.dtype == torch.float32]
+            if keys:
                 vars(module)["forward"] = partial(self._forward, module, keys, module.forward)
 
     def gather_in(self, dtype: torch.dtype, units: Sequence[Any]) -> None:
@@ -33,7 +36,8 @@ class MixedPrecision:
             return
         self._dtype = dtype
         narrow = None if dtype == torch.float32 else dtype
-        policy = MixedPrecisionPolicy(narrow, narrow and torch.float32, cast_forward_inputs=False)
+        reduce_dtype = None if narrow is None else torch.float32
+        policy = MixedPrecisionPolicy(narrow, reduce_dtype, cast_forward_inputs=False)
         for unit in units:
             unit.reshard()
             for group in _parameter_groups(unit._get_fsdp_state()):
@@ -52,8 +56,9 @@ class MixedPrecision:
         wide = {key: weight.float() for key, weight in held.items() if _is_used_in_fp32(module, weight)}
         with with_parameters(module, wide):
             output = forward(*args, **kwargs)
-        for key in wide if self.keeps_edits else ():
-            held[key].data.copy_(wide[key].detach())
+        if self.keeps_edits:
+            for key, weight in wide.items():
+                held[key].data.copy_(weight.detach())
         return output
 
 
@@ -64,7 +69,7 @@ def _is_used_in_fp32(module: nn.Module, weight: torch.Tensor) -> bool:
 
 
 def _parameter_groups(state: Any) -> list[Any]:
-    """Older releases of torch have at most one."""
+    """Return an FSDP state's parameter groups. Older releases of torch have at most one."""
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []

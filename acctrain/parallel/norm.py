@@ -1,4 +1,4 @@
-"""The norm of gradients, of which a rank may hold only a part."""
+"""Compute the norm of gradients, of which a rank may hold only a part."""
 
 from collections.abc import Iterable
 
@@ -11,13 +11,16 @@ _FEW = 1 << 14  # values; below this, the number of calls matters more than thei
 
 
 def squared_norm(parameters: Iterable[Tensor]) -> float:
-    """Of the parameters' gradients. Reading it is the step's wait for the device."""
+    """Return the squared norm of the parameters' gradients. This is where a step waits for the device."""
     values = []
     for parameter in parameters:
-        if (gradient := parameter.grad) is not None and gradient.is_sparse:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        if gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             values.append(parameter.grad.values())
-        elif gradient is not None:
+        else:
             values.append(gradient if type(gradient) is Tensor else local(gradient))
     return sum_of_squares(values)
 
@@ -38,7 +41,7 @@ def sum_of_squares(tensors: list[Tensor]) -> float:
 
 
 def _norms_on_device(tensors: list[Tensor]) -> list[Tensor]:
-    """A list of one type takes one kernel, which adds half precision up in fp32 without a copy."""
+    """Return the tensors' norms, with one kernel for each type. It sums half precision in fp32 without a copy."""
     norms: list[Tensor] = []
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]

@@ -1,4 +1,4 @@
-"""What an Accelerate config asks of sharding. `accelerate launch` hands it on in environment variables.
+"""Read an Accelerate config's sharding options, which `accelerate launch` hands on in environment variables.
 
 They are read here, since Accelerate ignores its FSDP on CPUs, and the trainer shards the same way on every device.
 """
@@ -48,8 +48,10 @@ _FIXED = {
 
 @dataclass(frozen=True)
 class ShardingOptions:
+    """These are the FSDP options that the trainer follows."""
+
     shards: int = 1
-    """How many ranks share one copy of the model. The job's other ranks hold replicas of their shards."""
+    """This many ranks share one copy of the model. The job's other ranks hold replicas of their shards."""
     reshards: bool = True
     policy: str = ""
     classes: tuple[str, ...] = ()
@@ -57,11 +59,11 @@ class ShardingOptions:
     offloads: bool = False
     recomputes: bool = False
     loads_slices: bool = False
-    """Whether the config asks in so many words that no process load the whole model."""
+    """This is true if the config explicitly asks that no process load the whole model."""
 
 
 def read_sharding(group: ProcessGroup) -> ShardingOptions:
-    """It warns of each option that has no effect."""
+    """Return the launcher's sharding options, and warn of each that has no effect."""
     if getattr(group.accelerator.state, "fsdp_plugin", None):
         logger.warning("The Accelerator's fsdp_plugin is not read. Give its options in an Accelerate config.")
     if not launcher_uses("FSDP"):
@@ -69,10 +71,12 @@ def read_sharding(group: ProcessGroup) -> ShardingOptions:
     in_file = {str(key).removeprefix("fsdp_") for key in launcher_option("fsdp_config") or ()}
     reshards, span = _strategy()
     shards = _count_shards({"job": group.size, "machine": group.local_size, "process": 1}[span], group.size)
-    if (policy := _value("auto_wrap_policy").upper()) not in _POLICIES:
+    policy = _value("auto_wrap_policy").upper()
+    if policy not in _POLICIES:
         raise UsageError(f"fsdp_auto_wrap_policy cannot be {policy}. Give one of {', '.join(_POLICIES[1:])}.")
     classes = tuple(filter(None, map(str.strip, _value("transformer_layer_cls_to_wrap").split(","))))
-    offloads, recomputes = (_value(name) == "true" for name in ("offload_params", "activation_checkpointing"))
+    offloads = _value("offload_params") == "true"
+    recomputes = _value("activation_checkpointing") == "true"
 
     unused = {name for name, usual in _FIXED.items() if _value(name).lower() not in ("", "none", usual)}
     unused |= in_file - _READ - _FIXED.keys()
@@ -82,7 +86,8 @@ def read_sharding(group: ProcessGroup) -> ShardingOptions:
         "transformer_layer_cls_to_wrap": classes and policy in ("SIZE_BASED_WRAP", "NO_WRAP"),
         "min_num_params": "min_num_params" in in_file and policy != "SIZE_BASED_WRAP",
     }
-    if unused := unused | {name for name, is_moot in moot.items() if is_moot}:
+    unused |= {name for name, is_moot in moot.items() if is_moot}
+    if unused:
         names = ", ".join(f"fsdp_{name}" for name in sorted(unused))
         logger.warning("These options of the Accelerate config have no effect on this job: %s.", names)
     return ShardingOptions(
@@ -102,22 +107,29 @@ def _value(name: str) -> str:
 
 
 def _strategy() -> tuple[bool, str]:
-    """Either of two options may name one, by word or by number."""
+    """Return whether to reshard after the forward pass, and what the shards span.
+
+    Either of two options may name a strategy, by word or by number.
+    """
     known = _STRATEGIES | {str(number): value for number, value in enumerate(_STRATEGIES.values(), 1)}
     known |= {"": (True, "job"), "TRUE": (True, "job"), "FALSE": (False, "job")}
     chosen = []
     for name in ("reshard_after_forward", "sharding_strategy"):
-        if (word := _value(name).upper().lstrip("_")) not in known:
+        word = _value(name).upper().lstrip("_")
+        if word not in known:
             raise UsageError(f"fsdp_{name} cannot be {word}. Give true, false, or one of {', '.join(_STRATEGIES)}.")
         chosen.append(known[word])
-    return all(reshards for reshards, _ in chosen), next((span for _, span in chosen if span != "job"), "job")
+    reshards = all(wanted for wanted, _ in chosen)
+    span = next((span for _, span in chosen if span != "job"), "job")
+    return reshards, span
 
 
 def _count_shards(usual: int, processes: int) -> int:
     if not launcher_uses("PARALLELISM_CONFIG"):
         shards = usual
     else:
-        replicas, shards = (int(os.environ[f"PARALLELISM_CONFIG_DP_{kind}_SIZE"]) for kind in ("REPLICATE", "SHARD"))
+        replicas = int(os.environ["PARALLELISM_CONFIG_DP_REPLICATE_SIZE"])
+        shards = int(os.environ["PARALLELISM_CONFIG_DP_SHARD_SIZE"])
         if replicas * shards != processes:
             raise UsageError(
                 f"parallelism_config asks for {replicas} replicas of {shards} shards, but the job has {processes} "

@@ -1,4 +1,4 @@
-"""An all-reduce in buckets, each of which leaves as soon as an update's last backward pass has filled it.
+"""All-reduce gradients in buckets, each of which is sent as soon as an update's last backward pass has filled it.
 
 In each update, every rank sends every bucket once, and all in the same order. Only the moment is a rank's own: what
 its passes have not sent, for whatever reason, goes when they are over. So no rank waits for another in vain.
@@ -16,12 +16,12 @@ from torch.autograd.graph import get_gradient_edge
 
 from acctrain.parallel.group import ProcessGroup
 
-_BUCKETS = 32  # nothing hides the last one, and each has a latency
+_BUCKETS = 32  # No computation overlaps the last bucket, and each bucket adds a latency.
 _LEAST_BYTES = 1 << 20
 
 
 class Slot(NamedTuple):
-    """Where in a buffer a parameter's gradient is."""
+    """A slot says where in a buffer a parameter's gradient is."""
 
     name: str
     parameter: Tensor
@@ -30,12 +30,14 @@ class Slot(NamedTuple):
 
 
 class Bucket(NamedTuple):
+    """A bucket is a stretch of a gradient buffer, with the slots that lie in it."""
+
     values: Tensor
     slots: Sequence[Slot]
 
 
 class Report(NamedTuple):
-    """What the other ranks have to hear of one rank's passes."""
+    """A report tells the other ranks how one rank's passes went."""
 
     filled: list[int] | None  # the buckets, in the order in which its last backward pass filled them
     late: list[str]  # the parameters that got more gradient after that pass had seemed done with them
@@ -43,11 +45,14 @@ class Report(NamedTuple):
 
 
 class OverlappedSum:
-    """What a bucket holds decides how its sum is rounded, so that follows from the model alone, and is the same after
-    a resume. The order of the buckets changes no bit, and follows the update before."""
+    """This all-reduces gradient buckets while the last backward pass is still running.
+
+    A bucket's contents decide how its sum is rounded, so they follow from the model alone, and are the same after a
+    resume. The order of the buckets changes no bit, and follows the previous update.
+    """
 
     def __init__(self, group: ProcessGroup, buffers: Sequence[Bucket]) -> None:
-        """Every rank must call it."""
+        """Cut the buffers into buckets, and hook their parameters. Every rank must call it."""
         self._group = group
         self._channel = group.tensors
         most = max(sum(buffer.values.nbytes for buffer in buffers) // _BUCKETS, _LEAST_BYTES)
@@ -74,7 +79,7 @@ class OverlappedSum:
         self.start_over()
 
     def start_over(self) -> None:
-        """A bucket is summed in place. Once one has left, no rank has its own part of it any more."""
+        """Prepare to repeat the passes. A bucket is summed in place, so one that has been sent spoils the update."""
         with self._lock:
             self._listening = False
             self._spoiled |= bool(self._sent)
@@ -82,21 +87,26 @@ class OverlappedSum:
             self._open = [{slot.name for slot in bucket.slots} for bucket in self._buckets]
 
     def last_backward(self, loss: Tensor) -> None:
-        self._listening, self._filled = not self._spoiled, []
+        self._listening = not self._spoiled
+        self._filled = []
         loss.backward()
         self.send_the_rest()
 
     def send_the_rest(self) -> None:
-        """Every rank must call it, and before it waits for another. It does not wait itself."""
+        """Send the remaining buckets without waiting. Every rank must call it before it waits for another."""
         with self._lock:
             self._listening = False
             for number, bucket in enumerate(self._buckets):
-                for slot in bucket.slots if self._open[number] else ():
-                    self._seal(number, slot)
+                if self._open[number]:
+                    for slot in bucket.slots:
+                        self._seal(number, slot)
             self._send()
 
     def wait(self, dropped: Collection[str]) -> Report:
-        """After `send_the_rest`, and `settle` follows. With NCCL it is the device that waits, and not the host."""
+        """Wait for the buckets, and return this rank's report. With NCCL the device waits, and not the host.
+
+        Call it after `send_the_rest`, and call `settle` next.
+        """
         for work in self._sent:
             work.wait()
         self._late: dict[str, Tensor] = {}
@@ -114,7 +124,8 @@ class OverlappedSum:
             with self._group.heartbeat.waiting():
                 dist.all_reduce(late, group=self._channel)
             view.add_(late)
-        places = [{number: place for place, number in enumerate(r.filled)} for r in reports if r.filled is not None]
+        orders = [report.filled for report in reports if report.filled is not None]
+        places = [{number: place for place, number in enumerate(order)} for order in orders]
         self._order.sort(key=lambda number: max((own.get(number, len(self._buckets)) for own in places), default=0))
 
     def close(self) -> None:
@@ -154,13 +165,14 @@ class OverlappedSum:
 
 
 def _cut(buffer: Bucket, most_bytes: int) -> Iterator[Bucket]:
-    """From the end, where a backward pass usually begins."""
+    """Cut a buffer into buckets from its end, where a backward pass usually begins."""
     start = stop = len(buffer.values)
     slots: list[Slot] = []
     for slot in reversed(buffer.slots):
         if slots and (stop - start + slot.size) * buffer.values.itemsize > most_bytes:
             yield Bucket(buffer.values[start:stop], slots)
-            stop, slots = start, []
+            stop = start
+            slots = []
         start -= slot.size
         slots.append(slot)
     yield Bucket(buffer.values[start:stop], slots)

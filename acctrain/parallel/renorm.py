@@ -1,4 +1,4 @@
-"""`nn.Embedding(max_norm=...)` scales down the rows that it looks up, in place. All ranks must scale the same ones."""
+"""Make all ranks scale the same rows of an `nn.Embedding(max_norm=...)`, which renormalizes its look-ups in place."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,13 +15,19 @@ Rows = dict[str, list[int]]
 
 
 class Renorms:
+    """This records the embedding rows that a rank looks up, and renormalizes those of all ranks."""
+
     def __init__(self, weights: Weights) -> None:
-        self._weights, self.tables = weights, renormed_tables(weights.model)
-        self.rows: Rows = {}  # that this rank looked up in its last passes
+        self._weights = weights
+        self.tables = renormed_tables(weights.model)
+        self.rows: Rows = {}  # the rows that this rank looked up in its last passes
 
     @contextmanager
     def recording(self, *, undo: bool) -> Iterator[None]:
-        """Note the rows that are looked up. Scaling twice rounds differently, so `undo` takes the passes' own back."""
+        """Record the rows that are looked up.
+
+        With `undo`, restore them afterwards: scaling twice rounds differently.
+        """
         looked_up: list[tuple[str, Tensor, Tensor]] = []
 
         def note(name: str, table: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -42,7 +48,8 @@ class Renorms:
         """Scale the rows that any rank looked up, as one pass over the whole batch would have."""
         for name, table in self.tables.items():
             weight = self._weights.parameters[name]
-            part, start = local(weight), first_row(weight)
+            part = local(weight)
+            start = first_row(weight)
             rows = {row - start for rank in ranks for row in rank.get(name, ()) if 0 <= row - start < len(part)}
             if rows:
                 torch.embedding_renorm_(

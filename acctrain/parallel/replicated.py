@@ -1,5 +1,7 @@
-"""Data parallelism: each rank holds the whole model. Its gradients are views of one buffer, which is summed in place:
-through shared memory on one machine's CPUs, and elsewhere in buckets, during the last backward pass.
+"""Train with data parallelism, in which each rank holds the whole model.
+
+The gradients are views of one buffer, which is summed in place: through shared memory on one machine's CPUs, and
+elsewhere in buckets, during the last backward pass.
 
 Unlike under DDP, no collective depends on a pass. A rank may thus run any number of passes, leave parameters unused,
 give a step up, or start again after running out of memory, and nobody waits for it in vain.
@@ -29,10 +31,12 @@ from acctrain.weights import sparse_tables
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT = 16
-_ALWAYS_ON = ("find_unused_parameters", "gradient_as_bucket_view")  # of DDP's options
+_ALWAYS_ON = ("find_unused_parameters", "gradient_as_bucket_view")  # DDP options whose effect the trainer always has
 
 
 class Replicated(Strategy):
+    """This strategy keeps a whole model on each rank, and sums the ranks' gradients."""
+
     def __init__(self, config: TrainConfig, group: ProcessGroup) -> None:
         super().__init__(config, group)
         self._trainable: list[bool] = []
@@ -46,8 +50,9 @@ class Replicated(Strategy):
 
     def zero_gradients(self) -> None:
         parameters = self._weights.parameters
-        if (trainable := [parameter.requires_grad for parameter in parameters.values()]) != self._trainable:
-            self._allocate()  # again when a callback has frozen or thawed layers
+        trainable = [parameter.requires_grad for parameter in parameters.values()]
+        if trainable != self._trainable:
+            self._allocate()  # again when a callback has frozen or unfrozen layers
             self._trainable = trainable
         if self._overlapped:
             self._overlapped.begin()
@@ -87,30 +92,33 @@ class Replicated(Strategy):
             report,
             0.0 if report and report.late else self._part_of_norm(),
             self._views.keys() - self._used,
-            self._shared_buffers.news(),
+            self._shared_buffers.changed_layout(),
             self._renorms.rows,
-            self._thawing(),
+            self._freezing_changes(),
         )
-        parts, reports, norms, unused, news, rows, thawing = zip(*self.group.all_gather(own), strict=True)
+        parts, reports, norms, unused, layouts, rows, freezing = zip(*self.group.all_gather(own), strict=True)
         if None in parts:
             return None
-        of_strays = self._follow_thawing(thawing, parts)
+        stray_norm = self._sync_freezing(freezing, parts)
         if self._overlapped:
             if any(report.spoiled for report in reports):
                 return Sum(Totals(), 0.0, is_spoiled=True)
             self._overlapped.settle(reports)
             if any(report.late for report in reports):
                 norms = tuple(self.group.all_gather(self._part_of_norm()))
-        for name in set.intersection(*unused):  # so that the optimizer passes them over
+        for name in set.intersection(*unused):  # so that the optimizer skips them
             self._weights.parameters[name].grad = None
-        self._shared_buffers.broadcast(news, check=self._is_checking)
+        self._shared_buffers.broadcast(layouts, check=self._is_checking)
         self._renorms.apply(rows)
         if self._is_checking:
             self.check_replicas()
-        return Sum(Totals.of(parts), sum((*norms, of_strays)))
+        return Sum(Totals.of(parts), sum((*norms, stray_norm)))
 
     def check_replicas(self) -> None:
-        """Only gradients are ever exchanged, so an edit to one rank's weights would last unnoticed."""
+        """Fail if the ranks' weights differ.
+
+        Only gradients are exchanged, so an edit on one rank would go unnoticed.
+        """
         names = self._weights.kept
         main, *others = self.group.all_gather(checksums_of(self._weights.parameters[name] for name in names))
         for rank, sums in enumerate(others, 1):
@@ -129,7 +137,11 @@ class Replicated(Strategy):
             hook.remove()
         if self._overlapped:
             self._overlapped.close()
-        self._trainable, self._views, self._buffers, self._hooks, self._overlapped = [], {}, [], [], None
+        self._trainable = []
+        self._views = {}
+        self._buffers = []
+        self._hooks = []
+        self._overlapped = None
 
     def _clear(self) -> None:
         self._used.clear()
@@ -137,7 +149,8 @@ class Replicated(Strategy):
         for buffer, _ in self._buffers:
             buffer.zero_()
         for name, parameter in self._weights.parameters.items():
-            if parameter.grad is not (view := self._views.get(name)):
+            view = self._views.get(name)
+            if parameter.grad is not view:
                 parameter.grad = view
 
     def _all_reduce(self) -> Report | None:
@@ -153,22 +166,30 @@ class Replicated(Strategy):
         return report
 
     def _part_of_norm(self) -> float:
-        """All ranks hold the same sum, so each measures a slice of it. On a GPU, this is the wait for the others."""
+        """Return the squared norm of this rank's slice of the summed gradient. On a GPU, this waits for the others."""
         group = self.group
         with group.heartbeat.waiting():
             total = sum_of_squares([buffer.tensor_split(group.size)[group.rank] for buffer, _ in self._buffers])
         return total + (squared_norm(self._sparse) if group.is_main else 0.0)
 
-    def _thawing(self) -> tuple[list[bool] | None, set[str]]:
-        """What the loss has changed, as a GAN's may: `requires_grad`, and so the gradients outside the buffer."""
-        parameters, sparse = self._weights.parameters, set(self._sparse)
+    def _freezing_changes(self) -> tuple[list[bool] | None, set[str]]:
+        """Return the `requires_grad` flags if the loss has changed them, and the gradients outside the buffer by name.
+
+        A GAN's loss may freeze and unfreeze parameters. The flags are None if it has not.
+        """
+        parameters = self._weights.parameters
+        sparse = set(self._sparse)
         trainable = [parameter.requires_grad for parameter in parameters.values()]
         outside = parameters.keys() - self._views.keys()
         strays = {name for name in outside if parameters[name].grad is not None and parameters[name] not in sparse}
-        return None if trainable == self._trainable else trainable, strays
+        changed = None if trainable == self._trainable else trainable
+        return changed, strays
 
-    def _follow_thawing(self, ranks: Sequence[tuple[list[bool] | None, set[str]]], totals: Sequence[Totals]) -> float:
-        """Sum those gradients one by one, and return their squared norm. A rank without a pass follows the rest."""
+    def _sync_freezing(self, ranks: Sequence[tuple[list[bool] | None, set[str]]], totals: Sequence[Totals]) -> float:
+        """Sum the gradients outside the buffer one by one, and return their squared norm.
+
+        A rank that made no pass takes over the other ranks' `requires_grad` flags.
+        """
         parameters = self._weights.parameters
         if any(trainable for trainable, _ in ranks):
             busy = [own or self._trainable for (own, _), scored in zip(ranks, totals, strict=True) if scored]
@@ -181,7 +202,8 @@ class Replicated(Strategy):
                 parameters[name].requires_grad_(wanted[0])
         strays = [parameters[name] for name in sorted(set().union(*(names for _, names in ranks)))]
         for parameter in strays:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
             with self.group.heartbeat.waiting():
                 dist.all_reduce(parameter.grad, group=self.group.tensors)
         return squared_norm(strays)

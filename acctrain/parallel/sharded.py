@@ -1,4 +1,4 @@
-"""FSDP2: each rank holds a slice of every parameter, and so of its gradient, optimizer state and average."""
+"""Train with FSDP2: each rank holds a slice of every parameter, and so of its gradient, optimizer state and average."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -33,21 +33,25 @@ _LARGE = 1 << 30  # bytes of weights
 
 
 class Sharded(Strategy):
-    lockstep = holds_slices = True
+    """This strategy shards the model across the ranks with FSDP2."""
+
+    lockstep = True
+    holds_slices = True
 
     def __init__(self, config: TrainConfig, group: ProcessGroup, options: ShardingOptions) -> None:
         super().__init__(config, group)
-        self._options, self.checkpoint_writers = options, options.shards
-        self._home = torch.device("cpu") if options.offloads else group.device  # of the shards
-        self._rows: dict[Tensor, Tensor] = {}  # of parameters on the meta device
-        self._edited: set[str] = set()  # by a pass
+        self._options = options
+        self.checkpoint_writers = options.shards
+        self._shard_device = torch.device("cpu") if options.offloads else group.device  # where the shards are kept
+        self._rows: dict[Tensor, Tensor] = {}  # this rank's rows of each parameter on the meta device
+        self._edited: set[str] = set()  # the parameters that a pass has edited
         self._is_updating = False  # Any other pass, such as an evaluation's, gets the weights as they are.
         return_large_blocks()
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
         if isinstance(tensor, nn.Parameter) and tensor.ndim:
             rows = own_rows(len(values), self.group.rank % self._options.shards, self._options.shards)
-            self._rows[tensor] = values[rows].to(self._home, tensor.dtype, copy=True)
+            self._rows[tensor] = values[rows].to(self._shard_device, tensor.dtype, copy=True)
         else:
             super().take(tensor, values)
 
@@ -69,7 +73,8 @@ class Sharded(Strategy):
                 "Install torch 2.13 or later, or train without sharding."
             ) from error
         for name in list(rows):
-            shard = torch.empty_like((parameter := model.get_parameter(name)).detach(), device=self._home)
+            parameter = model.get_parameter(name)
+            shard = torch.empty_like(parameter.detach(), device=self._shard_device)
             local(shard).copy_(rows.pop(name))
             replace_data(parameter, shard)
 
@@ -78,8 +83,10 @@ class Sharded(Strategy):
 
         from acctrain.parallel.mixed_precision import MixedPrecision
 
-        options, device = self._options, self.group.device
-        self._root, blocks = _Root(model), choose_blocks(model, options)
+        options = self._options
+        device = self.group.device
+        self._root = _Root(model)
+        blocks = choose_blocks(model, options)
         self._units: list[Any] = [*blocks, self._root]
         policies: dict[str, Any] = {"mesh": _mesh(self.group, options.shards)}
         if options.offloads:
@@ -95,7 +102,8 @@ class Sharded(Strategy):
             fully_shard(block, reshard_after_forward=options.reshards, **policies)
             block.register_forward_hook(self._refuse_second_derivatives)
         fully_shard(self._root, reshard_after_forward=options.reshards, **policies)
-        if (asked := self.group.accelerator.mixed_precision) not in ("no", precision):
+        asked = self.group.accelerator.mixed_precision
+        if asked not in ("no", precision):
             logger.warning("Accelerate's mixed_precision %s has no effect, since precision is %s.", asked, precision)
 
     def _warn_if_built_whole(self, model: nn.Module) -> None:
@@ -118,7 +126,8 @@ class Sharded(Strategy):
             self._mixed.gather_in(torch.get_autocast_dtype(device) if is_narrow else torch.float32, self._units)
             self._mixed.keeps_edits = self._is_checking
         total = self._root(loss)
-        scores, self._root.scores = self._root.scores, {}
+        scores = self._root.scores
+        self._root.scores = {}
         if isinstance(mean := scores["loss"], Mean):
             mean.total = total
         if not self._trains:
@@ -126,12 +135,16 @@ class Sharded(Strategy):
         return scores
 
     def _reshard(self) -> None:
-        """Weights that stay gathered for a backward pass that never comes would go stale."""
-        for unit in () if self._options.reshards else self._units:
-            unit.reshard()
+        """Free the gathered weights, which would go stale if they waited for a backward pass that never comes."""
+        if not self._options.reshards:
+            for unit in self._units:
+                unit.reshard()
 
     def _refuse_second_derivatives(self, _block: nn.Module, _inputs: Any, output: Any) -> None:
-        """FSDP takes the first backward pass through a block for the last, and silently loses part of the gradient."""
+        """Refuse `create_graph=True` through a block.
+
+        FSDP takes the first backward pass through a block for the last, and silently loses part of the gradient.
+        """
 
         def check(_gradient: torch.Tensor) -> None:
             if torch.is_grad_enabled() and self._trains:
@@ -149,14 +162,16 @@ class Sharded(Strategy):
         with ExitStack() as hooks, self._renorms.recording(undo=False):
             self._is_updating = True
             hooks.callback(setattr, self, "_is_updating", False)
-            for unit in self._units if self._is_checking else ():
-                self._watch(unit, hooks)
+            if self._is_checking:
+                for unit in self._units:
+                    self._watch(unit, hooks)
             yield
 
     def _watch(self, unit: nn.Module, hooks: ExitStack) -> None:
-        """A pass works on a gathered copy of the weights, so whatever it does to them is thrown away."""
+        """Record which of a unit's parameters a pass edits. It works on a gathered copy, so its edits are lost."""
         prefix = next((path for path, module in self._weights.modules.items() if module is unit), "")
-        owner, before = unit if prefix else self._weights.model, dict[str, int]()
+        owner = unit if prefix else self._weights.model
+        before: dict[str, int] = {}
 
         @torch.compiler.disable
         def checksums() -> dict[str, int]:
@@ -170,12 +185,12 @@ class Sharded(Strategy):
         hooks.enter_context(unit.register_forward_hook(compare, prepend=True))
 
     def sum_gradients(self, totals: Totals | None) -> Sum | None:
-        """FSDP has averaged the gradients during the backward passes."""
+        """Gather the ranks' totals and norms. FSDP has already averaged the gradients during the backward passes."""
         self._reshard()
         with self.group.heartbeat.waiting():  # a GPU's queue holds the collectives
             norm = self._local_squared_norm()
-        own = totals, norm, self._shared_buffers.news(), self._renorms.rows, self._edited
-        parts, norms, news, rows, edited = zip(*self.group.all_gather(own), strict=True)
+        own = totals, norm, self._shared_buffers.changed_layout(), self._renorms.rows, self._edited
+        parts, norms, layouts, rows, edited = zip(*self.group.all_gather(own), strict=True)
         if None in parts:
             return None
         if lost := set.union(*edited) - self._renorms.tables.keys():
@@ -183,12 +198,13 @@ class Sharded(Strategy):
                 f"The forward pass edits the parameter {min(lost)}, and a sharded model would lose the edit. Make it "
                 "in a callback's on_step, keep the tensor in a buffer (register_buffer), or train without sharding."
             )
-        self._shared_buffers.broadcast(news, check=self._is_checking)
+        self._shared_buffers.broadcast(layouts, check=self._is_checking)
         self._renorms.apply(rows)
         return Sum(Totals.of(parts), sum(norms[: self._options.shards]), 1 / self.group.size)
 
     def check_replicas(self) -> None:
-        if (shards := self._options.shards) < self.group.size:
+        shards = self._options.shards
+        if shards < self.group.size:
             sums = self.group.all_gather(checksums_of(self._weights.parameters.values()))
             for rank in range(shards, self.group.size):
                 if sums[rank] != sums[rank % shards]:
@@ -199,7 +215,7 @@ class Sharded(Strategy):
                     )
 
     def whole_model(self, build: Callable[[], nn.Module], folder: Path) -> AbstractContextManager[nn.Module]:
-        """Rank 0 writes the tensors to disk as they arrive, so its memory holds one at a time."""
+        """Gather the model for rank 0, which writes each tensor to disk as it arrives and so holds one at a time."""
         spill = Spill(folder) if self.group.is_main else None
 
         def keep(name: str, tensor: Tensor) -> None:
@@ -227,11 +243,15 @@ class Sharded(Strategy):
 
     def describe(self) -> str:
         replicas = self.group.size // self._options.shards
-        return f"{self.group.size}, sharded{f' in {replicas} replicas' if replicas > 1 else ''}, {threads_each()}"
+        sharded = f"sharded in {replicas} replicas" if replicas > 1 else "sharded"
+        return f"{self.group.size}, {sharded}, {threads_each()}"
 
 
 class _Root(nn.Module):
-    """What FSDP hooks into. Its forward is the whole of the loss, which may thus call any submodule."""
+    """This is the root module that FSDP hooks into.
+
+    Its forward is the whole loss, which may thus call any submodule.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -244,13 +264,17 @@ class _Root(nn.Module):
 
 
 def _mesh(group: ProcessGroup, shards: int) -> Any:
-    """Neighbouring ranks, which share a machine, share a copy of the model. Every rank must call it."""
+    """Return a device mesh in which neighbouring ranks, which share a machine, share a copy of the model.
+
+    Every rank must call it.
+    """
     from torch.distributed.device_mesh import DeviceMesh
 
     ranks = torch.arange(group.size).view(-1, shards)
     with making_groups() as made:
         if shards == group.size:
-            made.append(everyone := dist.new_group(timeout=FOREVER))
+            everyone = dist.new_group(timeout=FOREVER)
+            made.append(everyone)
             return DeviceMesh.from_group(everyone, group.device.type)
         groups = [dist.new_subgroups_by_enumeration(one.tolist(), timeout=FOREVER)[0] for one in (ranks.T, ranks)]
         made += groups

@@ -1,4 +1,4 @@
-"""An all-reduce for CPU processes on one machine, through shared memory rather than gloo's sockets."""
+"""All-reduce between CPU processes on one machine, through shared memory rather than gloo's sockets."""
 
 import mmap
 import os
@@ -12,7 +12,7 @@ _CHUNK = 1 << 16  # elements; a chunk stays in the cache between its sum and its
 
 
 class SharedSum:
-    """Each rank sums one slice of everybody's buffers, and writes the result back to all of them."""
+    """This is an all-reduce in which each rank sums one slice of all ranks' buffers, and writes it back to them all."""
 
     def __init__(self, group: ProcessGroup, buffers: list[torch.Tensor]) -> None:
         self._group = group
@@ -22,7 +22,7 @@ class SharedSum:
 
     @staticmethod
     def create(group: ProcessGroup, size: int, dtype: torch.dtype) -> "SharedSum | None":
-        """None unless every rank can map every other's memory. Every rank must call it."""
+        """Return a shared sum, or None unless every rank can map every other's memory. Every rank must call it."""
         length = size * dtype.itemsize
         if (
             group.device.type != "cpu"
@@ -44,7 +44,7 @@ class SharedSum:
             return SharedSum(group, buffers) if all(group.all_gather(len(buffers) == group.size)) else None
 
     def sum(self) -> None:
-        """Every rank must call it."""
+        """Sum the ranks' buffers in place. Every rank must call it."""
         self._group.all_gather(None)
         for first, *others in self._chunks:
             for other in others:

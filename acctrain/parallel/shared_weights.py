@@ -1,4 +1,4 @@
-"""Moving weights into memory that forked workers share, and reading them consistently."""
+"""Move weights into memory that forked workers share, and read them consistently."""
 
 import mmap
 from collections.abc import Iterator
@@ -34,27 +34,31 @@ def unshare(tensors: list[Tensor]) -> None:
 
 
 class SharedTensors:
-    """A forward pass may replace a buffer, or a parameter's `data`, which would leave the shared memory behind."""
+    """This keeps tensors in shared memory when a forward pass replaces a buffer, or a parameter's `data`."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights, self._buffers = weights, weights.buffers()
+        self._weights = weights
+        self._buffers = weights.buffers()
         self._tensors = [(tensor, tensor.data, tensor.data_ptr()) for tensor in weights.saved().values()]
         self._memory = {name: buffer.data for name, buffer in self._buffers.items()}
 
     def publish_parameters(self) -> None:
-        """Write each replacement into the shared memory, and go back to that."""
+        """Copy each tensor whose `data` has been replaced into its shared memory, and point it there again."""
         for tensor, memory, address in self._tensors:
             if tensor.data_ptr() != address and _fits(tensor, memory):
                 tensor.data = memory.copy_(tensor.data)
 
     def publish_buffers(self) -> None:
-        for name, buffer in self._weights.buffers().items() if self._buffers else ():
-            if buffer is not (shared := self._buffers.get(name, buffer)) and _fits(buffer, shared):
+        if not self._buffers:
+            return
+        for name, buffer in self._weights.buffers().items():
+            shared = self._buffers.get(name, buffer)
+            if buffer is not shared and _fits(buffer, shared):
                 shared.data.copy_(buffer.data)
                 self._weights.set_buffer(name, shared)
 
     def unshared_buffers(self) -> dict[str, Tensor]:
-        """Those that are new, or no longer fit their memory."""
+        """Return the buffers that are new, or no longer fit their shared memory."""
         return {
             name: buffer.detach()
             for name, buffer in self._weights.buffers().items()
@@ -67,7 +71,7 @@ def _fits(tensor: Tensor, memory: Tensor) -> bool:
 
 
 class GuardedWeights:
-    """A worker's private copy of the weights, read under the lock.
+    """This is a worker's private copy of the weights, which it reads under the lock.
 
     The parameters themselves stay the same objects, and only point at the copy or at the shared memory in turn. Each
     update thus steps on the gradient that this worker has just computed: there is no hand-over that could go stale.
@@ -87,17 +91,20 @@ class GuardedWeights:
 
     @contextmanager
     def private_copy(self, *, check: bool) -> Iterator[None]:
-        """What the passes do to the copy is done to the shared weights too, once a `check` has seen them edit it."""
+        """Run passes on a fresh copy of the weights.
+
+        Their edits reach the shared weights once a `check` has seen them.
+        """
         with self._lock:
             for private, shared in zip(self._private, self._shared, strict=True):
                 private.copy_(shared)
         self._point_at(self._private)
-        before = {
-            number: self._private[number].clone() for number in (range(len(self._private)) if check else self._edited)
-        }
+        watched = range(len(self._private)) if check else self._edited
+        before = {number: self._private[number].clone() for number in watched}
         yield
         for number, old in before.items():
-            if not torch.equal(new := self._parameters[number].data, old):
+            new = self._parameters[number].data
+            if not torch.equal(new, old):
                 self._edited.add(number)
                 with self._lock:
                     shared = self._shared[number]
@@ -117,7 +124,7 @@ class GuardedWeights:
 
 
 def _create_state(optimizer: torch.optim.Optimizer) -> None:
-    """Optimizers make their state in the first step, which would leave each worker its own. So take an empty step."""
+    """Make an optimizer create its state by an empty step. Otherwise each worker's first step would make its own."""
     fresh = [p for p in optimized(optimizer) if p.requires_grad and not optimizer.state.get(p)]
     for parameter in optimized(optimizer):
         parameter.grad = None

@@ -1,4 +1,4 @@
-"""Tensors that are kept on disk, and read through the file cache."""
+"""Keep tensors on disk, and read them through the file cache."""
 
 import mmap
 import tempfile
@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 
 
 class Spill:
-    """Its file has no name, so it is gone with the last of its tensors, or with the process."""
+    """A spill keeps tensors in a file without a name, which is gone with the last of them, or with the process."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -29,9 +29,11 @@ class Spill:
         with self._file as file:
             file.flush()
             memory = mmap.mmap(file.fileno(), 0)
-        return {
-            name: torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=start).view(like.shape)
-            if like.numel()
-            else torch.empty_like(like, device="cpu")
-            for name, (start, like) in self._places.items()
-        }
+        tensors = {}
+        for name, (start, like) in self._places.items():
+            if like.numel():
+                flat = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=start)
+                tensors[name] = flat.view(like.shape)
+            else:
+                tensors[name] = torch.empty_like(like, device="cpu")
+        return tensors

@@ -1,4 +1,4 @@
-"""What a way of running in parallel has to answer. To add one, subclass `Strategy`, and name it in `choice.py`."""
+"""Define the interface of a parallel strategy. To add one, subclass `Strategy`, and name it in `choice.py`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -24,13 +24,14 @@ from acctrain.parallel.renorm import Renorms
 from acctrain.shards import raw_bytes, replace_data
 from acctrain.weights import Weights, unwrap
 
-_CHECKED_UPDATES, _CHECK_EVERY = 4, 32
+_CHECKED_UPDATES = 4
+_CHECK_EVERY = 32
 
 Step = Callable[[int, Decision], Update | None]
 
 
 class Workload(NamedTuple):
-    """What is to be trained, as far as a strategy needs to know."""
+    """A workload describes what is to be trained, as far as a strategy needs to know."""
 
     optimizers: list[torch.optim.Optimizer]
     averages: Callable[[], Iterable[Tensor]]
@@ -43,38 +44,48 @@ class Workload(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """Of the whole batch."""
+    """A sum holds the totals and the gradient's squared norm for the whole batch."""
 
     totals: Totals
     squared_norm: float
     factor: float = 1.0  # the parameters hold the summed gradient times this
-    is_spoiled: bool = False  # by a rank that started over too late, so that all must make their passes again
+    is_spoiled: bool = False  # whether a rank started over too late, so that all must repeat their passes
 
 
 class Strategy(ABC):
-    """The defaults suit a rank that holds the whole model. Every rank must call each method."""
+    """A strategy places the model, runs its passes and sums the ranks' gradients.
+
+    The defaults suit a rank that holds the whole model. Every rank must call each method.
+    """
 
     lockstep = False
-    """Whether passes hold collectives. All ranks must then make equally many, and none can be retried or given up."""
+    """This is true if passes hold collectives.
+
+    All ranks must then make equally many, and none can be retried or given up.
+    """
     weights_stand_still = True
-    """Whether all the passes of an update see the same weights."""
+    """This is true if all the passes of an update see the same weights."""
     steps_here = True
-    """Whether the updates are made in this process, so that it knows when one is whole."""
+    """This is true if the updates are made in this process, so that it knows when one is complete."""
     concurrent_updates = 1
     checkpoint_writers = 1
-    """How many ranks, counting from 0, hold state of their own."""
+    """This many ranks, counting from 0, hold state of their own."""
     holds_slices = False
-    """Whether a rank holds only part of the model."""
+    """This is true if a rank holds only part of the model."""
 
     maps_frozen_weights = False
-    """Whether frozen weights may stay in their files. A job copies them, since a file may change or go away."""
+    """This is true if frozen weights may stay in their files. A job copies them, since a file may change or go away."""
 
     def __init__(self, config: TrainConfig, group: ProcessGroup) -> None:
-        self.config, self.group = config, group
-        self._updates = 0  # that this process has begun
+        self.config = config
+        self.group = group
+        self._updates = 0  # the number that this process has begun
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
-        """Before `place`, with no collective: the values of a tensor that was built on the meta device."""
+        """Give its values to a tensor that was built on the meta device.
+
+        It comes before `place`, with no collective.
+        """
         is_mapped = not (values.untyped_storage().resizable() or tensor.requires_grad) and values.dtype == tensor.dtype
         if not (self.maps_frozen_weights and is_mapped and self.group.device.type == "cpu"):
             values = torch.empty_like(tensor, device=self.group.device).copy_(values)
@@ -103,7 +114,10 @@ class Strategy(ABC):
         return self._weights
 
     def _differing(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Ranks mostly build the same weights, and comparing digests is far cheaper than sending a large model."""
+        """Return the tensors that differ between ranks.
+
+        Few do, and comparing digests is far cheaper than sending all.
+        """
         if self.group.size == 1:
             return []
         tensors = [tensor for tensor in tensors if not tensor.is_meta]
@@ -115,7 +129,7 @@ class Strategy(ABC):
 
     @property
     def takes_sparse_gradients(self) -> bool:
-        """Whether an embedding's may be made sparse at no cost, and stay so until the optimizer's step."""
+        """Return whether an embedding's gradient may be made sparse at no cost, up to the optimizer's step."""
         modules = self._called.modules()
         is_compiled = any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in modules)
         return self.steps_here and not (self.holds_slices or is_compiled)
@@ -124,24 +138,28 @@ class Strategy(ABC):
         return loss(self._called)
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
-        """After the `last` backward pass of an update, this rank adds nothing to its gradients."""
+        """Run a backward pass. After the `last` one of an update, this rank adds nothing to its gradients."""
         loss.backward()
 
     def start_over(self) -> bool:
-        """Throw away this update's gradients, to make its passes again. False where that cannot be done."""
-        if not self.lockstep:
-            self.zero_gradients()
-        return not self.lockstep
+        """Throw away this update's gradients, to repeat its passes. Return False if that cannot be done."""
+        if self.lockstep:
+            return False
+        self.zero_gradients()
+        return True
 
     def end_passes(self) -> None:  # noqa: B027
-        """This rank's passes are over, however many it made and however they ended."""
+        """Note that this rank's passes are over, however many it made and however they ended."""
 
     def zero_gradients(self) -> None:
         for parameter in self._weights.parameters.values():
             parameter.grad = None
 
     def drop_gradients(self, names: Iterable[str]) -> None:
-        """Before `sum_gradients`: as if the passes had not reached these parameters, the same on all ranks."""
+        """Drop these parameters' gradients, as if no pass had reached them.
+
+        Call it before `sum_gradients`, with the same names on all ranks.
+        """
         for name in names:
             self._weights.parameters[name].grad = None
 
@@ -154,26 +172,26 @@ class Strategy(ABC):
 
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0."""
-        self._shared_buffers.broadcast(self.group.all_gather(self._shared_buffers.news()))
+        self._shared_buffers.broadcast(self.group.all_gather(self._shared_buffers.changed_layout()))
 
     @property
     def _is_checking(self) -> bool:
-        """Whether to look for edits to the weights in this update: in each of the first, and then now and again."""
+        """Return whether to look for edits to the weights in this update: in the first few, and then periodically."""
         return self._updates <= _CHECKED_UPDATES or self._updates % _CHECK_EVERY == 0
 
     def reading_weights(self) -> AbstractContextManager[None]:
-        """Around the passes of an update."""
+        """Return the context in which an update's passes run."""
         return nullcontext()
 
     def writing_weights(self, totals: Totals) -> AbstractContextManager[None]:
-        """Around the optimizer's step. It may add metrics to `totals`."""
+        """Return the context in which the optimizer steps. It may add metrics to `totals`."""
         return nullcontext()
 
     def check(self, workload: Workload) -> None:  # noqa: B027
         """Refuse what this strategy cannot train."""
 
     def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
-        """Get ready to train. `close` follows."""
+        """Get ready to train. The caller must call `close` afterwards."""
         self._step = step
 
     def train(self, first: int, decision: Decision) -> list[Update]:
@@ -189,7 +207,7 @@ class Strategy(ABC):
         """Fail if weights that are saved from one rank differ on another."""
 
     def whole_model(self, build: Callable[[], nn.Module], folder: Path) -> AbstractContextManager[nn.Module]:
-        """Rank 0 may enter it, with no further collective, for the model with all its weights.
+        """Return a context that gives the model with all its weights. Rank 0 may enter it with no further collective.
 
         It is part of an uninterruptible attempt, and may keep those weights in `folder`.
         """
