@@ -1,1 +1,1 @@
-"""Named state to files and back. Nothing here knows who owns the state."""
+"""This package writes named state to files and reads it back. Nothing here knows who owns the state."""

@@ -1,4 +1,4 @@
-"""The checkpoints of a run: which there are, which to resume from, and which to keep. It does not import torch."""
+"""List a run's checkpoints, and choose which to resume from and which to keep. It does not import torch."""
 
 import logging
 
@@ -15,6 +15,8 @@ def checkpoint_name(step: int) -> str:
 
 
 class Catalog:
+    """A catalog lists, checks and prunes the checkpoints in a run folder."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
 
@@ -23,13 +25,12 @@ class Catalog:
         return self.folder.store
 
     def names(self) -> dict[int, str]:
-        """By step, oldest first."""
-        return dict(
-            sorted((int(found[1]), found[0]) for found in map(CHECKPOINT.fullmatch, self.store.list()) if found)
-        )
+        """Return the checkpoints' names by step, oldest first."""
+        matches = filter(None, map(CHECKPOINT.fullmatch, self.store.list()))
+        return dict(sorted((int(match[1]), match[0]) for match in matches))
 
     def newest_whole(self) -> str | None:
-        """The checkpoint to resume from. None only if the run has never had one."""
+        """Return the name of the newest undamaged checkpoint, or None if the run has never had one."""
         names = self.names().values()
         for name in names:
             manifest.check_format(self.folder.shown / "checkpoints" / name, self.store.read(name, manifest.MANIFEST))

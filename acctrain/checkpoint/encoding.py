@@ -1,4 +1,4 @@
-"""Nested state as JSON, with its tensors set aside. Decoding builds only the types that are named here.
+"""Encode nested state as JSON, with its tensors set aside. Decoding builds only the types that are named here.
 
 A value that JSON lacks is an object whose key "$" names its kind, as in {"$": "tuple", "value": [1, 2]}.
 """
@@ -26,15 +26,16 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 
 
 class _Cycle(Exception):
-    pass
+    """The value that is being encoded contains itself."""
 
 
 class Encoder:
-    """For one value. An object that it holds twice is written once, and then named by its number."""
+    """An encoder turns one value into JSON. A repeated object is written once, and then named by its number."""
 
     def __init__(self, store: Callable[[Tensor], Any], pickle: Callable[[Any], Any]) -> None:
-        """`store` takes each dense tensor, and `pickle` each object of another kind. Both return a reference to it."""
-        self._store, self._pickle = store, pickle
+        """Hand each dense tensor to `store`, and each object of another kind to `pickle`. Both return a reference."""
+        self._store = store
+        self._pickle = pickle
         self._numbers: dict[int, int | None] = {}  # by id; None while the object is being written
         self._written: list[Any] = []  # held, so that no id is used again
 
@@ -59,7 +60,8 @@ class Encoder:
         return node
 
     def _container(self, value: Any) -> Any:
-        kind, walk = type(value), self._walk
+        kind = type(value)
+        walk = self._walk
         if kind is list:
             return [walk(item) for item in value]
         if kind is dict and KIND not in value and all(type(key) is str for key in value):
@@ -93,7 +95,8 @@ class Encoder:
             raw = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
             return _tagged("array", self._store(raw), dtype=value.dtype.str, shape=list(value.shape))
         if kind is Tensor and not (value.is_quantized or value.is_nested or value.is_meta):
-            tensor, flags = value.detach(), {"requires_grad": True} if value.requires_grad else {}
+            tensor = value.detach()
+            flags = {"requires_grad": True} if value.requires_grad else {}
             if tensor.layout == torch.sparse_coo:
                 tensor = tensor.coalesce()
                 parts = [self._walk(part) for part in (tensor.indices(), tensor.values())]
@@ -110,10 +113,11 @@ def _tagged(kind: str, value: Any, **more: Any) -> dict[str, Any]:
 
 
 class Decoder:
-    """For one value."""
+    """A decoder rebuilds one value from the JSON that an `Encoder` made."""
 
     def __init__(self, fetch: Callable[[Any], Tensor], unpickle: Callable[[Any], Any]) -> None:
-        self._fetch, self._unpickle = fetch, unpickle
+        self._fetch = fetch
+        self._unpickle = unpickle
         self._built: list[Any] = []  # in the order in which the encoder numbered them
 
     def decode(self, node: Any) -> Any:
@@ -128,7 +132,8 @@ class Decoder:
             return self._built[node["value"]]
         else:
             value = self._tagged(node[KIND], node["value"], node)
-            value = value.requires_grad_() if node.get("requires_grad") else value
+            if node.get("requires_grad"):
+                value.requires_grad_()
         self._built.append(value)
         return value
 
@@ -139,7 +144,8 @@ class Decoder:
             items = {self.decode(key): self.decode(item) for key, item in value}
             if kind == "default dict":
                 return defaultdict(_FACTORIES[node["factory"]], items)
-            getattr(mapping := _MAPPINGS[kind](items), "__dict__", {}).update(self.decode(node["attributes"]))
+            mapping = _MAPPINGS[kind](items)
+            getattr(mapping, "__dict__", {}).update(self.decode(node["attributes"]))
             return mapping
         match kind:
             case "tensor":

@@ -1,4 +1,6 @@
-"""Which file holds which entry of the named state. Formats 2 and 3 have the same files, and format 1 is read too.
+"""Write the entries of the named state to a checkpoint's files, and read them back.
+
+Formats 2 and 3 have the same files, and format 1 is read too.
 
 Entries named `run/...`, `identity`, `settings` and `recipe defaults` are in `state.json`. The others are in a JSON file
 for each rank, which points into that rank's safetensors files. A user's object that fits neither is pickled, in a file
@@ -22,12 +24,13 @@ from acctrain.checkpoint.upgrade import upgrade
 from acctrain.errors import Refusal
 from acctrain.folder.atomic import follow_umask, read_json, sync
 
-_SUMMARY, _RUN = "state.json", "run/"
+_SUMMARY = "state.json"
+_RUN = "run/"
 _IN_SUMMARY = ("identity", "settings", "recipe defaults")
 
 
 def split(entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The text of `state.json`, and the entries for this rank's file."""
+    """Return the text of `state.json`, and the entries for this rank's file."""
     tree = dict(entries)
     summary = {"run": {name.removeprefix(_RUN): tree.pop(name) for name in entries if name.startswith(_RUN)}}
     summary |= {name: tree.pop(name, None) for name in _IN_SUMMARY}
@@ -35,15 +38,18 @@ def split(entries: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def write_rank(folder: Path, rank: int, tree: dict[str, Any]) -> dict[str, Any]:
-    """Returns the files' lines in the manifest."""
-    tensors, objects = TensorWriter(folder, prefix := f"rank-{rank:05d}"), list[Any]()
+    """Write one rank's files, and return their entries for the manifest."""
+    prefix = f"rank-{rank:05d}"
+    tensors = TensorWriter(folder, prefix)
+    objects: list[Any] = []
 
     def set_aside(value: Any) -> int:
         objects.append(value)
         return len(objects) - 1
 
     text = json.dumps({name: Encoder(tensors.store, set_aside).encode(value) for name, value in tree.items()})
-    (paths := [folder / f"{prefix}.json"])[0].write_text(text, encoding="utf-8")
+    paths = [folder / f"{prefix}.json"]
+    paths[0].write_text(text, encoding="utf-8")
     if objects:
         paths.append(folder / f"{prefix}.pickle")
         with paths[-1].open("wb") as file:
@@ -56,21 +62,23 @@ def write_rank(folder: Path, rank: int, tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_summary(folder: Path, summary: str, files: dict[str, Any]) -> None:
-    """Last of all, once the ranks' `files` are written."""
+    """Write `state.json` and then the manifest. Call it last, once the ranks' `files` are written."""
     (folder / _SUMMARY).write_text(summary, encoding="utf-8")
     follow_umask(folder)
     manifest.write_manifest(folder, files | {_SUMMARY: manifest.describe(folder / _SUMMARY)})
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Every entry, in today's form. Most tensors are memory-mapped, so an owner copies what it keeps.
+    """A checkpoint maps names to entries, upgraded to the current format.
 
-    An entry is read on first use: it may hold objects whose classes exist only once the recipe is built.
+    Most tensors are memory-mapped, so an owner copies what it keeps. An entry is read on first use: it may hold objects
+    whose classes exist only once the recipe is built.
     """
 
     def __init__(self, folder: Path, *, trusted: bool = True) -> None:
-        """Unless it is `trusted`, nothing is loaded that could run code."""
-        self._folder, self._trusted = folder, trusted
+        """Open a checkpoint's folder. Unless it is `trusted`, nothing is loaded that could run code."""
+        self._folder = folder
+        self._trusted = trusted
         self._manifest = read_json(folder / manifest.MANIFEST)
         self._summary = json.loads((folder / _SUMMARY).read_bytes())
         self._summary |= {_RUN + name: value for name, value in self._summary.pop("run").items()}
@@ -78,7 +86,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def release(self) -> None:
         """Let go of all that has been read, once the owners have their copies."""
-        # Only what the manifest vouches for: a killed job's other ranks may have left more.
+        # Only the manifest's files are read: a killed job's other ranks may have left more.
         files = [self._folder / name for name in sorted(self._manifest["files"])]
         kinds: dict[str, Any] = {".json": _Rank, ".pt": _RankOfFormat1}
         own = [path for path in files if path.match("rank-*") and path.suffix in kinds]
@@ -99,10 +107,11 @@ class Checkpoint(Mapping[str, Any]):
 
 
 class _Stored(Mapping[str, Any]):
-    """The entries as they were written."""
+    """This mapping gives the entries as they were written, with the ranks' parts joined."""
 
     def __init__(self, summary: Mapping[str, Any], ranks: list[Any]) -> None:
-        self._entries, self._ranks = dict(summary), ranks
+        self._entries = dict(summary)
+        self._ranks = ranks
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._entries:
@@ -119,8 +128,12 @@ class _Stored(Mapping[str, Any]):
 
 
 class _Rank:
+    """This reads one rank's entries from its JSON, safetensors and pickle files."""
+
     def __init__(self, path: Path, trusted: bool) -> None:
-        self._path, self._trusted, self._tensors = path, trusted, TensorReader(path.parent)
+        self._path = path
+        self._trusted = trusted
+        self._tensors = TensorReader(path.parent)
 
     @cached_property
     def tree(self) -> dict[str, Any]:
@@ -137,10 +150,11 @@ class _Rank:
 
 
 class _RankOfFormat1:
-    """One pickle holds all of a rank's entries."""
+    """This reads one rank's entries in format 1, where one pickle holds them all."""
 
     def __init__(self, path: Path, trusted: bool) -> None:
-        self._path, self._trusted = path, trusted
+        self._path = path
+        self._trusted = trusted
 
     @cached_property
     def tree(self) -> dict[str, Any]:

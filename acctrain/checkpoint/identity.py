@@ -1,4 +1,4 @@
-"""What has to stay the same for a job to carry a run on."""
+"""Check what has to stay the same for a job to resume a run."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,10 @@ TRUST_DATA = "--check-data false (check_data=False in Python)"
 
 
 def check_identity(saved: Mapping[str, Any], current: Mapping[str, Any], *, training: bool, trusts_data: bool) -> None:
-    """Refuse to mix two runs. To evaluate or export, the model has to fit, and any data that labels may come from."""
+    """Refuse to mix two runs. To evaluate or export, only the model and the data's fingerprint have to match.
+
+    The fingerprint matters even then, since the labels may come from the data.
+    """
     if training:
         for field in ("seed", "batch_size", "data size"):
             _check(field, saved[field], current[field])

@@ -1,4 +1,4 @@
-"""The manifest that makes a checkpoint whole: its format version, and each file's size and checksum."""
+"""Write and check the manifest that makes a checkpoint whole: its format version, and each file's size and checksum."""
 
 import hashlib
 import json
@@ -16,7 +16,10 @@ MANIFEST = "manifest.json"
 
 
 def describe(path: Path, version: int = FORMAT_VERSION) -> dict[str, Any]:
-    """The checksum is there to find accidents, and has to be quick enough for the seconds after a SIGTERM."""
+    """Return a file's size and checksum.
+
+    It only finds accidents, and is quick enough for the seconds after a SIGTERM.
+    """
     with path.open("rb", buffering=0) as file:
         if version > 1:
             return {"size": path.stat().st_size, "xxh3": hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()}
@@ -41,11 +44,9 @@ def check_format(checkpoint: Path | str, manifest: Any) -> None:
 
 
 def find_damage(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, or None if it is whole."""
+    """Return what is wrong with a checkpoint, or None if it is whole."""
     match read_json(checkpoint / MANIFEST):
-        case {"format_version": 1 | 2 | 3 as version, "files": dict(files), "crc32": digest} if digest == _digest(
-            files
-        ):
+        case {"format_version": 1 | 2 | 3 as version, "files": dict(files), "crc32": crc} if crc == _digest(files):
             pass
         case _:
             return f"{MANIFEST} is missing or damaged"

@@ -1,4 +1,7 @@
-"""Checkpoint files between machines that share no folder. Only rank 0 talks to a bucket; the others talk to rank 0."""
+"""Carry checkpoint files between machines that share no folder.
+
+Only rank 0 talks to a bucket; the others talk to rank 0.
+"""
 
 import os
 import shutil
@@ -19,24 +22,28 @@ _BLOCK = 16 << 20
 
 
 class Relay:
+    """A relay sends checkpoint files between rank 0 and the ranks that cannot see its folder."""
+
     def __init__(self, folder: RunFolder, group: ProcessGroup, purpose: str) -> None:
         """Find out which ranks cannot see rank 0's files. Every rank must call it."""
         self._group = group
         self.store = folder.store
         self.far: dict[int, bool] = {}  # for each such rank, whether it is the one that receives for its machine
-        self._own: Path | None = None
+        self._own_folder: Path | None = None
         if not folder.is_remote or group.size == 1:
             return
         mark = folder.path / f".{purpose}-{os.urandom(8).hex()}"
         if group.is_main:
             mark.touch()
         mark, checkpoints = group.broadcast((mark, folder.checkpoints))
-        is_far, is_first = not mark.exists(), False
+        is_far = not mark.exists()
+        is_first = False
         if is_far:
             checkpoints = folder.path / f"{mark.name}.far"
             with suppress(FileExistsError):
                 checkpoints.mkdir(parents=True)
-                is_first, self._own = True, checkpoints
+                is_first = True
+                self._own_folder = checkpoints
                 for earlier in set(folder.path.glob(f".{purpose}-*.far")) - {checkpoints}:
                     shutil.rmtree(earlier, ignore_errors=True)
         self.far = {rank: first for rank, (far, first) in enumerate(group.all_gather((is_far, is_first))) if far}
@@ -44,12 +51,13 @@ class Relay:
             mark.unlink()
         else:
             self.store = Store(checkpoints)
-        if self.far:  # of its own, since a thread uses it while the ranks train
+        if self.far:  # The relay has a group of its own, since a thread uses it while the ranks train.
             self._channel = dist.new_group(backend="gloo", timeout=FOREVER)
 
     def share(self, name: str) -> Path:
-        """Rank 0's checkpoint, where this rank can read it. Every rank must call it."""
-        folder, group = self.store.get(name), self._group
+        """Return a folder in which this rank can read rank 0's checkpoint. Every rank must call it."""
+        folder = self.store.get(name)
+        group = self._group
         if self.far:
             sizes = group.broadcast({path.name: path.stat().st_size for path in folder.glob("*")})
             with group.heartbeat.waiting():
@@ -77,9 +85,10 @@ class Relay:
             sync(folder / name)
 
     def close(self) -> None:
-        """What was received to resume from goes too."""
-        for folder in self._own.parent.glob(".*.far") if self._own else ():
-            shutil.rmtree(folder, ignore_errors=True)
+        """Delete this machine's relayed files, including those that were received to resume from."""
+        if self._own_folder:
+            for folder in self._own_folder.parent.glob(".*.far"):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _blocks(size: int) -> Iterator[torch.Tensor]:

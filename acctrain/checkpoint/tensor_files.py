@@ -1,4 +1,4 @@
-"""A rank's tensors, in safetensors files of bounded size."""
+"""Write and read a rank's tensors, in safetensors files of bounded size."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,38 +18,44 @@ _WRITERS = 4  # so that one file is copied or checksummed while another waits fo
 
 
 class TensorWriter:
+    """This assigns tensors to safetensors files of bounded size, and then writes the files in parallel."""
+
     def __init__(self, folder: Path, prefix: str) -> None:
-        self._folder, self._prefix = folder, prefix
+        self._folder = folder
+        self._prefix = prefix
         self._files: dict[str, dict[str, Tensor]] = {}
-        self._room = -1
+        self._bytes_left = -1
 
     def store(self, tensor: Tensor) -> dict[str, Any]:
-        """Returns where it is. One that is too large for a file is flattened, and cut into pieces."""
+        """Assign a tensor to a file, and return where it is. One that is too large for a file is flattened and cut."""
         most = MOST_BYTES // tensor.itemsize
         pieces = tensor.reshape(-1).split(most) if tensor.numel() > most else [tensor]
         return {"shape": list(tensor.shape), "pieces": [self._place(piece) for piece in pieces]}
 
     def write(self) -> dict[str, Any]:
-        """Returns the files' lines in the manifest."""
+        """Write the files, and return their entries for the manifest."""
         with ThreadPoolExecutor(_WRITERS) as pool:
             return dict(zip(self._files, pool.map(self._write, self._files), strict=True))
 
     def _place(self, piece: Tensor) -> list[str]:
-        if piece.nbytes > self._room or len(next(reversed(self._files.values()))) == _MOST_TENSORS:
-            self._files[f"{self._prefix}-{len(self._files):04d}.safetensors"], self._room = {}, MOST_BYTES
+        if piece.nbytes > self._bytes_left or len(next(reversed(self._files.values()))) == _MOST_TENSORS:
+            self._files[f"{self._prefix}-{len(self._files):04d}.safetensors"] = {}
+            self._bytes_left = MOST_BYTES
         name = next(reversed(self._files))
-        self._files[name][key := str(len(self._files[name]))] = piece
-        self._room -= piece.nbytes
+        key = str(len(self._files[name]))
+        self._files[name][key] = piece
+        self._bytes_left -= piece.nbytes
         return [name, key]
 
     def _write(self, name: str) -> dict[str, Any]:
-        save_file(for_safetensors(self._files[name]), path := self._folder / name)
+        path = self._folder / name
+        save_file(for_safetensors(self._files[name]), path)
         sync(path)
         return manifest.describe(path)
 
 
 class TensorReader:
-    """The files are mapped into memory, so a rank reads only the rows that it copies. Only a cut tensor is copied."""
+    """This maps tensor files into memory, so a rank reads only the rows that it copies. Only a cut tensor is copied."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

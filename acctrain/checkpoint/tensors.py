@@ -1,4 +1,4 @@
-"""Nested tensors on their way to a checkpoint's files and back."""
+"""Mark a rank's shards in a tree of tensors for saving, and join the ranks' trees after loading."""
 
 from typing import Any
 
@@ -11,13 +11,14 @@ _SHARD = "__shard__"  # the key under which a rank's rows of a distributed tenso
 
 
 def as_saved(tensor: Tensor, part: Tensor) -> Any:
-    """What stands for `tensor` in this rank's file, given the values of its local part."""
+    """Return what stands for `tensor` in this rank's file, given the values of its local part."""
     return {_SHARD: _in_blocks(part)} if is_distributed(tensor) else part
 
 
 def _in_blocks(part: Tensor) -> list[Tensor]:
-    """Of rows, each small enough for a file, so that no reader has to join what it does not need."""
-    return list(part.split(max(tensor_files.MOST_BYTES * len(part) // max(part.nbytes, 1), 1)))
+    """Split a shard into blocks of rows that each fit a file, so that no reader has to join what it does not need."""
+    rows = tensor_files.MOST_BYTES * len(part) // max(part.nbytes, 1)
+    return list(part.split(max(rows, 1)))
 
 
 def _listed(shard: Tensor | list[Tensor]) -> list[Tensor]:
@@ -25,7 +26,7 @@ def _listed(shard: Tensor | list[Tensor]) -> list[Tensor]:
 
 
 def join_ranks(trees: list[Any]) -> Any:
-    """One tree from those of all ranks, with `Blocks` wherever each held some rows."""
+    """Join the trees of all ranks into one, with `Blocks` wherever each held some rows."""
     first = trees[0]
     if type(first) is not dict:
         return first
