@@ -1,4 +1,4 @@
-"""Parquet files and Hugging Face datasets, read a batch at a time."""
+"""Read Parquet files and Hugging Face datasets, a batch at a time."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -35,7 +35,7 @@ def read_parquet(path: Path, options: Options) -> Part:
 
 
 def read_saved_dataset(folder: Path, split: str) -> tuple[Part, list[Path]]:
-    """Read what `save_to_disk` wrote. Returns the files that hold the data too."""
+    """Read what `save_to_disk` wrote. Return the files that hold the data too."""
     import datasets
 
     try:
@@ -46,7 +46,7 @@ def read_saved_dataset(folder: Path, split: str) -> tuple[Part, list[Path]]:
 
 
 def read_hub_dataset(name: str, config: str | None, split: str) -> tuple[Part, list[Path]]:
-    """Download a dataset, or take it from the cache. Returns the files that hold the data too."""
+    """Download a dataset, or take it from the cache. Return the files that hold the data too."""
     import datasets
 
     try:
@@ -56,7 +56,8 @@ def read_hub_dataset(name: str, config: str | None, split: str) -> tuple[Part, l
             f"There is no file or folder {name}, and it could not be loaded as a Hugging Face dataset "
             f"(OWNER/NAME[:CONFIG][@SPLIT]): {error}"
         ) from None
-    return _read_dataset(name, loaded, split, f"Name one as {name}{f':{config}' if config else ''}@SPLIT.")
+    with_config = f"{name}:{config}" if config else name
+    return _read_dataset(name, loaded, split, f"Name one as {with_config}@SPLIT.")
 
 
 def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Part, list[Path]]:
@@ -65,7 +66,8 @@ def _read_dataset(name: str, dataset: Any, split: str, advice: str) -> tuple[Par
         found = next((key for key in preferred(split) if key in dataset), None)
         if found is None:
             raise UsageError(f"{name} has no split {split!r}, only {', '.join(dataset)}. {advice}")
-        name, dataset = f"{name}, split {found!r}", dataset[found]
+        name = f"{name}, split {found!r}"
+        dataset = dataset[found]
     schema = dataset.features.arrow_schema
     part = _read_batches(name, schema, lambda: dataset.with_format("arrow").iter(_batch_rows(schema)))
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
@@ -78,7 +80,7 @@ def _batch_rows(schema: Any) -> int:
 
 
 def _class_names(feature: Any) -> list[str] | None:
-    """Of a `ClassLabel`, or of a list of them."""
+    """Return the class names of a `ClassLabel` feature, or of a list of them."""
     if isinstance(feature, list) or (isinstance(feature, dict) and "feature" in feature):
         feature = feature[0] if isinstance(feature, list) else feature["feature"]
     return feature["names"] if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None

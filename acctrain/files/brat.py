@@ -1,4 +1,4 @@
-"""A folder in brat's standoff format: each text file has its annotations in a .ann file beside it."""
+"""Read a folder in brat's standoff format: each text file has its annotations in a .ann file beside it."""
 
 import codecs
 import logging
@@ -34,19 +34,19 @@ def read_brat(folder: Path, texts: list[Path], options: Options) -> tuple[Part, 
     def records() -> Iterator[tuple[int, list[Any]]]:
         for number, path in enumerate(texts, 1):
             with open_text(path, options, newline="") as file:
-                name, text = str(path.relative_to(folder)), file.read(MAX_ROW_CHARACTERS + 1)
+                name = str(path.relative_to(folder))
+                text = file.read(MAX_ROW_CHARACTERS + 1)
             if path in annotations:
-                yield number, [name, text, _without_the_mark([*_spans(annotations[path], text, options)], path, text)]
+                spans = list(_spans(annotations[path], text, options))
+                yield number, [name, text, _adjust_for_bom(spans, path, text)]
             else:
                 yield number, Blank([name, text, None])
 
-    return Part(str(folder), "file", ["file", "text", "spans"], records, documents=True), [
-        *texts,
-        *annotations.values(),
-    ]
+    part = Part(str(folder), "file", ["file", "text", "spans"], records, documents=True)
+    return part, [*texts, *annotations.values()]
 
 
-def _without_the_mark(spans: list[dict[str, Any]], path: Path, text: str) -> list[dict[str, Any]]:
+def _adjust_for_bom(spans: list[dict[str, Any]], path: Path, text: str) -> list[dict[str, Any]]:
     """Move the spans back by one where they count a byte-order mark, which the text has lost."""
     with path.open("rb") as file:
         has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

@@ -1,4 +1,4 @@
-"""What the folders that a file lies in say about its split and its class."""
+"""Work out a file's split and class from the folders that it lies in."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -12,30 +12,31 @@ from acctrain.files.splits import HELD_OUT, SPLIT, preferred, split_in, words_ap
 log = logging.getLogger(__name__)
 
 Name = tuple[str, ...]
-"""A path, as its parts."""
+"""A name is a path, as a tuple of its parts."""
 
 
 class Place(NamedTuple):
-    """Where a folder lies."""
+    """A place says which split a folder belongs to, and what remains of its path."""
 
     split: str
     rest: Name
-    """The parts that may name its class."""
+    """These parts of the path may name its class."""
     spelled: str = ""
-    """The name of the split's folder."""
+    """This is the name of the split's folder, as it is spelled."""
 
 
 def choose_split(source: str, files: Sequence[Name], split: str | None) -> dict[Name, Place]:
-    """Return the files of a split, or without one all."""
+    """Return the place of each file in a split, or of every file if `split` is None."""
     folders = {name[:-1] for name in files}
     if not (splits := _splits(folders)):
         if split:
-            _doubt_the_classes(source, sorted(filter(None, class_names(folders).values())))
+            _check_class_names(source, sorted(filter(None, class_names(folders).values())))
         return {name: Place("", name[:-1]) for name in files}
     if not split:
         return {name: splits.get(name[:-1], Place("", ())) for name in files}
     held_out = _held_out(splits, HELD_OUT if split == "train" else preferred(split))
-    if (wanted := "train" if split == "train" else held_out) is None:
+    wanted = "train" if split == "train" else held_out
+    if wanted is None:
         raise UsageError(f"{source} has no held-out pictures in folders by class. Give labelled pictures.")
     if split == "train":
         if outside := ["/".join(name) for name in files if name[:-1] not in splits]:
@@ -44,13 +45,14 @@ def choose_split(source: str, files: Sequence[Name], split: str | None) -> dict[
             log.info("%s: its held-out pictures are not in folders by class, so they are not scored.", source)
     else:
         log.info("%s: the pictures of its split %r are scored.", source, wanted)
-    if len(joined := sorted({place.spelled for place in splits.values() if place.split == wanted})) > 1:
+    joined = sorted({place.spelled for place in splits.values() if place.split == wanted})
+    if len(joined) > 1:
         log.warning("%s: the folders %s are read as one split, %r.", source, ", ".join(map(repr, joined[:8])), wanted)
     return {name: place for name in files if (place := splits.get(name[:-1])) and place.split == wanted}
 
 
 def classes_of(places: Collection[Place], known: Collection[str] = ()) -> dict[Place, str | None]:
-    """Split by split, since each may wrap its classes in other folders."""
+    """Return each place's class. Each split is named separately, since it may wrap its classes in other folders."""
     names = {
         split: class_names({place.rest for place in places if place.split == split}, known)
         for split in {place.split for place in places}
@@ -63,14 +65,14 @@ def has_held_out_folder(files: Sequence[Name]) -> bool:
 
 
 def class_names(folders: Collection[Name], known: Collection[str] = ()) -> dict[Name, str | None]:
-    """A class is a folder's path, less the start and the end that all share, or less what makes it a `known` one."""
-    wrapping = _shared([path for path in folders if path])
+    """Return each folder's class: its path, less the start and end that all share, or trimmed to a `known` class."""
+    wrapping = _prefix_length([path for path in folders if path])
     labelled = [
         path for path in folders if path and UNLABELLED.isdisjoint(map(str.lower, path[wrapping:] or path[-1:]))
     ]
-    start = _shared(labelled)
+    start = _prefix_length(labelled)
     inner = [path[start:] for path in labelled if path[start:]]
-    end = min(_shared([path[::-1] for path in inner]), min(map(len, inner), default=1) - 1)
+    end = min(_prefix_length([path[::-1] for path in inner]), min(map(len, inner), default=1) - 1)
 
     def names(first: int, last: int) -> dict[Name, str | None]:
         return {path: "/".join(path[first : len(path) - last]) or None for path in labelled}
@@ -78,17 +80,18 @@ def class_names(folders: Collection[Name], known: Collection[str] = ()) -> dict[
     def matches(found: dict[Name, str | None]) -> int:
         return len(folded.intersection(name.casefold() for name in found.values() if name))
 
-    folded, most_at_end = {name.casefold() for name in known}, _shared([path[::-1] for path in labelled])
+    folded = {name.casefold() for name in known}
+    most_at_end = _prefix_length([path[::-1] for path in labelled])
     best = max((names(first, last) for last in range(most_at_end + 1) for first in range(start + 1)), key=matches)
     return dict.fromkeys(folders) | (best if matches(best) else names(start, end))
 
 
 def _splits(folders: Collection[Name]) -> dict[Name, Place]:
-    """The place of each folder within a split. Nothing if there are no splits.
+    """Return the place of each folder within a split, or nothing if there are no splits.
 
     The splits may lie above the classes or below them. A class may be called train, and another test tube.
     """
-    start = _shared([path for path in folders if path])
+    start = _prefix_length([path for path in folders if path])
     inner = {path: path[start:] for path in folders if path[start:]}
     for end in (0, -1):
         found = {
@@ -103,17 +106,21 @@ def _splits(folders: Collection[Name]) -> dict[Name, Place]:
 
 
 def _held_out(splits: dict[Name, Place], wanted: Sequence[str] = HELD_OUT) -> str | None:
-    """The first that has classes. A competition's test folder has none, even with a folder such as images in it."""
+    """Return the first `wanted` split that has classes.
+
+    A competition's test folder has none, even with a folder such as images in it.
+    """
     trained = classes_of({place for place in splits.values() if place.split == "train"})
     classes = classes_of({*splits.values()}, {*filter(None, trained.values())})
     labelled = {place.split for place, name in classes.items() if name and not split_in(place.rest[-1])}
     return next((split for split in wanted if split in labelled), None)
 
 
-def _doubt_the_classes(source: str, names: Sequence[str]) -> None:
-    """Splits that were not found would be trained on as classes."""
+def _check_class_names(source: str, names: Sequence[str]) -> None:
+    """Refuse or warn of class names that look like splits, since undetected splits would be trained on as classes."""
     advice = "Give the folder that holds only the splits, each split by itself, or a table of paths and labels"
-    nested, seen = [name for name in names if "/" in name], dict[str, str]()
+    nested = [name for name in names if "/" in name]
+    seen: dict[str, str] = {}
     for name in nested:
         twin = seen.setdefault(SPLIT.sub("\0", words_apart(name)), name)
         if split_in(twin) != split_in(name):
@@ -122,6 +129,6 @@ def _doubt_the_classes(source: str, names: Sequence[str]) -> None:
         log.warning("%s: no splits were found, so %r is the name of a class. %s.", source, name, advice)
 
 
-def _shared(paths: Sequence[Name]) -> int:
-    """How many parts all of them start with."""
+def _prefix_length(paths: Sequence[Name]) -> int:
+    """Return how many leading parts all the paths share."""
     return len([*takewhile(lambda parts: len({*parts}) == 1, zip(*paths, strict=False))])

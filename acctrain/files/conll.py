@@ -1,4 +1,4 @@
-"""Files with a line for each token and a blank line after each sentence, as a row of lists for each sentence."""
+"""Read files with a line for each token and a blank line after each sentence, as a row of lists for each sentence."""
 
 import logging
 import re
@@ -29,17 +29,20 @@ Tokens = Iterable[tuple[int, list[Any] | None]]
 
 
 class TokenCells(list[Any]):
-    """One column of a sentence, which knows the line of each value."""
+    """This list holds one column of a sentence, and knows the line of each value."""
 
     def __init__(self, values: Iterable[Any], place: str, positions: Sequence[int]) -> None:
         super().__init__(values)
-        self._place, self._positions = place, positions
+        self._place = place
+        self._positions = positions
 
     def where(self, index: int) -> str:
         return f"{self._place} {self._positions[index]}"
 
 
 class _Layout(NamedTuple):
+    """A layout describes the columns of a CoNLL file, as its first lines show them."""
+
     tabs: bool
     width: int
     header: list[str]
@@ -55,13 +58,16 @@ class _Layout(NamedTuple):
         return [row[column] for row in self.rows]
 
     def identifies(self, column: int) -> bool:
-        """Whether it numbers the tokens, or names their sentence or document."""
+        """Return whether a column numbers the tokens, or names their sentence or document."""
         cells = self.cells(column)
         return are_numbers(cells) or 2 * sum(a == b for a, b in pairwise(cells)) > len(cells)
 
     @property
     def quoted(self) -> bool:
-        """As Excel and pandas write a comma or a quote. Any other file with quotes has some that stand alone."""
+        """Return whether cells are quoted as Excel and pandas write a comma or a quote.
+
+        Any other file with quotes has some that stand alone.
+        """
         found = [_QUOTED.fullmatch(cell) for row in self.rows for cell in row if '"' in cell]
         return self.tabs and all(found) and any(one and one[1] in ('""', ",") for one in found)
 
@@ -71,7 +77,7 @@ class _Layout(NamedTuple):
 
     @property
     def tag_columns(self) -> list[int]:
-        """An I alone is also a word, and a B a grade."""
+        """Return the columns that hold tags. Bare I and B do not count, since I is also a word, and B a grade."""
         columns = [column for column in range(self.width) if _share(self.cells(column), _TAG) > 0.7]
         return [column for column in columns if any(row[column] not in ("B", "I") for row in self.rows)]
 
@@ -81,22 +87,22 @@ def are_numbers(cells: Sequence[str]) -> bool:
 
 
 def has_iob_prefix(tag: str) -> bool:
-    """Other prefixes may be part of a bare name, as in E-MAIL."""
+    """Return whether a tag starts with B- or I-. Other prefixes may be part of a bare name, as in E-MAIL."""
     return tag.startswith(("B-", "I-"))
 
 
 def are_tags(cells: Sequence[str]) -> bool:
-    """Beyond doubt: some are O, and some start with B- or I-."""
+    """Return whether the cells are tags beyond doubt: some are O, and some start with B- or I-."""
     return "O" in cells and any(map(has_iob_prefix, cells)) and _share(cells, _TAG) > 0.7
 
 
 def sentence_columns(names: Sequence[str]) -> list[int]:
-    """Those whose names say that they tell one sentence or document from the next."""
+    """Return the columns whose names say that they tell one sentence or document from the next."""
     return [column for column, name in enumerate(names) if _SENTENCE.fullmatch(fold(name))]
 
 
 def looks_like_conll(path: Path, encoding: str | None = None) -> bool:
-    """By its suffix or its first lines. A file that cannot be read does not."""
+    """Return whether a file's suffix or first lines are CoNLL's. A file that cannot be read gives False."""
     try:
         return is_conll(path, Options(encoding, True, "train", frozenset(), "--recipe."))
     except (UsageError, OSError):
@@ -121,11 +127,13 @@ def is_conll(path: Path, options: Options) -> bool:
 
 def read_conll(path: Path, options: Options) -> Part:
     layout = _find_layout(path, options)
-    columns, numbered = layout.header or _name_columns(path, layout), layout.numbered
-    quoted, keys = layout.quoted and not _has_conll_suffix(path), sentence_columns(layout.header)
+    columns = layout.header or _name_columns(path, layout)
+    numbered = layout.numbered
+    quoted = layout.quoted and not _has_conll_suffix(path)
+    keys = sentence_columns(layout.header)
 
     def lines() -> Iterator[tuple[int, list[str] | None]]:
-        """None ends a sentence."""
+        """Yield each token's line number and cells, with None for the cells where a sentence ends."""
         within = False
         for number, line in enumerate(read_lines(path, options), 1):
             line = line.lstrip("\ufeff")  # of files that were joined end to end
@@ -136,8 +144,9 @@ def read_conll(path: Path, options: Options) -> Part:
             elif line.startswith("#") and (numbered or (not within and _is_comment(line, cells, layout))):
                 continue
             elif len(cells) != layout.width:
+                noun = "fields" if len(cells) > 1 else "field"
                 raise UsageError(
-                    f"{path}, line {number} has {len(cells)} field{'s' * (len(cells) > 1)} ({list_columns(cells)}), "
+                    f"{path}, line {number} has {len(cells)} {noun} ({list_columns(cells)}), "
                     f"but the other lines have {layout.width}. Give each token a line with its tag, and leave a "
                     "blank line between sentences."
                 )
@@ -149,19 +158,24 @@ def read_conll(path: Path, options: Options) -> Part:
 
 
 def sentences(tokens: Tokens, place: str, keys: Sequence[int]) -> Iterator[tuple[int, list[Any]]]:
-    """From a row for each token to one for each sentence, which ends at a None or where a column of `keys` changes."""
+    """Group rows of tokens into a row for each sentence, which ends at a None or where a column of `keys` changes."""
     rows: list[list[Any]] = []
     positions: list[int] = []
-    size, is_first = 0, True
+    size = 0
+    is_first = True
     for position, values in _ending_at_changes(tokens, keys):
         if values is not None:
             rows.append(values)
             positions.append(position)
-            if (size := size + sum(len(str(value)) + 1 for value in values)) > MAX_ROW_CHARACTERS:
+            size += sum(len(str(value)) + 1 for value in values)
+            if size > MAX_ROW_CHARACTERS:
                 refuse_long_row(f"{place} {positions[0]}")
         elif rows:
             yield positions[0], [TokenCells(column, place, positions) for column in zip(*rows, strict=True)]
-            rows, positions, size, is_first = [], [], 0, False
+            rows = []
+            positions = []
+            size = 0
+            is_first = False
     if is_first and len(rows) > _LONGEST_SENTENCE:
         log.warning("%s %d: no blank line ends this sentence, so the whole file is one text.", place, positions[0])
     if rows:
@@ -202,7 +216,7 @@ def _ends_sentence(line: str) -> bool:
 
 
 def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
-    """`#` is also a token, and so is a hashtag."""
+    """Return whether a line that starts with `#` is a comment. `#` is also a token, and so is a hashtag."""
     fits = len(cells) == layout.width
     if fits and _TAG.fullmatch(cells[-1]):
         return False
@@ -211,12 +225,15 @@ def _is_comment(line: str, cells: list[str], layout: _Layout) -> bool:
 
 def _find_layout(path: Path, options: Options) -> _Layout:
     head = read_head(path, options)
-    lines = [*dropwhile(_ends_sentence, head.split("\n")[: -1 if len(head) == HEAD_CHARACTERS else None])][:2000]
+    lines = head.split("\n")
+    if len(head) == HEAD_CHARACTERS:
+        lines.pop()  # It may have been cut short.
+    lines = list(dropwhile(_ends_sentence, lines))[:2000]
     lines = [line for line in lines if not line.startswith("#")]
     filled = [line for line in lines if not _ends_sentence(line)]
     tabs = 2 * sum("\t" in line.strip() for line in filled) > len(filled)
     rows = [_split(line, tabs) for line in filled]
-    # Of two widths that are as common, the greater, since a line is likelier to lack its tag than to have two.
+    # Of two equally common widths the greater wins, since a line is likelier to lack its tag than to have two.
     widths = Counter(map(len, rows))
     width = max(widths, key=lambda width: (widths[width], width), default=2)
     fitting = [row for row in rows if len(row) == width]
@@ -227,13 +244,21 @@ def _find_layout(path: Path, options: Options) -> _Layout:
 
 
 def _name_columns(path: Path, layout: _Layout) -> list[str]:
-    """The tokens come first, but for identifiers. Of several columns of tags, CoNLL-2003 has the entities last."""
+    """Name the columns of a file without a header.
+
+    The tokens come first, but for identifiers. Of several columns of tags, CoNLL-2003 has the entities last.
+    """
     tagged = layout.tag_columns
     if layout.width == 1:
         return ["tokens"]
     if layout.numbered and layout.width == len(_CONLLU) and not tagged:
         return _CONLLU
-    tags = (tagged[0] if layout.numbered else tagged[-1]) if tagged else layout.width - 1
+    if not tagged:
+        tags = layout.width - 1
+    elif layout.numbered:
+        tags = tagged[0]
+    else:
+        tags = tagged[-1]
     others = [column for column in range(layout.numbered, layout.width) if column != tags]
     tokens = next((column for column in others if not layout.identifies(column)), others[0])
     if len(tagged) > 1 and (layout.numbered or (layout.width, tagged) != (4, [2, 3])):

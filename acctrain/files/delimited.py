@@ -1,4 +1,4 @@
-"""CSV and its relatives. The standard library parses; this finds the delimiter and what the quotes mean."""
+"""Read CSV and its relatives. The standard library parses; this finds the delimiter and what the quotes mean."""
 
 import csv
 import io
@@ -26,7 +26,7 @@ SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Layout:
-    """What the start of a file looks like when it is split at one delimiter."""
+    """A layout describes the start of a file when it is split at one delimiter."""
 
     delimiter: str
     header: list[str]
@@ -36,7 +36,7 @@ class Layout:
 
     @property
     def padded(self) -> bool:
-        """Whether a space follows each delimiter, as people type it."""
+        """Return whether a space follows each delimiter, as people type it."""
         return len(self.header) > 1 and all(cell.startswith(" ") for cell in self.header[1:])
 
 
@@ -45,7 +45,7 @@ def read_delimited(path: Path, options: Options) -> Part:
 
 
 def read_text_or_delimited(path: Path, options: Options) -> Part:
-    """A `.txt` file is what Excel calls its TSV, and also what everyone calls prose."""
+    """Read a `.txt` file as a table or as prose, since Excel gives that suffix to its TSV too."""
     return _read(path, options, prose=True)
 
 
@@ -53,7 +53,8 @@ def _read(path: Path, options: Options, *, prose: bool) -> Part:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     head = read_head(path, options)
     declared = SEP_LINE.match(head)
-    layouts = [_try_layout(head, declared, d, options) for d in (declared[1] if declared else DELIMITERS)]
+    delimiters = declared[1] if declared else DELIMITERS
+    layouts = [_try_layout(head, declared, delimiter, options) for delimiter in delimiters]
     tables = [layout for layout in layouts if len(layout.header) > 1]
     if prose and not declared:
         tables = [layout for layout in tables if _rules_out_prose(layout)]
@@ -70,7 +71,7 @@ def _read(path: Path, options: Options, *, prose: bool) -> Part:
         dialect["quoting"] = csv.QUOTE_NONE
 
     def cells() -> Cells:
-        return islice(_parse(path, options, dialect), bool(declared), None)
+        return islice(_parse(path, options, dialect), 1 if declared else 0, None)
 
     advice = f"Put double quotes around a value that contains {layout.delimiter!r}, or name the extra column."
     return read_grid(str(path), "line", cells, options, advice)
@@ -79,10 +80,10 @@ def _read(path: Path, options: Options, *, prose: bool) -> Part:
 def _try_layout(head: str, declared: re.Match[str] | None, delimiter: str, options: Options) -> Layout:
     """Take the more regular of two readings, since a stray quote would hide the rows that follow it."""
     layouts = [Layout(delimiter, [], 0, 0)]
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
-        reader = csv.reader(
-            io.StringIO(head[declared.end() if declared else 0 :]), delimiter=delimiter, quoting=quoting
-        )
+    body = head[declared.end() :] if declared else head
+    quotings: tuple[Any, ...] = (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,)
+    for quoting in quotings:
+        reader = csv.reader(io.StringIO(body), delimiter=delimiter, quoting=quoting)
         sample = list(islice((cells for cells in reader if not is_blank(cells)), SAMPLE_ROWS + 1))
         if len(head) == HEAD_CHARACTERS and len(sample) > 1:
             sample.pop()  # it may have been cut short
@@ -106,7 +107,7 @@ def _rules_out_prose(layout: Layout) -> bool:
 
 
 def _find_stray_quote(path: Path, options: Options, width: int) -> int | None:
-    """The first line that shows a TSV file's quotes to be text.
+    """Return the first line that shows a TSV file's quotes to be text, or None.
 
     Excel and pandas quote fields as in CSV, while most published TSV files never do. Only the whole file tells which.
     """

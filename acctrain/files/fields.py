@@ -1,4 +1,4 @@
-"""What a flag such as `--recipe.text_column` names: a column, a path into one, or a template of several."""
+"""Resolve what a flag such as `--recipe.text_column` names: a column, a path into one, or a template of several."""
 
 import re
 import string
@@ -14,19 +14,21 @@ from acctrain.files.table import Table
 
 
 class Reference(NamedTuple):
+    """A reference names a column, and perhaps a path of keys and positions into its values."""
+
     column: int
     path: tuple[str, ...] = ()
     name: str = ""  # as a template has it
 
     def follow(self, row: Row) -> Any:
-        """None where the path leads nowhere."""
+        """Return the row's value at this reference, or None if the path leads nowhere."""
         value = row.values[self.column]
         for key in self.path:
             value = structured(value)
-            if isinstance(value, dict):
-                value = (
-                    value[key] if key in value else next((value[k] for k in value if fold(str(k)) == fold(key)), None)
-                )
+            if isinstance(value, dict) and key in value:
+                value = value[key]
+            elif isinstance(value, dict):
+                value = next((item for name, item in value.items() if fold(str(name)) == fold(key)), None)
             elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key) and -len(value) <= int(key) < len(value):
                 value = value[int(key)]
             else:
@@ -36,6 +38,8 @@ class Reference(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
+    """A field reads one value from each row: a column, a path into one, or a template of several."""
+
     name: str
     parts: tuple[Reference | str, ...]
 
@@ -57,7 +61,7 @@ class Field:
 
     @property
     def key(self) -> Any:
-        """For digests. That of a whole column is its index."""
+        """Return what identifies this field in digests. For a whole column, that is its index."""
         first = self.parts[0]
         return first.column if isinstance(first, Reference) and self.parts == (Reference(first.column),) else self.parts
 
@@ -66,7 +70,7 @@ class Field:
         return first.follow(row) if isinstance(first, Reference) and not self.is_template else self.text(row)
 
     def text(self, row: Row) -> str:
-        """A template whose every value is blank is blank."""
+        """Return the field's text in a row. A template whose every value is blank is blank."""
         values = {
             part: row.spell(part.follow(row), part.name or self.name)
             for part in self.parts
@@ -80,7 +84,7 @@ class Field:
 def find_field(
     table: Table, role: str, usual: Sequence[str], given: str | None, flag: str, *, required: bool = True
 ) -> Field | None:
-    """As `Table.find`. A column's own name always wins over what it would mean as a path or a template."""
+    """Find a field as `Table.find` finds a column. A column's own name wins over its meaning as a path or template."""
     if given is None or table.has(given) or not is_compound(given):
         column = table.find(role, usual, given, flag, required=required)
         return None if column is None else Field.of(table, column)
@@ -88,18 +92,20 @@ def find_field(
         return Field(given, (_reference(table, given, flag),))
     parts: list[Reference | str] = []
     for literal, name in _parse(given, flag):
-        parts += [literal.replace("\\n", "\n").replace("\\t", "\t")] if literal else []
-        parts += [_reference(table, name, flag)._replace(name=name)] if name else []
+        if literal:
+            parts.append(literal.replace("\\n", "\n").replace("\\t", "\t"))
+        if name:
+            parts.append(_reference(table, name, flag)._replace(name=name))
     return Field(given, tuple(parts))
 
 
 def is_compound(given: str) -> bool:
-    """Whether it could be a path or a template."""
+    """Return whether a field's name could be a path or a template."""
     return bool(re.search(r"[{.\[]", given))
 
 
 def names_in(fields: Iterable[str]) -> list[str]:
-    """The columns that these may name, other than by position."""
+    """Return the names of the columns that these fields may refer to, other than by position."""
     names = [name for given in fields for name in (given, *re.findall(r"\{([^{}]+)\}", given))]
     names += [re.split(r"[.\[]", name)[0] for name in names]
     return [name for name in names if not name.isdigit()]
@@ -108,9 +114,9 @@ def names_in(fields: Iterable[str]) -> list[str]:
 def _parse(template: str, flag: str) -> list[tuple[str, str | None]]:
     with suppress(ValueError):
         pieces = list(string.Formatter().parse(template))
-        if any(name for _, name, _, _ in pieces) and not any(
-            name == "" or spec or how for _, name, spec, how in pieces
-        ):
+        has_names = any(name for _, name, _, _ in pieces)
+        has_other_syntax = any(name == "" or spec or conversion for _, name, spec, conversion in pieces)
+        if has_names and not has_other_syntax:
             return [(literal, name) for literal, name, _, _ in pieces]
     raise UsageError(
         f"{flag} {template!r} is not a template. Put only columns' names in braces, as in '{{title}}: {{body}}', "

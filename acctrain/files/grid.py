@@ -1,4 +1,4 @@
-"""From a grid of cells, as a spreadsheet or CSV file holds them, to a header and rows of its width."""
+"""Turn a grid of cells, as a spreadsheet or CSV file holds them, into a header and rows of its width."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -24,18 +24,21 @@ def sample_rows(cells: Cells) -> list[tuple[int, list[str]]]:
 
 
 def used_width(cells: Sequence[str]) -> int:
-    """The width without the empty cells that spreadsheets pad a row with."""
+    """Return a row's width without the empty cells that spreadsheets pad it with."""
     return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
 
 
 def typical_row(sample: Sequence[list[str]]) -> list[str]:
-    """A row of the commonest width. It stands in for a missing header, as the first row may be the faulty one."""
+    """Return a row of the commonest width.
+
+    It stands in for a missing header, as the first row may be the faulty one.
+    """
     widths = [len(cells) for cells in sample]
     return max(sample, key=lambda cells: (widths.count(len(cells)), -len(cells)))
 
 
 def find_header(sample: Sequence[Sequence[str]], options: Options) -> int:
-    """The index of the header among the first rows that are not blank. Whatever is above it is a title."""
+    """Return the index of the header among the first rows that are not blank. Whatever is above it is a title."""
     if not options.header:
         return 0
     known = [options.count_known(cells) for cells in sample]
@@ -51,7 +54,7 @@ def find_header(sample: Sequence[Sequence[str]], options: Options) -> int:
 
 
 def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options, too_wide: str) -> Part:
-    """`too_wide` is the advice for a row that is wider than the header."""
+    """Find a grid's header, and return its rows as a part. `too_wide` is the advice for a row wider than the header."""
     sample = sample_rows(cells())
     if not sample:
         raise UsageError(f"{name} is empty.")
@@ -77,7 +80,8 @@ def read_grid(name: str, unit: str, cells: Callable[[], Cells], options: Options
         yield from dropwhile(lambda found: options.header and found[0] <= header_position, cells())
 
     def records() -> Cells:
-        short, summed = 0, []
+        short = 0
+        summed = []
         totals = Totals((position, row) for position, row in body() if not is_blank(row))
         for position, row in body():
             if is_blank(row):

@@ -1,4 +1,4 @@
-"""The records of a JSON file. JSON Lines and plain lists are streamed, and other documents are read whole."""
+"""Read the records of a JSON file. JSON Lines and plain lists are streamed, and other documents are read whole."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -22,11 +22,14 @@ _SAMPLE_ROWS = 200
 
 
 def read_json(path: Path, options: Options) -> Part:
-    """The content decides between lines and a document, since both are commonly named `.json`."""
-    head, unit, has_validation = read_head(path, options), "record", False
+    """Read a file as JSON Lines or as one document. Its content decides, since both are commonly named `.json`."""
+    head = read_head(path, options)
+    unit = "record"
+    has_validation = False
     source: Callable[[], Records]
     if head.lstrip().startswith("{") and _has_a_record_a_line(path, options):
-        unit, source = "line", partial(_read_lines, path, options)
+        unit = "line"
+        source = partial(_read_lines, path, options)
     elif head.lstrip().startswith("[") and not _ANOTHER_LIST.search(head):
         source = lambda: _as_objects(stream_list(path, options), options)  # noqa: E731
     else:
@@ -146,7 +149,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _is_record_list(value: Any) -> bool:
-    """The turns of a chat are a list of objects too, but they belong to one record."""
+    """Return whether a value is a list of records. A chat's turns are objects too, but belong to one record."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     keys = {str(key).lower() for key in value[0]}

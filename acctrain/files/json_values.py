@@ -1,4 +1,4 @@
-"""From JSON text to values, within stated limits and with errors that name the line."""
+"""Decode JSON text, within stated limits and with errors that name the line."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class Number(float):
-    """A float that remembers its spelling, so that the labels 1.1 and 1.10 stay apart."""
+    """A number is a float that remembers its spelling, so that the labels 1.1 and 1.10 stay apart."""
 
     def __init__(self, typed: str) -> None:
         self.typed = typed
@@ -33,7 +33,8 @@ _DECODER = json.JSONDecoder(parse_float=Number, strict=False)
 
 def decode(text: str, path: Path, first_line: int) -> list[Any]:
     """Return all the values in `text`. There can be several, as `jq` prints them."""
-    values, end = [], 0
+    values = []
+    end = 0
     try:
         while (start := _after_space(text, end)) < len(text):
             value, end = _value_at(text, start)
@@ -48,7 +49,8 @@ def read_document(path: Path, options: Options) -> list[Any]:
     with open_text(path, options) as file:
         size = 0
         while piece := file.read(_AT_ONCE):
-            if (size := size + len(piece)) > MAX_DOCUMENT_CHARACTERS:
+            size += len(piece)
+            if size > MAX_DOCUMENT_CHARACTERS:
                 raise UsageError(
                     f"{path}: a JSON object is read whole, and may hold {MAX_DOCUMENT_CHARACTERS:,} characters. "
                     "Save its records as JSON Lines or as a plain list, which may have any size."
@@ -73,7 +75,7 @@ def stream_list(path: Path, options: Options) -> Iterator[Any]:
 
 
 class _Window:
-    """The part of a file that is being decoded, with the line and the column at which it starts."""
+    """A window holds the part of a file that is being decoded, with the line and the column at which it starts."""
 
     def __init__(self, file: Any, path: Path) -> None:
         self._file = file
@@ -87,13 +89,14 @@ class _Window:
         """Return the next character that is no space, or "" at the end of the file."""
         while (at := _after_space(self.text, self.at)) == len(self.text):
             self.at = at
-            if not self._read_on():
+            if not self._read_more():
                 return ""
         self.at = at
         return self.text[at]
 
     def take(self, marks: str) -> str:
-        if not (mark := self.peek()) or mark not in marks:
+        mark = self.peek()
+        if not mark or mark not in marks:
             raise json.JSONDecodeError(f"Expecting {marks[0]!r} delimiter", self.text, self.at)
         self.at += 1
         return mark
@@ -108,7 +111,7 @@ class _Window:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - len(r"\u0000\u0000")
                 if may_go_on and len(self.text) - self.at > MAX_ROW_CHARACTERS:
                     refuse_long_row(f"{self._path}, line {self._current_line}")
-                if not (may_go_on and self._read_on()):
+                if not (may_go_on and self._read_more()):
                     raise
 
     @contextmanager
@@ -124,7 +127,7 @@ class _Window:
     def _current_line(self) -> int:
         return self._line + self.text.count("\n", 0, self.at)
 
-    def _read_on(self) -> bool:
+    def _read_more(self) -> bool:
         if not (more := self._file.read(_AT_ONCE)):
             return False
         last_break = self.text.rfind("\n", 0, self.at)
@@ -149,10 +152,10 @@ def _value_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def _refusal(error: Exception, path: Path, line: int, first_line: int, first_column: int = 0) -> UsageError:
-    """Word the error of the value that starts on `line`, in a text that starts at `first_line` and `first_column`."""
+    """Return the error for the value at `line`, in a text that starts at `first_line` and `first_column`."""
     if isinstance(error, json.JSONDecodeError):
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        column = error.colno + first_column * (error.lineno == 1)
+        column = error.colno + first_column if error.lineno == 1 else error.colno
         return UsageError(
             f"{path}, line {first_line + error.lineno - 1}, column {column}: not valid JSON ({problem}). "
             "Mend the line. JSON allows no comments or trailing commas, and a broken last line means a cut-off file."

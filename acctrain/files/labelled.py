@@ -1,4 +1,4 @@
-"""Labelled texts that are no table: fastText's lines, and a folder of documents for each class."""
+"""Read labelled texts that are not tables: fastText's lines, and a folder of documents for each class."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def read_fasttext(path: Path, options: Options) -> Part:
 
 
 def is_document(path: Path) -> bool:
-    """Those of some well-known corpora have no suffix, or a number or a hash in its place."""
+    """Return whether a file's suffix is that of a text. Some well-known corpora have none, or a number or a hash."""
     return bool(re.fullmatch(r"(\.(txt|text|md|eml|\d+|[0-9a-f]{16,}))?", path.suffix.lower()))
 
 
@@ -34,7 +34,8 @@ def read_documents(folder: Path, files: list[Path], unreadable: list[Path], opti
 
     def records() -> Iterator[tuple[int, list[Any]]]:
         for number, path in enumerate([*files, *unreadable], 1):
-            name, text = path.relative_to(folder), None
+            name = path.relative_to(folder)
+            text = None
             if number <= len(files):
                 with open_text(path, options) as file:
                     text = file.read(MAX_ROW_CHARACTERS + 1).strip()

@@ -1,4 +1,4 @@
-"""Lists and objects that a cell spells out. They are read as data, and never run."""
+"""Parse the lists and objects that a cell spells out. They are read as data, and never run."""
 
 import ast
 import json
@@ -17,11 +17,15 @@ _TOKEN = re.compile(
 
 
 def structured(value: Any) -> Any:
-    """What a cell spells as JSON, or as Python, pandas or NumPy print it. Any other value stays as it is."""
-    if not (isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}", "()")):
+    """Parse a cell that holds JSON, or what Python, pandas or NumPy print. Return any other value as it is."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if text[:1] + text[-1:] not in ("[]", "{}", "()"):
         return value
     with suppress(ValueError, RecursionError):
-        return value if is_too_deep(parsed := json.loads(text, strict=False), text) else parsed
+        parsed = json.loads(text, strict=False)
+        return value if is_too_deep(parsed, text) else parsed
     if len(text) <= _MOST_CHARACTERS:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -37,13 +41,17 @@ def is_too_deep(value: Any, text: str) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
-        if not (level := [item for item in items if isinstance(item, list | dict)]):
+        level = [item for item in items if isinstance(item, list | dict)]
+        if not level:
             return False
     return True
 
 
 def _as_python(text: str) -> Iterator[str]:
-    """NumPy prints an array without commas, and between two texts Python would join them in silence."""
+    """Yield the text's tokens as a Python literal, with the commas that NumPy leaves out of an array.
+
+    Without them, Python would silently join two neighbouring strings.
+    """
     after_value = False
     for token in (found[0] for found in _TOKEN.finditer(text) if not found["numpy"]):
         if after_value and token not in ("]", "}", ")", ",", ":"):

@@ -1,4 +1,4 @@
-"""From what the user typed to the files behind it, and from each file to its reader."""
+"""Find the files behind what the user typed, and choose each file's reader."""
 
 import difflib
 import glob
@@ -163,7 +163,7 @@ def _suffix(path: Path) -> str:
 
 
 def _looks_local(path: Path) -> bool:
-    """A mistyped `data/train.csv` has the shape of a dataset's name, but must not wait for the network."""
+    """Return whether a name is meant as a path. A mistyped `data/train.csv` must not wait for the network."""
     return path.parent.exists() or _suffix(path) in (*SUFFIXES, *CONLL_SUFFIXES)
 
 
@@ -186,7 +186,8 @@ def _documents(folder: Path, options: Options, *, by_class: bool) -> tuple[list[
         for name in _files_under(folder)
         if name.stem.lower() not in _NOTES and name.parts[0] != "__MACOSX"
     ]
-    files, others = [*filter(is_document, everything)], [*filterfalse(is_document, everything)]
+    files = [*filter(is_document, everything)]
+    others = [*filterfalse(is_document, everything)]
     nested = [file for file in files if file.parent != folder]
     if any(_suffix(file) in SUFFIXES for file in others if file.parent != folder or not nested):
         return None
@@ -194,9 +195,9 @@ def _documents(folder: Path, options: Options, *, by_class: bool) -> tuple[list[
         return None
     first = next((file for file in nested or files if file.stat().st_size), None)
     with silenced(__package__):
-        if first is None or (
-            _suffix(first) in ("", ".txt") and options.count_known(_read_file(first, options).columns) > 1
-        ):
+        if first is None:
+            return None
+        if _suffix(first) in ("", ".txt") and options.count_known(_read_file(first, options).columns) > 1:
             return None
     texts = {file.with_suffix("") for file in files}
     unreadable = [file for file in others if file.parent != folder and file.with_suffix("") not in texts]
@@ -218,7 +219,7 @@ def _find_files(path: Path) -> list[Path]:
 
 
 def _list_folder(folder: Path, more_suffixes: Collection[str]) -> list[str]:
-    """The data files in and under a folder, without hidden files, Excel's lock files and notes about the data."""
+    """Return the data files in and under a folder, without hidden files, Excel's lock files, readmes and licences."""
     names = [
         str(name)
         for name in _files_under(folder)
@@ -231,6 +232,6 @@ def _list_folder(folder: Path, more_suffixes: Collection[str]) -> list[str]:
 
 
 def _files_under(folder: Path) -> list[Path]:
-    """By their names within it, in order, without hidden ones. Nothing for a path that is no folder."""
+    """Return the sorted relative paths of a folder's files, without hidden ones. A path that is no folder has none."""
     names = glob.glob("**/*", root_dir=folder, recursive=True) if folder.is_dir() else []
     return [name for name in sorted(map(Path, names)) if (folder / name).is_file()]

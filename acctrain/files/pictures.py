@@ -1,4 +1,4 @@
-"""Where users' pictures are: in a folder or a zip, at the paths in a table, or inside a dataset. It needs no Pillow."""
+"""Find users' pictures in a folder or a zip, at the paths in a table, or inside a dataset. It needs no Pillow."""
 
 import glob
 import hashlib
@@ -35,14 +35,15 @@ _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet")
 
 
 class Unreadable(Exception):
-    """A picture that is left out. The message follows the words "3 rows"."""
+    """This error means that a picture is left out. Its message follows the words "3 rows"."""
 
 
 class Album:
-    """The files in and under a folder, in a zip, or behind a pattern. A zip is read in place."""
+    """An album lists the files in and under a folder, in a zip, or behind a pattern. A zip is read in place."""
 
     def __init__(self, path: Path, encoding: str | None = None, flag_prefix: str = "--recipe.") -> None:
-        self.path, self._zip = path, None
+        self.path = path
+        self._zip = None
         found: dict[str, Any]
         if path.is_dir():
             found = {str(file.relative_to(path)): file for file in _walk(path, frozenset())}
@@ -50,9 +51,10 @@ class Album:
             self._zip = _open_zip(path, encoding, flag_prefix)
             found = {entry.filename.replace("\\", "/"): entry for entry in self._zip.infolist()}
         else:
-            files = (
-                [path] if path.is_file() else [*filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))]
-            )
+            if path.is_file():
+                files = [path]
+            else:
+                files = [file for file in map(Path, glob.glob(str(path), recursive=True)) if file.is_file()]
             root = os.path.commonpath([file.parent for file in files] or [path])
             found = {str(file.relative_to(root)): file for file in files}
         self._entries: dict[Name, Any] = {}
@@ -82,7 +84,7 @@ class Album:
 
 
 class PictureFolder(Table):
-    """A row for each picture of an album, with the columns `image` and `label`."""
+    """This table has a row for each picture of an album, with the columns `image` and `label`."""
 
     def __init__(self, name: str, album: Album, options: Options) -> None:
         self.album = album
@@ -98,7 +100,7 @@ class PictureFolder(Table):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the rows. `stamp_of` adds the pictures."""
+        """Return a hash of the rows. `stamp_of` covers the pictures themselves."""
         return hashlib.sha256(json.dumps([row.values for row in self.rows()]).encode()).hexdigest()[:32]
 
     def _records(self) -> Iterator[tuple[int, list[Any]]]:
@@ -107,7 +109,7 @@ class PictureFolder(Table):
 
 
 def holds_pictures(source: str | Path) -> bool:
-    """Whether most files of a folder, a zip or a pattern are pictures, or the one file is."""
+    """Return whether most files of a folder, a zip or a pattern are pictures, or the one file is."""
     with suppress(OSError, ValueError):
         album = Album(Path(os.path.expanduser(source)), "cp437")
         return len(album.pictures) > len(album.others)
@@ -125,7 +127,7 @@ def open_pictures(
     labelled: bool = False,
     **reading: Any,
 ) -> Table:
-    """As `open_table`, and also pictures themselves. Unless `labelled`, a folder's "test" is every picture."""
+    """Open a source as `open_table` does, or pictures themselves. Unless `labelled`, a folder's "test" is all of it."""
     path = Path(os.path.expanduser(source))
     if path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")):
         raise UsageError(f"{source}: the only archives that can be read are zips. Unpack it, and give the folder.")
@@ -146,7 +148,10 @@ def open_pictures(
     if split == "train" and len({*folder.classes.values()} - {None}) < 2:
         advice = "Put each class's pictures in a folder of its own, or give a table of paths and labels"
         table = next(("/".join(name) for name in _tables_in(album)), None)
-        advice += f", such as its {table}{', once it is unpacked' * is_zip}" if table else ""
+        if table:
+            advice += f", such as its {table}"
+            if is_zip:
+                advice += ", once it is unpacked"
         raise UsageError(f"{source} has fewer than two folders of pictures, so there are no classes. {advice}.")
     names = {*filter(None, folder.classes.values())}
     if split == "train" and (outer := names & {name.rpartition("/")[0] for name in names}):
@@ -154,32 +159,34 @@ def open_pictures(
     if album.others and not (split == "eval" and has_held_out_folder(album.pictures)):  # which were named before
         tables = _tables_in(album)
         passed = first_few(map("/".join, dict.fromkeys([*tables, *album.others])), 1)
-        advice = " The folders are the labels. If that table has them, give it instead." * (
-            bool(tables) and (labelled or split != "test")
-        )
+        advice = ""
+        if tables and (labelled or split != "test"):
+            advice = " The folders are the labels. If that table has them, give it instead."
         log.warning("%s: passed over what is no picture: %s.%s", source, passed, advice)
     return folder
 
 
 def open_picture(table: Table, row: Row, field: Field) -> io.BufferedIOBase:
-    """A row's picture, as a binary file."""
+    """Open a row's picture as a binary file."""
     place = _place(table, row, field)
     if isinstance(place, bytes):
         return io.BytesIO(place)
     if isinstance(place, Path) and not os.path.isfile(place):
         raise Unreadable("whose picture is missing (paths start from the table's folder)")
-    if (place.stat().st_size if isinstance(place, Path) else place[1].file_size) > MAX_BYTES:
+    size = place.stat().st_size if isinstance(place, Path) else place[1].file_size
+    if size > MAX_BYTES:
         raise UsageError(f"{row.where}: a picture's file may hold {MAX_BYTES // 10**6} MB. Shrink it or remove it.")
     return place.open("rb") if isinstance(place, Path) else cast(zipfile.ZipExtFile, place[0].open(place[1]))
 
 
 def stamp_of(table: Table, field: Field) -> str:
-    """Changes with any picture that a table refers to. It reads none of them, since they may be many gigabytes."""
+    """Return a hash that changes with any picture file that a table refers to. It reads none: they may be gigabytes."""
     digest = hashlib.sha256()
     for row in table.rows():
         stamp: Any = None
         with suppress(Unreadable, OSError, ValueError):
-            if isinstance(place := _place(table, row, field), Path):
+            place = _place(table, row, field)
+            if isinstance(place, Path):
                 status = place.stat()
                 stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             elif isinstance(place, tuple):
@@ -189,10 +196,12 @@ def stamp_of(table: Table, field: Field) -> str:
 
 
 def without_bytes(value: Any) -> Any:
-    """A cell as it can be shown or written out. A dataset's picture becomes its file's name, if it has one."""
+    """Return a cell as it can be shown or written out. A dataset's picture becomes its file's name, if it has one."""
     if isinstance(value, dict) and "bytes" in value:
         return value.get("path")
-    return [*map(without_bytes, value)] if isinstance(value, list) else None if isinstance(value, bytes) else value
+    if isinstance(value, list):
+        return [without_bytes(item) for item in value]
+    return None if isinstance(value, bytes) else value
 
 
 def _place(table: Table, row: Row, field: Field) -> "bytes | Path | tuple[zipfile.ZipFile, zipfile.ZipInfo]":
@@ -203,16 +212,18 @@ def _place(table: Table, row: Row, field: Field) -> "bytes | Path | tuple[zipfil
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
         return value
-    if not (text := row.spell(value, field.name)).strip():
+    text = row.spell(value, field.name)
+    if not text.strip():
         raise Unreadable("without a picture")
     if re.match(r"\s*\w{2,}://", text):
         raise Unreadable("whose picture is a URL (nothing is downloaded)")
-    exact = (folder := table.folder_of(row)) / text
+    folder = table.folder_of(row)
+    exact = folder / text
     return exact if os.path.lexists(exact) else folder / os.path.expanduser(text.strip().replace("\\", "/"))
 
 
 def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
-    """Links are followed, but not in a circle."""
+    """Yield the files under a folder. Links are followed, but not in a circle."""
     if (real := os.path.realpath(folder)) not in above:
         for entry in list(os.scandir(folder)):
             if not entry.is_dir():

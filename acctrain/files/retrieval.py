@@ -1,4 +1,4 @@
-"""Questions and the passages that answer them, as BEIR, LlamaIndex and SQuAD keep them, become a row for each pair."""
+"""Read questions and the passages that answer them, as BEIR, LlamaIndex and SQuAD keep them, as a row for each pair."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from acctrain.files.splits import VALIDATION, preferred
 
 Record = dict[str, Any]
 Judgment = tuple[str, str, bool]
-"""A query's id, a passage's id, and whether the passage is relevant."""
+"""A judgment holds a query's id, a passage's id, and whether the passage is relevant."""
 
 
 def nested_pairs(document: Any, path: Path) -> list[Record] | None:
@@ -48,7 +48,9 @@ def read_beir(path: Path, options: Options, read: Callable[[Path, Options], Part
 
     folder = path if path.is_dir() else path.parent.parent
     splits = {file.name.partition(".")[0].lower(): file for file in sorted((folder / "qrels").iterdir())}
-    qrels = next((splits[name] for name in preferred(options.split) if name in splits), None) if path.is_dir() else path
+    qrels: Path | None = path
+    if path.is_dir():
+        qrels = next((splits[name] for name in preferred(options.split) if name in splits), None)
     if qrels is None:
         raise UsageError(f"{folder} has no split {options.split!r}. Name one of the files in {folder / 'qrels'}.")
     files = [qrels, min(folder.glob("queries.*")), min(folder.glob("corpus.*"))]
@@ -78,7 +80,7 @@ def _judgments(relevant: Mapping[str, Any]) -> Iterator[Judgment]:
 
 
 def _pairs(queries: Mapping[str, Any], corpus: Mapping[str, Any], judgments: Iterable[Judgment]) -> list[Record]:
-    """Look the ids up. One that leads nowhere gives a blank text, so that its row counts as lost."""
+    """Return a record for each judgment. An unknown id gives a blank text, so that its row counts as lost."""
     pairs = [
         {"query": queries.get(query), "passage": _passage(corpus.get(passage)), "label": int(is_relevant)}
         for query, passage, is_relevant in judgments

@@ -1,4 +1,4 @@
-"""What every format is read into: parts, which yield rows."""
+"""Define what every format is read into: parts, which yield rows."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
 
 @dataclass(frozen=True)
 class Options:
-    """How the caller wants a source read. `known` holds folded names."""
+    """Options say how the caller wants a source read. `known` holds folded names."""
 
     encoding: str | None
     header: bool
@@ -30,11 +30,11 @@ class Options:
 
 
 class Blank(list[Any]):
-    """The values of a row that is no example, such as an empty one or a total. A bare line has none at all."""
+    """This list holds the values of a row that is no example, such as an empty one or a total. A bare line has none."""
 
 
 class Cell(str):
-    """A workbook's number or date, spelt as the sheet shows it. It is written back as what it was."""
+    """A cell is a workbook's number or date, spelt as the sheet shows it. It is written back as what it was."""
 
     value: Any
     number_format: str
@@ -42,7 +42,10 @@ class Cell(str):
 
 @dataclass(frozen=True)
 class Part:
-    """One file, sheet or dataset split. Each call of `records` starts a pass that yields (position, values)."""
+    """A part is one file, sheet or dataset split.
+
+    Each call of `records` starts a pass that yields (position, values).
+    """
 
     name: str
     unit: str
@@ -50,14 +53,14 @@ class Part:
     records: Callable[[], Iterator[tuple[int, list[Any]]]]
     plain_text: bool = False
     has_header_row: bool = False
-    documents: bool = False  # a file for each row
+    documents: bool = False  # whether each row is a file
     has_validation: bool = False  # whether its source has a validation split
     is_padded: bool = False  # whether each object has the keys of all the others, as nulls
 
 
 @dataclass(slots=True)
 class Row:
-    """One value for each of the table's columns, and the place they came from."""
+    """A row holds one value for each of the table's columns, and the place they came from."""
 
     values: list[Any]
     _part: Part = field(repr=False)
@@ -69,17 +72,17 @@ class Row:
 
     @property
     def is_unlabelled(self) -> bool:
-        """Whether it is a file in a folder for unlabelled data."""
+        """Return whether the row is a file in a folder for unlabelled data."""
         folders = str(self.values[0]).lower().split("/")[:-1] if self._part.documents else ()
         return not UNLABELLED.isdisjoint(folders)
 
     @property
     def is_padded(self) -> bool:
-        """Whether a null in one of its objects may only be Arrow's padding."""
+        """Return whether a null in one of the row's objects may only be Arrow's padding."""
         return self._part.is_padded
 
     def text(self, column: int) -> str:
-        """The value as it was typed, or "" where it is missing."""
+        """Return a column's value as it was typed, or "" where it is missing."""
         return self.spell(self.values[column], self._part.columns[column])
 
     def spell(self, value: Any, column: str) -> str:
@@ -88,7 +91,12 @@ class Row:
                 refuse_long_row(self.where)
             return value
         if isinstance(value, list | dict | bytes):
-            kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "binary data"
+            if isinstance(value, list):
+                kind = "a list"
+            elif isinstance(value, dict):
+                kind = "an object"
+            else:
+                kind = "binary data"
             raise UsageError(
                 f"{self.where}, column {column!r}: expected one text or number, found {kind}. "
                 f"Choose another column, or a value inside this one by its path, as in {column}.0 or {column}.text."
@@ -97,14 +105,14 @@ class Row:
 
 
 def as_text(value: Any) -> str:
-    """Spell a single value. NaN is how pandas stores a missing one."""
+    """Return a single value as text. None gives "", and so does NaN, which is how pandas stores a missing value."""
     if value is None or value != value:
         return ""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def fold(name: str) -> str:
-    """The form in which column names are compared: `Label Text` is `label_text`."""
+    """Return the form in which column names are compared, so that `Label Text` matches `label_text`."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 

@@ -1,4 +1,4 @@
-"""Which of a source's files, folders, sheets or keys hold the training data, and which the held-out data."""
+"""Decide which of a source's files, folders, sheets or keys hold the training data, and which the held-out data."""
 
 import logging
 import operator
@@ -20,6 +20,8 @@ SPLIT = re.compile(
 
 
 class Chosen(NamedTuple):
+    """This holds the names that make up a split, and whether their source has a validation split."""
+
     names: list[str]
     has_validation: bool = False
 

@@ -1,4 +1,4 @@
-"""The table that recipes see, whatever it was read from."""
+"""Define the table that recipes see, whatever it was read from."""
 
 import hashlib
 import json
@@ -19,17 +19,20 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 500
 _SAMPLE_CHARACTERS = 20_000_000
-_PIECE, _REST_OF_LINE = 100_000, 10_000  # characters
+_PIECE = 100_000  # characters
+_REST_OF_LINE = 10_000
 
 
 class Survey(NamedTuple):
+    """A survey holds a table's number of rows, and a sample of them."""
+
     size: int
     rows: list[Row]
-    """Up to 1,000, from all over the table, since many are sorted."""
+    """These are up to 1,000 rows from all over the table, since many tables are sorted."""
 
 
 class Piece(NamedTuple):
-    """A part of a long text. It ends with a line, where one ends soon enough."""
+    """A piece is a part of a long text. It ends with a line, if one ends soon enough."""
 
     text: str
     is_first: bool
@@ -37,21 +40,25 @@ class Piece(NamedTuple):
 
 
 class Table:
-    """Rows under one set of columns. It holds no open file, and each call of `rows` is a new pass."""
+    """A table has rows under one set of columns. It holds no open file, and each call of `rows` is a new pass."""
 
     def __init__(self, name: str, parts: Sequence[Part], files: Sequence[Path], options: Options) -> None:
         self.name = name
         self.columns = parts[0].columns
         self.plain_text = all(part.plain_text for part in parts)
         self._parts = [_align(part, parts[0]) for part in parts]
-        self.files, self.has_documents = files, parts[0].documents
+        self.files = files
+        self.has_documents = parts[0].documents
         self.has_validation = all(part.has_validation for part in parts)
         self._options = options
         self._stamps: dict[Path, tuple[int, int]] = {}
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the content and of how it is read. Paths and times are left out, so that data can be moved."""
+        """Return a hash of the content and of how it is read.
+
+        Paths and times are left out, so that data can be moved.
+        """
         options = self._options
         reading = [self.columns, self.plain_text, options.encoding, options.header, options.split]
         digest = hashlib.sha256(json.dumps(reading).encode())
@@ -70,7 +77,7 @@ class Table:
                 raise UsageError(f"{path} changed while it was read. Let its writer finish, or give a copy of it.")
 
     def rows(self, *, blank: bool = False) -> Iterator[Row]:
-        """With `blank`, wholly empty rows come too, but for bare lines at the end of a file."""
+        """Yield the rows. With `blank`, wholly empty rows come too, except for bare lines at the end of a file."""
         for part in self._parts:
             bare: deque[int] = deque()
             for position, values in part.records():
@@ -83,8 +90,9 @@ class Table:
 
     @cached_property
     def sample(self) -> list[Row]:
-        """The first rows. What the reader has to say about them, a whole pass will say."""
-        rows, size = [], 0
+        """Return the first rows. The reader's warnings are silenced, since a whole pass will give them."""
+        rows = []
+        size = 0
         with silenced(__package__):
             for row in self.rows():
                 rows.append(row)
@@ -95,13 +103,16 @@ class Table:
 
     @cached_property
     def survey(self) -> Survey:
-        """What one silent pass over all rows finds."""
+        """Count and sample the rows in one pass, with the reader's warnings silenced."""
         rows: list[tuple[Row, int]] = []
-        count, stride, size = 0, 1, 0
+        count = 0
+        stride = 1
+        size = 0
         with silenced(__package__):
             for count, row in enumerate(self.rows(), 1):
                 # A hash of the position picks the rows, as every second row might be of one kind.
-                if (draw := (count - 1) * 0x9E3779B1 % 2**32) * stride < 2**32:
+                draw = (count - 1) * 0x9E3779B1 % 2**32
+                if draw * stride < 2**32:
                     rows.append((row, draw))
                     size += len(str(row.values))
                     if len(rows) > 2 * _SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
@@ -111,7 +122,7 @@ class Table:
         return Survey(count, [row for row, _ in rows])
 
     def folder_of(self, row: Row) -> Path:
-        """Where a row's relative paths start from: its file's folder, or for a dataset the working folder."""
+        """Return where a row's relative paths start from: its file's folder, or for a dataset the working folder."""
         return self._folders.get(row._part.name, Path())
 
     @cached_property
@@ -128,7 +139,7 @@ class Table:
     def find(
         self, role: str, usual: Sequence[str], given: str | None, flag: str, *, required: bool = True
     ) -> int | None:
-        """The index of the column that `given` names, or else of the only one that has a `usual` name."""
+        """Return the index of the column that `given` names, or else of the only one that has a `usual` name."""
         if given is not None:
             return self.find_named(given, flag)
         matches = self.matching(usual)
@@ -136,24 +147,24 @@ class Table:
             return matches[0]
         if matches:
             names = " and ".join(repr(self.columns[index]) for index in matches)
-            raise self._doubt(f"{names} could each be the {role} column", flag)
+            raise self._column_error(f"{names} could each be the {role} column", flag)
         if required:
-            raise self._doubt(f"no {role} column was found (usual names: {', '.join(usual)})", flag)
+            raise self._column_error(f"no {role} column was found (usual names: {', '.join(usual)})", flag)
         return None
 
     def has(self, name: str) -> bool:
         return bool(self.matching([name]))
 
     def find_named(self, given: str, flag: str) -> int:
-        """By its name or, failing that, its position from 1."""
+        """Return the index of a column, given its name or, failing that, its position from 1."""
         given = str(given).strip()
         matches = [index for index, name in enumerate(self.columns) if name == given] or self.matching([given])
         if len(matches) == 1:
             return matches[0]
         if matches:
-            raise self._doubt(f"several columns are named {given!r}", flag)
+            raise self._column_error(f"several columns are named {given!r}", flag)
         if not (given.isdecimal() and 1 <= int(given) <= len(self.columns)):
-            raise self._doubt(f"there is no column {given!r}", flag)
+            raise self._column_error(f"there is no column {given!r}", flag)
         if self.header_may_be_data:
             name = self.columns[int(given) - 1]
             log.warning("%s: %s %s is the column headed %.60r. %s", self.name, flag, given, name, self._header_advice)
@@ -171,7 +182,7 @@ class Table:
     def _header_advice(self) -> str:
         return f"If the first row is data and not a header, add {self._options.flag_prefix}header false."
 
-    def _doubt(self, problem: str, flag: str) -> UsageError:
+    def _column_error(self, problem: str, flag: str) -> UsageError:
         message = f"{self.name}: {problem}. The columns are {list_columns(self.columns)}. "
         if self.plain_text:
             message += "It was read as plain text; if it is a table, name it .csv or .tsv. "
@@ -181,7 +192,8 @@ class Table:
 
 def pieces_of(file: TextIO) -> Iterator[Piece]:
     """Yield a text in pieces. A tokenizer needs about 100 bytes for each character that it is given at once."""
-    ahead, is_first = file.read(_PIECE + _REST_OF_LINE + 1), True
+    ahead = file.read(_PIECE + _REST_OF_LINE + 1)
+    is_first = True
     while ahead or is_first:
         end = ahead.find("\n", _PIECE) + 1 or _PIECE
         text, ahead = ahead[:end], ahead[end:]
@@ -197,7 +209,8 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 def _align(part: Part, first: Part) -> Part:
     """Put a later file's columns in the order of the first."""
-    names, wanted = [fold(name) for name in part.columns], [fold(name) for name in first.columns]
+    names = [fold(name) for name in part.columns]
+    wanted = [fold(name) for name in first.columns]
     if names == wanted:
         return part
     if sorted(names) != sorted(wanted) or len(set(names)) < len(names):

@@ -1,4 +1,4 @@
-"""Text files, gzipped or not, as a stream of lines."""
+"""Read text files, gzipped or not, as a stream of lines."""
 
 import codecs
 import gzip
@@ -41,7 +41,7 @@ def open_text(path: Path, options: Options, newline: str | None = None) -> Itera
 
 
 def read_head(path: Path, options: Options) -> str:
-    """The start of a file, from which its layout is worked out."""
+    """Return the start of a file, from which its layout is worked out."""
     with open_text(path, options) as file:
         head = file.read(HEAD_CHARACTERS)
         if "\0" in head[:4]:  # UTF-16 without its mark is valid UTF-8, and would be read as nonsense

@@ -1,4 +1,4 @@
-"""A table with a row for each token, as one with a row of lists for each sentence."""
+"""Turn a table with a row for each token into one with a row of lists for each sentence."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,10 @@ _SAMPLE_ROWS = 500
 
 
 def by_sentence(part: Part) -> Part:
-    """A sentence ends where its number changes or, without one, at a blank row. Any other table stays as it is."""
+    """Group a table of tokens by sentence, and return any other table as it is.
+
+    A sentence ends where its number changes or, without one, at a blank row.
+    """
     names = [fold(name) for name in part.columns]
     with silenced(__package__):
         sample = [values for _, values in islice(part.records(), _SAMPLE_ROWS)]
@@ -39,21 +42,24 @@ def by_sentence(part: Part) -> Part:
 
 
 def _has_a_row_for_each_token(names: list[str], columns: list[tuple[str, ...]]) -> bool:
-    """By its tags, whatever the names. Beside each row's own text, `words` may be a count and `token` a key."""
-    if any(are_tags(cells) and _are_single(cells) for cells in columns):
+    """Return whether a table has a row for each token. Tags decide it, whatever the columns' names.
+
+    Beside each row's own text, `words` may be a count and `token` a key.
+    """
+    if any(are_tags(cells) and _are_single_words(cells) for cells in columns):
         return True
     named = [*zip(names, columns, strict=True)]
-    texts = [cells for name, cells in named if _TEXT.fullmatch(name) and not _are_single(cells)]
+    texts = [cells for name, cells in named if _TEXT.fullmatch(name) and not _are_single_words(cells)]
     if any(2 * len({*cells}) > len(cells) for cells in texts):
         return False
-    return any(_TOKEN.fullmatch(name) and _are_single(cells) and not are_numbers(cells) for name, cells in named)
+    return any(_TOKEN.fullmatch(name) and _are_single_words(cells) and not are_numbers(cells) for name, cells in named)
 
 
-def _are_single(cells: Sequence[str]) -> bool:
+def _are_single_words(cells: Sequence[str]) -> bool:
     return 4 * sum(" " in cell or isinstance(structured(cell), list) for cell in cells) < len(cells)
 
 
 def _come_in_runs(cells: Sequence[str]) -> bool:
-    """As the identifiers of sentences do, and those of tokens do not."""
+    """Return whether equal cells come in runs, as the identifiers of sentences do and those of tokens do not."""
     runs = [cell for cell, _ in groupby(filter(None, cells))]
     return len(runs) == len({*runs}) < len(cells) / 2

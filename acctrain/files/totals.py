@@ -1,4 +1,4 @@
-"""The rows of a sheet that add up the rows above them, and so are no examples."""
+"""Detect the rows of a sheet that add up the rows above them, and so are no examples."""
 
 import math
 import re
@@ -18,6 +18,8 @@ _FEWEST_ABOVE = 2
 
 @dataclass
 class _Column:
+    """This holds the running statistics of one column's numbers."""
+
     total: float = 0.0
     count: int = 0
     largest: float = 0.0
@@ -45,7 +47,10 @@ class _Column:
 
 
 class Totals:
-    """Tells a total by its caption and its numbers. `rows` is a second pass, which is read only up to a caption."""
+    """This detects a total by its caption and its numbers.
+
+    `rows` is a second pass, which is read only up to a caption.
+    """
 
     def __init__(self, rows: Iterator[tuple[int, list[str]]]) -> None:
         self._rows = rows
@@ -54,32 +59,39 @@ class Totals:
         self._ahead: tuple[int, list[str]] = 0, []  # the first row that has not been counted in
 
     def is_total(self, position: int, cells: Sequence[str]) -> bool:
-        """Ask in the order of the rows. A row with a bare caption and only numbers needs less proof than any other."""
+        """Return whether a row is a total. Call it in the order of the rows.
+
+        A row with a bare caption and only numbers needs less proof than any other.
+        """
         short = [cell for cell in cells if len(cell) < _LONGEST_CAPTION and not cell.isdigit()]
-        if not any(map(_is_caption, short)) or not (amounts := _amounts(cells)):
+        if not any(map(_is_caption, short)):
+            return False
+        amounts = _amounts(cells)
+        if not amounts:
             return False
         texts = [cell for column, cell in enumerate(cells) if cell.strip() and column not in amounts]
         is_bare = len(texts) == 1 and _BARE_CAPTION.fullmatch(texts[0])
         if not is_bare and not any(map(_SUM_CAPTION.fullmatch, texts)):
             return False
         while self._ahead[0] < position:
-            self._count_in(self._ahead[1])
+            self._add_row(self._ahead[1])
             self._ahead = next(self._rows)
         pairs = [(self._columns[column], value) for column, value in amounts.items()]
         are_sums = [column.is_sum(value) for column, value in pairs]
-        if not (all(are_sums) or (is_bare and (any(are_sums) or any(self._sums_up(*pair) for pair in pairs)))):
+        if not (all(are_sums) or (is_bare and (any(are_sums) or any(self._is_summary(*pair) for pair in pairs)))):
             return False
         self._ahead = position, []  # It is no part of a later total.
         for summed in self._columns.values():
             summed.section.clear()
         return True
 
-    def _count_in(self, row: list[str]) -> None:
-        self._above += bool(row)
+    def _add_row(self, row: list[str]) -> None:
+        if row:
+            self._above += 1
         for column, value in _amounts(row).items():
             self._columns[column].add(value)
 
-    def _sums_up(self, column: _Column, value: float) -> bool:
+    def _is_summary(self, column: _Column, value: float) -> bool:
         counts_texts = not column.count and value == self._above >= _FEWEST_ABOVE
         return counts_texts or column.is_summary(value)
 

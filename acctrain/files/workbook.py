@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Read Excel workbooks."""
 
 import datetime
 import logging
@@ -26,21 +26,22 @@ def read_workbook(path: Path, options: Options) -> list[Part]:
     """Read the visible sheet that has the most familiar column names, together with the sheets that are like it."""
     with _open(path) as book:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        samples = {sheet.title: rows for sheet in visible if (rows := [row for _, row in sample_rows(_rows(sheet))])}
+        sampled = {sheet.title: [row for _, row in sample_rows(_rows(sheet))] for sheet in visible}
+        samples = {title: rows for title, rows in sampled.items() if rows}
     if not samples:
         raise UsageError(f"{path} is empty.")
     known = {title: max(map(options.count_known, rows)) for title, rows in samples.items()}
     titles = [max(known, key=lambda title: (known[title], title.casefold() == options.split))]
-    accounted_for, has_validation = titles, False
+    accounted_for = titles
+    has_validation = False
     if options.all_parts:
         accounted_for = [title for title in samples if _are_like(samples[title], samples[titles[0]], options)]
         chosen = choose(str(path), accounted_for, options.split, lambda *_: True)
         titles, has_validation = chosen or (accounted_for, False)
     shown = first_few(map(repr, titles), 12)
     if others := [repr(title) for title in samples if title not in accounted_for]:
-        log.warning(
-            "%s: reading the sheet%s %s and leaving out %s.", path, "s" * (len(titles) > 1), shown, ", ".join(others)
-        )
+        plural = "s" if len(titles) > 1 else ""
+        log.warning("%s: reading the sheet%s %s and leaving out %s.", path, plural, shown, ", ".join(others))
     elif len(titles) > 1:
         log.info("%s: reading the sheets %s.", path, shown)
 
@@ -110,7 +111,8 @@ def _typed(cell: Any) -> str:
     if cell.value is None:
         return ""
     typed = Cell(_as_shown(cell))
-    typed.value, typed.number_format = cell.value, cell.number_format
+    typed.value = cell.value
+    typed.number_format = cell.number_format
     return typed
 
 

@@ -28,7 +28,8 @@ FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 # What XML cannot hold or would alter, and an underscore that would be taken for the start of such an escape.
 XLSX_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-XLSX_MAX_ROWS, XLSX_MAX_CHARACTERS = 1_048_576, 32_767
+XLSX_MAX_ROWS = 1_048_576
+XLSX_MAX_CHARACTERS = 32_767
 
 
 def write_table(path: Path | None, columns: Sequence[str], rows: Rows) -> None:
@@ -47,7 +48,7 @@ def write_table(path: Path | None, columns: Sequence[str], rows: Rows) -> None:
     writer = WRITERS.get(path.suffix.lower())
     if writer is None or path.is_dir():
         raise UsageError(f"Cannot write {path}: name a file that ends in one of {', '.join(WRITERS)}.")
-    with _draft_of(path) as draft:
+    with _atomic_write(path) as draft:
         writer(draft, columns, rows)
 
 
@@ -61,7 +62,7 @@ def write_matrix(path: Path, vectors: Iterable[np.ndarray | None]) -> None:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
 
     rows = width = 0
-    with _draft_of(path) as draft, draft.open("wb") as file:
+    with _atomic_write(path) as draft, draft.open("wb") as file:
         for vector in vectors:
             if not width and vector is not None:
                 width = len(vector)
@@ -74,7 +75,7 @@ def write_matrix(path: Path, vectors: Iterable[np.ndarray | None]) -> None:
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def _atomic_write(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,13 +103,13 @@ def _to_json(value: Any) -> str:
     return str(value) if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _defuse(text: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a cell."""
+def _escape_formula(text: str) -> str:
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
 
 
 def _unique(columns: Sequence[str]) -> list[str]:
-    """A spreadsheet may repeat a column name. As a key, the repeat would overwrite the first."""
+    """Make column names unique. A spreadsheet may repeat one, and as a key the repeat would overwrite the first."""
     names: list[str] = []
     for name in columns:
         while name in names:
@@ -119,7 +120,7 @@ def _unique(columns: Sequence[str]) -> list[str]:
 
 def _print_delimited(file: TextIO, columns: Sequence[str], rows: Rows, delimiter: str) -> None:
     writer = csv.writer(file, delimiter=delimiter)
-    writer.writerows([_defuse(_flatten(value)) for value in row] for row in chain([columns], rows))
+    writer.writerows([_escape_formula(_flatten(value)) for value in row] for row in chain([columns], rows))
 
 
 def _write_delimited(path: Path, columns: Sequence[str], rows: Rows, delimiter: str) -> None:
