@@ -1,4 +1,4 @@
-"""What a loss returns, and how those values add up exactly across batches and processes."""
+"""Define what a loss returns, and add those values up exactly across batches and processes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from acctrain.errors import UsageError
 
 @dataclass(slots=True)
 class Mean:
-    """A mean that states its denominator, such as `Mean(summed_loss, tokens)`. A count of 0 is legal."""
+    """A `Mean` is a total with its denominator, such as `Mean(summed_loss, tokens)`. A count of 0 is legal."""
 
     total: Tensor | float
     count: Tensor | float
@@ -24,7 +24,7 @@ class Mean:
 
 @dataclass(slots=True)
 class Gather:
-    """A tensor with a row for each example, or a list with an item for each, such as a generated text.
+    """A `Gather` holds a tensor with a row for each example, or a list with an item for each, such as a text.
 
     Evaluation collects them in dataset order for `Recipe.summarize`.
     """
@@ -33,10 +33,11 @@ class Gather:
 
 
 class WholeBatch:
-    """A value that compares examples, as a contrastive loss does. Each tensor has a row for each example.
+    """A `WholeBatch` is a value that compares examples, as a contrastive loss does.
 
-    `function` gets the rows of the whole batch, in its order, and returns a scalar or a `Mean`. The gradient is that
-    of one pass over the whole batch, however the batch is split among passes and processes.
+    Each tensor has a row for each example. `function` gets the rows of the whole batch, in its order, and returns a
+    scalar or a `Mean`. The gradient is that of one pass over the whole batch, however the batch is split among passes
+    and processes.
     """
 
     def __init__(self, function: Callable[..., Any], *tensors: Tensor) -> None:
@@ -49,7 +50,8 @@ class WholeBatch:
                     f"WholeBatch takes tensors with a row for each example, but number {number} is a {kind}. "
                     "Bind what belongs to no example, such as a temperature, to the function with functools.partial."
                 )
-        self.function, self.tensors = function, tensors
+        self.function = function
+        self.tensors = tensors
 
 
 Scores = dict[str, Mean | Gather | WholeBatch]
@@ -88,14 +90,14 @@ def _scalar(name: str, value: Any) -> Any:
 
 
 class Totals(dict[str, tuple[float, float]]):
-    """A total and a count for each name, in double precision.
+    """This dict holds a total and a count for each name, in double precision.
 
-    Adding a device's values does not wait for it: they set out for the host, and join the sums when those are next
-    looked at. After any other wait for the device, such as for the gradient's norm, they have arrived already.
+    Adding a device's values does not wait for it: they are copied to the host in the background, and join the sums when
+    those are next read. After any other wait for the device, such as for the gradient's norm, they have arrived.
     """
 
     _unread: Sequence[tuple[str, Mean]] = ()
-    _arrival: Any = None  # the device's event behind the last of them
+    _arrival: Any = None  # the device's event after the last of those copies
 
     @staticmethod
     def of(parts: Iterable[Mapping[str, Any]]) -> "Totals":
@@ -120,9 +122,10 @@ class Totals(dict[str, tuple[float, float]]):
                 self._add_mean(name, score)
 
     def read(self) -> None:
-        """Take in what is on its way from the device, and wait for it if need be."""
+        """Add the values that are being copied from the device, and wait for them if need be."""
         if self._unread:
-            unread, self._unread = self._unread, ()
+            unread = self._unread
+            self._unread = ()
             if not self._arrival.query():
                 self._arrival.synchronize()
             for name, mean in unread:
@@ -144,7 +147,7 @@ class Totals(dict[str, tuple[float, float]]):
         return Totals, (list(self.items()),)
 
     def means(self, prefix: str = "") -> dict[str, float]:
-        """Each mean. One over nothing has no value and is left out."""
+        """Return each mean by name. One with a count of 0 has no value and is left out."""
         return {prefix + name: total / count for name, (total, count) in self.items() if count}
 
     def _fetch(self, name: str, mean: Mean, device: torch.device) -> None:
@@ -157,13 +160,14 @@ class Totals(dict[str, tuple[float, float]]):
         self._arrival = torch.get_device_module(device).current_stream(device).record_event()
 
     def _add_mean(self, name: str, mean: Mean) -> None:
-        if (count := _number(mean.count)) < 0:
+        count = _number(mean.count)
+        if count < 0:
             raise UsageError(f"loss() returned a Mean with the count {count} for {name!r}. It must be 0 or more.")
         self.add({name: (_number(mean.total) if count else 0.0, count)})
 
 
 class Update(NamedTuple):
-    """What one update measured."""
+    """An update holds what one optimizer step measured."""
 
     totals: Totals
     examples: int
@@ -173,13 +177,15 @@ class Update(NamedTuple):
 
 
 class Evaluation(NamedTuple):
+    """An evaluation holds the metrics and tables that were computed at one step."""
+
     step: int
     metrics: dict[str, float]
     tables: dict[str, list[dict[str, Any]]]
 
 
 def _busy_device(value: Tensor | float) -> torch.device | None:
-    """The one that reading `value` would wait for, if it can copy in the background."""
+    """Return the device that reading `value` would wait for, if that device can copy in the background."""
     return value.device if isinstance(value, Tensor) and not (value.is_cpu or value.is_mps) else None
 
 

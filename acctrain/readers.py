@@ -1,4 +1,4 @@
-"""Modules that read a child's weight themselves, as a Mamba layer does to hand it to a kernel."""
+"""Find modules that read a child's weight themselves, as a Mamba layer does to hand it to a kernel."""
 
 import dis
 import inspect
@@ -11,7 +11,7 @@ from torch import nn
 
 
 def children_read(module: nn.Module, *, in_forward: bool = True) -> list[nn.Module]:
-    """Those for which its forward methods, or else its others, say `child.weight`."""
+    """Return the children whose `.weight` a module reads in its forward methods or, if not `in_forward`, in others."""
     kind: type = type(module)
     names = _weight_owners(kind, in_forward)
     return [child for name, child in module.named_children() if name in names]
@@ -23,11 +23,11 @@ def _weight_owners(kind: type, in_forward: bool) -> set[Any]:
     methods = [
         inspect.unwrap(method)
         for name, method in named
-        if inspect.isfunction(method) and ("forward" in name) == in_forward and not _builds(name)
+        if inspect.isfunction(method) and ("forward" in name) == in_forward and not _is_setup_method(name)
     ]
     steps = (pair for method in filter(inspect.isfunction, methods) for pair in pairwise(dis.get_instructions(method)))
     return {owner.argval for owner, read in steps if (read.opname, read.argval) == ("LOAD_ATTR", "weight")}
 
 
-def _builds(method: str) -> bool:
+def _is_setup_method(method: str) -> bool:
     return bool(re.search("(^|_)(re)?(init|reset|tie|resize|embeddings)", method))

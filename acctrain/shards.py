@@ -1,4 +1,4 @@
-"""Tensors, whether a rank holds all of one or only some of its rows."""
+"""Work with tensors, whether a rank holds all of one or only some of its rows."""
 
 import copy
 import ctypes
@@ -17,23 +17,23 @@ _GRID_WIDTH = 1021  # A prime, so that a weight's rows seldom fall on the same c
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, of which each rank holds some rows."""
+    """Return whether a tensor is a DTensor, of which each rank holds some rows."""
     return hasattr(tensor, "to_local")
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is an ordinary array of numbers: not sparse, nested or quantized."""
+    """Return whether a tensor is an ordinary array of numbers: not sparse, nested or quantized."""
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, outside autograd."""
+    """Return this rank's part of a tensor, detached."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All ranks' parts together, outside autograd. Every rank must call it."""
+    """Return all ranks' parts of a tensor together, detached. Every rank must call it."""
     tensor = tensor.detach()
     if not is_distributed(tensor):
         return tensor
@@ -42,7 +42,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def sharded_like(tensor: Tensor, other: Any) -> Tensor:
-    """On the device of `other`, and if that is distributed, this rank's part."""
+    """Return `tensor` on the device of `other`, and sharded as `other` is if that is distributed."""
     if not is_distributed(other):
         return tensor.to(other.device)
     from torch.distributed.tensor import distribute_tensor
@@ -51,7 +51,10 @@ def sharded_like(tensor: Tensor, other: Any) -> Tensor:
 
 
 def with_local(like: Any, part: Tensor) -> Tensor:
-    """Return `part` itself, as this rank's rows of a tensor that is distributed as `like` is, if it is."""
+    """Wrap `part`, without a copy, as this rank's rows of a tensor sharded as `like` is.
+
+    If it is not, return `part`.
+    """
     if not is_distributed(like):
         return part
     from torch.distributed.tensor import DTensor
@@ -60,22 +63,23 @@ def with_local(like: Any, part: Tensor) -> Tensor:
 
 
 def first_row(tensor: Tensor) -> int:
-    """Where this rank's part starts."""
+    """Return the row at which this rank's part of a tensor starts."""
     mesh = getattr(tensor, "device_mesh", None)  # its last dimension is that of the shards
     return own_rows(len(tensor), mesh.get_coordinate()[-1], mesh.shape[-1]).start if mesh else 0
 
 
 def own_rows(rows: int, shard: int, shards: int) -> slice:
-    """As FSDP shares them out."""
+    """Return the rows that FSDP gives to one shard."""
     size = -(-rows // shards)
     return slice(shard * size, (shard + 1) * size)
 
 
 class Blocks(list[Tensor]):
-    """A tensor, in the blocks of rows that several ranks held."""
+    """This list holds one tensor, in the blocks of rows that several ranks held."""
 
     def rows(self, start: int, stop: int) -> Tensor:
-        parts, offset = [], 0
+        parts = []
+        offset = 0
         for block in self:
             parts.append(block[max(start - offset, 0) : max(stop - offset, 0)])
             offset += len(block)
@@ -84,16 +88,18 @@ class Blocks(list[Tensor]):
 
 def fill(target: Tensor, values: Tensor | Blocks) -> Tensor:
     """Copy this rank's part of `values` into `target`, however either is split."""
-    part, start = local(target), first_row(target)
+    part = local(target)
+    start = first_row(target)
     if isinstance(values, Tensor) and not is_distributed(target):
         part.copy_(values)
         return target
-    part.copy_((values if isinstance(values, Blocks) else Blocks([values])).rows(start, start + len(part)))
+    blocks = values if isinstance(values, Blocks) else Blocks([values])
+    part.copy_(blocks.rows(start, start + len(part)))
     return target
 
 
 def refilled(target: Tensor | None, values: Tensor | Blocks) -> Tensor:
-    """`fill`, or a copy of `values` for a buffer that has been replaced by one of another kind."""
+    """Fill `target` and return it, or return a copy of `values` if a buffer is new or has changed its shape or kind."""
     if isinstance(values, Tensor) and (
         target is None or (target.shape, target.is_floating_point()) != (values.shape, values.is_floating_point())
     ):
@@ -103,7 +109,7 @@ def refilled(target: Tensor | None, values: Tensor | Blocks) -> Tensor:
 
 
 def laid_out_like(memory: Tensor, tensor: Tensor) -> Tensor:
-    """A view of flat `memory` with the shape and order of `tensor`. Fused optimizers need their tensors to match."""
+    """Return a view of flat `memory` with the shape and strides of `tensor`, which fused optimizers need to match."""
     return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
 
@@ -117,7 +123,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def replace_data(tensor: Tensor, values: Tensor) -> None:
-    """`tensor.data = values`, which works between any devices and kinds of tensor. Whatever is tied stays so."""
+    """Do `tensor.data = values`, but between any devices and kinds of tensor. Tied tensors stay tied."""
     if isinstance(tensor, torch.nn.Parameter):
         values = torch.nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor) | vars(values))
@@ -150,11 +156,15 @@ def same_weights(recorded: Sequence[int | None], joint: Sequence[int]) -> bool:
 def _sums_of_words(tensor: Tensor) -> Tensor:
     """Return the sum of a tensor's 64-bit words, and their sum weighted by place, as in Fletcher's checksum."""
     raw = _as_bytes(tensor)
-    raw = raw.clone() if raw.storage_offset() % 8 else raw
-    words, tail = raw[: len(raw) // 8 * 8].view(torch.int64), raw[len(raw) // 8 * 8 :].long()
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    word_bytes = len(raw) // 8 * 8
+    words = raw[:word_bytes].view(torch.int64)
+    tail = raw[word_bytes:].long()
     # Weighting the sums of a grid's rows and columns spares an array of weights as large as the tensor.
     gridded = len(words) // _GRID_WIDTH * _GRID_WIDTH
-    grid, rest = words[:gridded].view(-1, _GRID_WIDTH), torch.cat([words[gridded:], tail])
+    grid = words[:gridded].view(-1, _GRID_WIDTH)
+    rest = torch.cat([words[gridded:], tail])
     rows = grid.sum(1)
     parts = torch.cat([rows, grid.sum(0), rest])
     places = torch.arange(1, len(parts) + 1, device=parts.device)
@@ -162,7 +172,7 @@ def _sums_of_words(tensor: Tensor) -> Tensor:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A deep copy, with each tensor in a dict, list or tuple replaced."""
+    """Return a deep copy of `tree`, with `function` applied to each tensor in a dict, list or tuple."""
     if isinstance(tree, Tensor):
         return function(tree)
     if type(tree) is dict:

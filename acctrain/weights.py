@@ -1,4 +1,4 @@
-"""A model's tensors by their plain names, whatever wraps or ties them."""
+"""Reach a model's tensors by their plain names, whatever wraps or ties them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def plain_name(name: str) -> str:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any `torch.compile` and data-parallel wrappers."""
+    """Return the model inside any `torch.compile` and data-parallel wrappers."""
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
@@ -29,33 +29,38 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 class Weights:
-    """Parameters and persistent buffers, each once even when tied."""
+    """This gives a model's parameters and persistent buffers by name, each once even when tied."""
 
     def __init__(self, model: nn.Module, *, keep_frozen: bool = True, known: Mapping[Tensor, int] = {}) -> None:
-        """`known` has the checksums of parameters that this process does not hold whole."""
-        self.model, self._known = model, known
-        parameters, persistent = dict(model.named_parameters()), model.state_dict(keep_vars=True)
+        """Index the model. `known` has the checksums of parameters that this process does not hold whole."""
+        self.model = model
+        self._known = known
+        parameters = dict(model.named_parameters())
+        persistent = model.state_dict(keep_vars=True)
         left_out = {name for name, p in parameters.items() if not (keep_frozen or p.requires_grad)}
         self.checksums = {plain_name(name): self.checksum(parameters[name]) for name in left_out}
-        self.left_out = set(self.checksums)  # of checkpoints, since `build_model` brings them back
+        self.left_out = set(self.checksums)  # Checkpoints omit these, since `build_model` brings them back.
         self.modules = {plain_name(f"{path}." if path else ""): module for path, module in model.named_modules()}
         shown = {plain_name(name) for name, _ in model.named_buffers() if name in persistent}
-        # Second names of tied buffers, and what `state_dict` leaves out.
+        # These are the second names of tied buffers, and the buffers that `state_dict` leaves out.
         self._hidden = {plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False)} - shown
-        self._built = _layout(self.buffers())
+        self._built = _shapes(self.buffers())
         self._built_trainable = {plain_name(name): parameter.requires_grad for name, parameter in parameters.items()}
 
     def note_trainable(self) -> None:
-        """After `build_optimizer`, which may freeze or thaw, and will again before a checkpoint is loaded."""
+        """Record which parameters are trainable after `build_optimizer`.
+
+        It may freeze or unfreeze some, and will do so again before a checkpoint is loaded.
+        """
         self._built_trainable = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
 
     def checksum(self, parameter: Tensor) -> int:
-        """Before the model is placed."""
+        """Return a parameter's checksum. Call it before the model is placed."""
         return self._known[parameter] if parameter.is_meta else checksum(parameter)
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Looked up on first use, since placing the model may replace them."""
+        """Return the parameters by name. They are looked up on first use, since placing the model may replace them."""
         return {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
 
     @property
@@ -63,7 +68,7 @@ class Weights:
         return [name for name in self.parameters if name not in self.left_out]
 
     def buffers(self) -> dict[str, Tensor]:
-        """Looked up afresh, since a forward pass may replace a buffer, give it another shape or add one."""
+        """Return the persistent buffers by name, looked up afresh: a forward pass may replace, reshape or add one."""
         return {
             prefix + key: buffer
             for prefix, module in self.modules.items()
@@ -76,12 +81,12 @@ class Weights:
         self.modules[path + dot]._buffers[key] = value
 
     def reshaped_buffers(self) -> list[str]:
-        """Those that training has given another shape than `build_model` gives them."""
-        now = _layout(self.buffers())
+        """Return the names of the buffers whose shapes training has changed since `build_model`."""
+        now = _shapes(self.buffers())
         return [name for name in now | self._built if now.get(name) != self._built.get(name)]
 
     def remember_buffers(self) -> Callable[[], None]:
-        """A function that puts the buffers back as they are now, with the attributes that may describe them."""
+        """Return a function that restores the buffers as they are now, with the attributes that may describe them."""
         values = [(buffer, buffer.detach().clone()) for buffer in self.buffers().values()]
         owners = [
             (module, {**vars(module)}, dict(module._buffers.items()))
@@ -104,8 +109,9 @@ class Weights:
 
     @contextmanager
     def swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:
-        """Hold the values of `others`, and put the exact originals back whatever happens, `requires_grad` too."""
-        weights, trainable = self.all(), {name: one.requires_grad for name, one in self.parameters.items()}
+        """Swap in the values of `others`, and restore the exact originals whatever happens, `requires_grad` too."""
+        weights = self.all()
+        trainable = {name: one.requires_grad for name, one in self.parameters.items()}
         fitting = [name for name, value in others.items() if name in weights and weights[name].shape == value.shape]
         originals = {name: local(weights[name]).to("cpu", copy=True) for name in fitting}
         try:
@@ -132,7 +138,7 @@ class Weights:
         return self.parameters | self.buffers()
 
     def saved(self) -> dict[str, Tensor]:
-        """Those that a checkpoint holds."""
+        """Return the tensors that a checkpoint holds."""
         return {name: self.parameters[name] for name in self.kept} | self.buffers()
 
     def count(self) -> int:
@@ -146,18 +152,20 @@ class Weights:
         return {"model": self.saved(), "requires_grad": dict(trainable.items() - self._built_trainable.items())}
 
     def load(self, values: Mapping[str, Tensor | Blocks]) -> None:
-        """What is loaded is no longer as `build_model` made it, so checkpoints hold it from now on."""
+        """Copy `values` into the model. They are not what `build_model` made, so checkpoints hold them from now on."""
         tensors = self.all()
         self.left_out -= values.keys()
         for name, value in values.items():
             if name in self.parameters:
                 fill(tensors[name], value)
-            elif (buffer := refilled(tensors.get(name), value)) is not tensors.get(name):
-                self.set_buffer(name, buffer.to(self._device))
+            else:
+                buffer = refilled(tensors.get(name), value)
+                if buffer is not tensors.get(name):
+                    self.set_buffer(name, buffer.to(self._device))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.load(saved["model"])
-        for name, trainable in saved["requires_grad"].items():  # what a callback has frozen or thawed
+        for name, trainable in saved["requires_grad"].items():  # what a callback has frozen or unfrozen
             self.parameters[name].requires_grad_(trainable)
             self._built_trainable[name] = not trainable
         for name in saved["identity"]["reshaped buffers"]:
@@ -166,19 +174,19 @@ class Weights:
                 self.set_buffer(name, None)
 
 
-def _layout(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 def sparse_tables(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
-    """The embeddings whose gradients are sparse."""
+    """Return the embeddings whose gradients are sparse."""
     return [
         module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     ]
 
 
 def renormed_tables(model: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
-    """The embeddings whose look-ups scale their rows down to `max_norm`, by the names of their weights."""
+    """Return the embeddings whose look-ups scale their rows down to `max_norm`, by the names of their weights."""
     names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
     return {
         names[module.weight]: module
@@ -193,7 +201,7 @@ def optimized(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Afterwards each module has its own mode again."""
+    """Run in evaluation mode without gradients. Afterwards each module has its own mode again."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -206,7 +214,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def with_parameters(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Let a module find `tensors` in the places of its own parameters, such as casts of them."""
+    """Put `tensors`, such as casts of a module's parameters, in the place of those parameters for a while."""
     slots: Any = module._parameters
     held = {key: slots[key] for key in tensors}
     slots.update(tensors)
@@ -218,7 +226,7 @@ def with_parameters(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterato
 
 @contextmanager
 def substituted(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """With `tensors` themselves in the places of the model's, and in those of whatever is tied to them."""
+    """Put `tensors` themselves, for a while, in the place of the model's tensors and of whatever is tied to them."""
     weights = Weights(model)
     new: dict[Any, Tensor] = {
         old: nn.Parameter(tensors[name], old.requires_grad) if name in weights.parameters else tensors[name]
@@ -241,7 +249,7 @@ def substituted(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[Non
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
-    """Those of the module itself, whole and on the CPU. Every rank must call it."""
+    """Return a module's own parameters and buffers, whole and on the CPU. Every rank must call it."""
     tensors = {**dict(module._parameters.items()), **dict(module._buffers.items())}
     return {key: tensor if tensor is None else whole(tensor).cpu() for key, tensor in tensors.items()}
 
@@ -249,7 +257,11 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
 def set_own_tensors(module: nn.Module, tensors: Mapping[str, Tensor | None]) -> None:
     for key, value in tensors.items():
         slots: Any = module._parameters if key in module._parameters else module._buffers
-        slots[key] = value if value is None else refilled(slots[key] if key in slots else None, value)  # noqa: SIM401
+        if value is None:
+            slots[key] = None
+        else:
+            current = slots[key] if key in slots else None  # noqa: SIM401
+            slots[key] = refilled(current, value)
 
 
 def save_weights(model: Any, path: Path) -> None:
@@ -263,8 +275,9 @@ def save_weights(model: Any, path: Path) -> None:
 
 
 def for_safetensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """On the CPU. It takes none that shares its memory, or has gaps."""
-    apart, seen = {}, set()
+    """Return the tensors as safetensors takes them: on the CPU, contiguous, and sharing no memory."""
+    apart = {}
+    seen = set()
     for name, tensor in tensors.items():
         tensor = tensor.cpu()
         address = tensor.untyped_storage().data_ptr()
