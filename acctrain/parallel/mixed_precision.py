@@ -1,4 +1,4 @@
-"""FSDP2's mixed precision, in which training gathers fp32 shards in the 16 bits that it computes in.
+"""Provide FSDP2's mixed precision, in which training gathers fp32 shards in the 16 bits that it computes in.
 
 Autocast then has no matrix to cast, so autograd keeps no copy of a layer once FSDP has freed it. That holds for
 the layers that are known to use their weights only under autocast. Any other module runs on fp32 copies.
@@ -22,11 +22,13 @@ Slot = tuple[nn.Module, str]
 
 
 class MixedPrecision:
+    """This switches the type that a sharded model's weights are gathered in, and upcasts those needed in fp32."""
+
     def __init__(self, model: nn.Module) -> None:
-        """Before the model is sharded, or any forward method is wrapped for recomputation."""
+        """Wrap the modules' forward methods. Call it before the model is sharded or wrapped for recomputation."""
         self._dtype = torch.float32
         self.keeps_edits = False
-        """Whether what a pass does to a widened weight reaches the gathered one, where it can be noticed."""
+        """If set, a pass's edits to an upcast weight are copied to the gathered one, where they can be noticed."""
         for module in model.modules():
             owners = [module, *children_read(module)]
             if slots := [(owner, key) for owner in owners for key in _fp32_parameters(owner)]:
@@ -40,7 +42,8 @@ class MixedPrecision:
             return
         self._dtype = dtype
         narrow = None if dtype == torch.float32 else dtype
-        policy = MixedPrecisionPolicy(narrow, narrow and torch.float32, cast_forward_inputs=False)
+        reduce_dtype = None if narrow is None else torch.float32
+        policy = MixedPrecisionPolicy(narrow, reduce_dtype, cast_forward_inputs=False)
         for unit in units:
             unit.reshard()
             for group in _parameter_groups(unit._get_fsdp_state()):
@@ -86,7 +89,7 @@ def _is_left_to_autocast(module: nn.Module, key: str, weight: torch.Tensor) -> b
 
 
 def _parameter_groups(state: Any) -> list[Any]:
-    """Older releases of torch have at most one."""
+    """Return an FSDP state's parameter groups. Older releases of torch have at most one."""
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []
