@@ -42,7 +42,7 @@ class RemoteCheckpoints:
 
     def read(self, name: str, file: str) -> Any:
         """Return the value of a checkpoint's JSON file, or None if it is missing or unreadable."""
-        with suppress(ValueError):
+        with suppress(json.JSONDecodeError, UnicodeDecodeError):
             return json.loads(self.bucket.read(self._source(name, file), self._watch) or b"null")
         return None
 

@@ -37,7 +37,7 @@ class LeaseLost(RunFailed):
 def read_lease(bucket: Bucket, names: set[str], watch: Watch | None = None) -> tuple[int, dict[str, Any]]:
     """Return the number and the contents of the current lease, given the `names` at the bucket's top."""
     if number := _highest_number(names):
-        with suppress(ValueError):
+        with suppress(json.JSONDecodeError, UnicodeDecodeError):
             return number, json.loads(bucket.read(f".lease-{number}", watch) or b"{}")
     return number, {}
 

@@ -163,7 +163,7 @@ def fingerprint(files: Files, name: str) -> str:
 
 def read_record(files: Files) -> dict[str, Any]:
     """Return the folder's record, or an empty dict. Names that lead out of the folder are left out."""
-    with suppress(ValueError, KeyError, TypeError, AttributeError):
+    with suppress(json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         record = json.loads(_read_whole(files, RECORD))
         inside = {name: list(marks) for name, marks in record["files"].items() if not {"", ".."} & {*name.split("/")}}
         return record | {"files": inside}
@@ -192,7 +192,7 @@ def _unrecorded_export(existing: Files, export: Files, new: Collection[str], *, 
 
 
 def _tensor_names(files: Files, name: str) -> set[str] | None:
-    with suppress(ValueError, TypeError):
+    with suppress(json.JSONDecodeError, UnicodeDecodeError, TypeError):
         length = min(int.from_bytes(files.read(name, 0, 8), "little"), _LARGEST_READ_WHOLE)
         return set(json.loads(files.read(name, 8, 8 + length))) - {"__metadata__"}
     return None

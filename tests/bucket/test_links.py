@@ -17,6 +17,7 @@ from acctrain.bucket import client, lease
 from acctrain.bucket.client import Bucket, BucketError
 from acctrain.bucket.history import RemoteHistory
 from acctrain.config.url import Url
+from acctrain.errors import CutShort
 from acctrain.folder.layout import RunFolder
 
 MB = 10**6
@@ -108,6 +109,15 @@ def test_a_store_that_is_silent_at_first_is_waited_for(store, monkeypatch):
     threading.Timer(1.5, setattr, (store.link, "mode", "up")).start()
     assert "Trying again" in told(Toy(), store.url, steps=2)
     assert store.checkpoints() == [2]
+
+
+def test_a_signal_during_a_slow_read_does_not_make_a_lease_look_free(store):
+    def signalled():
+        raise CutShort
+
+    store.link.mode = "silent"
+    with pytest.raises(CutShort):
+        lease.read_lease(Bucket(Url(store.url)), {".lease-1"}, signalled)
 
 
 def test_a_new_run_does_not_list_its_neighbours(store):
