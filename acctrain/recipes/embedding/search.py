@@ -27,7 +27,7 @@ Chunk = tuple[slice, slice, Tensor, Tensor]
 
 class Search:
     def __init__(self, queries: Split, candidates: Split, examples: int) -> None:
-        self.queries, self.candidates, self._examples_shown = queries, candidates, examples
+        self.queries, self.candidates, self.example_count = queries, candidates, examples
         # The trainer times the first batches to foresee the rest, so short and long texts are mixed.
         self._order = permuted(0, 0, len(self), np.arange(len(self)))
 
