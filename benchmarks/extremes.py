@@ -105,7 +105,7 @@ def long_text(folder: Path, messages: list[list[str]]) -> None:
 
 
 def long_chats(folder: Path, messages: list[list[str]]) -> None:
-    from acctrain.recipes.causal_lm import CausalLM
+    from acctrain.recipes import CausalLM
 
     os.environ["HF_HOME"] = str(folder)
     for count in (2, 250, 500, 1000, 10_000):  # The first loads what all of them need.

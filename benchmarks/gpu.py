@@ -168,8 +168,7 @@ class Meter:
 
 def with_acctrain(workload: Workload, model: Path, output: Path, precision: str) -> None:
     import acctrain
-    from acctrain.recipes.causal_lm import CausalLM
-    from acctrain.recipes.text_classification import TextClassification
+    from acctrain.recipes import CausalLM, TextClassification
 
     files = {"model": str(model), "train": f"{model}.jsonl", "eval_fraction": 0, "max_length": workload.longest}
     if workload.kind == "llama":

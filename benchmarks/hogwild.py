@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import acctrain
-from acctrain.recipes.digits import Digits
+from acctrain.recipes import Digits
 
 
 @dataclass

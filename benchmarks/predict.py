@@ -17,7 +17,7 @@ from transformers import pipeline
 
 import acctrain
 from acctrain.cli import main as command
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import TextClassification
 
 
 def main() -> None:

@@ -75,7 +75,7 @@ def peer(trial: Trial, micro_batch: int = BATCH, **settings: Any) -> None:
 def ours(trial: Trial) -> None:
     """In this process, since the command's log does not say when scoring began. Settings are the defaults."""
     from acctrain import Callback, TrainConfig, Trainer
-    from acctrain.recipes.preference import Preference
+    from acctrain.recipes import Preference
 
     class Timed(Preference):
         def reference_scores(self, *args: Any, **kwargs: Any) -> Any:

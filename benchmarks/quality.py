@@ -55,11 +55,14 @@ def entities(data: Path, run: Path, seed: int) -> float:
 
 
 def pictures(data: Path, run: Path, seed: int) -> float:
-    from acctrain.recipes.image_classification import ImageClassification
+    from acctrain.recipes import ImageClassification
 
     train(run, seed, "image-classification", "10m", "eval/accuracy", train=data / omniglot.ARCHIVE)
     (recipe := ImageClassification(train=str(data / omniglot.ARCHIVE))).build_data()
-    held_out, drawings = [recipe._eval.records.text(row) for row in recipe._eval.rows], omniglot.drawings(data)
+    held_out, drawings = (
+        [recipe.reading.examples.eval.records.text(row) for row in recipe.reading.examples.eval.rows],
+        omniglot.drawings(data),
+    )
     answers = pipeline("image-classification", str(run / "model"))([drawings[name] for name in held_out])
     return np.mean([f"/{best['label']}/" in name for name, (best, *_) in zip(held_out, answers, strict=True)])
 

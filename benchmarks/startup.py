@@ -11,7 +11,7 @@ from figures import spread
 import acctrain
 from acctrain.job import opening
 from acctrain.launching.elastic import run_on_processes
-from acctrain.recipes.digits import Digits
+from acctrain.recipes import Digits
 
 
 def seconds_in_checks(folder: str) -> float:

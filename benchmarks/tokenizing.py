@@ -19,7 +19,7 @@ def prepare(path: Path) -> tuple[float, float, float]:
     from huggingface_hub import snapshot_download
 
     from acctrain.hf.text_model import SENTENCE_ENCODERS
-    from acctrain.recipes.text_classification import TextClassification
+    from acctrain.recipes import TextClassification
 
     model = snapshot_download(SENTENCE_ENCODERS[0], allow_patterns=["*.json", "*.txt"])
     os.environ["HF_HOME"] = str(path.parent)

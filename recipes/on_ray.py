@@ -6,7 +6,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 import acctrain
-from acctrain.recipes.digits import Digits
+from acctrain.recipes import Digits
 
 
 def train_on_ray(recipe: acctrain.Recipe, config: acctrain.TrainConfig, workers: int = 2, gpu: bool = False) -> None:

@@ -6,7 +6,7 @@ import sys
 import submitit
 
 import acctrain
-from acctrain.recipes.digits import Digits
+from acctrain.recipes import Digits
 
 
 class Training(submitit.helpers.Checkpointable):

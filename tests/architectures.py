@@ -10,10 +10,10 @@ import transformers
 from accelerate.utils import send_to_device
 
 from acctrain import Mean
+from acctrain.hf.losses.passes import language_model_loss, summed_token_loss
 from acctrain.hf.packing.batches import Collator, Example
 from acctrain.hf.packing.families import packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.losses.passes import language_model_loss, summed_token_loss
 
 SHORT, LONG = [5, 31, 2, 9, 17, 3, 12], [150, 3, 71]  # in shared rows, and with a call for each
 TOLERANCE = 2e-4  # of a gradient's norm; fp32 rounds to about a tenth of it

@@ -67,7 +67,7 @@ def test_every_setting_is_documented():
 def test_every_field_of_a_result_and_of_a_built_in_recipe_is_documented():
     text = "".join(page.read_text() for page in PAGES.values())
     kinds = [Result, *(load_recipe_class(name) for name in BUILT_IN if name != "digits")]
-    names = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    names = {field.name for kind in kinds for field in dataclasses.fields(kind) if field.init}
     assert [name for name in sorted(names) if not re.search(rf"(`|--recipe\.){name}\b", text)] == []
 
 

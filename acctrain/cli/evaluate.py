@@ -1,4 +1,4 @@
-"""Score a run's model: on its own evaluation data or, for a built-in recipe, on another labelled file.
+"""Score a run's model: on its own evaluation data or, if its recipe reads files, on another labelled file.
 
 The run's recipe and data must still be there. The run folder is not changed.
 """
@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     if not folder.config.exists():
         raise UsageError(f"{folder.shown} has lost its config.yaml, which names the recipe.")
     reading = {name: value for name in _READING if (value := vars(args)[name]) is not None}
+    reading |= {name: args.fields.pop(name) for name in list(args.fields) if name.endswith("_column")}
     if reading and args.file is None:
         raise UsageError(f"{flag(f'recipe.{min(reading)}')} says how to read FILE. Give one, or leave it out.")
     with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON

@@ -1,13 +1,20 @@
 """`acctrain predict`: add a trained model's labels, entities, vectors or responses to a file."""
 
 import argparse
+import re
+from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from acctrain.bucket.folder import view_folder
-from acctrain.cli.parser import add_overwrite
+from acctrain.cli.parser import add_overwrite, add_trust
+from acctrain.cli.recipes import BUILT_IN, load_recipe_class
+from acctrain.cli.stored import refuse_untrusted_recipe
 from acctrain.config.url import local_path
 from acctrain.errors import UsageError
+from acctrain.folder.layout import RunFolder
+from acctrain.folder.provenance import note_own_file
 
 INPUT_ROLES = {
     "text": "the text to label or to continue",
@@ -23,6 +30,7 @@ INPUT_ROLES = {
     "anchor": "the text to embed as a query",
     "positive": "the text to embed as a document",
 }
+_OPTIONS = ("encoding", "header", "max_new_tokens", "overwrite", "max_lost")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-lost", type=float, metavar="SHARE", help="the share of rows that the model may be unable to spell"
     )
     add_overwrite(parser)
+    add_trust(parser)
+
+
+def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Parse the command's words. Any flag --ROLE-column is taken, since a recipe may have roles of its own."""
+    roles = {*INPUT_ROLES}
+    for word in words:
+        if (found := re.match(r"--(\w+)-column(=|$)", word)) and found[1] not in roles:
+            roles.add(found[1])
+            parser.add_argument(f"--{found[1]}-column")
+    return parser.parse_args(words)
 
 
 def boolean(text: str) -> bool:
@@ -56,22 +75,41 @@ def boolean(text: str) -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = local_path(args.output, "--output") if args.output else None
-    if not (folder := view_folder(args.run)).exists() or folder.path.is_file():
-        raise UsageError(f"{args.run} is not a folder. Give the run folder first, then the file to predict.")
     if args.max_new_tokens < 1:
         raise UsageError(f"--max-new-tokens is {args.max_new_tokens}. Give 1 or more.")
-    from acctrain.files.predicting import predict
+    output = local_path(args.output, "--output") if args.output else None
+    options = {name: value for name, value in vars(args).items() if name in _OPTIONS or name.endswith("_column")}
+    predict(args.run, args.file, output, trusted=args.trust_checkpoint, **options)
 
-    predict(
-        folder.fetch_model(),
-        args.file,
-        output,
-        shown=folder.shown,
-        encoding=args.encoding,
-        header=args.header,
-        max_new_tokens=args.max_new_tokens,
-        overwrite=args.overwrite,
-        max_lost=args.max_lost,
-        **{f"{role}_column": getattr(args, f"{role}_column") for role in INPUT_ROLES},
-    )
+
+def predict(run: Path | str, source: str, output: Path | None, *, trusted: bool = False, **options: Any) -> None:
+    """Have the run's recipe write `source` with its answers. `options` are named as the command's flags are."""
+    folder = view_folder(run)
+    if not folder.exists() or folder.path.is_file():
+        raise UsageError(f"{run} is not a folder. Give the run folder first, then the file to predict.")
+    from acctrain.files import Request, read_task_file
+
+    model_dir = folder.fetch_model()
+    task = read_task_file(model_dir)
+    recipe = load_recipe_class(_recipe_of(folder, task.get("task"), trusted=trusted))
+    named = {name.removesuffix("_column"): options.pop(name) for name in list(options) if name.endswith("_column")}
+    given = {role: column for role, column in named.items() if column is not None}
+    recipe.predict_file(Request(model_dir, task, source, output, given, **options))
+    if output is not None:
+        note_own_file(output)
+
+
+def _recipe_of(folder: RunFolder, exported_by: str | None, *, trusted: bool) -> str:
+    """Return the recipe that predicts: the built-in one that the export names, or else the run's own."""
+    if exported_by in BUILT_IN:
+        return exported_by
+    settings = folder.read_config()
+    if not settings or not folder.has_model():
+        raise UsageError(
+            f"{folder.shown} holds no model from a built-in recipe that reads files. Give a run folder or its "
+            "model/. If the run was killed before it wrote one, use `acctrain export` first."
+        )
+    reference = settings["recipe"]["class"]
+    if not trusted:
+        refuse_untrusted_recipe(folder, reference)
+    return reference

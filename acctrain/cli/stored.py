@@ -37,7 +37,7 @@ def stored_recipe(folder: RunFolder, settings: dict[str, Any], args: argparse.Na
     """Return the recipe and the settings of a run, with the fields in `args` in the place of those left out."""
     command = from_values(settings, args)
     if not args.trust_checkpoint:
-        _refuse_untrusted_recipe(folder, command.reference)
+        refuse_untrusted_recipe(folder, command.reference)
     for name in args.fields:
         recorded = command.recipe_values.get(name)
         if not (is_left_out(recorded) or recorded == DEFAULT or is_secret(name, recorded)):
@@ -49,7 +49,7 @@ def stored_recipe(folder: RunFolder, settings: dict[str, Any], args: argparse.Na
     return recipe, dataclasses.replace(config, trust_checkpoint=args.trust_checkpoint)
 
 
-def _refuse_untrusted_recipe(folder: RunFolder, reference: str) -> None:
+def refuse_untrusted_recipe(folder: RunFolder, reference: str) -> None:
     """Refuse to import what a run folder names, unless it is built in or the user has trained that run with it."""
     runs_nothing = reference.replace("_", "-") in BUILT_IN or reference.startswith(("__main__:", SCRIPT))
     if not (runs_nothing or is_own_run(folder, reference)):

@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import nn
 
 from acctrain.data.order import seed_generators
-from acctrain.errors import RunFailed, UsageError
+from acctrain.errors import RunFailed, UsageError, silenced
 from acctrain.folder.atomic import follow_umask
 from acctrain.update.building import build_model
 from acctrain.update.state import TrainState
@@ -31,7 +31,8 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
 
     def build() -> nn.Module:
         seed_generators(state.config.seed)
-        return build_model(state.recipe)
+        with silenced("acctrain"):  # It has all been said when the job built its own.
+            return build_model(state.recipe)
 
     def write(whole_model: AbstractContextManager[nn.Module]) -> bool | UsageError:
         try:

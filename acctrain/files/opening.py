@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
@@ -235,3 +235,8 @@ def _files_under(folder: Path) -> list[Path]:
     """Return the sorted relative paths of a folder's files, without hidden ones. A path that is no folder has none."""
     names = glob.glob("**/*", root_dir=folder, recursive=True) if folder.is_dir() else []
     return [name for name in sorted(map(Path, names)) if (folder / name).is_file()]
+
+
+def quiet_reading() -> AbstractContextManager[None]:
+    """Return a context in which the readers give no warnings, for a second pass over a table."""
+    return silenced("acctrain.files")

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import math
-import pkgutil
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import parse_flag_from_env
-from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
 
 from acctrain import UsageError
 from acctrain.checkpoint.upgrade import upgrade_export
-from acctrain.errors import first_few, require
-from acctrain.files import Field, Row, Table, find_field, is_compound, names_in, open_table, write_table
-from acctrain.folder.provenance import may_replace_file, note_own_file
+from acctrain.errors import first_few
+from acctrain.files.fields import Field, find_field, is_compound, names_in
+from acctrain.files.opening import open_table
 from acctrain.files.prepared.encoding import in_chunks
-from acctrain.hf.loading import load
 from acctrain.files.prepared.remote import local_source
-from acctrain.update.precision import has_native_bf16
+from acctrain.files.rows import Row
+from acctrain.files.simple import named_field
+from acctrain.files.table import Table
+from acctrain.files.writing import write_table
+from acctrain.folder.provenance import may_replace_file
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ TASK_FILE = "acctrain.json"
 """Beside an exported model: the recipe and the columns that it was trained with."""
 FLAG = "--{}-column"
 _TOKENS_AT_ONCE = 2048
-_WEIGHTS_SHARE = 0.6  # of a GPU's free memory; generation needs the rest
+_ROWS_AT_ONCE = 16
 
 Answerer = Callable[[list[Row]], list[list[Any]]]
 """From some rows to the values to add to each."""
@@ -48,14 +46,19 @@ class Request:
     output: Path | None
     given: dict[str, str]
     """The columns that flags name, by role."""
-    encoding: str | None
-    header: bool
-    max_new_tokens: int
+    encoding: str | None = None
+    header: bool = True
+    max_new_tokens: int = 256
     overwrite: bool = False
     max_lost: float | None = None
 
+    @property
+    def trained_columns(self) -> dict[str, str]:
+        """Return the training file's column for each role, where the export has noted those."""
+        return self.task.get("columns", {})
+
     def open(self, known: Iterable[str], opener: Callable[..., Table] = open_table, **forms: Any) -> Table:
-        known = [*known, *names_in([*self.task["columns"].values(), *self.given.values()])]
+        known = [*known, *names_in([*self.trained_columns.values(), *self.given.values()])]
         options = {"encoding": self.encoding, "header": self.header, "split": "test", "flag_prefix": "--"}
         table = opener(local_source(self.source), known=known, **options, **forms)
         if self.output is not None and self.output.exists() and any(map(self.output.samefile, table.files)):
@@ -71,11 +74,11 @@ class Request:
         """Return the columns of training, of these roles, that the table has too. Refuse a flag for another role."""
         if extra := self.given.keys() - roles:
             raise UsageError(f"This model has no use for {FLAG.format(min(extra))}. Leave it out.")
-        return {role: name for role, name in self.task["columns"].items() if role in roles and _has(table, name)}
+        return {role: name for role, name in self.trained_columns.items() if role in roles and _has(table, name)}
 
     def refuse_other_input(self, table: Table, columns: Mapping[str, Field]) -> None:
         """Refuse to give the model one column, unasked, where it was trained on a template of several."""
-        for role, name in self.task["columns"].items():
+        for role, name in self.trained_columns.items():
             used = re.findall(r"\{([^{}]+)\}", name)
             if used and name != f"{{{used[0]}}}" and role in columns.keys() - self.given and columns[role].name != name:
                 missing = [column for column in used if not _has(table, column)]
@@ -84,6 +87,24 @@ class Request:
                     f"{first_few(map(repr, missing), 3)}. Add it, or say what the model is to see, as in "
                     f"{FLAG.format(role)} {columns[role].name!r}."
                 )
+
+    def answer(self, roles: Sequence[str], added: Sequence[str], answer: Callable[[list[Any]], Iterable[Any]]) -> None:
+        """Write the file with the `added` columns. This is all that a simple `predict_file` has to call.
+
+        `answer` gets a few rows at a time, each as its texts for the `roles`, and returns each row's new values. A
+        role's column has that name, unless the flag --ROLE-column gives another.
+        """
+        table = self.open(roles)
+        self.as_trained(table, roles)
+        fields = [named_field(table, self.given.get(role, role), FLAG.format(role)) for role in roles]
+
+        def answer_rows(rows: list[Row]) -> list[list[Any]]:
+            texts = [tuple(field.text(row) for field in fields) for row in rows]
+            with torch.inference_mode():
+                chunks = [answer(texts[start : start + _ROWS_AT_ONCE]) for start in range(0, len(rows), _ROWS_AT_ONCE)]
+            return [list(values) for chunk in chunks for values in chunk]
+
+        self.write(table, added, lambda: answer_rows)
 
     def write(self, table: Table, added: Sequence[str], answerer: Callable[[], Answerer]) -> None:
         """`answerer` loads the model, which it is asked to do only once the output is known to be writable."""
@@ -95,37 +116,14 @@ class Request:
         write_table(self.output, names, (row.values + values for row, values in answered(table, answerer)))
 
 
-def predict(
-    model_dir: Path,
-    source: str,
-    output: Path | None,
-    *,
-    shown: Path | str | None = None,
-    encoding: str | None = None,
-    header: bool = True,
-    max_new_tokens: int = 256,
-    overwrite: bool = False,
-    max_lost: float | None = None,
-    **named_columns: str | None,
-) -> None:
-    """Write `source` with its answers to `output`, or to standard output. Columns are named as `text_column=...`."""
-    if not (model_dir / TASK_FILE).is_file():
-        raise UsageError(
-            f"{shown or model_dir} holds no model from a built-in recipe that reads files. Give a run folder or its "
-            "model/. If the run was killed before it wrote one, use `acctrain export` first."
-        )
-    task = read_task_file(model_dir)
-    given = {name.removesuffix("_column"): value for name, value in named_columns.items() if value is not None}
-    request = Request(model_dir, task, source, output, given, encoding, header, max_new_tokens, overwrite, max_lost)
-    pkgutil.resolve_name("acctrain.cli.recipes:load_recipe_class")(task["task"])._predict(request)
-    if output is not None:
-        note_own_file(output)
-
-
 def read_task_file(model_dir: Path) -> dict[str, Any]:
     """Return what a built-in recipe has noted beside its export, or nothing for any other folder."""
     file = model_dir / TASK_FILE
     return upgrade_export(json.loads(file.read_text())) if file.is_file() else {}
+
+
+def write_task_file(model_dir: Path, task: Mapping[str, Any]) -> None:
+    (model_dir / TASK_FILE).write_text(json.dumps(task, indent=2) + "\n")
 
 
 def answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[Row, list[Any]]]:
@@ -142,29 +140,6 @@ def by_length(lengths: Mapping[int, int]) -> Iterator[list[int]]:
         size = max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)
         yield waiting[:size]
         del waiting[:size]
-
-
-def load_exported(kind: Any, model_dir: Path) -> Any:
-    if (model_dir / "adapter_config.json").is_file():
-        require("peft", "lora")
-    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
-    device = None if on_cpu else torch.accelerator.current_accelerator(check_available=True)
-    dtype = _widest_type_that_fits(model_dir, device) if device and kind is AutoModelForCausalLM else torch.float32
-    model = load(kind, str(model_dir), dtype=dtype, use_kernels=False)
-    return model.to(device or "cpu").eval()
-
-
-def _widest_type_that_fits(model_dir: Path, device: torch.device) -> torch.dtype | str:
-    """Choose fp32, in which the run was scored, unless a language model is too large for the GPU that way."""
-    weights = 0
-    for path in model_dir.glob("model*.safetensors"):
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading will say what is wrong
-            weights += sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
-    if not weights or device.type == "mps":  # an adapter's base is elsewhere, and MPS does not tell its free memory
-        return "auto"
-    if weights * torch.float32.itemsize <= _WEIGHTS_SHARE * torch.accelerator.get_memory_info(device)[0]:
-        return torch.float32
-    return torch.bfloat16 if has_native_bf16(device) else torch.float16
 
 
 def warn_of_rows(rows: list[Row], problem: str) -> None:

@@ -12,23 +12,23 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from acctrain import UsageError
 from acctrain.errors import require
-from acctrain.files import Row
-from acctrain.launching.cpu import reusing_memory
-from acctrain.hf.loading import load, quietly
-from acctrain.files.predicting import Answerer, by_length, load_exported, warn_of_rows
-from acctrain.hf.lora.adapter_files import CONFIG_FILE, find_base
-from acctrain.hf.packing.batches import Example
-from acctrain.hf.chat.template import Chat, TemplateRefuses, stop_ids
+from acctrain.files.predicting import Answerer, by_length, warn_of_rows
 from acctrain.files.roles.columns import Columns
-from acctrain.hf.chat.control import ControlTokens
 from acctrain.files.roles.conversation import read_conversation
+from acctrain.files.rows import Row
+from acctrain.hf.chat.control import ControlTokens
 from acctrain.hf.chat.documents import prepared_document
-from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.labelled import classifier_collator, texts_of, tokenize
-from acctrain.hf.text_model import CHARACTERS_A_TOKEN, context_length
-from acctrain.hf.losses.passes import class_logits
 from acctrain.hf.chat.scoring import Scorer
 from acctrain.hf.chat.sequences import escaped, speakers_of
+from acctrain.hf.chat.template import Chat, TemplateRefuses, stop_ids
+from acctrain.hf.labelled import classifier_collator, texts_of, tokenize
+from acctrain.hf.lengths import CHARACTERS_A_TOKEN, context_length
+from acctrain.hf.loading import load, load_exported, quietly
+from acctrain.hf.lora.adapter_files import CONFIG_FILE, find_base
+from acctrain.hf.losses.passes import class_logits
+from acctrain.hf.packing.batches import Example
+from acctrain.hf.packing.fitting import fit_out
+from acctrain.launching.cpu import reusing_memory
 
 ADDED = {
     "single_label_classification": ("predicted_label", "confidence"),

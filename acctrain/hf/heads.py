@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
 from acctrain import UsageError
 from acctrain.errors import first_few
-from acctrain.recipe import Origin
-from acctrain.hf.loading import head_for, is_quantized, load, load_pretrained
-from acctrain.hf.stored import fill, source_of
 from acctrain.files.roles.classes import spelling_key
+from acctrain.hf.exporting.saving import in_model_layout
+from acctrain.hf.loading import is_quantized, load, load_pretrained
+from acctrain.hf.stored import load_weights, source_of
+from acctrain.recipe import Origin
 from acctrain.shards import Blocks
 
 log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
+class HeadRow(NamedTuple):
     """A new output that starts as `scale` times a trained one, plus `shift`."""
 
     source: int
@@ -45,10 +46,23 @@ class Trained:
     def names(self) -> list[str]:
         return [name for _, name in sorted(self.config.id2label.items())]
 
+    def same_names(self, names: Sequence[str]) -> dict[int, HeadRow]:
+        """Return the trained output of each class that has one. Case and spaces count only to tell two apart."""
+        trained = self.names
+        numbers = [str(number) for number in range(len(trained))]
+        if [*trained] == [f"LABEL_{number}" for number in numbers] and {*names} == {*numbers}:
+            trained = numbers  # That is what transformers calls the classes 0, 1 and so on.
+        rows: dict[int, HeadRow] = {}
+        for key in (spelling_key, str):
+            theirs, ours = [*map(key, trained)], [*map(key, names)]
+            counts, places = Counter(theirs + ours), {name: place for place, name in enumerate(theirs)}
+            rows |= {at: HeadRow(places[name]) for at, name in enumerate(ours) if name in places and counts[name] == 2}
+        return rows
+
     def load(self) -> Any:
         """Return the model with its own outputs. Unless it is quantized, its weights are still in their files."""
         with torch.random.fork_rng(devices=[]):
-            return load_pretrained(self.kind, self.place, lazily=not is_quantized(self.config), **head_for(self.names))
+            return load_pretrained(self.kind, self.place, lazily=not is_quantized(self.config), labels=self.names)
 
     def read_outputs(self) -> dict[str, Tensor]:
         """Return the output layer's tensors by their names, if its files have them."""
@@ -56,21 +70,8 @@ class Trained:
         if not is_quantized(self.config) and not all(source_of(layer.weight) for layer in layers.values()):
             return {}
         for layer in layers.values():
-            fill(layer)
+            load_weights(layer)
         return _tensors_of(layers)
-
-
-def same_names(trained: Sequence[str], names: Sequence[str]) -> dict[int, Row]:
-    """Return the trained output of each class that has one. Case and spaces count only where they tell two apart."""
-    numbers = [str(number) for number in range(len(trained))]
-    if [*trained] == [f"LABEL_{number}" for number in numbers] and {*names} == {*numbers}:
-        trained = numbers  # That is what transformers calls the classes 0, 1 and so on.
-    rows: dict[int, Row] = {}
-    for key in (spelling_key, str):
-        theirs, ours = [*map(key, trained)], [*map(key, names)]
-        counts, places = Counter(theirs + ours), {name: place for place, name in enumerate(theirs)}
-        rows |= {at: Row(places[name]) for at, name in enumerate(ours) if name in places and counts[name] == 2}
-    return rows
 
 
 def output_layers(model: Any) -> dict[str, nn.Linear]:
@@ -91,7 +92,7 @@ class Head:
     kind: Any
     """The class that loads the model, such as `AutoModelForSequenceClassification`."""
     names: Sequence[str]
-    match: Callable[[Trained], dict[int, Row]]
+    match: Callable[[Trained], dict[int, HeadRow]]
     """From a trained classifier to the outputs that start from one of its own."""
 
     def start_from_base(self, model: Any, name: str, config: Any, *, tell: bool) -> None:
@@ -108,7 +109,8 @@ class Head:
 
     def fit_initial(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         """Return the tensors of `init_from`, with the output layer's rows in this model's order."""
-        own = _tensors_of(output_layers(model))
+        tensors = in_model_layout(model, tensors, origin)
+        own = _tensors_of(output_layers(model)) if isinstance(model, PreTrainedModel) else {}
         if not own.keys() & tensors.keys():
             return tensors
         folder = origin.export_folder()
@@ -130,7 +132,7 @@ class Head:
         task = self.kind.__name__.removeprefix("AutoModel")
         return not config.architectures or any(task in name for name in config.architectures)
 
-    def _tell(self, trained: Trained, rows: Mapping[int, Row]) -> None:
+    def _tell(self, trained: Trained, rows: Mapping[int, HeadRow]) -> None:
         theirs, used = trained.names, {row.source for row in rows.values()}
         if not rows:
             log.log(
@@ -158,20 +160,21 @@ def is_classifier(config: Any) -> bool:
     return any("Classification" in name for name in config.architectures or ())
 
 
-def clear_loaded(layer: nn.Linear, config: Any) -> None:
-    """Start an output layer anew if it came from the model's files, as one of the same size does for any labels."""
-    if source_of(layer.weight) or is_quantized(config):
-        fill(layer)
-        nn.init.normal_(layer.weight, std=0.02)
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
+def clear_loaded_head(model: Any, config: Any) -> None:
+    """Start the output layer anew if it came from the model's files, as one of the same size does for any labels."""
+    for layer in output_layers(model).values():
+        if source_of(layer.weight) or is_quantized(config):
+            load_weights(layer)
+            nn.init.normal_(layer.weight, std=0.02)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
 
 def _tensors_of(layers: Mapping[str, nn.Linear]) -> dict[str, Tensor]:
     return {key: one.detach() for name, layer in layers.items() for key, one in layer.named_parameters(name)}
 
 
-def _carried(theirs: Mapping[str, Any], own: Mapping[str, Tensor], rows: Mapping[int, Row]) -> dict[str, Tensor]:
+def _carried(theirs: Mapping[str, Any], own: Mapping[str, Tensor], rows: Mapping[int, HeadRow]) -> dict[str, Tensor]:
     """Return copies of `own` with the trained rows in them, or nothing if the two layers read other features."""
     if not rows or any(theirs.get(key) is None or theirs[key].shape[1:] != one.shape[1:] for key, one in own.items()):
         return {}

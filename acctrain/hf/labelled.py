@@ -1,19 +1,18 @@
 """Rows of labelled texts become a classifier's examples."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files import Row
 from acctrain.files.prepared.groups import pair_key
 from acctrain.files.prepared.records import Notes, Record, digest_of
-from acctrain.files.roles.cells import LISTED
-from acctrain.hf.packing.batches import Collator
+from acctrain.files.roles.cells import label_of
 from acctrain.files.roles.columns import Columns
+from acctrain.files.rows import Row
+from acctrain.hf.lengths import CHARACTERS_A_TOKEN, POSITIONS_FOLLOW_PADDING
+from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import packs_for_classifying
-from acctrain.hf.text_model import CHARACTERS_A_TOKEN, POSITIONS_FOLLOW_PADDING
 
 CHARACTERS_SHOWN = 500
 
@@ -28,17 +27,6 @@ def texts_of(row: Row, columns: Columns) -> tuple[str, ...]:
     """The row's one or two texts, or nothing if they are blank."""
     texts = tuple(columns[role].text(row) for role in ("text", "pair") if role in columns)
     return texts if any(map(str.strip, texts)) else ()
-
-
-def label_of(row: Row, columns: Columns) -> str:
-    """As typed. A list, or an object that says which labels apply, becomes JSON behind `LISTED`."""
-    field = columns["label"]
-    value = field.value(row)
-    if isinstance(value, dict) and all(tick in (0, 1, None) for tick in value.values()):
-        value = [name for name, tick in value.items() if tick]
-    if isinstance(value, list):
-        return LISTED + json.dumps([row.spell(item, field.name) for item in value])
-    return row.spell(value, field.name)
 
 
 def tokenize(

@@ -1,20 +1,25 @@
 """Loading Hugging Face models and their preprocessors."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.state import AcceleratorState, is_initialized
-from safetensors import SafetensorError
+from accelerate.utils import parse_flag_from_env
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM
 
 from acctrain import UsageError
-from acctrain.errors import first_line
-from acctrain.patching import replaced
+from acctrain.errors import first_line, require
 from acctrain.hf.stored import reading_lazily
+from acctrain.update.precision import has_native_bf16
+
+_WEIGHTS_SHARE = 0.6  # of a GPU's free memory; generation needs the rest
 
 
 @contextmanager
@@ -55,21 +60,23 @@ def is_quantized(config: Any) -> bool:
     return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
 
 
-def head_for(names: Sequence[str]) -> dict[str, Any]:
-    """The options of `load_pretrained` for a classifier with these outputs, whatever head the model came with."""
-    numbers = {name: number for number, name in enumerate(names)}
-    return {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
+def load_pretrained(
+    kind: Any, name: str, *, lazily: bool = False, labels: Sequence[str] | None = None, **options: Any
+) -> Any:
+    """Load a model with fp32 weights, whatever they were saved in. If `lazily`, they stay in their files for now.
 
-
-def load_pretrained(kind: Any, name: str, *, lazily: bool = False, **options: Any) -> Any:
-    """The model with fp32 weights, whatever they were saved in. Loaded `lazily`, they are still `stored`."""
+    With `labels`, it is a classifier with those outputs, whatever output layer it came with.
+    """
+    if labels is not None:
+        numbers = {label: number for number, label in enumerate(labels)}
+        options |= {"id2label": dict(enumerate(labels)), "label2id": numbers, "ignore_mismatched_sizes": True}
     with reading_lazily() if lazily else nullcontext() as adopt:
         # transformers would fetch a GPU's kernels from the Hub at the first evaluation, and train on with those.
         model, report = load(kind, name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options)
     # transformers fills in what it cannot load with random numbers. Only a classifier's own layers may start so.
     unloaded = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     unloaded = {key for key in unloaded if "pooler" not in key.split(".")}
-    if "id2label" in options:
+    if labels is not None:
         unloaded = {key for key in unloaded if key.startswith(f"{model.base_model_prefix}.")}
     if unloaded:
         raise UsageError(
@@ -81,17 +88,24 @@ def load_pretrained(kind: Any, name: str, *, lazily: bool = False, **options: An
     return model.train()
 
 
-@contextmanager
-def fp32_for_evaluation(device: torch.device, *, training: bool) -> Iterator[None]:
-    """Turn autocast off for evaluation, so that the scores are those that the export gives when loaded plainly.
+def load_exported(kind: Any, model_dir: Path) -> Any:
+    if (model_dir / "adapter_config.json").is_file():
+        require("peft", "lora")
+    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
+    device = None if on_cpu else torch.accelerator.current_accelerator(check_available=True)
+    dtype = _widest_type_that_fits(model_dir, device) if device and kind is AutoModelForCausalLM else torch.float32
+    model = load(kind, str(model_dir), dtype=dtype, use_kernels=False)
+    return model.to(device or "cpu").eval()
 
-    Where training is in 16 bits, a GPU multiplies in TF32, which is faster and keeps 3 more bits than bf16.
-    """
-    is_narrow = torch.is_autocast_enabled(device.type)
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast(device.type, enabled=training and is_narrow))
-        if is_narrow and not training and device.type != "cpu":
-            # torch's compiler reads the older switch, which raises once the newer one has been set, as a user may have.
-            with suppress(RuntimeError):
-                stack.enter_context(replaced(torch.backends.cuda.matmul, "allow_tf32", True))
-        yield
+
+def _widest_type_that_fits(model_dir: Path, device: torch.device) -> torch.dtype | str:
+    """Choose fp32, in which the run was scored, unless a language model is too large for the GPU that way."""
+    weights = 0
+    for path in model_dir.glob("model*.safetensors"):
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading will say what is wrong
+            weights += sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
+    if not weights or device.type == "mps":  # an adapter's base is elsewhere, and MPS does not tell its free memory
+        return "auto"
+    if weights * torch.float32.itemsize <= _WEIGHTS_SHARE * torch.accelerator.get_memory_info(device)[0]:
+        return torch.float32
+    return torch.bfloat16 if has_native_bf16(device) else torch.float16

@@ -7,10 +7,8 @@ from functools import partial
 from transformers import AutoConfig
 
 from acctrain import UsageError
-from acctrain.files import Field, Table
-from acctrain.hf.loading import load
+from acctrain.files.fields import Field
 from acctrain.files.predicting import FLAG, Request
-from acctrain.hf.answers import ADDED, classifier, generator
 from acctrain.files.roles.columns import (
     BESIDES,
     CLASSIFYING,
@@ -20,8 +18,11 @@ from acctrain.files.roles.columns import (
     for_generating,
     known_names,
 )
-from acctrain.hf.spelling import refuse_unspelt_input
 from acctrain.files.roles.unused import warn_of_unused
+from acctrain.files.table import Table
+from acctrain.hf.answers import ADDED, classifier, generator
+from acctrain.hf.loading import load
+from acctrain.hf.spelling import refuse_unspelt_input
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,12 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from acctrain import UsageError
-from acctrain.files import Row, Table
-from acctrain.files.prepared.lost_rows import accepting, is_too_much
-from acctrain.hf.loading import load
 from acctrain.files.predicting import Request
+from acctrain.files.prepared.lost_rows import accepting, is_too_much
 from acctrain.files.roles.columns import Columns, texts_within
+from acctrain.files.rows import Row
+from acctrain.files.table import Table
+from acctrain.hf.loading import load
 
 _TARGETS = ("label", "tags", "spans")
 _CHARACTERS, _TEXTS = 300, 4  # of each text, and of each cell

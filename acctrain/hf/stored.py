@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from transformers import core_model_loading as loading
 from acctrain.errors import unsupported_release
 from acctrain.patching import replaced
 from acctrain.shards import replace_data
+
+M = TypeVar("M", bound=nn.Module)
 
 _SOURCE = "_acctrain_source"
 
@@ -105,10 +107,12 @@ def store_narrow(model: nn.Module) -> None:
             store(parameter, Source(parameter.dtype, parameter.detach().detach), parameter.shape, torch.float32)
 
 
-def fill(module: nn.Module) -> None:
+def load_weights(module: M) -> M:
+    """Read those of a module's weights that are still in their files, and return the module."""
     for name, values in stored_weights(module):
         parameter = module.get_parameter(name)
         parameter.data = values.to(parameter.dtype, copy=True, memory_format=torch.contiguous_format)
+    return module
 
 
 def to_meta(model: nn.Module) -> nn.Module:

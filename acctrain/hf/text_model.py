@@ -1,33 +1,151 @@
-"""Loading text models."""
+"""A pretrained text model before its weights are loaded, which is all that reading the data needs."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
 
-from acctrain.hf.loading import load_pretrained
+import numpy as np
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+
+from acctrain.errors import UsageError
+from acctrain.files.prepared.records import digest_of
+from acctrain.files.prepared.splits import Example
+from acctrain.files.roles.columns import Columns
+from acctrain.files.roles.conversation import conversation_of
+from acctrain.files.table import Table
+from acctrain.hf.chat.sequences import encode_conversation
+from acctrain.hf.exporting.portable import save_tokenizer
+from acctrain.hf.labelled import classifier_collator, plain_backend
+from acctrain.hf.lengths import context_length
+from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained
+from acctrain.hf.packing.batches import Collator
+from acctrain.hf.packing.families import packs_for_classifying, packs_for_embedding, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
+from acctrain.hf.packing.token_cap import longest_example, token_cap
+from acctrain.hf.spelling import refuse_unspelt, why_not_english
+from acctrain.hf.stored import load_weights
 
-SENTENCE_ENCODERS = (
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-)
-"""The default models for whole texts: in English, and in other languages."""
-CHARACTERS_A_TOKEN = 32
-"""Several times what any language needs. Text beyond so many for each token of an example is never tokenised."""
-POSITIONS_FOLLOW_PADDING = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
-"""Models that number their positions from the padding id upwards."""
+Task = Literal["classification", "embedding", "generation"]
+
+_PACKS = {"classification": packs_for_classifying, "embedding": packs_for_embedding, "generation": packs_for_generating}
 
 
-def context_length(config: Any, tokenizer: Any) -> int:
-    """The most tokens that the model can take."""
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
-    if config.model_type in POSITIONS_FOLLOW_PADDING:
-        positions -= config.pad_token_id + 1
-    return positions if positions > 0 else int(tokenizer.model_max_length)
+@dataclass(frozen=True)
+class TextModel:
+    """A text model has a config and a tokenizer, and loads its weights to match the batches of its `collator`."""
 
+    name: str
+    config: Any
+    tokenizer: Any
+    max_length: int
+    """An example has at most this many tokens."""
+    task: Task | None = None
+    """With a task, examples are packed only for the families in which the built-in recipes pack them."""
 
-def layers_times_width(config: Any) -> int:
-    """BERT-base's, for a config that does not say."""
-    return getattr(config, "num_hidden_layers", 12) * getattr(config, "hidden_size", 768)
+    @staticmethod
+    def open(name: str | Path, max_length: int = 512, task: Task | None = None) -> "TextModel":
+        """Read a model's config and tokenizer. `max_length` is lowered to what the model takes."""
+        config = load(AutoConfig, str(name))
+        tokenizer = load(AutoTokenizer, str(name))
+        if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UsageError(f"{name} has no tokenizer.json. Save its tokenizer there, or choose another model.")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+        return TextModel(str(name), config, tokenizer, min(max_length, context_length(config, tokenizer)), task)
 
+    # Sizes
 
-def load_for_training(kind: Any, name: str, *, packed: bool, **options: Any) -> Any:
-    return fit_out(load_pretrained(kind, name, **options), packed=packed)
+    @property
+    def context_length(self) -> int:
+        """Return the most tokens that the model can take."""
+        return context_length(self.config, self.tokenizer)
+
+    @property
+    def size(self) -> int:
+        """Return the layers times the width, or BERT-base's where the config does not say."""
+        return getattr(self.config, "num_hidden_layers", 12) * getattr(self.config, "hidden_size", 768)
+
+    def with_longest_length(self, *, checkpointed: bool = False) -> "TextModel":
+        """Return this model with `max_length` raised as far as the model and the memory allow."""
+        room = longest_example(self.config, checkpointed=checkpointed)
+        return replace(self, max_length=min(self.context_length, max(room, self.max_length)))
+
+    def token_cap(self, on_cpu: int = 2048) -> int:
+        """Return the most tokens for one forward pass, as `Data(max_tokens=...)` takes it. A GPU may get more."""
+        return token_cap(self.config, usual=on_cpu)
+
+    # From texts to batches
+
+    @property
+    def packed(self) -> bool:
+        """Return whether a batch's examples are laid end to end, without padding."""
+        if self.task:
+            return _PACKS[self.task](self.config)
+        return packs_for_classifying(self.config) or packs_for_generating(self.config)
+
+    @property
+    def collator(self) -> Collator:
+        """Return the function that makes a batch from a list of `Example`s."""
+        if self.task == "generation":
+            return Collator(packed=self.packed, pad_id=self.tokenizer.pad_token_id, causal=True)
+        collator = replace(classifier_collator(self.config, self.tokenizer), packed=self.packed)
+        if self.task == "embedding":
+            return replace(collator, pad_left=False)
+        return replace(collator, token_types=False) if self.packed and packs_for_generating(self.config) else collator
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any] | str]) -> Example:
+        """Render a conversation with the chat template, and mark the assistant's tokens. It keeps its last tokens.
+
+        Plain texts take turns, from the user's on. Text that spells a control token stays text.
+        """
+        ids, marks = encode_conversation(conversation_of(messages), self.tokenizer)
+        marks = marks[-self.max_length :]
+        marks[0] = 0  # Nothing predicts the first token.
+        return Example(np.array(ids[-self.max_length :]), np.zeros_like(marks) if self.collator.token_types else marks)
+
+    def tokenizer_digest(self) -> int:
+        """Return a number that changes whenever the tokenizer would give other tokens."""
+        return digest_of(self.tokenizer.truncation_side, plain_backend(self.tokenizer).to_str())
+
+    def refuse_unspelt(self, table: Table, columns: Columns, max_lost: float | None, advice: str) -> None:
+        """Refuse a table of which the tokenizer would turn too many rows into unknown tokens."""
+        refuse_unspelt(self.tokenizer, self.name, table, columns, max_lost, advice, "--recipe.max_lost")
+
+    @staticmethod
+    def why_not_english(name: str, files: Iterable[tuple[Table, Columns]]) -> str | None:
+        """Return why the English model of this name does not suit the files, if it does not."""
+        return why_not_english(load(AutoTokenizer, name), list(files))
+
+    # The model
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """Load the model in fp32, for training. `kind` is a class such as `AutoModelForCausalLM`.
+
+        `options` go to its `from_pretrained`. With `labels`, it gets a new output layer of those outputs.
+        """
+        return load_weights(self.load_lazily(kind, **options))
+
+    def load_lazily(self, kind: Any, **options: Any) -> Any:
+        """Load the model as `load` does, but leave its weights in their files unless it is quantized."""
+        if "labels" in options:
+            options["pad_token_id"] = self.tokenizer.pad_token_id
+        model = load_pretrained(kind, self.name, lazily=not is_quantized(self.config), **options)
+        return fit_out(model, packed=self.packed)
+
+    def load_for_prediction(self, kind: Any) -> Any:
+        """Load an exported model onto the GPU if there is one, in evaluation mode."""
+        return fit_out(load_exported(kind, Path(self.name)), packed=self.packed)
+
+    def token_table(self, model: nn.Module) -> nn.Embedding | None:
+        """Return the table that tokens are looked up in, for a packed model. What others do with theirs is unknown."""
+        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        table = inner.get_input_embeddings() if inner and self.packed else None
+        return table if type(table) is nn.Embedding else None
+
+    def save_tokenizer(self, path: Path, *, truncating: bool = True) -> None:
+        """Write the tokenizer into an export. If it is `truncating`, `truncation=True` cuts at `max_length`."""
+        if truncating:
+            self.tokenizer.model_max_length = self.max_length
+        save_tokenizer(self.tokenizer, path)

@@ -16,9 +16,11 @@ import yaml
 from harness import ROOT, contents
 from toys import StopAt, Toy, fit, told
 
+import acctrain.recipes
 from acctrain import TrainConfig, UsageError
 from acctrain.checkpoint import manifest
 from acctrain.cli import main
+from acctrain.cli.recipes import BUILT_IN
 from acctrain.cli.settings import from_values
 from acctrain.config.recipes import changed_fields, recorded_recipe, run_settings
 from acctrain.config.settings import resolve
@@ -204,7 +206,8 @@ class Pickling(Toy):
 
 
 def test_a_copied_folders_pickle_is_loaded_only_on_trust_or_by_its_own_command(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules["acctrain.config.recipes"].BUILT_IN, "pickling", f"{__file__}:Pickling")
+    monkeypatch.setitem(BUILT_IN, "pickling", "Pickling")
+    monkeypatch.setitem(vars(acctrain.recipes), "Pickling", Pickling)
     fit(Pickling(), "run", StopAt(1), steps=2)
     config = shutil.copytree("run", Path("copy")) / "config.yaml"
     config.write_text(config.read_text().replace(f"{__file__}:Pickling", "pickling"))

@@ -11,10 +11,8 @@ from tiny_models import save_decoder, save_encoder, write_jsonl
 from toys import StopAt, fit
 
 from acctrain import Callback
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.files.predicting import predict
-from acctrain.recipes.digits import Digits
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.cli.predict import predict
+from acctrain.recipes import CausalLM, Digits, TextClassification
 
 NAMES = ["digits", "single-label", "multi-label", "regression", "causal-lm", "lora"]
 SETTINGS = {

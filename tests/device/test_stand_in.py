@@ -29,8 +29,8 @@ from acctrain import Callback, Data, Mean, UsageError
 from acctrain.cli import main
 from acctrain.data.order import shuffled
 from acctrain.data.transfer import to_device
-from acctrain.parallel.norm import sum_of_squares
 from acctrain.hf.lora import nf4
+from acctrain.parallel.norm import sum_of_squares
 
 on_device = Jobs()
 

@@ -15,7 +15,11 @@ from hypothesis import strategies as st
 
 from acctrain import UsageError
 from acctrain.errors import collecting_warnings
-from acctrain.files import json_values, open_table, pieces_of, structured, table, write_table
+from acctrain.files import json_values, table
+from acctrain.files.literals import structured
+from acctrain.files.opening import open_table
+from acctrain.files.table import pieces_of
+from acctrain.files.writing import write_table
 
 KNOWN = ["text", "label", "query", "passage", "question", "context"]
 SPLITS = {

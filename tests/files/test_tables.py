@@ -11,7 +11,9 @@ import tracemalloc
 import pytest
 
 from acctrain import UsageError
-from acctrain.files import MAX_ROW_CHARACTERS, open_table, write_table
+from acctrain.files.opening import open_table
+from acctrain.files.rows import MAX_ROW_CHARACTERS
+from acctrain.files.writing import write_table
 
 KNOWN = ["text", "label", "messages"]
 ROWS = [["Lost my card", "card"], ["Café, €5 back", "refund"]]

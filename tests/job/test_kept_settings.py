@@ -12,7 +12,7 @@ from toys import StopAt, Toy, fit, told
 from transformers import AutoModel
 
 from acctrain.cli import main
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import TextClassification
 
 
 def with_defaults(**defaults):

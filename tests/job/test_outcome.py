@@ -13,9 +13,7 @@ from toys import Recorder, StopAt, Toy, fit, points, weights_of
 
 from acctrain import Data, TrainConfig, Trainer, progress
 from acctrain.cli import main
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.digits import Digits
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import CausalLM, Digits, TextClassification
 from acctrain.update import best
 
 FROM_THE_START = {"eval_at_start": True, "best_metric": "min:eval/loss", "eval_every": 4, "steps": 12, "lr": 0.02}

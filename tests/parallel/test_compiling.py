@@ -6,8 +6,7 @@ from harness import exported, on_ranks
 from tiny_models import save_decoder, save_encoder, write_jsonl
 from toys import StopAt, fit
 
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import CausalLM, TextClassification
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 

@@ -12,7 +12,7 @@ from torch import nn
 from toys import Recorder, StopAt, Toy, batches_of, fit, plain_training, weights_of
 
 from acctrain import Callback, Data, Recipe, RunFailed, UsageError
-from acctrain.recipes.digits import Digits
+from acctrain.recipes import Digits
 
 
 @dataclass

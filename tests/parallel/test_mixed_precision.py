@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from toys import StopAt, Toy, fit, told
 
-from acctrain.recipes.causal_lm import CausalLM
+from acctrain.recipes import CausalLM
 
 SETTINGS = {"steps": 4, "batch_size": 6, "lr": 0.02, "eval_every": 2}
 WIDTH = 40

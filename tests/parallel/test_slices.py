@@ -27,8 +27,7 @@ from toys import StopAt, Toy, fit, points, told
 from transformers import AutoModelForCausalLM
 
 from acctrain import Callback, Data, Recipe
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import CausalLM, TextClassification
 
 SETTINGS = {"steps": 5, "batch_size": 6, "micro_batch_size": 3, "lr": 0.02, "eval_every": 2}
 

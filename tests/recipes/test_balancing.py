@@ -10,9 +10,8 @@ from tiny_models import save_decoder, write_jsonl
 from transformers import AutoModelForCausalLM
 
 import acctrain
-from acctrain.recipes import causal_lm
-from acctrain.recipes.causal_lm import CausalLM
 from acctrain.hf.packing.batches import Collator
+from acctrain.recipes import CausalLM, causal_lm
 
 ROWS = [{"question": f"{a}+{b}" + "?" * 5 * a, "answer": f"is {a + b}" + "!" * b} for a in range(3) for b in range(3)]
 STEPS, LR = 3, 0.1

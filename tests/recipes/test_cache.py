@@ -14,13 +14,12 @@ from toys import fit
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.files import write_table
-from acctrain.monitor import console
-from acctrain.recipes import text_classification
 from acctrain.files.prepared import encoding
 from acctrain.files.prepared.cache import cached_records
 from acctrain.files.prepared.records import Notes, Record, as_batch, write_records
 from acctrain.hf.labelled import encode_labelled
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.monitor import console
+from acctrain.recipes import TextClassification, text_classification
 
 ROWS = [("text", "label"), *((f"text {number}", "" if number % 700 == 5 else number % 3) for number in range(6000))]
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 import acctrain
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.files.predicting import predict
+from acctrain.cli.predict import predict
+from acctrain.recipes import CausalLM
 
 SUMS = [{"question": f"{a}+{b}" + "?" * a, "answer": f"is {a + b}"} for a in range(6) for b in range(4)]
 

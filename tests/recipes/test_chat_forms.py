@@ -16,9 +16,9 @@ from transformers import AutoTokenizer, GenerationMixin, PreTrainedTokenizerFast
 import acctrain
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.monitor.console import say_table
-from acctrain.recipes.causal_lm import CausalLM
 from acctrain.hf.chat.control import ControlTokens
+from acctrain.monitor.console import say_table
+from acctrain.recipes import CausalLM
 
 END = 4
 CALLING = CHAT_TEMPLATE.replace(
@@ -286,11 +286,11 @@ def test_unused_columns_that_look_like_input_get_one_warning(read, caplog):
 
 def test_text_that_spells_a_control_token_stays_text_unless_it_is_meant(read, decoder, caplog):
     row = {"prompt": "What is <end>?", "response": "<end> ends"}
-    example = read(row, row | {"prompt": "x"})._train[0]
+    example = read(row, row | {"prompt": "x"}).reading.examples.train[0]
     assert example.ids.tolist().count(END) == 2
     assert AutoTokenizer.from_pretrained(decoder).decode(example.ids[example.marks == 1]) == "<end> ends<end>"
     assert re.search("2 rows whose text spells a control token.*--recipe.control_tokens true", caplog.text)
-    assert read(row, control_tokens=True)._train[0].ids.tolist().count(END) == 4
+    assert read(row, control_tokens=True).reading.examples.train[0].ids.tolist().count(END) == 4
 
 
 @pytest.mark.parametrize(
@@ -304,7 +304,7 @@ def test_text_that_spells_a_control_token_stays_text_unless_it_is_meant(read, de
     ],
 )
 def test_plain_text_has_control_tokens_where_it_was_written_with_them(read, caplog, text, option, tokens):
-    assert read({"text": text}, control_tokens=option)._train[0].ids.tolist().count(END) == tokens
+    assert read({"text": text}, control_tokens=option).reading.examples.train[0].ids.tolist().count(END) == tokens
     assert ("--recipe.control_tokens" in caplog.text) == (not option)
 
 
@@ -337,8 +337,14 @@ def test_the_exchanges_of_a_conversation_are_held_out_together(read):
         chat_template=CHAT_TEMPLATE.replace("'<end>", "('.' if loop.last and m.role == 'assistant' else '') + '<end>"),
         eval_fraction=0.2,
     )
-    recipe_rows = [{row // 2 for row in split.rows} for split in (recipe._train, recipe._eval)]
-    assert (len(recipe._train), len(recipe._eval), set.intersection(*recipe_rows)) == (48, 12, set())
+    recipe_rows = [
+        {row // 2 for row in split.rows} for split in (recipe.reading.examples.train, recipe.reading.examples.eval)
+    ]
+    assert (len(recipe.reading.examples.train), len(recipe.reading.examples.eval), set.intersection(*recipe_rows)) == (
+        48,
+        12,
+        set(),
+    )
 
 
 def test_predict_gives_the_model_the_prompt_that_training_did(read, tmp_path, monkeypatch, capsys):
@@ -351,7 +357,7 @@ def test_predict_gives_the_model_the_prompt_that_training_did(read, tmp_path, mo
     prompts = []
     monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids) or input_ids)
     assert main(["predict", str(tmp_path / "run"), recipe.train]) == 0
-    assert prompts[0][0].tolist() == recipe._train[0].ids[: -len("done") - 1].tolist()
+    assert prompts[0][0].tolist() == recipe.reading.examples.train[0].ids[: -len("done") - 1].tolist()
 
 
 MAMBAS = {
@@ -409,7 +415,7 @@ def test_hermes_tools_and_results_are_not_doubled(read, caplog):
 
 def test_an_answer_that_mentions_the_end_of_a_thought_is_not_made_into_one(read, caplog):
     rows = [{"prompt": "Q", "response": answer} for answer in ("A", 'Use split("</think>") here.')]
-    assert len(read(*rows, chat_template=str(FOLDER / "qwen3.jinja"))._train) == 1
+    assert len(read(*rows, chat_template=str(FOLDER / "qwen3.jinja")).reading.examples.train) == 1
     assert re.search("Dropped 1 row whose answer the chat template alters.*line 2", caplog.text)
 
 
@@ -444,4 +450,4 @@ def test_predict_leaves_out_what_training_did_and_names_what_it_misses(read, tmp
     assert main(["predict", str(tmp_path / "model"), source]) == 2
     assert re.search("Every training row had a context.*--context-column none", capsys.readouterr().err)
     assert main(["predict", str(tmp_path / "model"), source, "--context-column", "none"]) == 0
-    assert recipe._tokenizer.decode(prompts[0][0]) == "<start>user\nDo<end>\n<start>assistant\n"
+    assert recipe.tokenizer.decode(prompts[0][0]) == "<start>user\nDo<end>\n<start>assistant\n"

@@ -8,9 +8,9 @@ import pytest
 from tiny_models import _tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from acctrain.hf.chat.template import Chat, TemplateRefuses
 from acctrain.files.roles.conversation import Call, Conversation, Turn
 from acctrain.hf.chat.scoring import Scorer
+from acctrain.hf.chat.template import Chat, TemplateRefuses
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

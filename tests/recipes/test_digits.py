@@ -3,7 +3,7 @@
 import torch
 from sklearn.datasets import load_digits
 
-from acctrain.recipes.digits import Digits
+from acctrain.recipes import Digits
 
 
 def test_the_data_is_what_scikit_learn_loads():

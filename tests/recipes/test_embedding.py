@@ -28,10 +28,8 @@ from transformers import AutoModel
 
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.files.predicting import predict
-from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.embedding import layout
-from acctrain.recipes.embedding import search
+from acctrain.cli.predict import predict
+from acctrain.recipes.embedding import Embedding, layout, search
 from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 
 QUICK = {"steps": 2, "batch_size": 6, "lr": 1e-3, "precision": "fp32"}
@@ -74,7 +72,7 @@ def read(model, path, rows=None, **fields):
     train = str(path) if rows is None else (write_jsonl if path.suffix == ".jsonl" else write_csv)(path, rows)
     recipe = Embedding(model=model, train=train, **{"eval_fraction": 0} | fields)
     data = recipe.build_data()
-    decode = partial(recipe._tokenizer.decode, skip_special_tokens=True)
+    decode = partial(recipe.tokenizer.decode, skip_special_tokens=True)
     return recipe, [[decode(text.ids.tolist()) for text in data.train[row].texts] for row in range(len(data.train))]
 
 
@@ -362,7 +360,7 @@ def test_a_model_without_states_of_its_tokens_is_refused(tmp_path):
 def test_a_new_document_prompt_replaces_the_old_one_under_its_own_name_too(encoder, tmp_path):
     base = stack(encoder, tmp_path / "base", prompts={"query": "q ", "passage": "p ", "title": "p "})
     recipe, _ = read(base, tmp_path / "a.jsonl", pairs(3), document_prompt="d ")
-    assert recipe._layout.prompts == {"query": "q ", "document": "d ", "passage": "d ", "title": "p "}
+    assert recipe.reading.layout.prompts == {"query": "q ", "document": "d ", "passage": "d ", "title": "p "}
 
 
 # Evaluation
@@ -432,10 +430,10 @@ def test_anchors_are_scored_among_the_distinct_candidates(encoder, tmp_path, mon
 def test_a_query_meets_a_bounded_number_of_candidates_and_a_tie_is_a_miss(encoder, tmp_path, monkeypatch, rows):
     monkeypatch.setattr(search, "MOST_CANDIDATES", 30)
     recipe, _ = read(encoder, tmp_path / "a.jsonl", rows, eval_fraction=0.5)
-    chunks = list(recipe._search._chunks())
-    assert sum(len(right) for _, _, right, _ in chunks) == len(recipe._search.queries)
+    chunks = list(recipe.reading.data.eval._chunks())
+    assert sum(len(right) for _, _, right, _ in chunks) == len(recipe.reading.data.eval.queries)
     assert all(20 < right.shape[1] <= 38 and right.any(1).all() for _, _, right, _ in chunks)
-    assert recipe.summarize({"vectors": torch.ones(len(recipe._search), 1)})["recall_at_1"] == 0
+    assert recipe.summarize({"vectors": torch.ones(len(recipe.reading.data.eval), 1)})["recall_at_1"] == 0
 
 
 def test_an_anchor_is_held_out_with_all_its_pairs(encoder, tmp_path):

@@ -15,10 +15,7 @@ from sklearn.metrics import f1_score
 from tiny_models import save_decoder, save_encoder, write_jsonl
 from toys import fit
 
-from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.image_classification import ImageClassification
-from acctrain.recipes.text_classification import TextClassification
-from acctrain.recipes.token_classification import TokenClassification
+from acctrain.recipes import Embedding, ImageClassification, TextClassification, TokenClassification
 
 
 def in_bf16(folder):

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from acctrain import Callback, UsageError
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.recipes.causal_lm import CausalLM
 from acctrain.hf.lora import nf4
+from acctrain.recipes import CausalLM
 
 ROWS = [{"question": f"{a}+{b}", "answer": f"is {a + b}"} for a in range(4) for b in range(3)]
 SETTINGS = {"steps": 4, "batch_size": 4, "lr": 0.02, "precision": "fp32", "best_metric": "none"}

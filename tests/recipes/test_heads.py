@@ -16,10 +16,7 @@ from toys import fit
 
 from acctrain import TrainConfig, Trainer, UsageError
 from acctrain.hf.heads import same_names
-from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.image_classification import ImageClassification
-from acctrain.recipes.text_classification import TextClassification
-from acctrain.recipes.token_classification import TokenClassification
+from acctrain.recipes import Embedding, ImageClassification, TextClassification, TokenClassification
 
 SETTINGS = {"steps": 3, "batch_size": 4, "lr": 1e-2, "precision": "fp32", "best_metric": "none"}
 BEFORE, AFTER = ["b", "c", "d"], ["a", "B", "d", "e"]  # One goes, two come, and those that stay change their places.

@@ -15,14 +15,16 @@ from toys import StopAt, fit
 
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.files.prepared.splits import Split, hold_out
-from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.image_classification import ImageClassification
 from acctrain.files.pixels.copies import SIDE, find_copies
-from acctrain.recipes.preference import Preference
-from acctrain.recipes.text_classification import TextClassification
-from acctrain.recipes.token_classification import TokenClassification
+from acctrain.files.prepared.splits import Split, hold_out
+from acctrain.recipes import (
+    CausalLM,
+    Embedding,
+    ImageClassification,
+    Preference,
+    TextClassification,
+    TokenClassification,
+)
 
 ITEMS = 60
 SPELLINGS = (str, "{}.".format, "{} ".format, "{}!".format)
@@ -178,7 +180,9 @@ def test_paraphrases_that_are_paired_in_a_ring_stay_together(encoder, tmp_path):
         {"query": f"{item} way {n}", "passage": f"{item} way {(n + 1) % 3}"} for item in range(50) for n in range(3)
     ]
     (recipe := Embedding(model=encoder, train=write_jsonl(tmp_path / "a.jsonl", rows))).build_data()
-    trained, held = ({row // 6 for row in split.rows} for split in (recipe._train, recipe._eval))
+    trained, held = (
+        {row // 6 for row in split.rows} for split in (recipe.reading.examples.train, recipe.reading.examples.eval)
+    )
     assert (len(held), trained & held) == (5, set())
 
 

@@ -18,10 +18,10 @@ from toys import StopAt, fit
 
 from acctrain import UsageError
 from acctrain.cli import main
+from acctrain.cli.predict import predict
 from acctrain.data.batches import Batcher
 from acctrain.errors import collecting_warnings
-from acctrain.files.predicting import predict
-from acctrain.recipes.image_classification import ImageClassification
+from acctrain.recipes import ImageClassification
 from acctrain.recipes.image_classification.batches import pixel_values
 
 CLASSES = {"bright/left": (0, 255), "bright/right": (1, 255), "dim/left": (0, 130)}
@@ -208,7 +208,7 @@ def test_split_folders_are_the_split_and_what_cannot_be_read_is_named_each_time(
         assert "Dropped 1 row whose picture is broken" in warnings[0]
         assert "train/dim/left/1.png" in warnings[0]
     assert len(data.train) == 29
-    assert [recipe._task.show(example.label) for example in data.eval] == ["dim/left"] * 10
+    assert [recipe.reading.task.show(example.label) for example in data.eval] == ["dim/left"] * 10
 
     fit(recipe, tmp_path / "run", StopAt(2), **SETTINGS)
     rows = predicted(tmp_path / "run", tmp_path / "data", tmp_path / "out.jsonl")

@@ -12,9 +12,8 @@ from toys import StopAt, fit
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from acctrain.cli import main
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.files.predicting import predict
-from acctrain.recipes.preference import Preference
+from acctrain.cli.predict import predict
+from acctrain.recipes import CausalLM, Preference
 
 PAIRS = [{"prompt": f"{a}+{b}", "chosen": f"is {a + b}", "rejected": "is no"} for a in range(4) for b in range(2)]
 SETTINGS = {"steps": 3, "batch_size": 8, "precision": "fp32", "eval_every": 3}

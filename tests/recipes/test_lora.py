@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from acctrain import UsageError
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.files.predicting import predict
+from acctrain.cli.predict import predict
 from acctrain.hf.lora import adapters as lora
+from acctrain.recipes import CausalLM
 
 ROWS = [{"prompt": f"{a}+{b}", "response": "ok"} for a in range(4) for b in range(2)]
 SETTINGS = {"steps": 4, "batch_size": 4, "lr": 0.02, "precision": "fp32", "best_metric": "none", "eval_every": 100}
@@ -146,7 +146,7 @@ def test_lora_learns_to_stop_with_a_token_that_was_never_trained(recipe, tmp_pat
     result = fit(made, run := tmp_path / "run", **SETTINGS | {"steps": 20, "lr": 0.04}).result
     assert made.lora_tokens == ["<end>"]
     assert result.metrics["eval/loss"] == stock_loss(model := loaded(run), run / "model")
-    answered = torch.tensor(made._train[0].ids[:-1]).long()[None]
+    answered = torch.tensor(made.reading.examples.train[0].ids[:-1]).long()[None]
     assert model(answered).logits[0, -1].softmax(0)[END] > 0.9  # With its three twins, it could get a quarter.
     predict(run / "model", made.train, tmp_path / "out.jsonl", max_new_tokens=8)
     assert {json.loads(line)["generated_response"] for line in (tmp_path / "out.jsonl").open()} == {"ok"}
@@ -209,7 +209,7 @@ def test_a_run_of_1_1_gets_no_new_tokens_rows_or_adapters(recipe, lender, decode
         (made := recipe(**fields)).before_resume(saved["settings"]["recipe"])
         trained = [name for name, parameter in built(made).named_parameters() if parameter.requires_grad]
         assert not [name for name in trained if "_proj.lora_" not in name]
-        assert len(made._tokenizer) == 105
+        assert len(made.tokenizer) == 105
 
 
 def train_in_two_jobs(fields, folder):

@@ -12,7 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 
 from acctrain import UsageError
 from acctrain.errors import collecting_warnings
-from acctrain.recipes.causal_lm import CausalLM
+from acctrain.recipes import CausalLM
 
 WORDS = [f"{first}{second}{third}" for first in "abcd" for second in "abcde" for third in "abcde"]
 SHORT = {"steps": 6, "batch_size": 48, "lr": 1e-3, "precision": "fp32", "micro_batch_size": 10}

@@ -17,11 +17,11 @@ from harness import assert_close, exported, on_ranks
 from tiny_models import tiny_config
 
 import acctrain
+from acctrain.hf.losses.passes import class_logits
 from acctrain.hf.packing import varlen
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import ENCODERS, packs_for_classifying, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.losses.passes import class_logits
 from acctrain.hf.packing.token_cap import token_cap
 
 KINDS = ["llama", "gemma2", "gemma3", "gpt_oss", "bert", "modernbert"]

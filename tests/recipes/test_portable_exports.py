@@ -14,7 +14,7 @@ from acctrain.errors import collecting_warnings
 from acctrain.hf.exporting import base_files
 from acctrain.hf.exporting.portable import save_tokenizer
 from acctrain.hf.exporting.saving import save_state
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import TextClassification
 
 PLAIN, LINEAR = {"rope_type": "default", "rope_theta": 77.0}, {"rope_type": "linear", "factor": 8.0}
 LAYERS = {"layer_types": ["full_attention", "sliding_attention"]}

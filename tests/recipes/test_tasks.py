@@ -20,9 +20,9 @@ from transformers import pipeline
 import acctrain
 from acctrain import UsageError
 from acctrain.cli import main
+from acctrain.recipes import TextClassification
 from acctrain.recipes.common.tasks.choice import choose
 from acctrain.recipes.common.tasks.thresholds import choose_thresholds
-from acctrain.recipes.text_classification import TextClassification
 
 ROWS = [
     ("one", ["a"]),
@@ -97,7 +97,9 @@ def test_each_form_of_several_labels_is_read_alike(read, tmp_path, caplog, form)
     recipe = read(FORMS[form](tmp_path))
     facts = recipe.describe()
     assert (facts["task"], facts["labels"]) == ("multi-label", {"a": 3, "b": 3, "c": 3})
-    assert [recipe._task.show(code) for code in recipe._train.labels] == [", ".join(sorted(own)) for _, own in ROWS]
+    assert [recipe.reading.task.show(code) for code in recipe.reading.examples.train.labels] == [
+        ", ".join(sorted(own)) for _, own in ROWS
+    ]
     assert "The task is multi-label" in caplog.text
     assert "WARNING" not in caplog.text
 
@@ -197,7 +199,7 @@ def test_labels_that_do_not_fit_the_task_are_refused(read, tmp_path, labels, fie
 def test_class_weights_give_torch_s_weighted_loss_however_the_batch_is_split(read, tmp_path, weights, expected):
     task = read(
         write_csv(tmp_path / "a.csv", [("text", "label"), *zip("wxyz", "aaab", strict=True)]), class_weights=weights
-    )._task
+    ).reading.task
     logits, codes = torch.linspace(-1, 2, 8).view(4, 2).sin(), torch.tensor([0, 0, 0, 1])
     parts = [task.loss(logits[part], codes[part], training=True)["loss"] for part in (slice(1), slice(1, 4))]
     mean = sum(part.total for part in parts) / sum(part.count for part in parts)
@@ -249,9 +251,9 @@ def test_multi_label_scores_are_those_of_the_pipeline_and_of_predict(encoder, tm
         output_dir=tmp_path / "run", steps=40, lr=2e-3, ema_decay=0.5, eval_every=10, best_metric="max:eval/macro_f1"
     )
     metrics = acctrain.train(recipe, config).metrics
-    assert (len(recipe._train), len(recipe._tuning)) == (360, 40)
-    assert recipe._task.thresholds.any()
-    assert not {*recipe._train.rows} & {*recipe._tuning.rows}
+    assert (len(recipe.reading.examples.train), len(recipe.reading.tuning)) == (360, 40)
+    assert recipe.reading.task.thresholds.any()
+    assert not {*recipe.reading.examples.train.rows} & {*recipe.reading.tuning.rows}
 
     thresholds = json.loads((tmp_path / "run/model/acctrain.json").read_text()).get("thresholds")
     assert bool(thresholds) == (kind == "without")

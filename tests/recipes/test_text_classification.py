@@ -18,8 +18,7 @@ import acctrain
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.cli import predict as predict_command
-from acctrain.recipes import text_classification
-from acctrain.recipes.text_classification import TextClassification
+from acctrain.recipes import TextClassification, text_classification
 
 HEADER = ("text", "label")
 

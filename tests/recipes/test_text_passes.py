@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from acctrain.files.prepared.splits import Example
 from acctrain.hf.losses import chunked_loss
+from acctrain.hf.losses.passes import class_logits, summed_token_loss
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.dropout import dropout
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.text_model import POSITIONS_FOLLOW_PADDING
-from acctrain.hf.losses.passes import class_logits, summed_token_loss
 from acctrain.hf.packing.short_attention import short_attention
 from acctrain.hf.packing.stream import stream_of
+from acctrain.hf.text_model import POSITIONS_FOLLOW_PADDING
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "modernbert"]
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "gemma2", "granite"]

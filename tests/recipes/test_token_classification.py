@@ -26,15 +26,14 @@ from toys import StopAt, fit
 
 from acctrain import UsageError
 from acctrain.cli import main
+from acctrain.cli.predict import predict
 from acctrain.errors import collecting_warnings
-from acctrain.files.predicting import predict
-from acctrain.recipes.token_classification import windows
+from acctrain.recipes.token_classification import TokenClassification, windows
 from acctrain.recipes.token_classification.examples import UNSCORED, text_of
 from acctrain.recipes.token_classification.reading import Text
 from acctrain.recipes.token_classification.scores import score_entities
 from acctrain.recipes.token_classification.tags import chunks, parse_tag
 from acctrain.recipes.token_classification.windows import tokenize, windows_of
-from acctrain.recipes.token_classification import TokenClassification
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 
@@ -308,10 +307,14 @@ def test_entities_survive_the_windows_and_a_text_stays_on_one_side(roberta, tmp_
     data = recipe.build_data()
     facts = recipe.describe()
     assert len(data.eval) > 20 and (facts["truncated"], facts["duplicates"]) == (0, 0)
-    assert not {*recipe._train.digests} & {*recipe._eval.digests}
+    assert not {*recipe.reading.examples.train.digests} & {*recipe.reading.examples.eval.digests}
     targets = [torch.from_numpy(data.eval[index].targets).clamp(0) for index in range(len(data.eval))]
     scores = recipe.summarize({"predicted": targets, "confidence": targets})
-    held = [text_of(recipe._eval.records, row) for row in recipe._eval.rows if not recipe._eval.records.follows[row]]
+    held = [
+        text_of(recipe.reading.examples.eval.records, row)
+        for row in recipe.reading.examples.eval.rows
+        if not recipe.reading.examples.eval.records.follows[row]
+    ]
     assert scores["f1"] == 1
     assert sum(row["entities"] for row in scores["Scores by entity type"]) == sum(len(own) for _, own in held) > 20
 

@@ -26,18 +26,20 @@ from toys import StopAt, fit
 
 from acctrain import UsageError
 from acctrain.cli import main
-from acctrain.recipes.causal_lm import CausalLM
 from acctrain.files.prepared.lost_rows import accepting, is_too_much
-from acctrain.recipes.embedding import Embedding
-from acctrain.recipes.token_classification.examples import text_of
-from acctrain.recipes.image_classification import ImageClassification
-from acctrain.recipes.preference import Preference
-from acctrain.hf.packing import token_cap
+from acctrain.hf.chat.sequences import show_scored
 from acctrain.hf.chat.template import Chat
 from acctrain.hf.labelled import tokenize
-from acctrain.hf.chat.sequences import show_scored
-from acctrain.recipes.text_classification import TextClassification
-from acctrain.recipes.token_classification import TokenClassification
+from acctrain.hf.packing import token_cap
+from acctrain.recipes import (
+    CausalLM,
+    Embedding,
+    ImageClassification,
+    Preference,
+    TextClassification,
+    TokenClassification,
+)
+from acctrain.recipes.token_classification.examples import text_of
 
 THAI = ["สวัสดีตอนเช้า", "วันนี้ฝนตก", "แมวนอนหลับ", "ฉันชอบอ่านหนังสือ"]
 GERMAN = ["Wo ist meine Karte?", "Ich will mein Geld wieder", "Das geht so nicht weiter", "Bitte helfen Sie mir"]
@@ -125,7 +127,11 @@ def roomy(tmp_path_factory):
 def test_a_long_chat_is_whole_within_the_model_and_the_memory_and_the_run_keeps_its_length(read, roomy, monkeypatch):
     rows = [{"messages": chat("Q", "a" * 1500, "R", "b" * 1500)}]
     recipe = read(CausalLM, rows, model=roomy)
-    assert (len(recipe.data.train[0].ids) > 3000, recipe.describe()["truncated"], recipe._recomputes) == (
+    assert (
+        len(recipe.data.train[0].ids) > 3000,
+        recipe.describe()["truncated"],
+        recipe.reading.language_model.recomputes,
+    ) == (
         True,
         0,
         False,
@@ -136,7 +142,7 @@ def test_a_long_chat_is_whole_within_the_model_and_the_memory_and_the_run_keeps_
     assert (recipe.max_length, recipe.describe()["truncated"]) == (2048, 1)
     monkeypatch.setattr(token_cap, "process_limit", lambda: 10**6)
     fit(recipe := CausalLM(model=roomy, train=recipe.train), "run", steps=2)
-    assert (recipe.max_length, recipe._recomputes) == (2048, True)
+    assert (recipe.max_length, recipe.reading.language_model.recomputes) == (2048, True)
     assert read(CausalLM, [{"text": "a" * 1500}], model=roomy).describe()["lengths"]["max"] == 1024
 
 
@@ -156,7 +162,7 @@ def test_no_answer_is_trained_without_its_end(read):
     rows = [{"prompt": "Q", "response": "a" * size} for size in (9, 10, 9000, *[3] * 40)]
     recipe = read(CausalLM, rows, max_length=30)
     assert recipe.describe()["dropped"] == 2
-    assert all(show_scored(example, recipe._tokenizer).endswith("<end>]]") for example in recipe.data.train)
+    assert all(show_scored(example, recipe.tokenizer).endswith("<end>]]") for example in recipe.data.train)
     rows = [{"prompt": row["prompt"], "chosen": "b", "rejected": row["response"]} for row in rows]
     assert [read(Preference, rows, max_length=31).describe()[fate] for fate in ("dropped", "truncated")] == [2, 0]
 
@@ -350,7 +356,7 @@ def test_a_template_s_date_is_that_of_the_run_s_first_job(read, tmp_path, monkey
 
 
 def entities_of(recipe):
-    found = (text_of(recipe._train.records, row) for row in recipe._train.rows)
+    found = (text_of(recipe.reading.examples.train.records, row) for row in recipe.reading.examples.train.rows)
     return [text[start:end] for text, entities in found for start, end, _ in entities]
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from toys import fit, weights_of
 
 import acctrain
-from acctrain.recipes.causal_lm import CausalLM
+from acctrain.recipes import CausalLM
 
 LENGTHS = [200] * 4 + [5] * 156
 

@@ -18,9 +18,11 @@ import numpy as np
 
 from acctrain import UsageError
 from acctrain.errors import require, silenced
-from acctrain.files import Field, Row, Table
+from acctrain.files.fields import Field
 from acctrain.files.pictures import Unreadable, open_picture
 from acctrain.files.pixels.copies import SIDE
+from acctrain.files.rows import Row
+from acctrain.files.table import Table
 
 MAX_PIXELS = 80_000_000
 BICUBIC = 3
@@ -44,10 +46,23 @@ class Decoded(NamedTuple):
 
 
 class Decoding(NamedTuple):
+    """A decoding says how a picture's file becomes a square of pixels."""
+
     size: int
     bit_depth: int | None = None
     """How many of their 16 bits the pictures use. Unset, each is taken to use as many as it needs."""
     heic: bool = True
+
+    def cache_key(self) -> list[Any]:
+        return [*self, pillow().__version__]
+
+    def as_array(self, pixels: bytes) -> np.ndarray:
+        """Return cached pixels as rows, columns and channels."""
+        return as_array(pixels, self.size)
+
+    def thumbnail(self, pixels: bytes) -> dict[str, str]:
+        """Return cached pixels as a cell of the report's tables."""
+        return thumbnail(self.as_array(pixels))
 
 
 def pillow(module: str = "Image") -> Any:

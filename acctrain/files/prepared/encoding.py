@@ -19,12 +19,13 @@ import xxhash
 from acctrain import files
 from acctrain.deadline.kept_work import note_kept_work
 from acctrain.errors import collecting_warnings, silenced
-from acctrain.files import Field, Table
+from acctrain.files.fields import Field
+from acctrain.files.prepared.groups import group_key
+from acctrain.files.prepared.records import Notes, Record, as_batch, read_records, write_records
+from acctrain.files.table import Table
 from acctrain.launching.cpu import usable_cores
 from acctrain.launching.fork import can_isolate_forks, in_the_background
 from acctrain.monitor.console import ProgressDisplay
-from acctrain.files.prepared.groups import group_key
-from acctrain.files.prepared.records import Notes, Record, as_batch, read_records, write_records
 
 T = TypeVar("T")
 

@@ -6,8 +6,9 @@ import unicodedata
 import numpy as np
 import xxhash
 
-from acctrain.files import Field, Row, as_text
+from acctrain.files.fields import Field
 from acctrain.files.prepared.records import Records
+from acctrain.files.rows import Row, as_text
 
 _NO_LETTERS = re.compile(r"[\W_]+")
 _MOST_RELATED = 0.1  # of a file's examples

@@ -23,7 +23,10 @@ def accepting(lost: int, rows: int, flag: str = "--recipe.max_lost") -> str:
     return f"To go on all the same, add {flag} {math.ceil(100 * lost / rows) / 100:g}."
 
 
-def refuse_lost_rows(name: str, records: Records, max_lost: float | None) -> None:
+def refuse_lost_rows(name: str, records: Records, max_lost: float | None, *, keeps_classes: bool = False) -> None:
+    """Refuse a file that loses more than `max_lost` of its rows. Without a limit, it `keeps_classes` whole too."""
+    if keeps_classes and max_lost is None:
+        _refuse_lost_classes(name, records)
     rows, reasons = records.notes["rows"], records.notes["lost"]
     if is_too_much(lost := sum(note["count"] for note in reasons.values()), rows, max_lost):
         commonest = max(reasons, key=lambda reason: reasons[reason]["count"])
@@ -33,7 +36,7 @@ def refuse_lost_rows(name: str, records: Records, max_lost: float | None) -> Non
         )
 
 
-def refuse_lost_classes(name: str, records: Records) -> None:
+def _refuse_lost_classes(name: str, records: Records) -> None:
     """Refuse a class of which no row is left. One row alone is more likely a note below the table than a class."""
     lost = records.notes["lost_labels"]
     kept = set(map(spelling_key, records.labels()[0]))

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from acctrain.files import Row
 from acctrain.files.prepared.cache_limit import hold
+from acctrain.files.rows import Row
 
 _SCHEMA = pa.schema(
     {
@@ -182,3 +182,15 @@ def write_records(path: Path, batches: Iterable[pa.RecordBatch], notes: Notes) -
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+class Fingerprint(str):
+    """A fingerprint is a digest that remembers its parts, so that an earlier release's can be compared with it."""
+
+    parts: list[Any]
+
+    @staticmethod
+    def of(parts: list[Any], meaning: list[Any]) -> "Fingerprint":
+        fingerprint = Fingerprint(f"{digest_of(*parts, meaning):016x}")
+        fingerprint.parts = parts
+        return fingerprint

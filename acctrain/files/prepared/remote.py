@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from acctrain import UsageError
 from acctrain.bucket.client import Bucket
+from acctrain.config.recipes import same_value
 from acctrain.config.url import Url, locate
 from acctrain.deadline.kept_work import note_kept_work
 from acctrain.files.prepared.cache import cache_entry
@@ -73,3 +74,8 @@ def _download(bucket: Bucket, files: dict[str, Path], entry: Path, url: Url) -> 
                 for draft in drafts.values():
                     draft.unlink(missing_ok=True)
             note_kept_work(f"{len(files) - len(missing) + start + len(names):,} files of {url} are copied")
+
+
+def same_source(recorded: str | None, source: str) -> bool:
+    """Return whether a source is the one that a run has recorded, perhaps on another machine."""
+    return same_value(recorded, source)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from acctrain.data.order import permuted
 from acctrain.files.prepared.records import Records
 
 _FAR_TOO_FEW = 4  # times less than a class's share of the held-out rows
@@ -94,3 +95,8 @@ def _take(waiting: np.ndarray, sizes: np.ndarray, classes: np.ndarray, size: int
     if not len(taken) and not len(rest):
         return waiting[:1]
     return np.append(taken, rest[np.unique(classes[rest], return_index=True)[1]])
+
+
+def mixed_order(size: int) -> np.ndarray:
+    """Return the numbers below `size` in a shuffled order, which is the same on every machine and in every release."""
+    return permuted(0, 0, size, np.arange(size))

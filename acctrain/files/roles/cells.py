@@ -4,9 +4,11 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from acctrain.files import as_text, structured
+from acctrain.files.fields import Field
+from acctrain.files.literals import structured
+from acctrain.files.rows import Row, as_text
 
 LISTED = "\0"
 """What a list's JSON starts with, where a file had a real list and not a text."""
@@ -67,3 +69,14 @@ def number(cell: str) -> float | None:
     """With a decimal point or a decimal comma."""
     cell = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
     return float(cell.replace(",", ".")) if len(cell) < 100 and _NUMBER.fullmatch(cell) else None
+
+
+def label_of(row: Row, columns: Mapping[str, Field]) -> str:
+    """As typed. A list, or an object that says which labels apply, becomes JSON behind `LISTED`."""
+    field = columns["label"]
+    value = field.value(row)
+    if isinstance(value, dict) and all(tick in (0, 1, None) for tick in value.values()):
+        value = [name for name, tick in value.items() if tick]
+    if isinstance(value, list):
+        return LISTED + json.dumps([row.spell(item, field.name) for item in value])
+    return row.spell(value, field.name)

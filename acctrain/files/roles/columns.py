@@ -8,8 +8,11 @@ from itertools import chain
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import Field, Row, Table, as_text, find_field, fold, structured
+from acctrain.files.fields import Field, find_field
+from acctrain.files.literals import structured
 from acctrain.files.roles.cells import number
+from acctrain.files.rows import Row, as_text, fold
+from acctrain.files.table import Table
 
 log = logging.getLogger(__name__)
 

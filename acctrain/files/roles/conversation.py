@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import Row, as_text, structured
+from acctrain.files.literals import structured
 from acctrain.files.roles.columns import Columns
+from acctrain.files.rows import Row, as_text
 
 _ROLES = {
     alias: role
@@ -278,3 +280,13 @@ def _linked(turns: list[Turn]) -> Iterator[Turn]:
             waiting.remove(call)
             turn = replace(turn, extras={"tool_call_id": call.id, "name": call.name} | turn.extras)
         yield turn
+
+
+def conversation_of(messages: Sequence[Mapping[str, Any] | str]) -> Conversation:
+    """Return the conversation of some messages. Plain texts take turns, from the user's on."""
+    roles = cycle(["user", "assistant"])
+    spelt = [{"role": next(roles), "content": one} if isinstance(one, str) else dict(one) for one in messages]
+    try:
+        return Conversation(tuple(_linked(_turns(spelt))))
+    except _Malformed as error:
+        raise UsageError(f"The messages cannot be read: {error}") from None

@@ -6,9 +6,10 @@ from collections.abc import Collection
 
 from acctrain import UsageError
 from acctrain.errors import silenced
-from acctrain.files import Row, Table, fold
 from acctrain.files.roles.columns import BESIDES, COLUMN_FLAG, WORD, Columns, texts_within, used_columns
 from acctrain.files.roles.conversation import read_conversation
+from acctrain.files.rows import Row, fold
+from acctrain.files.table import Table
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,12 @@
 import re
 
 from acctrain import UsageError
-from acctrain.files import Field, Row, Table, as_text, find_field, fold
+from acctrain.files.fields import Field, find_field
 from acctrain.files.roles.cells import number
 from acctrain.files.roles.columns import COLUMN_FLAG, Columns, used_columns
 from acctrain.files.roles.conversation import read_conversation
+from acctrain.files.rows import Row, as_text, fold
+from acctrain.files.table import Table
 
 _USUAL = ("label", "correct", "is_correct", "accepted", "approved", "thumbs_up", "is_good", "desirable")
 _WORDS = {

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files import Piece, Row, Table, pieces_of
 from acctrain.files.prepared.encoding import Encoder, in_chunks
 from acctrain.files.prepared.groups import text_key
 from acctrain.files.prepared.records import Notes, Record, digest_of
 from acctrain.files.roles.columns import Columns
+from acctrain.files.rows import Row
+from acctrain.files.table import Piece, Table, pieces_of
 from acctrain.hf.chat.control import STAYS_TEXT, ControlTokens
 
 _MEANT = "written with control tokens, which count as such (--recipe.control_tokens false makes them text)"

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from acctrain import UsageError
-from acctrain.recipe import Origin
-from acctrain.hf.loading import load
 from acctrain.files.prepared.splits import Split
-from acctrain.hf.stored import Source, source_of, store
-from acctrain.hf.chat.template import Chat, Template, TemplateRefuses
 from acctrain.files.roles.conversation import Conversation, Turn
+from acctrain.hf.chat.template import Chat, Template, TemplateRefuses
+from acctrain.hf.loading import load
+from acctrain.hf.stored import Source, source_of, store
+from acctrain.recipe import Origin
 
 _BRACKETED = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _UNMISTAKABLE = re.compile(r"<[|\uff5c][^<>\s'\"{}]+[|\uff5c]>|<(?:start|end)_of_turn>")

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from acctrain.hf.chat.template import STAND_IN, Chat, TemplateRefuses, stand_in, stand_in_call, stand_in_tools
 from acctrain.files.roles.conversation import Conversation, Turn
+from acctrain.hf.chat.template import STAND_IN, Chat, TemplateRefuses, stand_in, stand_in_call, stand_in_tools
 
 
 class Unverified(Exception):

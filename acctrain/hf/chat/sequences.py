@@ -4,24 +4,25 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files import Row
 from acctrain.files.prepared.encoding import in_chunks
 from acctrain.files.prepared.groups import text_key
 from acctrain.files.prepared.records import Notes, Record, digest_of
-from acctrain.hf.packing.batches import Example
-from acctrain.hf.chat.template import TEMPLATE_ADVICE, Chat, TemplateRefuses
 from acctrain.files.roles.columns import Columns
-from acctrain.hf.chat.control import STAYS_TEXT, ControlTokens, Encoding
 from acctrain.files.roles.conversation import Conversation, Turn, read_conversation
-from acctrain.hf.text_model import CHARACTERS_A_TOKEN
-from acctrain.hf.chat.scoring import Exchanges, Scorer, Unverified
 from acctrain.files.roles.verdicts import is_marked_bad
+from acctrain.files.rows import Row
+from acctrain.hf.chat.control import STAYS_TEXT, ControlTokens, Encoding
+from acctrain.hf.chat.scoring import Exchanges, Scorer, Unverified
+from acctrain.hf.chat.template import PLAIN_TEMPLATE, TEMPLATE_ADVICE, Chat, TemplateRefuses
+from acctrain.hf.lengths import CHARACTERS_A_TOKEN
+from acctrain.hf.packing.batches import Example
 
 _NOTHING_SCORED = "without a response that is to be scored"
 _FEW_ANSWERS = 16  # A conversation with no more is rendered whole, however long it is.
@@ -148,6 +149,25 @@ class ChatEncoder:
         everything = [text for turn in turns for text in (turn.content, *(str(call.arguments) for call in turn.calls))]
         records[0] = records[0]._replace(copy_key=text_key(*everything), related_key=text_key(*opening))
         return records
+
+
+def encode_conversation(conversation: Conversation, tokenizer: Any) -> tuple[list[int], np.ndarray]:
+    """Return the tokens of a whole conversation, and a mark on those that the assistant says."""
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    scorer = _scorer(tokenizer, str(tokenizer.chat_template))
+    conversation = scorer.chat.adapted(conversation)
+    examples: list[Exchanges] = []
+    with suppress(Dropped):
+        examples, _ = rendered(conversation, scorer, "The conversation", control_tokens=False)
+    text = scorer.chat.render(escaped(conversation, scorer.chat.control))
+    ((ids, offsets),) = scorer.chat.control.encode([text])
+    spans = [span for example in examples if text.startswith(example.text) for span in example.scored]
+    return ids, marks_of(spans, offsets)
+
+
+@lru_cache(maxsize=4)
+def _scorer(tokenizer: Any, _template: str) -> Scorer:
+    return Scorer(Chat(tokenizer))
 
 
 def encode_beginnings(control: ControlTokens, texts: list[str], tokens: int, **options: bool) -> list[Encoding]:

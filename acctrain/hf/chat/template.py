@@ -14,9 +14,9 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from acctrain import UsageError
-from acctrain.hf.loading import load
-from acctrain.hf.chat.control import ControlTokens, alternatives
 from acctrain.files.roles.conversation import Call, Conversation, Turn
+from acctrain.hf.chat.control import ControlTokens, alternatives
+from acctrain.hf.loading import load
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -32,21 +33,28 @@ PREPROCESSING = (
 _DOCUMENTS = ("", ".txt", ".md", ".rst", ".html", ".pdf")
 
 
-def read_base_files(model: str, patterns: Sequence[str]) -> dict[str, bytes]:
-    """Return the matching files of a folder or a Hub model. They are read before training, so no export waits."""
-    folder: Path | None = Path(model).expanduser()
-    if folder and not folder.is_dir():
-        folder = _download(model, patterns)
-    files = sorted(folder.iterdir()) if folder else []
-    return {file.name: file.read_bytes() for file in files if _matches(file.name, patterns) and file.is_file()}
+@dataclass(frozen=True)
+class BaseFiles:
+    """These are the base model's licence and vocabulary files. They are read before training, so no export waits."""
 
+    contents: Mapping[str, bytes]
 
-def write_base_files(files: Mapping[str, bytes], path: Path) -> None:
-    """Add the files to an export, but for those of which it has a newer version."""
-    for name, content in files.items():
-        newer = "chat_template.jinja" if name == "chat_template.json" else name
-        if not (path / newer).exists():
-            (path / name).write_bytes(content)
+    @staticmethod
+    def of(model: str, *, preprocessors: bool = True) -> "BaseFiles":
+        """Read them from a folder or the Hub. Without `preprocessors`, only the legal files are taken."""
+        patterns = (*LEGAL, *PREPROCESSING) if preprocessors else LEGAL
+        folder: Path | None = Path(model).expanduser()
+        if folder and not folder.is_dir():
+            folder = _download(model, patterns)
+        files = [file for file in sorted(folder.iterdir()) if _matches(file.name, patterns)] if folder else []
+        return BaseFiles({file.name: file.read_bytes() for file in files if file.is_file()})
+
+    def write(self, path: Path) -> None:
+        """Add the files to an export, but for those of which it has a newer version."""
+        for name, content in self.contents.items():
+            newer = "chat_template.jinja" if name == "chat_template.json" else name
+            if not (path / newer).exists():
+                (path / name).write_bytes(content)
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

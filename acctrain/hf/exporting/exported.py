@@ -1,22 +1,26 @@
 """A language model's weights as its export holds them: for writing it, and for scoring it before it is written."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from acctrain.errors import require
-from acctrain.readers import children_read
-from acctrain.hf.exporting.saving import Pending, save_model
-from acctrain.hf.stored import Source
+from acctrain.hf.exporting.saving import Pending, write_model
+from acctrain.hf.loading import quietly, training_device
 from acctrain.hf.lora import adapters as lora
 from acctrain.hf.lora.frozen import true_shape, widened
 from acctrain.hf.lora.token_rows import TokenRows, rows_of
+from acctrain.hf.stored import Source
+from acctrain.patching import replaced
+from acctrain.readers import children_read
 
 _QUICK_LOOK = 4096  # weights, among which a trained tensor nearly always has one that needs all its bits
 
@@ -63,7 +67,7 @@ class Export:
         if self.dequantizes:
             generation, model = model.generation_config, lora.skeleton(model.config)
             model.generation_config = generation
-        save_model(model, tensors, path, dtype=self.dtype or torch.float32)
+        write_model(model, tensors, path, dtype=self.dtype or torch.float32)
 
     def _tensors(self, model: Any) -> dict[str, Pending]:
         """Return the state dict with the adapters and the token rows merged in. The model stays as it is."""
@@ -183,6 +187,52 @@ def _wide(weight: _Weight) -> Tensor:
     if weight.is_quantized:
         return require("peft", "lora").utils.integrations.dequantize_module_weight(weight.module).float()
     return widened(weight.module, weight.key)
+
+
+_PLANNED: WeakKeyDictionary[nn.Module, Export] = WeakKeyDictionary()
+
+
+def plan_export(model: nn.Module, export: Export) -> None:
+    """Note how a model will be exported, for `as_exported` and `save_model`."""
+    _PLANNED[model] = export
+
+
+@contextmanager
+def as_exported(model: nn.Module, *, rounded: bool = True) -> Iterator[None]:
+    """Compute as the export will when it is loaded plainly: in fp32, and with the weights that it will hold.
+
+    Unless `rounded`, those are not rounded to `export_dtype`. Where training is in 16 bits, a GPU multiplies in TF32,
+    which is faster and keeps 3 more bits than bf16.
+    """
+    device = training_device().type
+    with ExitStack() as stack:
+        if device != "cpu" and torch.is_autocast_enabled(device):
+            # torch's compiler reads the older switch, which raises once the newer one has been set, as a user may have.
+            with suppress(RuntimeError):
+                stack.enter_context(replaced(torch.backends.cuda.matmul, "allow_tf32", True))
+        stack.enter_context(torch.autocast(device, enabled=False))
+        if inner := _pretrained_within(model):
+            export = _PLANNED.get(inner, Export())
+            stack.enter_context((export if rounded else replace(export, dtype=None)).evaluating(inner))
+        yield
+
+
+def save_model(model: Any, path: Path, *, replacing: Mapping[Tensor, Tensor | None] | None = None) -> None:
+    """Write a model as `save_pretrained` does, with any adapters merged in, and a tensor in memory at a time.
+
+    `replacing` maps some of a model's tensors to other values for the export, or to None to leave them out.
+    """
+    model = lora.base_of(model)
+    with quietly():
+        if model in _PLANNED or lora.adapters_of(model):
+            _PLANNED.get(model, Export()).write(model, path)
+            return
+        state = {name: (replacing or {}).get(one, one) for name, one in model.state_dict(keep_vars=True).items()}
+        write_model(model, {name: Pending.of(tensor) for name, tensor in state.items() if tensor is not None}, path)
+
+
+def _pretrained_within(model: nn.Module) -> nn.Module | None:
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def _merged(weight: _Weight) -> Tensor:

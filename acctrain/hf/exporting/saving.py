@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from acctrain.folder.atomic import read_json
-from acctrain.launching.cpu import release_freed_pages
-from acctrain.hf.loading import load_pretrained, quietly
 from acctrain.hf.exporting.portable import add_older_config_keys
+from acctrain.hf.loading import load_pretrained
 from acctrain.hf.stored import stored_weights
+from acctrain.launching.cpu import release_freed_pages
+from acctrain.recipe import Origin
 from acctrain.shards import raw_bytes
 
 _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.bool: "BOOL"}
@@ -37,7 +38,7 @@ class Pending(NamedTuple):
 
 
 @torch.no_grad()
-def save_model(model: Any, tensors: Mapping[str, Pending], path: Path, *, dtype: torch.dtype = torch.float32) -> None:
+def write_model(model: Any, tensors: Mapping[str, Pending], path: Path, *, dtype: torch.dtype = torch.float32) -> None:
     """Write a model whose `tensors` have the names of its state dict. transformers will load it in `dtype`."""
     has_own_format = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
     if not isinstance(model, PreTrainedModel) or has_own_format:
@@ -71,14 +72,14 @@ def save_model(model: Any, tensors: Mapping[str, Pending], path: Path, *, dtype:
         model.generation_config.save_pretrained(path)
 
 
-def save_state(model: Any, state: Mapping[str, Tensor], path: Path) -> None:
-    """`save_model` for tensors that are at hand, and without transformers' reports."""
-    with quietly():
-        save_model(model, {name: Pending.of(tensor) for name, tensor in state.items()}, path)
+def in_model_layout(model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+    """Return the tensors of `init_from` as the model holds them, which may not be as an export's files do.
 
-
-def in_the_model_s_layout(model: Any, tensors: Mapping[str, Any], export: Path) -> dict[str, Any]:
-    """Return an export's tensors as the model holds them. transformers stacks the experts that its files hold apart."""
+    transformers renames some weights as it loads them, and stacks the experts that its files hold apart.
+    """
+    if origin.fields or not isinstance(model, PreTrainedModel):
+        return tensors
+    export = origin.export()
     tensors = _with_the_model_s_names(model, tensors)
     lacking = {name for name, weight in model.named_parameters() if weight.ndim == 3} - tensors.keys()
     config = read_json(export / "config.json") or {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,27 +22,24 @@ _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 _ROUTE_IN_A_LINEAR = {"llama4", "llama4_text", "phimoe"}  # that returns a tuple, to which peft cannot add
 
 
-@dataclass(frozen=True)
-class Options:
-    """The shape of a model's adapters. Without `targets`, the blocks' linear layers and the experts get one."""
+def add_lora(
+    model: Any, rank: int, *, alpha: float | None = None, dropout: float = 0.0, targets: Sequence[str] | None = None
+) -> Any:
+    """Freeze the model, put LoRA adapters into it, and return it in peft's wrapper.
 
-    rank: int
-    alpha: float | None = None
-    dropout: float = 0.0
-    targets: Sequence[str] | None = None
-
-
-def add_adapters(model: Any, options: Options) -> Any:
-    """Freeze the model, put adapters into it, and return it in peft's wrapper."""
+    `alpha` defaults to twice the rank. Without `targets`, the blocks' linear layers and the experts get an adapter. A
+    classifier's own layers stay trainable.
+    """
     peft = require("peft", "lora")
-    modules, parameters = _targets(model, options.targets)
+    head = [] if model.can_generate() else list(set(model.parameters()) - set(model.base_model.parameters()))
+    modules, parameters = _targets(model, targets)
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
     known = sorted({name.rpartition(".")[2] for name in [*linear[:-1], *_expert_weights(model)]})
     advice = f"Choose from {', '.join(known)}, or leave out --recipe.lora_targets."
-    alpha = options.alpha or 2 * options.rank
+    alpha = alpha or 2 * rank
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=options.rank,
+        task_type="CAUSAL_LM" if model.can_generate() else None,
+        r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=modules,
         target_parameters=parameters or None,
@@ -53,17 +49,24 @@ def add_adapters(model: Any, options: Options) -> Any:
     try:
         adapted = peft.get_peft_model(model, config)
     except ValueError:
-        if options.targets is None:
+        if targets is None:
             raise
-        raise UsageError(f"peft cannot adapt --recipe.lora_targets {','.join(options.targets)}. {advice}") from None
-    if options.targets is not None:
-        _check_targets(adapted, options.targets, advice)
+        raise UsageError(f"peft cannot adapt --recipe.lora_targets {','.join(targets)}. {advice}") from None
+    if targets is not None:
+        _check_targets(adapted, targets, advice)
     # peft would cast each input up to the adapter's fp32, only for autocast to cast it down again.
     for layer in adapters_of(model).values() if model.dtype == torch.float32 else ():
         layer.cast_input_dtype_enabled = False
-    if options.dropout:
-        _add_dropout(adapted, options.dropout)
+    if dropout:
+        _add_dropout(adapted, dropout)
+    for parameter in head:
+        parameter.requires_grad_()
     return adapted
+
+
+def base_of(model: Any) -> Any:
+    """Return a model as transformers has it, without peft's wrapper. Any adapters are still in its layers."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def adapters_of(model: nn.Module) -> dict[str, Any]:
@@ -100,6 +103,9 @@ def _targets(model: Any, names: Sequence[str] | None) -> tuple[str | list[str], 
 
 def _linear_layers(model: Any) -> str | list[str]:
     """Return all but a Mamba layer's output projection, whose weight goes straight to a kernel, so peft refuses it."""
+    if not model.can_generate():  # peft would adapt a classifier's own layers too.
+        layers = model.base_model.named_modules(prefix=model.base_model_prefix if model.base_model is not model else "")
+        return [name for name, module in layers if isinstance(module, nn.Linear | Conv1D)]
     if model.config.model_type not in _MAMBAS:
         return ALL_LINEAR
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}

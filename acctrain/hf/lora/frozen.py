@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from acctrain.readers import children_read
 from acctrain.hf.loading import training_device
-from acctrain.hf.stored import Source, source_of, store
 from acctrain.hf.lora import nf4
-from acctrain.hf.packing.experts import is_experts, product_type
 from acctrain.hf.lora.token_rows import rows_of
+from acctrain.hf.packing.experts import is_experts, product_type
+from acctrain.hf.stored import Source, source_of, store
+from acctrain.readers import children_read
 from acctrain.weights import with_parameters
 
 FrozenType = Literal["auto", "fp32", "bf16", "nf4"]

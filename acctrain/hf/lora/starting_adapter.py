@@ -11,11 +11,11 @@ from torch import Tensor
 
 from acctrain import UsageError
 from acctrain.errors import first_few, first_line, require
-from acctrain.recipe import Origin
+from acctrain.hf.chat.markers import whole
 from acctrain.hf.lora import adapters as lora
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, ROWS_KEY
-from acctrain.hf.chat.markers import whole
 from acctrain.hf.lora.token_rows import rows_of, tables_of
+from acctrain.recipe import Origin
 
 # The keys of peft's config that say which layers are adapted and how strongly, and those without a lasting effect.
 _HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "exclude_modules"}
@@ -115,7 +115,7 @@ def _of_run(origin: Origin, config: Any, tokenizer: Any) -> StartingAdapter:
             f"{origin.shown} has trained the token {lacking[0]}, which this run lacks. Give it the same "
             "--recipe.model and --recipe.chat_template."
         )
-    adapted = _with_adapters(config, lora.Options(rank, alpha, targets=targets))
+    adapted = _with_adapters(config, rank, alpha=alpha, targets=targets)
     ids = sorted({vocabulary[token] for token in tokens})
     rows = {f"{name}.token_rows.weight": ids for name in _table_names(adapted) if ids}
     return StartingAdapter(origin.shown, rank, alpha or 2 * rank, targets, _layers(adapted), rows, is_run=True)
@@ -139,15 +139,15 @@ def _of_export(shown: str, saved: dict[str, Any], config: Any) -> StartingAdapte
     names, indices = _table_names(adapted), saved.get("trainable_token_indices") or {}
     indices = indices if isinstance(indices, dict) else {names[0]: indices}
     rows = {f"{name}.{ROWS_KEY}": ids for name in names for end, ids in indices.items() if name.endswith(end)}
-    layers, usual_layers = _layers(adapted), _layers(_with_adapters(config, lora.Options(theirs.r)))
+    layers, usual_layers = _layers(adapted), _layers(_with_adapters(config, theirs.r))
     targets = None if layers.keys() == usual_layers.keys() else _shortened({*layers}, {*usual_layers})
     alpha = theirs.lora_alpha * (math.sqrt(theirs.r) if theirs.use_rslora else 1)
     return StartingAdapter(shown, theirs.r, alpha, targets, layers, rows, is_run=False)
 
 
-def _with_adapters(config: Any, options: lora.Options) -> Any:
+def _with_adapters(config: Any, rank: int, **options: Any) -> Any:
     with torch.device("meta"):
-        return lora.add_adapters(lora.skeleton(config), options)
+        return lora.add_lora(lora.skeleton(config), rank, **options)
 
 
 def _layers(adapted: Any) -> dict[str, tuple[str, float]]:

@@ -1,29 +1,44 @@
 """Forward passes that compute only what the loss needs, with the same result as the model's ordinary pass."""
 
 import logging
+import math
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from acctrain import Mean
-from acctrain.patching import replaced
+from acctrain.errors import UsageError
+from acctrain.files.prepared.splits import Split
+from acctrain.hf.lora.adapters import base_of
+from acctrain.hf.lora.token_rows import rows_of
 from acctrain.hf.losses.balancing import balancing_coefficient, with_balancing
 from acctrain.hf.losses.chunked_loss import TiedTable, chunked_cross_entropy, chunked_token_losses
-from acctrain.hf.packing.families import ENCODER_TAILS, logit_cap, logit_scale
+from acctrain.hf.packing.attention import IMPLEMENTATION
+from acctrain.hf.packing.batches import Collator
+from acctrain.hf.packing.families import DECODERS, ENCODER_TAILS, logit_cap, logit_scale
 from acctrain.hf.packing.stream import Stream, take_rows
-from acctrain.hf.lora.token_rows import rows_of
+from acctrain.launching.cpu import release_freed_pages
+from acctrain.patching import replaced
+
+_EXAMPLES_AT_ONCE = 32
 
 log = logging.getLogger(__name__)
 _warn_once = cache(log.warning)
 
 
 def class_logits(model: Any, batch: dict[str, Any]) -> Tensor:
-    """One row of logits for each example."""
+    """Return a sequence classifier's logits, with a row for each example of a `Collator`'s batch."""
+    model = base_of(model)
     if not _is_packed(batch):
         return model(**batch["inputs"]).logits
+    if model.config.model_type in DECODERS:
+        return _decoder_logits(model, batch)
     if model.config.model_type == "modernbert":
         return _modernbert_logits(model, batch)
 
@@ -37,6 +52,24 @@ def class_logits(model: Any, batch: dict[str, Any]) -> Tensor:
     uncompiled = torch.compiler.disable(last.forward)  # It would get the other blocks' code, which has no hook.
     with last.get_submodule(tail).register_forward_pre_hook(first_tokens), replaced(last, "forward", uncompiled):
         return model(**batch["inputs"]).logits
+
+
+def logits_by_batch(model: Any, examples: Split, collate: Collator) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield a classifier's logits and the labels, for batches of examples of like lengths."""
+    order = np.argsort(examples.records.lengths[examples.rows])
+    for part in np.array_split(order, math.ceil(len(order) / _EXAMPLES_AT_ONCE)):
+        batch = send_to_device(collate([examples[index] for index in part]), model.device)
+        yield class_logits(model, batch).detach().float(), batch["labels"]
+    release_freed_pages()  # With many labels, these passes leave the heap full of holes.
+
+
+def _decoder_logits(model: Any, batch: dict[str, Any]) -> Tensor:
+    """Score each example's last token that is not the padding token, as the model's own forward does for a row."""
+    states = model.base_model(**batch["inputs"], use_cache=False).last_hidden_state.squeeze(0)
+    ids = batch["inputs"]["input_ids"].flatten()
+    places = torch.arange(len(ids), device=ids.device) * (ids != model.config.get_text_config().pad_token_id)
+    last = F.pad(batch["starts"], (0, 1)).scatter_reduce(0, batch["owners"], places, "amax")[:-1]
+    return model.score(states.index_select(0, last))
 
 
 def _modernbert_logits(model: Any, batch: dict[str, Any]) -> Tensor:
@@ -54,6 +87,7 @@ def _modernbert_logits(model: Any, batch: dict[str, Any]) -> Tensor:
 
 def language_model_loss(model: Any, batch: dict[str, Any]) -> Any:
     """The mean loss of the marked tokens. In training, a mixture of experts adds its balancing loss."""
+    model = base_of(model)
     if not (model.training and balancing_coefficient(model)):
         return Mean(summed_token_loss(model, batch), len(batch["marked"]))
     total, output = token_loss(model, batch, output_router_logits=True)
@@ -63,41 +97,75 @@ def language_model_loss(model: Any, batch: dict[str, Any]) -> Any:
     return with_balancing(model, total, output.router_logits, batch)
 
 
+def token_log_probs(model: Any, batch: dict[str, Any]) -> Tensor:
+    """Return the log-probability of each marked token of a batch, without ever holding all the logits."""
+    return -token_loss(base_of(model), batch, summed=False)[0]
+
+
+def token_logits(model: Any, batch: dict[str, Any]) -> Tensor:
+    """Return the logits that predict each marked token of a batch, in fp32, with a row for each."""
+    return _own_logits(base_of(model), batch)[0]
+
+
 def summed_token_loss(model: Any, batch: dict[str, Any]) -> Tensor:
     """The negative log-likelihood of the marked tokens. No other token gets logits."""
     return token_loss(model, batch)[0]
 
 
 def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **options: Any) -> tuple[Tensor, Any]:
-    """The loss of the marked tokens, and the output of the model. The batch may say which token comes `before` each."""
-    inputs, head = {**batch["inputs"], "use_cache": False, **options}, model.get_output_embeddings()
-    targets = inputs["input_ids"].flatten().index_select(0, batch["marked"])
-    before = batch["before"] if "before" in batch else batch["marked"] - 1
+    """Return the loss of the marked tokens, and the model's output. `options` go to the model."""
+    targets = batch["inputs"]["input_ids"].flatten().index_select(0, batch["marked"])
+    if not _is_packed(batch):
+        logits, output = _own_logits(model, batch, **options)
+        return F.cross_entropy(logits, targets, reduction="sum" if summed else "none"), output
+    inputs = _inputs_for(model, batch, options)
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    weight = head.weight
+    only_looks_up = type(table).forward is nn.Embedding.forward and not rows_of(table)  # Gemma's also scales.
+    is_plain = weight.requires_grad and weight.is_cpu and weight.dtype == torch.float32
+    if weight is table.weight and is_plain and only_looks_up:
+        inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
+    output = model.base_model(**inputs)
+    states = _predicting(output.last_hidden_state, batch)
+    if (scale := logit_scale(model.config)) != 1:
+        states = states * scale
+    loss = chunked_cross_entropy if summed else chunked_token_losses
+    rows = rows_of(head)
+    shifts = (rows.ids, rows.shifts(states, weight)) if rows else ()
+    return loss(states, weight, targets, head.bias, logit_cap(model.config), *shifts), output
 
-    def scored(states: Tensor) -> Tensor:
-        return take_rows(states.flatten(0, 1), before)
 
-    if _is_packed(batch):
-        weight, table = head.weight, model.get_input_embeddings()
-        only_looks_up = type(table).forward is nn.Embedding.forward and not rows_of(table)  # Gemma's also scales
-        is_plain = weight.requires_grad and weight.is_cpu and weight.dtype == torch.float32
-        if weight is table.weight and is_plain and only_looks_up:
-            inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
-        if model.config.model_type.startswith("gemma4"):
-            inputs["logits_to_keep"] = None  # Given a number, even 0, it would cut rows out of the mask.
-        output = model.base_model(**inputs)
-        states, scale = scored(output.last_hidden_state), logit_scale(model.config)
-        states = states if scale == 1 else states * scale
-        loss = chunked_cross_entropy if summed else chunked_token_losses
-        shifts = (rows.ids, rows.shifts(states, weight)) if (rows := rows_of(head)) else ()
-        return loss(states, weight, targets, head.bias, logit_cap(model.config), *shifts), output
-    # Any other model runs its own forward to the end, and so applies its own scaling or capping of the logits.
-    with head.register_forward_pre_hook(lambda module, args: scored(args[0])[None] if args[0].ndim == 3 else None):
-        output = model(**inputs)
+def _own_logits(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:
+    """Run the model's own forward to the end, so that it applies its own scaling or capping of the logits."""
+
+    def only_predicting(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        return _predicting(args[0], batch)[None] if args[0].ndim == 3 else None
+
+    with model.get_output_embeddings().register_forward_pre_hook(only_predicting):
+        output = model(**_inputs_for(model, batch, options))
     logits = output.logits
-    if logits.shape[:2] != (1, len(targets)):  # It did not call the head on a row for each token.
-        logits = scored(logits)
-    return F.cross_entropy(logits.flatten(0, -2).float(), targets, reduction="sum" if summed else "none"), output
+    if logits.shape[:2] != (1, len(batch["marked"])):  # It did not call the head on a row for each token.
+        logits = _predicting(logits, batch)
+    return logits.flatten(0, -2).float(), output
+
+
+def _inputs_for(model: Any, batch: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    inputs = {**batch["inputs"], "use_cache": False, **options}
+    if not _is_packed(batch):
+        return inputs
+    if model.config._attn_implementation != IMPLEMENTATION:
+        raise UsageError(
+            f"This batch is packed, and {type(model).__name__} cannot keep its examples apart. Load the model with "
+            "acctrain.hf.TextModel, and choose one of a family that is packed too."
+        )
+    if model.config.model_type.startswith("gemma4"):
+        inputs["logits_to_keep"] = None  # Given a number, even 0, it would cut rows out of the mask.
+    return inputs
+
+
+def _predicting(states: Tensor, batch: dict[str, Any]) -> Tensor:
+    """Return the states of the tokens that come before the marked ones."""
+    return take_rows(states.flatten(0, 1), batch["before"] if "before" in batch else batch["marked"] - 1)
 
 
 def _is_packed(batch: dict[str, Any]) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from acctrain.memory import process_limit
 from acctrain.hf.loading import training_device
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_generating
+from acctrain.memory import process_limit
 
 _SHARE = 1 / 4  # of a GPU's memory, for activations; the rest is for weights, gradients and the optimizer
 _SHARE_OF_ROOM = 0.7  # of what those leave free, where it is known

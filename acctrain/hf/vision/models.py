@@ -1,23 +1,24 @@
 """What a Hugging Face model expects of its pictures, and fitting it to their size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
-from torch import Tensor, nn
 
 # In transformers 5.17, the name at the top level asks for torchvision, which the class does not need.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from acctrain import UsageError
-from acctrain.hf.loading import load, quietly
-from acctrain.hf.stored import fill
 from acctrain.files.pixels.decoding import BICUBIC, pillow
+from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained, quietly
+from acctrain.hf.packing.token_cap import token_cap
+from acctrain.hf.stored import load_weights
+from acctrain.hf.vision.batch_norm import freeze_batch_norm
+from acctrain.hf.vision.passes import speed_up
 
 _WITH_POSITIONS = {"deit", "dinov2", "dinov2_with_registers", "vit"}  # a table of them, which can be resampled
 _CONVOLUTIONAL = {"bit", "convnext", "convnextv2", "mobilenet_v1", "mobilenet_v2", "regnet", "resnet"}
@@ -25,28 +26,59 @@ _SMALLEST_UNASKED, LARGEST = 112, 1024  # pretrained features fade in a smaller 
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The whole picture is resized to a square, and normalized."""
+class VisionModel:
+    """A vision model classifies pictures that are resized whole to a square of `size`, and normalized."""
 
+    name: str
+    config: Any
     size: int
     mean: list[float]
     std: list[float]
 
     @staticmethod
-    def of(name: str) -> "Inputs":
-        """From what the model's own processor makes of plain colours, since processors spell their steps variously."""
+    def open(name: str) -> "VisionModel":
+        """Read a model's config, and find out what its processor does by giving that plain colours."""
+        config = _load_config(name)
         colours = [pillow().new("RGB", (64, 48), colour) for colour in ("black", "white", "red")]
         processor = load(AutoImageProcessor, name)
         values = processor(images=colours, return_tensors="np").get("pixel_values", np.empty(0))
         if values.ndim == 4 and values.shape[1] == 3 and values.shape[2] == values.shape[3]:
-            black, white, red = values[:, :, values.shape[2] // 2, values.shape[2] // 2].astype(float)
+            size = values.shape[2]
+            black, white, red = values[:, :, size // 2, size // 2].astype(float)
             if np.allclose(red, [white[0], *black[1:]]) and (white > black).all():
                 std = 1 / (white - black)
-                return Inputs(values.shape[2], (0 - black * std).round(6).tolist(), std.round(6).tolist())
+                return VisionModel(name, config, size, (0 - black * std).round(6).tolist(), std.round(6).tolist())
         raise UsageError(f"{name} does not take square RGB pictures. Choose another model.")
 
-    def save(self, path: Path) -> None:
-        """As the processor that does just this."""
+    def resized(self, asked: int | None, usual_side: int) -> "VisionModel":
+        """Return the model at the size that is `asked` for, or else at one that suits pictures of `usual_side`."""
+        return replace(self, size=_choose_size(self.config, self.size, asked, usual_side))
+
+    @property
+    def usual_rate(self) -> float:
+        """Return the learning rate for a batch of 32. DINOv2's features are easily lost."""
+        if self.config.model_type.startswith("dinov2"):
+            return 1e-5
+        return 1e-4 if self.config.model_type in _CONVOLUTIONAL else 5e-5
+
+    def patch_cap(self) -> int:
+        """Return the most patches of 16 by 16 pixels for a pass, to stay within the memory and a CPU's cache."""
+        # A convolutional model needs about as much as a ViT.
+        return token_cap(self.config if hasattr(self.config, "hidden_size") else transformers.ViTConfig(), usual=2048)
+
+    def load_lazily(self, **options: Any) -> Any:
+        """Load the model for training, with its weights still in their files and its BatchNorm frozen."""
+        kind = transformers.AutoModelForImageClassification
+        model = load_pretrained(kind, self.name, lazily=not is_quantized(self.config), **options)
+        _fit_to_size(model, self.size)
+        freeze_batch_norm(model)
+        return speed_up(model)
+
+    def load_for_prediction(self) -> Any:
+        return load_exported(transformers.AutoModelForImageClassification, Path(self.name))
+
+    def save_processor(self, path: Path) -> None:
+        """Write the processor that resizes and normalizes as training did."""
         size = {"height": self.size, "width": self.size}
         with quietly():
             transformers.ViTImageProcessorPil(
@@ -54,7 +86,7 @@ class Inputs:
             ).save_pretrained(path)
 
 
-def load_config(name: str) -> Any:
+def _load_config(name: str) -> Any:
     try:
         config = load(transformers.AutoConfig, name)
     except ImportError:  # timm's
@@ -67,7 +99,7 @@ def load_config(name: str) -> Any:
     return config
 
 
-def choose_size(config: Any, own: int, asked: int | None, usual_side: int) -> int:
+def _choose_size(config: Any, own: int, asked: int | None, usual_side: int) -> int:
     """`own` is the model's size. Smaller pictures get a smaller one where the model allows, which is much faster."""
     if config.model_type not in _WITH_POSITIONS | _CONVOLUTIONAL:
         if asked not in (None, own):
@@ -82,12 +114,12 @@ def choose_size(config: Any, own: int, asked: int | None, usual_side: int) -> in
     return asked
 
 
-def fit_to_size(model: Any, size: int) -> None:
+def _fit_to_size(model: Any, size: int) -> None:
     """Resample the positions once. DINOv2 would do it in every pass, and in a pipeline ViT would refuse to."""
     config = model.config
     if config.model_type not in _WITH_POSITIONS or config.image_size == size:
         return
-    fill(embeddings := model.base_model.embeddings)
+    load_weights(embeddings := model.base_model.embeddings)
     patches, table = embeddings.patch_embeddings, embeddings.position_embeddings
     count = (size // config.patch_size) ** 2
     tokens = torch.empty(1, table.shape[1] - patches.num_patches + count, table.shape[2])
@@ -96,32 +128,3 @@ def fit_to_size(model: Any, size: int) -> None:
     config.image_size, patches.image_size, patches.num_patches = size, (size, size), count
     if hasattr(embeddings, "image_size"):
         embeddings.image_size = patches.image_size
-
-
-def usual_rate(config: Any) -> float:
-    """For a batch of 32. DINOv2's features are easily lost."""
-    return 1e-5 if config.model_type.startswith("dinov2") else 1e-4 if config.model_type in _CONVOLUTIONAL else 5e-5
-
-
-class FrozenBatchNorm(nn.Module):
-    """Keeps its pretrained statistics, so that no picture's result depends on the others in its pass."""
-
-    def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
-        for name, buffer in norm.named_buffers():
-            self.register_buffer(name, buffer)
-
-    def forward(self, values: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
-        """Without values, the scale and the shift that it would apply."""
-        mean, variance = self.get_buffer("running_mean"), self.get_buffer("running_var")
-        if values is None:
-            scale = self.weight * (variance + self.eps).rsqrt()
-            return scale, self.bias - mean * scale
-        return F.batch_norm(values, mean, variance, self.weight, self.bias, training=False, eps=self.eps)
-
-
-def freeze_batch_norm(model: nn.Module) -> None:
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.track_running_stats:
-            model.set_submodule(name, FrozenBatchNorm(module))

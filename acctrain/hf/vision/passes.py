@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from acctrain.hf.vision.models import FrozenBatchNorm
 from acctrain.hf.packing.dropout import use_cheap_dropout
 from acctrain.hf.packing.plain_attention import Weighting, attend
+from acctrain.hf.vision.batch_norm import FrozenBatchNorm
 
 _IMPLEMENTATION = "acctrain_pictures"
 _DINO = ("dinov2", "dinov2_with_registers")

@@ -1,5 +1,1 @@
-"""The recipe `causal-lm`."""
-
-from acctrain.recipes.causal_lm.recipe import CausalLM
-
-__all__ = ["CausalLM"]
+"""The recipe `causal-lm`. Start at `recipe.py`."""

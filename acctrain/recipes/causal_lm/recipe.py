@@ -1,29 +1,43 @@
-"""The `causal-lm` recipe."""
+"""Supervised fine-tuning of a causal language model."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import nn
 
-from acctrain import UsageError
-from acctrain.files import Table
-from acctrain.files.prepared.encoding import Encoder
-from acctrain.hf.packing.batches import Collator
-from acctrain.hf.chat.template import Chat
-from acctrain.files.roles.columns import BESIDES, GENERATING, Columns, for_generating, known_names
-from acctrain.hf.chat.documents import document_encoder
-from acctrain.hf.packing.families import packs_for_generating
-from acctrain.hf.language_model import LanguageModelRecipe
-from acctrain.hf.losses.passes import language_model_loss
-from acctrain.hf.predicting import predict_responses
-from acctrain.hf.chat.sequences import ChatEncoder, show_scored
-from acctrain.files.roles.verdicts import find_verdicts
+from acctrain import Origin, UsageError, hf
+from acctrain.files import (
+    BESIDES,
+    GENERATING,
+    Columns,
+    Request,
+    Split,
+    Table,
+    find_verdicts,
+    for_generating,
+    known_names,
+)
+from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.common.examples import held_out_rows
+from acctrain.recipes.common.language_models import (
+    USUAL_HELD_OUT,
+    LanguageModelReading,
+    language_model_facts,
+    open_language_model,
+    tokenize_for_language_model,
+)
+from acctrain.recipes.common.sources import Sources, given_columns, open_source
+from acctrain.recipes.common.text import check_max_length, describe_lengths
+
+_TOKENS_A_PASS = 512  # on a CPU
 
 
 @dataclass(kw_only=True)
-class CausalLM(LanguageModelRecipe):
+class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     """Fine-tune a Hugging Face language model on chats, on prompts and responses, or on plain text."""
 
     messages_column: str | int | None = None
@@ -39,55 +53,104 @@ class CausalLM(LanguageModelRecipe):
 
     command_name = "causal-lm"
     trusted_loss = True
-    _TASK = "causal-lm"
-    _KEPT_FIELDS = (*LanguageModelRecipe._KEPT_FIELDS, "label_column")
-    _KNOWN_COLUMNS = known_names(GENERATING)
-    _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
+    usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
+    kept_fields = (*hf.LanguageModelFields.kept_fields, "label_column")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_max_length(self.max_length)
+        self.check_fields()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.reading.language_model.text.tokenizer
+
+    # The data
+
+    def open_file(self, source: str, split: str) -> Table:
+        return open_source(self, source, split, known_names(GENERATING))
+
+    def find_columns(self, table: Table) -> Columns:
+        columns = for_generating(table, given_columns(self, [*GENERATING, *BESIDES]))
+        return columns | find_verdicts(table, columns, self.label_column)
+
+    def read(self) -> LanguageModelReading:
+        sources = Sources.open(self)
+        is_chat = "text" not in sources.train.columns
+        if is_chat != ("text" not in sources.last.columns):
+            raise UsageError(
+                f"Only one of {self.train} and {sources.eval_reader.eval} is plain text. Give both the same columns."
+            )
+        # Plain text goes in windows, so it loses nothing at any length.
+        model = open_language_model(sources, self, is_chat=is_chat, template=self.chat_template, fits_length=is_chat)
+        records, preprocessing = tokenize_for_language_model(sources, model, hf.LanguageModel.encoder)
+        examples = sources.split(records, lambda *rows: held_out_rows(self, *rows, usual=USUAL_HELD_OUT))
+        model = model.fitted_to(examples.train, self.origin)
+        data = sources.as_data(
+            examples,
+            collate=model.text.collator,
+            length=hf.token_count,
+            packed=model.text.packed,
+            max_tokens=model.token_cap(_TOKENS_A_PASS),
+            fingerprint=sources.fingerprint(examples, preprocessing),
+            example=_first_row(examples.train, model.text.tokenizer),
+        )
+        return LanguageModelReading(
+            examples=examples,
+            data=data,
+            base_files=hf.BaseFiles.of(self.model),
+            language_model=model,
+            facts=language_model_facts(sources, model),
+        )
+
+    def fitted_settings(self) -> dict[str, Any]:
+        # Wider models need lower rates: 1e-4 for the default model, 1.4e-5 at a width of 4,096.
+        lr = 3e-4 if self.lora_rank else 1e-4 * min(1, 576 / self.reading.language_model.width)
+        return {"epochs": 3 if len(self.reading.examples.train) < 2000 else 1, "lr": lr}
+
+    def describe(self) -> Mapping[str, Any]:
+        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text)
+        return {**lengths, **super().describe()}
+
+    # The model
+
+    def load_model(self) -> nn.Module:
+        return self.reading.language_model.load_lazily()
+
+    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        return self.reading.language_model.fit_initial_weights(model, tensors, origin)
+
+    def checkpoints_frozen_weights(self) -> bool:
+        return not self.lora_rank
+
+    def narrowed_parameters(self, model: Any) -> set[nn.Parameter]:
+        return hf.LanguageModel.narrowed_parameters(model)
+
+    def sparse_embedding(self, model: Any) -> nn.Embedding | None:
+        return self.reading.language_model.text.token_table(model)
+
+    def memory_savers(self) -> list[dict[str, Any]]:
+        return self.reading.language_model.memory_savers()
+
+    # Training and use
 
     def loss(self, model: Any, batch: dict[str, Any]) -> Any:
-        with self._computing(model, batch, training=model.training):
-            return language_model_loss(self._stock(model), batch)
+        return hf.language_model_loss(model, batch)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         return {"perplexity": math.exp(min(metrics["loss"], 700))}  # Beyond that, exp overflows.
 
-    _predict = staticmethod(predict_responses)
+    def export(self, model: Any, path: Path) -> None:
+        self.reading.language_model.save(model, path)
+        self.finish_export(path, **self.reading.facts)
 
-    def _fitted_settings(self) -> dict[str, Any]:
-        # Wider models need lower rates: 1e-4 for the default model, 1.4e-5 at a width of 4,096.
-        width = getattr(self._config.get_text_config(), "hidden_size", 4096)
-        lr = 3e-4 if self.lora_rank else 1e-4 * min(1, 576 / width)
-        return {"epochs": 3 if len(self._train) < 2000 else 1, "lr": lr}
+    @classmethod
+    def predict_file(cls, request: Request) -> None:
+        hf.predict_responses(request)
 
-    def _shown_example(self) -> str:
-        """The first row's: several examples, where its conversation is split."""
-        starts = np.flatnonzero(~self._train.records.follows[self._train.rows])
-        count = starts[1] if len(starts) > 1 else len(self._train)
-        return "\n\n".join(show_scored(self._train[index], self._tokenizer) for index in range(count))
 
-    def _find_columns(self, table: Table) -> Columns:
-        roles = [*GENERATING, *BESIDES]
-        columns = for_generating(table, {role: getattr(self, f"{role}_column") for role in roles})
-        return columns | find_verdicts(table, columns, self.label_column)
-
-    @property
-    def _is_chat(self) -> bool:
-        return "text" not in self._columns
-
-    def _check_columns(self, columns: list[Columns]) -> None:
-        if ("text" in columns[0]) != ("text" in columns[-1]):
-            raise UsageError(f"Only one of {self.train} and {self.eval} is plain text. Give both the same columns.")
-
-    def _fit_length(self, files: list[tuple[Table, Columns]]) -> None:
-        if self._is_chat:  # Plain text goes in windows, and loses nothing.
-            super()._fit_length(files)
-
-    def _encoder(self, table: Table, columns: Columns) -> Encoder:
-        tokenizer, length, control = self._tokenizer, self._max_length, self.control_tokens
-        if "text" in columns:
-            return document_encoder(table, columns, tokenizer, length, control_tokens=control)
-        chat, whole_answers = Chat(tokenizer, self.date), self.long_texts == "fit"
-        return Encoder(ChatEncoder(columns, chat, length, whole_answers=whole_answers, control_tokens=bool(control)))
-
-    def _collator(self) -> Collator:
-        return Collator(packed=packs_for_generating(self._config), pad_id=self._tokenizer.pad_token_id, causal=True)
+def _first_row(train: Split, tokenizer: Any) -> str:
+    """Return the first row as the model sees it. It is several examples where its conversation has been split."""
+    starts = np.flatnonzero(~train.follows)
+    count = starts[1] if len(starts) > 1 else len(train)
+    return "\n\n".join(hf.show_scored(train[index], tokenizer) for index in range(count))

@@ -1,1 +1,1 @@
-"""What the recipes that read a user's files share, whatever is in those."""
+"""The steps of reading that several built-in recipes take."""

@@ -8,27 +8,23 @@ import numpy as np
 import torch
 
 from acctrain import UsageError
-from acctrain.errors import silenced
-from acctrain.files import Table
-from acctrain.files.prepared.records import Records
-from acctrain.files.roles.cells import LISTED, BadLabel
+from acctrain.files import LISTED, BadLabel, Records, label_of, quiet_reading
+from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.common.tasks.task import Task
-from acctrain.files.roles.columns import Columns
-from acctrain.hf.labelled import label_of
 
 
 def read_task(
-    files: list[Records], tables: list[Table], columns: list[Columns], make: Callable[[list[Counter[str]]], Task]
+    sources: Sources, records: list[Records], make: Callable[[list[Counter[str]]], Task]
 ) -> tuple[Task, list[np.ndarray]]:
-    """The task that `make` finds in how often each file has each label, and each file's codes."""
+    """Return the task that `make` finds in how often each file has each label, and the codes of each file's labels."""
     try:
-        task = make([file.label_counts() for file in files])
+        task = make([file.label_counts() for file in records])
     except BadLabel as bad:
-        with silenced("acctrain.files"):
-            rows = ((row, found) for table, found in zip(tables, columns, strict=True) for row in table.rows())
+        with quiet_reading():
+            rows = ((row, found) for table, found in sources.files for row in table.rows())
             where = next(row.where for row, found in rows if label_of(row, found) == bad.cell)
         raise UsageError(f"{where}: the label {bad.cell.removeprefix(LISTED)!r:.60} {bad.advice}.") from None
-    return task, [file.label_codes(task.codes) for file in files]
+    return task, [file.label_codes(task.codes) for file in records]
 
 
 def with_a_faster_head(optimizer: torch.optim.Optimizer, model: Any, task: Task, lr: float) -> torch.optim.Optimizer:

@@ -1,22 +1,37 @@
 """Which recipe a file is for, so that one given to another gets a message that names it."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from acctrain import UsageError
-from acctrain.errors import silenced
-from acctrain.files import Table, as_text, open_table, structured
-from acctrain.files.conll import are_tags, looks_like_conll
-from acctrain.files.pictures import SUFFIXES, holds_pictures
+from acctrain.files import (
+    CLASSIFYING,
+    GENERATING,
+    SUFFIXES,
+    Table,
+    are_tags,
+    as_text,
+    holds_pictures,
+    known_names,
+    looks_like_conll,
+    open_table,
+    quiet_reading,
+    structured,
+)
+from acctrain.recipes.embedding.columns import USUAL as PAIRS
+from acctrain.recipes.preference.columns import ANSWERS
 from acctrain.recipes.token_classification.columns import USUAL as ENTITIES
 from acctrain.recipes.token_classification.spans import holds_spans
-from acctrain.recipes.preference.columns import ANSWERS
-from acctrain.files.roles.columns import CLASSIFYING, GENERATING, known_names
-from acctrain.recipes.embedding.columns import USUAL as PAIRS
+
+if TYPE_CHECKING:
+    from acctrain.recipes.base import FileRecipe
+
+logger = logging.getLogger(__name__)
 
 
 class Kind(NamedTuple):
@@ -40,16 +55,26 @@ _KNOWN = [name for usual in (ENTITIES, ANSWERS, CLASSIFYING, GENERATING) for nam
 
 
 @contextmanager
-def naming_the_recipe(task: str, sources: Iterable[str], *, encoding: str | None, header: bool) -> Iterator[None]:
-    """A refusal of a file that is for another recipe starts by saying so. One of a model or a setting does not."""
+def advising_on_errors(recipe: "FileRecipe[Any]") -> Iterator[None]:
+    """Let the refusal of a file that is for another recipe start by saying so. That of a model or setting does not."""
     try:
         yield
     except UsageError as error:
-        for source in sources:
-            kind = _kind_of_source(source, encoding, header) if Path(source).name in str(error) else None
-            if kind and task not in kind.recipes:
-                raise UsageError(f"{kind.advice(source)} For {task}: {error}") from None
+        reader = recipe.eval_reader or recipe
+        for source in filter(None, [reader.eval] if recipe.eval_reader else [recipe.train, recipe.eval]):
+            is_named = Path(source).name in str(error)
+            kind = _kind_of_source(str(source), reader.encoding, reader.header) if is_named else None
+            if kind and recipe.command_name not in kind.recipes:
+                raise UsageError(f"{kind.advice(source)} For {recipe.command_name}: {error}") from None
         raise
+
+
+def warn_of_other_recipe(recipe: "FileRecipe[Any]", table: Table, used: Iterable[str]) -> None:
+    """Warn of a table that seems to be for another recipe, although this one has found columns to use."""
+    kind = kind_of(table, recipe.encoding)
+    if kind and recipe.command_name not in kind.recipes:
+        names = " and ".join(map(repr, used))
+        logger.warning("%s %s reads only its %s.", kind.advice(table.name), recipe.command_name, names)
 
 
 def kind_of(table: Table, encoding: str | None) -> Kind | None:
@@ -125,7 +150,7 @@ def _kind_of_source(source: str, encoding: str | None, header: bool) -> Kind | N
         return None
     if holds_pictures(path):
         return _PICTURES
-    with suppress(UsageError), silenced("acctrain.files"):
+    with suppress(UsageError), quiet_reading():
         options: dict[str, Any] = {"encoding": encoding, "header": header, "labelled": header, "documents": None}
         if kind := kind_of(open_table(source, known=_KNOWN, **options), encoding):
             return kind

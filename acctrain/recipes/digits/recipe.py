@@ -24,6 +24,7 @@ class Digits(Recipe):
     """The share of units dropped in training."""
 
     command_name = "digits"
+    trusted_loss = True
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": 40,
         "batch_size": 64,

@@ -1,5 +1,1 @@
-"""The recipe `embedding`."""
-
-from acctrain.recipes.embedding.recipe import Embedding
-
-__all__ = ["Embedding"]
+"""The recipe `embedding`. Start at `recipe.py`."""

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files.prepared.splits import Split
+from acctrain.files import Split
 from acctrain.recipes.embedding.examples import Pairs, distinct_matches, identities
 
 log = logging.getLogger(__name__)

@@ -7,17 +7,23 @@ from itertools import chain, combinations
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.errors import silenced
-from acctrain.files import Field, Row, Table, as_text, find_field, fold, structured
-from acctrain.files.roles.cells import number
-from acctrain.files.roles.columns import (
+from acctrain.files import (
     CLASSIFYING,
     COLUMN_FLAG,
     Columns,
+    Field,
     Given,
+    Row,
+    Table,
+    as_text,
+    find_field,
+    fold,
     for_classifying,
     in_two_roles,
     known_names,
+    number,
+    quiet_reading,
+    structured,
     used_columns,
 )
 
@@ -168,5 +174,5 @@ def _first_doubt(table: Table, column: int) -> Row | None:
     cells = [cell for row in table.sample if fold(cell := as_text(row.values[column])) not in _MISSING]
     if not cells or not all(map(fits, cells)):
         return None
-    with silenced("acctrain.files"):
+    with quiet_reading():
         return next((row for row in table.rows() if doubts(as_text(row.values[column]))), None)

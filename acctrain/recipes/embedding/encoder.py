@@ -11,8 +11,7 @@ from tokenizers import normalizers
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
 
-from acctrain import UsageError
-from acctrain.hf.exporting.saving import save_state
+from acctrain import UsageError, hf
 from acctrain.recipes.embedding.layout import Layout, Module, find_file, folder_of, refusal
 
 _HEAD = "sentence_head"
@@ -52,8 +51,7 @@ def embed(model: Any, part: dict[str, Any]) -> Tensor:
 
 
 def save_encoder(model: Any, path: Path) -> None:
-    weights = model.state_dict(keep_vars=True)
-    save_state(model, {name: one for name, one in weights.items() if not name.startswith(_HEAD)}, path)
+    hf.save_model(model, path, replacing=dict.fromkeys(getattr(model, _HEAD).state_dict(keep_vars=True).values()))
     for folder, layer in getattr(model, _HEAD).layers.items():
         if isinstance(layer, Dense):
             (path / folder).mkdir()

@@ -1,16 +1,13 @@
 """Examples of several texts each, and their batches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from acctrain.files.prepared.records import Records
-from acctrain.files.prepared.splits import Example, Split
-from acctrain.hf.packing.batches import Collator
-from acctrain.hf.packing.families import packs_for_embedding
-from acctrain.hf.labelled import classifier_collator
+from acctrain.files import Example, Records, Split
+from acctrain.hf import Collator
 
 
 class Texts(NamedTuple):
@@ -89,10 +86,6 @@ class Classmates:
             other = self._order[np.random.randint(end - count, end - 1)]
             chosen.append(self._order[end - 1] if other == index else other)
         return Texts.of(self._texts.records, self._texts.rows[chosen], label)
-
-
-def text_collator(config: Any, tokenizer: Any) -> Collator:
-    return replace(classifier_collator(config, tokenizer), packed=packs_for_embedding(config), pad_left=False)
 
 
 def for_pooling(collate: Collator, texts: list[Example], skipped: list[int]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acctrain import Mean
-from acctrain.data.transfer import to_device
 
 _NEVER = -1e9  # finite, so that a text without negatives has a gradient of 0 and not of NaN
 
@@ -34,7 +33,7 @@ class PairLoss:
 
     def __call__(self, vectors: Tensor, identities: Tensor, _labels: Tensor) -> Mean:
         if (device := vectors.device) not in self._copies:
-            self._copies[device] = to_device(self._matches, device)
+            self._copies[device] = self._matches.to(device)
         matches, candidates = self._copies[device], identities[:, 1:].T.flatten()
         pairs = identities[:, :1] ^ candidates
         is_match = matches[torch.searchsorted(matches, pairs).clamp(max=len(matches) - 1)] == pairs

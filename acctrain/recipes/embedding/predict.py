@@ -6,20 +6,27 @@ from functools import partial
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
-from transformers import AutoConfig, AutoTokenizer
 
 from acctrain import UsageError
-from acctrain.files import Field, Row, Table, write_matrix
-from acctrain.hf.loading import load
-from acctrain.files.predicting import FLAG, Answerer, Request, answered, by_length, load_exported, warn_of_rows
-from acctrain.files.prepared.splits import Example
-from acctrain.files.roles.columns import CLASSIFYING, find_required
-from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.labelled import tokenize
-from acctrain.hf.spelling import refuse_unspelt_input
+from acctrain.files import (
+    CLASSIFYING,
+    FLAG,
+    Answerer,
+    Example,
+    Field,
+    Request,
+    Row,
+    Table,
+    answered,
+    by_length,
+    find_required,
+    warn_of_rows,
+    write_matrix,
+)
+from acctrain.hf import TextModel, refuse_unspelt_input, tokenize
 from acctrain.recipes.embedding.columns import KNOWN, texts_in, usual_names
 from acctrain.recipes.embedding.encoder import add_head, auto_class, embed, lower_case
-from acctrain.recipes.embedding.examples import for_pooling, text_collator
+from acctrain.recipes.embedding.examples import for_pooling
 from acctrain.recipes.embedding.layout import read_layout
 from acctrain.recipes.embedding.prompts import unpooled_tokens
 
@@ -70,11 +77,12 @@ def _text(role: str, field: Field, row: Row) -> str:
 
 def _answerer(request: Request, role: str, field: Field) -> Answerer:
     folder, max_length = str(request.model_dir), request.task["max_length"]
-    config, tokenizer = load(AutoConfig, folder), load(AutoTokenizer, folder)
-    layout, collate = read_layout(folder, config), text_collator(config, tokenizer)
+    text = TextModel.open(folder, task="embedding")
+    tokenizer, collate = text.tokenizer, text.collator
+    layout = read_layout(folder, text.config)
     if layout.lowers_case:
         lower_case(tokenizer)
-    model = fit_out(load_exported(auto_class(folder, config), request.model_dir), packed=collate.packed)
+    model = text.load_for_prediction(auto_class(folder, text.config))
     add_head(model, layout).to(model.device).eval()
     prompts = {"anchor": layout.prompts.get("query", ""), "positive": layout.prompts.get("document", "")}
     prompt = prompts.get(role, layout.default_prompt)

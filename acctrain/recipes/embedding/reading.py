@@ -6,15 +6,22 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from acctrain import UsageError
-from acctrain.errors import silenced
-from acctrain.files import Row, Table
-from acctrain.files.prepared.encoding import in_chunks
-from acctrain.files.prepared.groups import pair_key, text_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
-from acctrain.files.roles.cells import listed
-from acctrain.files.roles.columns import Columns, texts_within
-from acctrain.hf.labelled import CHARACTERS_SHOWN, label_of, lose_unlabelled, tokenize
-from acctrain.hf.text_model import CHARACTERS_A_TOKEN
+from acctrain.files import (
+    Columns,
+    Notes,
+    Record,
+    Row,
+    Table,
+    digest_of,
+    in_chunks,
+    label_of,
+    listed,
+    pair_key,
+    quiet_reading,
+    text_key,
+    texts_within,
+)
+from acctrain.hf import CHARACTERS_A_TOKEN, CHARACTERS_SHOWN, lose_unlabelled, tokenize
 from acctrain.recipes.embedding.columns import texts_in, verdict
 
 _MOST_MEASURED = 64
@@ -33,7 +40,7 @@ def has_longer_texts(table: Table, columns: Columns, tokenizer: Any, tokens: int
     """Return whether any of the table's longest texts has more tokens."""
     fields = [columns[role] for role in columns if role != "label"]
     prompt, most = max(prompts, key=len), CHARACTERS_A_TOKEN * tokens
-    with silenced("acctrain.files"):
+    with quiet_reading():
         values = (field.value(row) for row in table.rows() for field in fields)
         texts = (text[:most] for value in values if len(str(value)) > tokens // 4 for text in texts_within(value))
         longest = heapq.nlargest(_MOST_MEASURED, texts, key=lambda text: len(text.encode()))
@@ -105,7 +112,7 @@ class Reader:
         """For each anchor that has a match: the texts that rows with a label of 0 pair it with."""
         wrong: dict[int, list[str]] = {}
         matched = set()
-        with silenced("acctrain.files"):
+        with quiet_reading():
             for row in table.rows():
                 anchor, others, matches = _read_pair(row, self._columns)
                 kept = wrong.setdefault(identity := self._identity(anchor), [])

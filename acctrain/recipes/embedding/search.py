@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acctrain.data.order import permuted
-from acctrain.files.prepared.splits import Split
+from acctrain.files import Split, mixed_order
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.embedding.examples import Pairs, Texts, identities
 from acctrain.recipes.embedding.losses import contrast
@@ -29,7 +28,7 @@ class Search:
     def __init__(self, queries: Split, candidates: Split, examples: int) -> None:
         self.queries, self.candidates, self.example_count = queries, candidates, examples
         # The trainer times the first batches to foresee the rest, so short and long texts are mixed.
-        self._order = permuted(0, 0, len(self), np.arange(len(self)))
+        self._order = mixed_order(len(self))
 
     def __len__(self) -> int:
         return len(self.queries) + len(self.candidates)

@@ -1,5 +1,1 @@
-"""The recipe `image-classification`."""
-
-from acctrain.recipes.image_classification.recipe import ImageClassification
-
-__all__ = ["ImageClassification"]
+"""The recipe `image-classification`. Start at `recipe.py`."""

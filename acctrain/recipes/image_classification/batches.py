@@ -8,11 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import ViTConfig
 
-from acctrain.files.prepared.splits import Split
-from acctrain.files.pixels.decoding import as_array
-from acctrain.hf.packing.token_cap import token_cap
+from acctrain.files import Decoding, Split
 
 _ZOOM, _STRETCH, _TURN, _SHIFT, _LIGHT = 0.15, 0.1, np.radians(10), 0.12, 0.1  # the most, either way
 _DRAWS = 8
@@ -30,7 +27,7 @@ class Pictures:
     """A map-style dataset."""
 
     split: Split
-    size: int
+    decoding: Decoding
     augment: bool = False
     mirror: bool = False
 
@@ -38,7 +35,8 @@ class Pictures:
         return len(self.split)
 
     def __getitem__(self, index: int) -> Example:
-        pixels, label = as_array(self.split.records.extra(self.split.rows[index]), self.size), self.split.labels[index]
+        pixels = self.decoding.as_array(self.split.records.extra(self.split.rows[index]))
+        label = self.split.labels[index]
         if not (self.augment or self.mirror):
             return Example(pixels, int(label))
         # For data with a `length`, every rank reads the whole batch under the step's seed, and only then cuts it.
@@ -68,13 +66,7 @@ class Collator:
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
-def sizing(config: Any) -> dict[str, Any]:
-    """The arguments of `Data` that keep a pass within the memory, and on a CPU within its cache."""
-    config = config if hasattr(config, "hidden_size") else ViTConfig()  # a convolutional model needs about as much
-    return {"length": _patches, "packed": True, "max_tokens": token_cap(config, usual=2048)}
-
-
-def _patches(example: Example) -> int:
+def count_patches(example: Example) -> int:
     return len(example.pixels) ** 2 // 16**2
 
 

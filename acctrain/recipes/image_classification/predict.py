@@ -1,59 +1,53 @@
-"""An exported model's labels for pictures."""
+"""`acctrain predict` for a model that labels pictures."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from transformers import AutoModelForImageClassification
 
-from acctrain.files import Row
-from acctrain.files.pictures import PictureFolder, Unreadable, open_pictures, without_bytes
-from acctrain.files.predicting import FLAG, Answerer, Request, load_exported, warn_of_rows
+from acctrain import hf
+from acctrain.files import FLAG, Answerer, Decoding, PictureTable, Request, Row, warn_of_rows
 from acctrain.recipes.image_classification.batches import Collator, Example, pixel_values
-from acctrain.files.pixels.decoding import Decoding, as_array, decode_rows
-from acctrain.hf.vision.models import Inputs, load_config
-from acctrain.files.pixels.reading import KNOWN, find_columns, refuse_path_template
 
 
 def predict_pictures(request: Request) -> None:
-    inputs, table = Inputs.of(str(request.model_dir)), request.open(KNOWN, open_pictures)
-    names = load_config(str(request.model_dir)).id2label
-    if isinstance(table, PictureFolder):
-        table.name_classes(names.values())
+    vision = hf.VisionModel.open(str(request.model_dir))
+    table = request.open(PictureTable.KNOWN, PictureTable.open)
     given = request.as_trained(table, ["image"]) | request.given
-    field = find_columns(table, {"image": given.get("image")}, FLAG)["image"]
+    pictures = PictureTable(table, PictureTable.find_columns(table, {"image": given.get("image")}, FLAG))
+    pictures.name_classes(vision.config.id2label.values())
     if "image" not in request.given:
-        refuse_path_template(field.name, table.name)
-    decoding = Decoding(inputs.size, request.task["bit_depth"])
+        PictureTable.refuse_path_template(pictures.columns["image"].name, table.name)
+    decoding = Decoding(vision.size, request.task["bit_depth"])
+    request.write(table, ("predicted_label", "confidence"), partial(_answerer, vision, pictures, decoding))
 
-    def answerer() -> Answerer:
-        model = load_exported(AutoModelForImageClassification, request.model_dir)
-        collate = Collator(inputs.mean, inputs.std)
 
-        @torch.inference_mode()
-        def labels_of(examples: list[Example]) -> list[list[Any]]:
-            if not examples:
-                return []
-            logits = model(pixel_values=pixel_values(send_to_device(collate(examples), model.device))).logits
-            confidences, labels = (values.tolist() for values in logits.softmax(1).max(1))
-            return [[names[label], round(value, 4)] for label, value in zip(labels, confidences, strict=True)]
+def _answerer(vision: hf.VisionModel, pictures: PictureTable, decoding: Decoding) -> Answerer:
+    model = vision.load_for_prediction()
+    collate = Collator(vision.mean, vision.std)
+    names = vision.config.id2label
 
-        def answer(rows: list[Row]) -> list[list[Any]]:
-            answers: list[list[Any]] = []
-            doubts = defaultdict[str, list[Row]](list)
-            for chunk in decode_rows(table, rows, field, decoding):
-                read = [picture for _, picture in chunk if not isinstance(picture, Unreadable)]
-                found = iter(labels_of([Example(as_array(picture.pixels, inputs.size)) for picture in read]))
-                for row, picture in chunk:
-                    row.values[:] = map(without_bytes, row.values)
-                    answers.append([None, None] if isinstance(picture, Unreadable) else next(found))
-                    if isinstance(picture, Unreadable):
-                        doubts[f"no label for a row {picture}"].append(row)
-            for doubt, some in doubts.items():
-                warn_of_rows(some, doubt)
-            return answers
+    @torch.inference_mode()
+    def labels_of(examples: list[Example]) -> list[list[Any]]:
+        if not examples:
+            return []
+        logits = model(pixel_values=pixel_values(send_to_device(collate(examples), model.device))).logits
+        confidences, labels = (values.tolist() for values in logits.softmax(1).max(1))
+        return [[names[label], round(value, 4)] for label, value in zip(labels, confidences, strict=True)]
 
-        return answer
+    def answer(rows: list[Row]) -> list[list[Any]]:
+        answers: list[list[Any]] = []
+        unreadable = defaultdict[str, list[Row]](list)
+        for chunk in pictures.decode(rows, decoding):
+            found = iter(labels_of([Example(pixels) for _, pixels in chunk if not isinstance(pixels, str)]))
+            for row, pixels in chunk:
+                if isinstance(pixels, str):
+                    unreadable[pixels].append(row)
+                answers.append([None, None] if isinstance(pixels, str) else next(found))
+        for reason, some in unreadable.items():
+            warn_of_rows(some, f"no label for a row {reason}")
+        return answers
 
-    request.write(table, ("predicted_label", "confidence"), answerer)
+    return answer

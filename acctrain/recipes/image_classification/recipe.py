@@ -1,73 +1,57 @@
-"""The `image-classification` recipe."""
+"""Fine-tuning a model to classify pictures."""
 
 import hashlib
 import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import nn
 from transformers import AutoModelForImageClassification
 
-from acctrain import TrainConfig, UsageError
-from acctrain.errors import silenced
-from acctrain.files import Table
-from acctrain.files.class_folders import has_held_out_folder
-from acctrain.files.pictures import PictureFolder, open_pictures, stamp_of
-from acctrain.recipe import Origin
-from acctrain.recipes.common.base import FileRecipe
-from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
-from acctrain.files.prepared.encoding import Encoder
-from acctrain.files.prepared.groups import find_groups
-from acctrain.hf.heads import Head, output_layers, same_names
-from acctrain.hf.loading import fp32_for_evaluation, head_for, is_quantized, load_pretrained
-from acctrain.files.predicting import read_task_file
-from acctrain.files.prepared.records import Records, digest_of
-from acctrain.files.prepared.remote import is_url
-from acctrain.hf.exporting.saving import save_state
-from acctrain.files.prepared.splits import Split
-from acctrain.hf.stored import fill
-from acctrain.recipes.image_classification.batches import Collator, Pictures, pixel_values, sizing
-from acctrain.files.pixels.copies import find_copies
-from acctrain.files.pixels.decoding import (
-    AT_ONCE,
+from acctrain import Origin, TrainConfig, UsageError, hf
+from acctrain.files import (
+    BadLabel,
+    Columns,
     Decoding,
-    as_array,
-    pillow,
-    thumbnail,
-    usual_bit_depth,
-    usual_side,
+    Merge,
+    PictureTable,
+    Request,
+    Split,
+    Table,
+    digest_of,
+    read_task_file,
 )
-from acctrain.hf.vision.models import (
-    Inputs,
-    choose_size,
-    fit_to_size,
-    freeze_batch_norm,
-    load_config,
-    usual_rate,
-)
-from acctrain.hf.vision.passes import speed_up
-from acctrain.recipes.image_classification.predict import predict_pictures
-from acctrain.files.pixels.reading import KNOWN, encode_pictures, find_columns, refuse_path_template
-from acctrain.files.roles.cells import BadLabel
-from acctrain.recipes.common.tasks.choice import choose
-from acctrain.files.roles.classes import Merge
+from acctrain.recipes.base import FileRecipe, Reading
+from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
+from acctrain.recipes.common.examples import held_out_rows
+from acctrain.recipes.common.sources import Sources, given_columns, open_source
+from acctrain.recipes.common.tasks.choice import choose_quietly
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task, Weights
-from acctrain.files.roles.columns import COLUMN_FLAG, Columns
-from acctrain.hf.labelled import label_of
+from acctrain.recipes.image_classification.batches import Collator, Pictures, count_patches, pixel_values
+from acctrain.recipes.image_classification.predict import predict_pictures
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
+
+_USUAL_HELD_OUT = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledPictures(Reading):
+    """This is the reading of `image-classification`."""
+
+    vision: hf.VisionModel
+    task: Task
 
 
 @dataclass(kw_only=True)
-class ImageClassification(FileRecipe):
+class ImageClassification(FileRecipe[LabelledPictures]):
     """Fine-tune a Hugging Face model to give each picture a label."""
 
     train: str
@@ -95,12 +79,8 @@ class ImageClassification(FileRecipe):
 
     command_name = "image-classification"
     trusted_loss = True
-    _TASK = "image-classification"
-    _KNOWN_COLUMNS = KNOWN
-    _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.05}
-    _USUAL_HELD_OUT = 500
-    _KEPT_FIELDS = (*FileRecipe._KEPT_FIELDS, "merge_labels", "bit_depth", "heic")
-    _task = cast(Task, None)  # annotated, it would be a field
+    usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.05}
+    kept_fields = ("merge_labels", "bit_depth", "heic")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,146 +90,130 @@ class ImageClassification(FileRecipe):
     def before_init_from(self, origin: Origin) -> None:
         """Go on with the source's scale. The full 16 bits are chosen anew, since earlier releases knew no other."""
         super().before_init_from(origin)
-        if (depth := (origin.fields or read_task_file(origin.export_folder())).get("bit_depth")) != 16:
+        depth = (origin.fields or read_task_file(origin.export_folder())).get("bit_depth")
+        if depth != 16:
             self.bit_depth = self.bit_depth or depth
 
-    def _stored_model(self) -> nn.Module:
-        model = load_pretrained(
-            AutoModelForImageClassification,
-            self.model,
-            lazily=not is_quantized(self._config),
-            problem_type=self._task.problem_type,
-            **head_for(self._task.outputs),
-        )
-        fit_to_size(model, self._inputs.size)
-        freeze_batch_norm(model)
-        for layer in output_layers(model).values():
-            # With random weights there, the first updates would only teach the rest to hide their noise.
-            fill(layer)
-            for parameter in layer.parameters():
-                nn.init.zeros_(parameter)
-        self._start_head(model, self._config)
-        return speed_up(model)
+    # The data
 
-    def _output_head(self) -> Head:
-        names = self._task.outputs
-        return Head(AutoModelForImageClassification, names, lambda trained: same_names(trained.names, names))
-
-    def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
-        return with_a_faster_head(super().build_optimizer(model, config), model, self._task, config.lr)
-
-    def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        with fp32_for_evaluation(batch["labels"].device, training=model.training):
-            logits = model(pixel_values=pixel_values(batch)).logits.float()
-        return self._task.loss(logits, batch["labels"], training=model.training)
-
-    def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        examples = self._eval
-        assert examples is not None
-
-        def cells(index: int) -> dict[str, Any]:
-            records, row = examples.records, examples.rows[index]
-            return {"picture": thumbnail(as_array(records.extra(row), self._inputs.size)), "file": records.text(row)}
-
-        return self._task.summarize(metrics, examples.labels, cells)
-
-    def export(self, model: Any, path: Path) -> None:
-        save_state(model, model.state_dict(keep_vars=True), path)
-        self._inputs.save(path)
-        self._export_task(path, {"bit_depth": self.bit_depth})
-
-    def describe(self) -> Mapping[str, Any]:
-        return {**self._task.describe(self._train.labels), **super().describe()}
-
-    _predict = staticmethod(predict_pictures)
-
-    def _fitted_settings(self) -> dict[str, Any]:
-        batch_size = 16 if len(self._train) < 1000 else 32 if len(self._train) < 20_000 else 64
-        epochs = min(20, max(3, math.ceil(600 / math.ceil(len(self._train) / batch_size))))
-        lr = usual_rate(self._config) * math.sqrt(batch_size / 32)
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self._task.best_metric}
-
-    def _shown_example(self) -> str:
-        return f"{self._train.records.text(self._train.rows[0])} -> [[{self._task.show(self._train.labels[0])}]]"
-
-    def _sizes(self) -> dict[str, Any]:
-        return {"image_size": self._inputs.size}
-
-    def _has_validation(self, train: Table) -> bool:
-        if isinstance(train, PictureFolder):
-            return has_held_out_folder(train.album.pictures)
-        return super()._has_validation(train)
-
-    def with_eval_file(self, source: str, **reading: Any) -> Any:
-        if "image_column" not in reading and source not in (self.train, self.eval):
-            refuse_path_template(str(self.image_column), source)
-        return super().with_eval_file(source, **reading)
-
-    def _open(self, source: str, split: str, **options: Any) -> Table:
-        pillow()
-        table = super()._open(source, split, opener=open_pictures, labelled=True)
-        if is_url(source) and table.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".xlsx")):
-            raise UsageError(
-                f"{source} is a table, and the pictures that it names are not fetched from the bucket. Give the URL of "
-                "a folder or a zip with a folder for each class, or of a Parquet file that holds the pictures."
-            )
+    def open_file(self, source: str, split: str) -> Table:
+        table = open_source(self, source, split, PictureTable.KNOWN, PictureTable.open, labelled=True)
+        PictureTable.refuse_table_in_bucket(source, table)
         return table
 
-    def _find_columns(self, table: Table) -> Columns:
-        return find_columns(table, {"image": self.image_column, "label": self.label_column}, COLUMN_FLAG)
+    def find_columns(self, table: Table) -> Columns:
+        return PictureTable.find_columns(table, given_columns(self, ["image", "label"]))
 
-    def _load_preprocessor(self, files: list[tuple[Table, Columns]]) -> tuple[list[Any], list[Any]]:
-        tables, columns = [table for table, _ in files], [found for _, found in files]
-        folders = [table for table in tables if isinstance(table, PictureFolder)]
-        if folders == tables and (self.image_column, self.label_column) != (None, None):
+    def read(self) -> LabelledPictures:
+        sources = Sources.open(self, partial(PictureTable.has_validation, of_tables=self.hold_out == "auto"))
+        files = [PictureTable(*file) for file in sources.files]
+        if all(file.is_folder for file in files) and (self.image_column, self.label_column) != (None, None):
             raise UsageError(f"{self.train} is no table, and its folders are its labels. Leave the column flags out.")
-        with silenced("acctrain.files"):
-            if len(tables) > 1 and isinstance(tables[1], PictureFolder):
-                tables[1].name_classes({label_of(row, columns[0]) for row in tables[0].rows()})
-            for table, found in zip(tables, columns, strict=True):
-                table.fingerprint += stamp_of(table, found["image"])
-        side = 0 if self.image_size else usual_side(tables[0], columns[0]["image"], heic=self.heic)
-        self.bit_depth = self.bit_depth or usual_bit_depth(tables[0], columns[0]["image"])  # The run keeps it.
-        self._config, own = load_config(self.model), Inputs.of(self.model)
-        self._inputs = replace(own, size=choose_size(self._config, own.size, self.image_size, side))
-        return [self._TASK, self._inputs.size], [pillow().__version__, self.bit_depth, self.heic]
+        train = files[0]
+        if len(files) > 1 and files[1].is_folder:
+            files[1].name_classes(train.labels())
+        for file in files:
+            file.stamp()
+        side = 0 if self.image_size else train.usual_side(heic=self.heic)
+        self.bit_depth = self.bit_depth or train.usual_bit_depth()
+        vision = hf.VisionModel.open(self.model).resized(self.image_size, side)
+        decoding = Decoding(vision.size, self.bit_depth, self.heic)
+        records = sources.encode(lambda *file: PictureTable(*file).encoder(decoding), decoding.cache_key())
+        task, codes = read_task(sources, records, partial(self._make_task, sources))
+        held_out = partial(held_out_rows, self, usual=_USUAL_HELD_OUT)
+        examples = sources.split(records, held_out, codes, group=PictureTable.group_copies)
+        task.fit(examples.train.labels, self.class_weights)
 
-    def _encoder(self, table: Table, columns: Columns) -> Encoder:
-        decoding = Decoding(self._inputs.size, self.bit_depth, self.heic)
-        encode = partial(encode_pictures, table=table, columns=columns, decoding=decoding)
-        return Encoder(encode, block_rows=AT_ONCE, bytes_a_character=500, has_threads=True)
+        def as_pictures(split: Split) -> Pictures:
+            trains = split is examples.train
+            return Pictures(split, decoding, trains and self.augment, trains and self.mirror)
 
-    def _find_groups(self, records: Records) -> np.ndarray:
-        copies = find_copies(records.all_marks(), records.keys("copy"), records.labels()[1])
-        return find_groups(records, copies, are_copies=True)
+        # The fingerprint is by content, so that the pictures can be moved or zipped. The table's own has their times.
+        rows = examples.train
+        content = hashlib.sha256(rows.digests.tobytes() + rows.labels.tobytes()).hexdigest()
+        data = sources.as_data(
+            examples,
+            as_pictures,
+            collate=Collator(vision.mean, vision.std),
+            fingerprint=f"{digest_of(content, vision.size, sources.meaning(examples, task.outputs)):016x}",
+            example=f"{rows.records.text(rows.rows[0])} -> [[{task.show(rows.labels[0])}]]",
+            length=count_patches,
+            packed=True,
+            max_tokens=vision.patch_cap(),
+        )
+        base_files = hf.BaseFiles.of(self.model, preprocessors=False)
+        return LabelledPictures(examples=examples, data=data, base_files=base_files, vision=vision, task=task)
 
-    def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
-        self._task, codes = read_task(self._files, tables, columns, partial(self._make_task, tables[0].has_documents))
-        return codes
+    def fitted_settings(self) -> dict[str, Any]:
+        count = len(self.reading.examples.train)
+        batch_size = 16 if count < 1000 else 32 if count < 20_000 else 64
+        epochs = min(20, max(3, math.ceil(600 / math.ceil(count / batch_size))))
+        lr = self.reading.vision.usual_rate * math.sqrt(batch_size / 32)
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self.reading.task.best_metric}
 
-    def _make_task(self, from_folders: bool, counts: list[Counter[str]]) -> Task:
+    def describe(self) -> Mapping[str, Any]:
+        labels = self.reading.task.describe(self.reading.examples.train.labels)
+        return {**labels, "image_size": self.reading.vision.size, **super().describe()}
+
+    def with_eval_file(self, file: str, **reading: Any) -> Self:
+        if "image_column" not in reading and file not in (self.train, self.eval):
+            PictureTable.refuse_path_template(str(self.image_column), file)
+        return super().with_eval_file(file, **reading)
+
+    def _make_task(self, sources: Sources, counts: list[Counter[str]]) -> Task:
+        from_folders = sources.train.table.has_documents
         try:
             task = SingleLabel(counts, self.merge_labels, as_typed=from_folders, from_folders=from_folders)
         except BadLabel as bad:
             raise BadLabel(bad.cell, "is not one label. Give each picture one") from None
-        with silenced("acctrain.recipes.tasks"):
-            suited = choose(counts[0], "auto", None, self._columns["label"]).task
-        if suited != task.name and not from_folders:
-            log.warning("The labels look like %s data, but each different cell is trained as one class.", suited)
+        likely = choose_quietly(counts[0], "auto", None, sources.column_names["label"])
+        if likely != task.name and not from_folders:
+            logger.warning("The labels look like %s data, but each different cell is trained as one class.", likely)
         return task
 
-    def _prepare(self) -> list[Any]:
-        self._task.fit(self._train.labels, self.class_weights)
-        return [self._task.outputs]
+    # The model
 
-    def _dataset(self, split: Split) -> Pictures:
-        training = split is self._train
-        return Pictures(split, self._inputs.size, training and self.augment, training and self.mirror)
+    def load_model(self) -> nn.Module:
+        vision, task = self.reading.vision, self.reading.task
+        model = vision.load_lazily(labels=task.outputs, problem_type=task.problem_type)
+        for layer in hf.output_layers(model).values():
+            # With random weights there, the first updates would only teach the rest to hide their noise.
+            for parameter in hf.load_weights(layer).parameters():
+                nn.init.zeros_(parameter)
+        self._head().start_from_base(model, self.model, vision.config, tell=self.starts_from_base)
+        return model
 
-    def _fingerprint(self, reading: list[Any], sizes: list[int]) -> str:
-        """By content, so that the pictures can be moved or zipped. The table's own has their times."""
-        content = hashlib.sha256(self._train.digests.tobytes() + self._train.labels.tobytes()).hexdigest()
-        return f"{digest_of(content, self._inputs.size, self._meaning):016x}"
+    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        return self._head().fit_initial(model, tensors, origin)
 
-    def _batching(self) -> dict[str, Any]:
-        return {"collate": Collator(self._inputs.mean, self._inputs.std), **sizing(self._config)}
+    def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
+        return with_a_faster_head(super().build_optimizer(model, config), model, self.reading.task, config.lr)
+
+    def _head(self) -> hf.Head:
+        names = self.reading.task.outputs
+        return hf.Head(AutoModelForImageClassification, names, lambda trained: trained.same_names(names))
+
+    # Training and use
+
+    def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        logits = model(pixel_values=pixel_values(batch)).logits.float()
+        return self.reading.task.loss(logits, batch["labels"], training=model.training)
+
+    def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
+        rows, decoding = self.reading.examples.eval, Decoding(self.reading.vision.size)
+        assert rows is not None
+
+        def cells(index: int) -> dict[str, Any]:
+            row = rows.rows[index]
+            return {"picture": decoding.thumbnail(rows.records.extra(row)), "file": rows.records.text(row)}
+
+        return self.reading.task.summarize(metrics, rows.labels, cells)
+
+    def export(self, model: Any, path: Path) -> None:
+        hf.save_model(model, path)
+        self.reading.vision.save_processor(path)
+        self.finish_export(path, bit_depth=self.bit_depth)
+
+    @classmethod
+    def predict_file(cls, request: Request) -> None:
+        predict_pictures(request)

@@ -1,5 +1,1 @@
-"""The recipe `preference`."""
-
-from acctrain.recipes.preference.recipe import Preference
-
-__all__ = ["Preference"]
+"""The recipe `preference`. Start at `recipe.py`."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from acctrain.files.prepared.splits import Example
+from acctrain.files import Example
+from acctrain.hf import Collator
 from acctrain.recipes.preference.pairs import sides_of
-from acctrain.hf.packing.batches import Collator
 
 
 @dataclass(frozen=True)

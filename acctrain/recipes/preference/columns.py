@@ -5,17 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import Field, Row, Table, structured
-from acctrain.files.roles.columns import (
+from acctrain.files import (
     BESIDES,
     COLUMN_FLAG,
     GENERATING,
     Columns,
+    Field,
     Given,
+    Row,
+    Table,
     find_required,
     for_generating,
+    read_conversation,
+    structured,
 )
-from acctrain.files.roles.conversation import read_conversation
 
 ANSWERS = {
     "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred", "chosen_messages"),

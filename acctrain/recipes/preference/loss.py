@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from acctrain import Gather, Mean
-from acctrain.hf.losses.balancing import balancing_coefficient, with_balancing
-from acctrain.hf.losses.passes import token_loss
+from acctrain.hf import balancing_coefficient, token_loss, with_balancing
 
 _RATES = ("dropout", "pdrop", "layerdrop", "jitter")
 _NO_RATE = "router_jitter_noise"  # Phi-3.5-MoE's router weighs its experts by it, in evaluation too

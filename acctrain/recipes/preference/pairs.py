@@ -7,15 +7,9 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from acctrain.files import Row
-from acctrain.files.prepared.groups import text_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
-from acctrain.files.prepared.splits import Example, Split
+from acctrain.files import Columns, Example, Notes, Record, Row, Split, digest_of, text_key
+from acctrain.hf import CHARACTERS_A_TOKEN, Dropped, Encoding, encode_beginnings, marks_of
 from acctrain.recipes.preference.reading import EQUAL, NO_PROMPT, ChatReader, PlainReader, Texts
-from acctrain.files.roles.columns import Columns
-from acctrain.hf.chat.control import Encoding
-from acctrain.hf.text_model import CHARACTERS_A_TOKEN
-from acctrain.hf.chat.sequences import Dropped, encode_beginnings, marks_of
 
 _SCORED, _CHOSEN, _REJECTED = 1, 2, 4  # the bits of a mark
 _FACTS = np.dtype([("digest", "<u8"), ("length", "<u4")])  # of the tokens, and of the longer text

@@ -4,15 +4,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from acctrain import UsageError
-from acctrain.files import Field, Row
+from acctrain.files import Columns, Conversation, Field, Row, Turn, read_conversation
+from acctrain.hf import Chat, ControlTokens, Dropped, Exchanges, Scorer, prepared_document, rendered, speakers_of
 from acctrain.recipes.preference.columns import ANSWERS, begun_answer, common_start, has_turns, is_transcript, is_whole
-from acctrain.hf.chat.template import Chat
-from acctrain.files.roles.columns import Columns
-from acctrain.hf.chat.control import ControlTokens
-from acctrain.files.roles.conversation import Conversation, Turn, read_conversation
-from acctrain.hf.chat.documents import prepared_document
-from acctrain.hf.chat.scoring import Exchanges, Scorer
-from acctrain.hf.chat.sequences import Dropped, rendered, speakers_of
 
 EQUAL, NO_PROMPT = "whose two answers are the same", "without a prompt"
 _QUESTION_CHARACTERS = 100  # Where a prompt is what two texts begin with, each pair has its own end of it.

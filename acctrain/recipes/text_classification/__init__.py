@@ -1,5 +1,1 @@
-"""The recipe `text-classification`."""
-
-from acctrain.recipes.text_classification.recipe import TextClassification
-
-__all__ = ["TextClassification"]
+"""The recipe `text-classification`. Start at `recipe.py`."""

@@ -1,63 +1,80 @@
-"""The `text-classification` recipe."""
+"""Fine-tuning a model to classify or to score texts."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
-from weakref import WeakKeyDictionary
+from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch import nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
-from acctrain import TrainConfig, UsageError
-from acctrain.errors import silenced
-from acctrain.files import Table
-from acctrain.launching.cpu import release_freed_pages
+from acctrain import Origin, TrainConfig, UsageError, hf
+from acctrain.files import (
+    CLASSIFYING,
+    Columns,
+    Encoder,
+    Merge,
+    Records,
+    Request,
+    Split,
+    Table,
+    for_classifying,
+    known_names,
+)
+from acctrain.recipes.base import FileRecipe, Reading
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
-from acctrain.files.prepared.encoding import Encoder
-from acctrain.hf.heads import Head, Row, Trained, clear_loaded, output_layers, same_names
-from acctrain.hf.loading import fp32_for_evaluation, head_for, is_quantized, quietly
-from acctrain.files.prepared.records import Records
-from acctrain.hf.exporting.saving import save_state
-from acctrain.files.prepared.splits import Split, hold_out
-from acctrain.recipes.common.tasks.choice import are_amounts, choose
-from acctrain.files.roles.classes import Merge
+from acctrain.recipes.common.examples import held_out_rows
+from acctrain.recipes.common.sources import Sources, given_columns, open_source
+from acctrain.recipes.common.tasks.choice import are_amounts, choose, choose_quietly
 from acctrain.recipes.common.tasks.multi_label import MultiLabel
 from acctrain.recipes.common.tasks.regression import Regression
 from acctrain.recipes.common.tasks.scorers import rows_from_score
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task, Weights
-from acctrain.recipes.text.base import TextRecipe
-from acctrain.hf.packing.batches import Collator
-from acctrain.files.roles.columns import CLASSIFYING, Columns, for_classifying, known_names
-from acctrain.hf.packing.families import packs_for_classifying
-from acctrain.hf.labelled import classifier_collator, encode_labelled
-from acctrain.hf.text_model import SENTENCE_ENCODERS, layers_times_width, load_for_training
-from acctrain.hf.losses.passes import class_logits
-from acctrain.hf.predicting import predict_labels
-from acctrain.hf.packing.token_cap import token_cap
+from acctrain.recipes.common.text import (
+    SENTENCE_ENCODERS,
+    check_max_length,
+    check_unused_columns,
+    describe_lengths,
+    export_facts,
+    open_text_model,
+    tokenize,
+)
+from acctrain.recipes.text_classification.thresholds import (
+    can_export_thresholds,
+    choose_thresholds,
+    hold_out_for_thresholds,
+)
 
-log = logging.getLogger(__name__)
+_USUAL_HELD_OUT = 500
 
-_FEWEST_TO_TUNE, _MOST_TUNED_ON, _TUNED_AT_ONCE = 200, 2000, 32
-_TUNED: WeakKeyDictionary[nn.Module, tuple[torch.Tensor, torch.Tensor]] = WeakKeyDictionary()
-"""For each model: its output layer's weight when its thresholds were last chosen, and those."""
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledTexts(Reading):
+    """This is the reading of `text-classification`."""
+
+    text: hf.TextModel
+    task: Task
+    tuning: Split | None
+    """Thresholds are chosen on these rows."""
+    has_documents: bool
+    """Each text is a file, and its folder is its label."""
 
 
 @dataclass(kw_only=True)
-class TextClassification(TextRecipe):
+class TextClassification(FileRecipe[LabelledTexts]):
     """Fine-tune a Hugging Face model to give texts, or pairs of texts, a label, several labels or a score."""
 
     model: str = "auto"
     """A Hugging Face model's name, or a folder. auto is all-MiniLM-L6-v2 for English, and else a multilingual one."""
+    max_length: int | None = None
+    """The most tokens in an example. Unset, as many as the model and the memory take."""
+    long_texts: Literal["fit", "cut"] = "fit"
+    """fit keeps as much of a long text as it can. cut keeps the first 512 tokens."""
     text_column: str | int | None = None
     """The column with the text: a name, a position from 1, a path such as post.body, or '{title}: {body}'."""
     pair_column: str | int | None = None
@@ -77,187 +94,193 @@ class TextClassification(TextRecipe):
 
     command_name = "text-classification"
     trusted_loss = True
-    _TASK = "text-classification"
-    _KNOWN_COLUMNS = known_names(CLASSIFYING)
-    _USUAL_SETTINGS: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
-    _USUAL_LENGTH = 512
-    _USUAL_HELD_OUT = 500
-    _DEFAULT_MODELS = SENTENCE_ENCODERS
-    _KEPT_FIELDS = (*TextRecipe._KEPT_FIELDS, "task", "tune_thresholds", "merge_labels")
-    _task = cast(Task, None)
-    _tuning = cast(Split | None, None)  # the rows that thresholds are chosen on
+    usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
+    kept_fields = ("model", "max_length", "long_texts", "task", "tune_thresholds", "merge_labels")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.task not in ("auto", "single-label", "multi-label", "regression"):
-            raise UsageError(f"--recipe.task is {self.task!r}. Give auto, single-label, multi-label or regression.")
-        if self.label_separator is not None and (
-            self.task in ("single-label", "regression") or not self.label_separator
-        ):
+        check_max_length(self.max_length)
+        is_useless = self.task in ("single-label", "regression") or not self.label_separator
+        if self.label_separator is not None and is_useless:
             raise UsageError(
                 "--recipe.label_separator splits cells for the task multi-label. Give one, or leave it out."
             )
 
-    def _stored_model(self) -> nn.Module:
-        model = load_for_training(
-            AutoModelForSequenceClassification,
-            self.model,
-            packed=packs_for_classifying(self._config),
-            lazily=not is_quantized(self._config),
-            problem_type=self._task.problem_type,
-            pad_token_id=self._tokenizer.pad_token_id,
-            **head_for(self._task.outputs),
+    @property
+    def tokenizer(self) -> Any:
+        return self.reading.text.tokenizer
+
+    # The data
+
+    def open_file(self, source: str, split: str) -> Table:
+        documents = None if self.header else False
+        return open_source(self, source, split, known_names(CLASSIFYING), labelled=self.header, documents=documents)
+
+    def find_columns(self, table: Table) -> Columns:
+        return for_classifying(table, given_columns(self, ["text", "pair", "label"]))
+
+    def read(self) -> LabelledTexts:
+        sources = Sources.open(self)
+        if sources.train.columns.keys() != sources.last.columns.keys():
+            raise UsageError(
+                f"Only one of {self.train} and {sources.eval_reader.eval} holds pairs of texts. Give both the same "
+                "columns."
+            )
+        check_unused_columns(sources)
+        self.model = SENTENCE_ENCODERS.choose(sources)
+        text = open_text_model(sources, "classification", self.max_length)
+        if self.max_length is None and self.long_texts == "fit":
+            text = text.with_longest_length()
+            self.max_length = text.max_length
+        records, preprocessing = tokenize(
+            sources,
+            text,
+            partial(self._encoder, text),
+            SENTENCE_ENCODERS,
+            cache_key=[self.long_texts],
+            has_classes=self._has_classes,
         )
-        for layer in output_layers(model).values():
-            clear_loaded(layer, self._config)
-        if not isinstance(self._task, SingleLabel):
-            self._task.initialize(self._head(model))
-        self._start_head(model, self._config)
-        return model
+        task, codes = read_task(sources, records, partial(self._make_task, sources))
 
-    def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
-        return with_a_faster_head(super().build_optimizer(model, config), model, self._task, config.lr)
+        def held_out(whole: Split, groups: Any) -> Any:
+            return held_out_rows(self, whole, groups, usual=_USUAL_HELD_OUT, strata=task.strata(whole.labels))
 
-    def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        with fp32_for_evaluation(batch["starts"].device, training=model.training):
-            if not model.training:
-                self._choose_thresholds(model)
-            logits = class_logits(model, batch).float()
-        return self._task.loss(logits, batch["labels"], training=model.training)
+        examples = sources.split(records, held_out, codes)
+        tuning = None
+        if isinstance(task, MultiLabel):
+            wanted = can_export_thresholds(text.config) if self.tune_thresholds is None else self.tune_thresholds
+            examples, tuning = hold_out_for_thresholds(examples, task, wanted=wanted and self.eval_fraction != 0)
+        weights = isinstance(task, MultiLabel) if self.class_weights is None else self.class_weights
+        task.fit(examples.train.labels, weights)
+        first = examples.train[0]
+        data = sources.as_data(
+            examples,
+            collate=text.collator,
+            length=hf.token_count,
+            packed=text.packed,
+            max_tokens=text.token_cap(),
+            fingerprint=sources.fingerprint(examples, preprocessing, task.name, task.separator, task.outputs),
+            example=f"{text.tokenizer.decode(first.ids.tolist())} -> [[{task.show(first.label)}]]",
+        )
+        return LabelledTexts(
+            examples=examples,
+            data=data,
+            base_files=hf.BaseFiles.of(self.model),
+            extra_evaluated=len(tuning or ()),
+            text=text,
+            task=task,
+            tuning=tuning,
+            has_documents=sources.train.table.has_documents,
+        )
 
-    def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        examples = self._eval
-        assert examples is not None
-        return self._task.summarize(metrics, examples.labels, lambda index: examples.records.text(examples.rows[index]))
-
-    def export(self, model: Any, path: Path) -> None:
-        self._choose_thresholds(model)
-        other = {} if isinstance(self._task, SingleLabel) else self._task.exported(self._head(model))
-        save_state(model, {name: other.get(one, one) for name, one in model.state_dict(keep_vars=True).items()}, path)
-        self._tokenizer.model_max_length = self._max_length  # So that `truncation=True` cuts where training did.
-        facts: dict[str, Any] = {"documents": self._has_documents, "separator": self._separator}
-        if isinstance(self._task, MultiLabel) and not other:
-            facts["thresholds"] = self._task.thresholds.sigmoid().tolist()
-        self._export_tokenizer(path, facts)
+    def fitted_settings(self) -> dict[str, Any]:
+        # Small files get smaller batches and more epochs, since a new head needs a few hundred updates.
+        count = len(self.reading.examples.train)
+        batch_size = 16 if count < 1000 else 32 if count < 4000 else 64
+        epochs = min(20, max(3, math.ceil(600 / math.ceil(count / batch_size))))
+        # 3e-4 suits the default model's 6 layers of width 384. Larger models need less: 7.5e-5 for BERT-base.
+        lr = 3e-4 * min(1, 6 * 384 / self.reading.text.size) * math.sqrt(batch_size / 64)
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self.reading.task.best_metric}
 
     def describe(self) -> Mapping[str, Any]:
-        return {"task": self._task.name, **self._task.describe(self._train.labels), **super().describe()}
+        task, examples = self.reading.task, self.reading.examples
+        lengths = describe_lengths(examples.lengths, self.reading.text)
+        return {"task": task.name, **task.describe(examples.train.labels), **lengths, **super().describe()}
 
-    _predict = staticmethod(predict_labels)
+    def _encoder(self, text: hf.TextModel, table: Table, columns: Columns) -> Encoder:
+        encode = partial(
+            hf.encode_labelled,
+            columns=columns,
+            tokenizer=text.tokenizer,
+            max_length=text.max_length,
+            both_ends=self.long_texts == "fit",
+        )
+        return Encoder(encode)
 
-    def _fitted_settings(self) -> dict[str, Any]:
-        # Small files get smaller batches and more epochs, since a new head needs a few hundred updates.
-        batch_size = 16 if len(self._train) < 1000 else 32 if len(self._train) < 4000 else 64
-        updates = math.ceil(len(self._train) / batch_size)
-        epochs = min(20, max(3, math.ceil(600 / updates)))
-        # 3e-4 suits the default model's 6 layers of width 384. Larger models need less: 7.5e-5 for BERT-base.
-        lr = 3e-4 * min(1, 6 * 384 / layers_times_width(self._config)) * math.sqrt(batch_size / 64)
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self._task.best_metric}
+    def _has_classes(self, records: Records) -> bool:
+        return choose_quietly(records.label_counts(), self.task, self.label_separator) == "single-label"
 
-    def _shown_example(self) -> str:
-        example = self._train[0]
-        return f"{self._tokenizer.decode(example.ids.tolist())} -> [[{self._task.show(example.label)}]]"
+    def _make_task(self, sources: Sources, counts: list[Counter[str]]) -> Task:
+        column = sources.column_names["label"]
+        from_folders = sources.train.table.has_documents
+        is_undecided = self.task == "auto" and self.began_with is None and not (from_folders or self.label_separator)
+        if is_undecided and are_amounts(counts[0], column):
+            self.task = "regression"
+        name, separator = choose(counts[0], self.task, self.label_separator, column)
+        if name == "multi-label":
+            return MultiLabel(counts, self.merge_labels, separator)
+        if name == "regression":
+            return Regression(counts, column)
+        return SingleLabel(counts, self.merge_labels, as_typed=self.task != "auto", from_folders=from_folders)
 
-    def _output_head(self) -> Head:
-        return Head(AutoModelForSequenceClassification, self._task.outputs, self._match_outputs)
+    # The model
 
-    def _match_outputs(self, trained: Trained) -> dict[int, Row]:
+    def load_model(self) -> nn.Module:
+        text, task = self.reading.text, self.reading.task
+        kind = AutoModelForSequenceClassification
+        model = text.load_lazily(kind, labels=task.outputs, problem_type=task.problem_type)
+        hf.clear_loaded_head(model, text.config)
+        if not isinstance(task, SingleLabel):
+            task.initialize(self._output_layer(model))
+        self._head().start_from_base(model, self.model, text.config, tell=self.starts_from_base)
+        return model
+
+    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        return self._head().fit_initial(model, tensors, origin)
+
+    def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
+        return with_a_faster_head(super().build_optimizer(model, config), model, self.reading.task, config.lr)
+
+    def sparse_embedding(self, model: Any) -> nn.Embedding | None:
+        return self.reading.text.token_table(model)
+
+    def _head(self) -> hf.Head:
+        return hf.Head(AutoModelForSequenceClassification, self.reading.task.outputs, self._match_outputs)
+
+    def _match_outputs(self, trained: hf.Trained) -> dict[int, hf.HeadRow]:
+        reading = self.reading
         if len(trained.names) == 1:
-            inputs = {"pairs": "pair" in self._columns, "types": self._collator().token_types}
-            return rows_from_score(trained, self._task, self._train, **inputs)
-        if isinstance(self._task, Regression) or trained.config.problem_type == "regression":
+            has_pairs = "pair" in reading.examples.columns
+            has_types = reading.text.collator.token_types
+            return rows_from_score(trained, reading.task, reading.examples.train, pairs=has_pairs, types=has_types)
+        if isinstance(reading.task, Regression) or trained.config.problem_type == "regression":
             return {}
-        return same_names(trained.names, self._task.outputs)
+        return trained.same_names(reading.task.outputs)
 
-    def _head(self, model: Any) -> nn.Linear:
-        if layers := output_layers(model):
+    def _output_layer(self, model: Any) -> nn.Linear:
+        if layers := hf.output_layers(model):
             return next(iter(layers.values()))
         raise UsageError(f"The classifier of {self.model} does not end in a linear layer. Choose another model.")
 
+    # Training and use
+
+    def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        if not model.training:
+            self._choose_thresholds(model)
+        logits = hf.class_logits(model, batch).float()
+        return self.reading.task.loss(logits, batch["labels"], training=model.training)
+
+    def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
+        rows = self.reading.data.eval
+        return self.reading.task.summarize(metrics, rows.labels, lambda index: rows.records.text(rows.rows[index]))
+
+    def export(self, model: Any, path: Path) -> None:
+        text, task = self.reading.text, self.reading.task
+        self._choose_thresholds(model)
+        changed = {} if isinstance(task, SingleLabel) else task.exported(self._output_layer(model))
+        hf.save_model(model, path, replacing=changed)
+        text.save_tokenizer(path)
+        facts = export_facts(text, self.long_texts, SENTENCE_ENCODERS)
+        facts |= {"documents": self.reading.has_documents, "separator": task.separator}
+        if isinstance(task, MultiLabel) and not changed:
+            facts["thresholds"] = task.thresholds.sigmoid().tolist()
+        self.finish_export(path, **facts)
+
+    @classmethod
+    def predict_file(cls, request: Request) -> None:
+        hf.predict_labels(request)
+
     def _choose_thresholds(self, model: Any) -> None:
-        """Once for each state of a model's weights, so that an export and its evaluation share the work.
-
-        A sharded run exports another model, on one rank, so that all ranks still make the same passes.
-        """
-        if self._tuning is None or not isinstance(self._task, MultiLabel):
-            return
-        weight = self._head(model).weight.detach().to("cpu", copy=True)
-        if model not in _TUNED or not torch.equal(weight, _TUNED[model][0]):
-            order, collate = np.argsort(self._tuning.records.lengths[self._tuning.rows]), self._collator()
-            parts = np.array_split(order, math.ceil(len(order) / _TUNED_AT_ONCE))
-            batches = (send_to_device(collate([self._tuning[index] for index in part]), model.device) for part in parts)
-            scored = ((class_logits(model, batch).detach().float(), batch["labels"]) for batch in batches)
-            _TUNED[model] = weight, self._task.tune(scored)
-            release_freed_pages()  # With many labels, these passes leave the heap full of holes.
-        self._task.thresholds = _TUNED[model][1]
-
-    def _open(self, source: str, split: str, **options: Any) -> Table:
-        return super()._open(source, split, labelled=self.header, documents=None if self.header else False)
-
-    def _find_columns(self, table: Table) -> Columns:
-        return for_classifying(table, {"text": self.text_column, "pair": self.pair_column, "label": self.label_column})
-
-    def _check_columns(self, columns: list[Columns]) -> None:
-        if columns[0].keys() != columns[-1].keys():
-            raise UsageError(
-                f"Only one of {self.train} and {self.eval} holds pairs of texts. Give both the same columns."
-            )
-
-    def _encoder(self, table: Table, columns: Columns) -> Encoder:
-        lengths: dict[str, Any] = {"max_length": self._max_length, "both_ends": self.long_texts == "fit"}
-        return Encoder(partial(encode_labelled, columns=columns, tokenizer=self._tokenizer, **lengths))
-
-    def _has_classes(self, records: Records) -> bool:
-        with silenced("acctrain.recipes.tasks"):
-            return choose(records.label_counts(), self.task, self.label_separator).task == "single-label"
-
-    def _number_labels(self, tables: list[Table], columns: list[Columns]) -> list[np.ndarray]:
-        self._has_documents = tables[0].has_documents
-        self._task, codes = read_task(self._files, tables, columns, self._make_task)
-        return codes
-
-    def _make_task(self, counts: list[Counter[str]]) -> Task:
-        column, is_open = self._columns["label"], self.task == "auto" and not (self._is_resumed or self._has_documents)
-        if is_open and not self.label_separator and are_amounts(counts[0], column):
-            self.task = "regression"  # The run keeps it.
-        name, self._separator = choose(counts[0], self.task, self.label_separator, column)
-        if name == "multi-label":
-            return MultiLabel(counts, self.merge_labels, self._separator)
-        if name == "regression":
-            return Regression(counts, self._columns["label"])
-        return SingleLabel(counts, self.merge_labels, as_typed=self.task != "auto", from_folders=self._has_documents)
-
-    def _strata(self, examples: Split) -> np.ndarray:
-        return self._task.strata(examples.labels)
-
-    def _prepare(self) -> list[Any]:
-        self._tuning = None
-        if isinstance(self._task, MultiLabel):
-            if len(self._train) >= _FEWEST_TO_TUNE and self.eval_fraction != 0 and self._wants_thresholds():
-                size = min(len(self._train) // 10, _MOST_TUNED_ON)
-                if (held := hold_out(self._train, self._strata(self._train), size, self._groups)).any():
-                    self._train, self._tuning = self._train.where(~held), self._train.where(held)
-            if self._tuning is not None:
-                log.info("%d training rows are held out to choose each label's threshold.", len(self._tuning))
-            else:
-                log.info("No rows are held out to choose thresholds, so a label applies from a score of 0.5.")
-        weights = isinstance(self._task, MultiLabel) if self.class_weights is None else self.class_weights
-        self._task.fit(self._train.labels, weights)
-        return [self._task.name, self._separator, self._task.outputs]
-
-    def _wants_thresholds(self) -> bool:
-        """Return whether to choose thresholds. A decoder's output layer has no bias, so a pipeline would miss them."""
-        if self.tune_thresholds is not None or type(self._config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            return bool(self.tune_thresholds)
-        with torch.device("meta"), quietly():
-            empty = AutoModelForSequenceClassification.from_config(deepcopy(self._config))
-        return all(layer.bias is not None for layer in output_layers(empty).values())
-
-    def _evaluation_size(self, dataset: Any) -> int:
-        return len(dataset) + len(self._tuning or ())
-
-    def _collator(self) -> Collator:
-        return classifier_collator(self._config, self._tokenizer)
-
-    def _max_tokens(self) -> int:
-        return token_cap(self._config, usual=2048)
+        reading = self.reading
+        if reading.tuning is not None and isinstance(reading.task, MultiLabel):
+            choose_thresholds(model, self._output_layer(model), reading.task, reading.tuning, reading.text.collator)

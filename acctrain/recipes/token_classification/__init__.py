@@ -1,5 +1,1 @@
-"""The recipe `token-classification`."""
-
-from acctrain.recipes.token_classification.recipe import TokenClassification
-
-__all__ = ["TokenClassification"]
+"""The recipe `token-classification`. Start at `recipe.py`."""

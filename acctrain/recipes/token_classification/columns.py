@@ -3,9 +3,18 @@
 from contextlib import suppress
 
 from acctrain import UsageError
-from acctrain.files import Field, Table, structured
+from acctrain.files import (
+    COLUMN_FLAG,
+    Columns,
+    Field,
+    Given,
+    Table,
+    find_required,
+    in_two_roles,
+    only_text_column,
+    structured,
+)
 from acctrain.recipes.token_classification.spans import holds_spans
-from acctrain.files.roles.columns import COLUMN_FLAG, Columns, Given, find_required, in_two_roles, only_text_column
 
 USUAL = {
     "tokens": ("tokens", "words", "token", "word"),

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from acctrain.files.prepared.groups import text_key
-from acctrain.files.prepared.records import Notes, Record, Records, digest_of
-from acctrain.files.prepared.splits import Example, Split
+from acctrain.files import Example, Notes, Record, Records, Split, digest_of, text_key
+from acctrain.hf import Collator
 from acctrain.recipes.token_classification.reading import Annotated
 from acctrain.recipes.token_classification.tags import Entity, tag_names
 from acctrain.recipes.token_classification.windows import Tokenized, tokenize, windows_of
-from acctrain.hf.packing.batches import Collator
 
 UNSCORED = -1
 

@@ -7,22 +7,30 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from transformers import AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoModelForTokenClassification
 
 from acctrain import UsageError
-from acctrain.files import Field, Row, Table, fold, structured
-from acctrain.hf.loading import load
-from acctrain.files.predicting import FLAG, Answerer, Request, by_length, load_exported, warn_of_rows
+from acctrain.files import (
+    FLAG,
+    Answerer,
+    Columns,
+    Field,
+    Request,
+    Row,
+    Table,
+    by_length,
+    fold,
+    known_names,
+    structured,
+    warn_of_rows,
+)
+from acctrain.hf import TextModel, refuse_unspelt_input
 from acctrain.recipes.token_classification.columns import USUAL, find_text, find_tokens
 from acctrain.recipes.token_classification.examples import TagCollator
 from acctrain.recipes.token_classification.reading import Text, listed, warn_of_lone_tokens
 from acctrain.recipes.token_classification.scores import Answer, likeliest, read_entities, token_logits
 from acctrain.recipes.token_classification.tags import OUTSIDE, Entity
 from acctrain.recipes.token_classification.windows import tokenize, windows_of
-from acctrain.files.roles.columns import Columns, known_names
-from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.labelled import classifier_collator
-from acctrain.hf.spelling import refuse_unspelt_input
 
 Finder = Callable[[Sequence[Text]], list[dict[Entity, float]]]
 
@@ -98,10 +106,9 @@ def _answerer(request: Request, columns: Columns) -> Answerer:
 
 
 def _finder(request: Request) -> Finder:
-    model = load_exported(AutoModelForTokenClassification, request.model_dir)
-    tokenizer = load(AutoTokenizer, str(request.model_dir))
-    collate = TagCollator(classifier_collator(model.config, tokenizer))
-    fit_out(model, packed=collate.inputs.packed)
+    text = TextModel.open(request.model_dir, task="classification")
+    model = text.load_for_prediction(AutoModelForTokenClassification)
+    tokenizer, collate = text.tokenizer, TagCollator(text.collator)
     names = [model.config.id2label[output] for output in range(model.config.num_labels)]
 
     @torch.inference_mode()

@@ -6,14 +6,21 @@ from itertools import accumulate, chain, islice
 from typing import Any, Literal, NamedTuple
 
 from acctrain import UsageError
-from acctrain.errors import silenced
-from acctrain.files import Field, Row, Table, TokenCells, as_text, structured
-from acctrain.files.conll import has_iob_prefix
-from acctrain.files.prepared.records import Notes
+from acctrain.files import (
+    Columns,
+    Field,
+    Notes,
+    Row,
+    Table,
+    TokenCells,
+    as_text,
+    has_iob_prefix,
+    quiet_reading,
+    structured,
+)
 from acctrain.recipes.token_classification.offsets import COUNTINGS, MAY_DIFFER, Counting
 from acctrain.recipes.token_classification.spans import REFUSALS, countings_that_fit, read_spans
 from acctrain.recipes.token_classification.tags import OUTSIDE, Entity, Tag, chunks, flaw_of, parse_tag
-from acctrain.files.roles.columns import Columns
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +79,7 @@ def find_scheme(table: Table, columns: Columns) -> Scheme:
             if parsed.prefix != OUTSIDE:
                 yield parsed.prefix
 
-    with silenced("acctrain.files"):
+    with quiet_reading():
         inside = list(islice(prefixes_inside(), _TAGS_SAMPLED))
     # Beside B-PER, a bare name other than PER is a mistake however common it is, as when Other is written for O.
     if 2 * inside.count("") <= len(inside) or any(has_iob_prefix(tag) and seen[tag].label not in seen for tag in seen):
@@ -102,7 +109,7 @@ def _find_counting(table: Table, columns: Columns) -> Counting:
     """Return the way of counting under which the spans lie on whole words. All the file has to agree on it."""
     misfits: dict[Counting, list[str]] = {counting: [] for counting in COUNTINGS}
     telling = 0
-    with silenced("acctrain.files"):
+    with quiet_reading():
         for row in table.rows():
             text, value = columns["text"].text(row), columns["spans"].value(row)
             for fitting in countings_that_fit(value, text, row.where) if MAY_DIFFER.search(text) and value else ():

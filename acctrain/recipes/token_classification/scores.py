@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from acctrain.recipes.token_classification.tags import Entity, Tag, chunks, parse_tag
 from acctrain.recipes.common.tasks.classifying import by_label
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
+from acctrain.recipes.token_classification.tags import Entity, Tag, chunks, parse_tag
 
 _CONTEXT, _LONGEST_SHOWN = 60, 200
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files.prepared.encoding import in_chunks
-from acctrain.files.prepared.splits import Example
+from acctrain.files import Example, in_chunks
 from acctrain.recipes.token_classification.reading import Text
 from acctrain.recipes.token_classification.spans import is_letter, trim
 

@@ -6,8 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from acctrain import UsageError
-from acctrain.files.splits import words_apart
-from acctrain.files.roles.cells import listed, number, split_all
+from acctrain.files import listed, number, split_all, words_apart
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +40,13 @@ def choose(cells: Counter[str], task: str, separator: str | None, column: str = 
         numbered = {cell.strip() for cell in cells} == set(map(str, range(len(cells))))
         log.log(logging.INFO if numbered else logging.WARNING, "The task is single-label, although %s.", reason)
     return choice
+
+
+def choose_quietly(cells: Counter[str], task: str, separator: str | None, column: str = "") -> str:
+    """Return the name of the task that `choose` would give, without its remarks."""
+    if separator:
+        return "multi-label"
+    return _guess(cells, column)[0].task if task == "auto" else task
 
 
 def are_amounts(cells: Counter[str], column: str) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from acctrain import UsageError
-from acctrain.files.roles.classes import Merge, number_classes
+from acctrain.files import Merge, number_classes
 from acctrain.recipes.common.tasks.task import Task, Weights
 
 

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acctrain import Gather, Mean
-from acctrain.files.roles.cells import split_all
-from acctrain.files.roles.classes import Merge
+from acctrain.files import Merge, split_all
 from acctrain.recipes.common.tasks.classifying import Classifying, by_label
 from acctrain.recipes.common.tasks.label_sets import LabelSets
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
@@ -27,6 +26,7 @@ class MultiLabel(Classifying):
     def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
         labels = split_all(dict.fromkeys(cell for cells in files for cell in cells), separator)
         super().__init__(files, labels, merge)
+        self.separator = separator
         self.codes = {cell: code for code, cell in enumerate(labels)}
         self._sets = [sorted({self._classes.numbers[label] for label in own}) for own in labels.values()]
         self._table = LabelSets(self._sets, len(self._classes.names))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from acctrain import Gather, Mean, UsageError
-from acctrain.files.roles.cells import BadLabel, number
+from acctrain.files import BadLabel, number
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Task, Weights, cells_of
 
 

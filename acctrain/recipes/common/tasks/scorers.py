@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from acctrain.hf.heads import Row, Trained
-from acctrain.files.prepared.splits import Split
-from acctrain.hf.stored import fill
-from acctrain.files.roles.classes import spelling_key
+from acctrain.files import Split, spelling_key
+from acctrain.hf import HeadRow, Trained, load_weights
 from acctrain.recipes.common.tasks.regression import Regression
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task
@@ -21,11 +19,11 @@ _LARGEST_TRIED = 10**9  # parameters; every process holds the whole model for th
 _CLEARLY = 0.3  # a correlation that 64 examples seldom show by chance
 
 
-def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: bool, types: bool) -> dict[int, Row]:
+def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: bool, types: bool) -> dict[int, HeadRow]:
     """Return how the task's outputs follow from the score, if they do. `types` is whether it takes token types."""
     (name,) = trained.names
     if isinstance(task, Regression):
-        in_own_units = {0: Row(0, 1 / task.scale, -task.mean / task.scale)}
+        in_own_units = {0: HeadRow(0, 1 / task.scale, -task.mean / task.scale)}
         if spelling_key(name) == spelling_key(task.outputs[0]):
             return in_own_units
         # A reranker's logits may run from -10 to 10 where the labels run from 0 to 1. The first updates would go
@@ -37,7 +35,7 @@ def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: boo
         if len(set(scores)) < 2:
             return in_own_units
         scale = (-1 if correlation < -_CLEARLY else 1) / float(scores.std())
-        return {0: Row(0, scale, -float(scores.mean()) * scale)}
+        return {0: HeadRow(0, scale, -float(scores.mean()) * scale)}
     if not (isinstance(task, SingleLabel) and len(task.outputs) == 2 and pairs and name == _UNNAMED):
         return {}
     positive = [spelling_key(label) in _POSITIVE for label in task.outputs]
@@ -47,7 +45,7 @@ def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: boo
         sign = math.copysign(1, correlation)
     else:
         return {}
-    return {0: Row(0, -sign / 2), 1: Row(0, sign / 2)}  # The softmax of the two is the sigmoid of the score.
+    return {0: HeadRow(0, -sign / 2), 1: HeadRow(0, sign / 2)}  # The softmax of the two is the sigmoid of the score.
 
 
 @torch.no_grad()
@@ -56,7 +54,7 @@ def _try(trained: Trained, examples: Split, types: bool) -> tuple[np.ndarray, np
     model: Any = trained.load().eval()
     if model.num_parameters() > _LARGEST_TRIED:
         return np.empty(0), np.empty(0, np.int64)
-    fill(model)
+    load_weights(model)
     # They are spread over the labels, so that a rare class is among them.
     order = np.argsort(examples.labels, kind="stable")
     chosen = order[np.linspace(0, len(order) - 1, min(len(order), _TRIED)).astype(int)]

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acctrain import Gather, Mean
-from acctrain.files.roles.cells import LISTED, BadLabel, listed, split_all
-from acctrain.files.roles.classes import Merge
+from acctrain.files import LISTED, BadLabel, Merge, listed, split_all
 from acctrain.recipes.common.tasks.classifying import Classifying, by_label
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
 

@@ -24,6 +24,8 @@ class Task(ABC):
     problem_type: ClassVar[str]
     best_metric: str
     """The score that chooses which weights are exported."""
+    separator: str | None = None
+    """This joins several labels in one cell."""
     outputs: list[str]
     codes: dict[str, int]
     """By the cell as typed. Those of the training file do not depend on the evaluation's."""

@@ -1,0 +1,28 @@
+"""BatchNorm that keeps its pretrained statistics."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class FrozenBatchNorm(nn.Module):
+    """Keeps its pretrained statistics, so that no picture's result depends on the others in its pass."""
+
+    def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+        for name, buffer in norm.named_buffers():
+            self.register_buffer(name, buffer)
+
+    def forward(self, values: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+        """Without values, the scale and the shift that it would apply."""
+        mean, variance = self.get_buffer("running_mean"), self.get_buffer("running_var")
+        if values is None:
+            scale = self.weight * (variance + self.eps).rsqrt()
+            return scale, self.bias - mean * scale
+        return F.batch_norm(values, mean, variance, self.weight, self.bias, training=False, eps=self.eps)
+
+
+def freeze_batch_norm(model: nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.track_running_stats:
+            model.set_submodule(name, FrozenBatchNorm(module))

@@ -1,0 +1,214 @@
+"""The base of the built-in recipes, which fine-tune a Hugging Face model on a user's files."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, get_args, get_origin
+
+import numpy as np
+from torch import Tensor, nn
+
+from acctrain import Data, Origin, Recipe, UsageError, hf
+from acctrain.files import Columns, Table, write_task_file
+from acctrain.recipes.common.detection import advising_on_errors
+from acctrain.recipes.common.examples import Examples
+
+_TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
+_MOST_EVALUATIONS = 10  # in a run of the default length
+_BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
+_KEPT_FIELDS = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A reading is all that a recipe has made of its files. Each recipe adds what is its own, such as its labels."""
+
+    examples: Examples
+    data: Data
+    base_files: hf.BaseFiles
+    extra_evaluated: int = 0
+    """So many examples go through the model in each evaluation, beside those of `data.eval`."""
+
+
+R = TypeVar("R", bound=Reading)
+
+
+@dataclass(kw_only=True)
+class FileRecipe(Recipe, Generic[R]):
+    """A file recipe reads its files into a `Reading`, and loads a model that fits it.
+
+    A subclass implements the five methods that raise `NotImplementedError` here, beside `loss`, `export` and
+    `predict_file`.
+    """
+
+    train: str
+    """The training data: a file, a glob, a folder, an s3:// or gs:// URL, or the name of a Hugging Face dataset."""
+    eval: str | None = None
+    """The evaluation data. Without it, the training data's validation split is used, or part of it is held out."""
+    eval_fraction: float | None = None
+    """The share to hold out when there is no evaluation data; 0 for none. Unset, a tenth, or less of a large file."""
+    group_column: str | int | None = None
+    """A column, such as a patient or a customer, whose rows are all trained on or all held out."""
+    hold_out: Literal["auto", "rows"] = "auto"
+    """auto takes a validation split, or holds out copies and related rows together. rows takes single training rows."""
+    max_lost: float | None = None
+    """The share of rows that may be unusable. Unset, a twentieth, and no whole class."""
+    model: str
+    """A Hugging Face model's name, or a folder."""
+    encoding: str | None = None
+    """The files' text encoding, such as cp1252, when it is not UTF-8."""
+    header: bool = True
+    """Whether the first row names the columns."""
+    all_parts: bool = True
+    """Whether like sheets of a workbook, and like lists of a JSON document, are all read."""
+    keep_totals: bool = False
+    """Whether a row such as Total, which adds up the rows above it, is an example."""
+
+    began_with: Mapping[str, Any] | None = field(default=None, init=False, repr=False, compare=False)
+    """These are the fields of the run that this job resumes."""
+    origin: Origin | None = field(default=None, init=False, repr=False, compare=False)
+    """This is what `init_from` names, in a run's first job."""
+    eval_reader: "FileRecipe[R] | None" = field(default=None, init=False, repr=False, compare=False)
+    """This recipe reads the file of `acctrain evaluate RUN FILE`, which may have other columns."""
+    _reading: R | None = field(default=None, init=False, repr=False, compare=False)
+
+    usual_settings: ClassVar[Mapping[str, Any]] = {}
+    """These are the defaults that do not depend on the data."""
+    kept_fields: ClassVar[tuple[str, ...]] = ()
+    """Each of these fields, if it is left at its default, takes the value of the run that is resumed."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            choices = get_args(declared.type) if get_origin(declared.type) is Literal else ()
+            value = getattr(self, declared.name)
+            if choices and value not in choices:
+                listed = f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}"
+                raise UsageError(f"--recipe.{declared.name} is {value!r}. Give {listed}.")
+        if self.eval_fraction is not None and not 0 <= self.eval_fraction < 1:
+            raise UsageError(f"--recipe.eval_fraction is {self.eval_fraction}. Give a share from 0 to under 1.")
+        if self.eval_fraction and self.eval is not None:
+            raise UsageError("Give either --recipe.eval or --recipe.eval_fraction, not both.")
+        if self.max_lost is not None and not 0 <= self.max_lost <= 1:
+            raise UsageError(f"--recipe.max_lost is {self.max_lost}. Give a share from 0 to 1.")
+        if self.group_column is not None and self.hold_out == "rows":
+            raise UsageError("--recipe.hold_out rows ignores groups. Leave it out, or leave out --recipe.group_column.")
+
+    # What each recipe declares
+
+    def open_file(self, source: str, split: str) -> Table:
+        """Open one split of a source, in the forms that this recipe reads."""
+        raise NotImplementedError
+
+    def find_columns(self, table: Table) -> Columns:
+        """Return the table's column for each of this recipe's roles."""
+        raise NotImplementedError
+
+    def read(self) -> R:
+        """Read the files. A field that is chosen here, as `model` may be, is set, so that the run keeps it."""
+        raise NotImplementedError
+
+    def load_model(self) -> nn.Module:
+        """Return the model, with its pretrained weights still in their files."""
+        raise NotImplementedError
+
+    def fitted_settings(self) -> dict[str, Any]:
+        """Return the defaults that depend on the data and the model, with `lr` and `epochs` among them."""
+        raise NotImplementedError
+
+    # The data
+
+    @property
+    def reading(self) -> R:
+        """Return what `build_data` has read."""
+        if self._reading is None:
+            raise UsageError(f"{type(self).__name__} has not read its files yet. Call build_data() first.")
+        return self._reading
+
+    def build_data(self) -> Data:
+        with advising_on_errors(self):
+            self._reading = self.read()
+        return self._reading.data
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
+        defaults = {"precision": "auto", "schedule": "linear", "best_metric": "min:eval/loss", **self.usual_settings}
+        if self._reading is None:
+            return defaults
+        defaults |= self.fitted_settings()
+        defaults["lr"] = float(f"{defaults['lr']:.2g}")
+        defaults["max_epochs"] = _BUDGET_STRETCH * defaults["epochs"]
+        if self.reading.data.eval is None:
+            return defaults | {"best_metric": None}
+        evaluated = len(self.reading.data.eval) + self.reading.extra_evaluated
+        cheap_enough = _TRAINED_PER_EVALUATED * evaluated / len(self.reading.examples.train)
+        epochs = max(cheap_enough, defaults["epochs"] / _MOST_EVALUATIONS)
+        return defaults | {"eval_at_start": True, "eval_every": f"{round(epochs, 2):g}epoch"}
+
+    def describe(self) -> Mapping[str, Any]:
+        examples = self.reading.examples
+        facts = {
+            "rows": sum(file.notes["rows"] for file in examples.records),
+            "columns": examples.columns,
+            "duplicates": len(examples.train) - len(np.unique(examples.train.digests)),
+            "overlap": examples.overlap,
+        }
+        for fate in ("truncated", "dropped"):
+            notes = [note for file in examples.records for note in file.notes[fate].values()]
+            facts[fate] = sum(note["count"] for note in notes)
+            if notes:
+                facts[f"{fate}_rows"] = [place for note in notes for place in note["where"]]
+        return facts | {"example": self.reading.data.example}
+
+    def with_eval_file(self, file: str, **reading: Any) -> Self:
+        """Return a recipe that scores another file. Its training data and that data's split stay as they were."""
+        if foreign := reading.keys() - {declared.name for declared in fields(self) if declared.init}:
+            raise UsageError(f"{self.command_name} has no use for --recipe.{min(foreign)}. Leave it out.")
+        other = copy(self)
+        other.eval_reader = replace(self, eval=file, eval_fraction=None, **reading)
+        return other
+
+    # Earlier runs
+
+    def before_resume(self, began_with: Mapping[str, Any]) -> None:
+        self.began_with = began_with
+        kept = {*_KEPT_FIELDS, *self.kept_fields}
+        for declared in fields(self):
+            if declared.name in kept and getattr(self, declared.name) == declared.default:
+                setattr(self, declared.name, began_with.get(declared.name, declared.default))
+
+    def before_init_from(self, origin: Origin) -> None:
+        self.origin = origin
+
+    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        return hf.in_model_layout(model, tensors, origin)
+
+    @property
+    def starts_from_base(self) -> bool:
+        """Return whether this job's weights are the pretrained model's, and not a checkpoint's or `init_from`'s."""
+        return self.began_with is None and self.origin is None
+
+    # The model
+
+    def build_model(self) -> nn.Module:
+        return hf.load_weights(self.load_model())
+
+    def build_empty_model(self) -> nn.Module:
+        if getattr(self.build_model, "__func__", None) is not FileRecipe.build_model:
+            return self.build_model()  # A subclass's own may read the weights.
+        return hf.to_meta(self.load_model())
+
+    def build_weights(self, model: Any) -> Iterable[tuple[str, Tensor]]:
+        return hf.stored_weights(model)
+
+    def evaluation_context(self, model: Any) -> AbstractContextManager[None]:
+        return hf.as_exported(model)
+
+    def finish_export(self, path: Path, **facts: Any) -> None:
+        """Add the base model's other files to an export, and the `facts` that `predict_file` will need."""
+        self.reading.base_files.write(path)
+        # An export that names a built-in recipe can be used without its run folder, and without trust.
+        predictor = next(kind for kind in type(self).__mro__ if "predict_file" in vars(kind))
+        task = vars(predictor).get("command_name")
+        write_task_file(path, {"task": task, "columns": self.reading.examples.columns, **facts})

@@ -1,0 +1,90 @@
+"""The steps of reading that the recipes for language models share."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from acctrain.files import BESIDES, Columns, Encoder, Table, texts_within
+from acctrain.hf import LanguageModel, LanguageModelFields
+from acctrain.recipes.base import Reading
+from acctrain.recipes.common.sources import Sources
+from acctrain.recipes.common.text import (
+    DefaultModels,
+    Tokenized,
+    check_unused_columns,
+    export_facts,
+    open_text_model,
+    tokenize,
+)
+
+USUAL_HELD_OUT = 100
+
+_USUAL_LENGTH = 1024
+_MODELS = DefaultModels(LanguageModelFields.model, "Qwen/Qwen2.5-0.5B-Instruct")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelReading(Reading):
+    """This is the reading of a recipe that fine-tunes a language model."""
+
+    language_model: LanguageModel
+    facts: dict[str, Any]
+    """The export notes these for `predict`."""
+
+
+def open_language_model(
+    sources: Sources, fields: LanguageModelFields, *, is_chat: bool, template: str | None, fits_length: bool = True
+) -> LanguageModel:
+    """Return the model with its tokenizer and its template. With `fits_length`, an unset `max_length` is chosen."""
+    recipe = sources.recipe
+    check_unused_columns(sources, _left_out(sources))
+    if recipe.model == "auto":  # The default model spells every script, and the multilingual one is much larger.
+        recipe.model = _MODELS.choose(sources) if recipe.origin else _MODELS.english
+    text = open_text_model(sources, "generation", fields.max_length, _USUAL_LENGTH)
+    model = LanguageModel.open(
+        text, fields, is_chat=is_chat, template=template, origin=recipe.origin, began_with=recipe.began_with
+    )
+    if fits_length and fields.max_length is None and fields.long_texts == "fit":
+        text = text.with_longest_length(checkpointed=fields.activation_checkpointing is not False)
+        fields.max_length = text.max_length
+    return replace(model, text=text)
+
+
+def tokenize_for_language_model(
+    sources: Sources,
+    model: LanguageModel,
+    make_encoder: Callable[[LanguageModel, Table, Columns], Encoder],
+    options: Collection[Any] = (),
+) -> Tokenized:
+    fields = model.fields
+    return tokenize(
+        sources,
+        model.text,
+        partial(make_encoder, model),
+        _MODELS,
+        options=[fields.control_tokens, *options],
+        cache_key=[fields.long_texts, fields.date],
+    )
+
+
+def language_model_facts(sources: Sources, model: LanguageModel) -> dict[str, Any]:
+    """Return what `predict` needs to know of how the conversations were read."""
+    table, columns = sources.train
+    always_filled = [
+        role
+        for role in BESIDES
+        if role in columns and all(texts_within(columns[role].value(row)) for row in table.sample)
+    ]
+    return {
+        **export_facts(model.text, model.fields.long_texts, _MODELS),
+        "control_tokens": model.fields.control_tokens,
+        "left_out": _left_out(sources),
+        "always_filled": always_filled,
+    }
+
+
+def _left_out(sources: Sources) -> list[str]:
+    """Return the roles whose usual columns the user has turned off."""
+    named = [role for role in BESIDES if getattr(sources.recipe, f"{role}_column") is not None]
+    return [role for role in named if role not in sources.train.columns]

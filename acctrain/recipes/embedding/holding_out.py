@@ -1,0 +1,30 @@
+"""Holding out whole anchors, so that no held-out query has been trained on."""
+
+from typing import Any
+
+import numpy as np
+
+from acctrain.files import Records, Split, find_groups
+from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.common.examples import held_out_rows
+
+_USUAL_HELD_OUT = 1000
+_FEWEST_ANCHORS = 20  # for whole anchors to be held out
+
+
+def anchor_groups(records: Records) -> np.ndarray:
+    """Join an anchor to the pairs that have it as their positive too, unless that chains most of the file."""
+    related = records.keys("related")
+    of_anchors = related * ~records.follows
+    groups = find_groups(records, related * np.isin(related, of_anchors))
+    return groups if 2 * np.bincount(groups).max() <= len(groups) else find_groups(records, of_anchors)
+
+
+def held_out_anchors(recipe: FileRecipe[Any], whole: Split, groups: np.ndarray, *, paired: bool) -> np.ndarray:
+    """Return a mask of the examples to evaluate on, in which all pairs of an anchor stay together."""
+    firsts = np.sort(np.unique(whole.digests, return_index=True)[1])
+    if not paired or len(firsts) < _FEWEST_ANCHORS:
+        return held_out_rows(recipe, whole, groups, usual=_USUAL_HELD_OUT)
+    distinct = whole.where(firsts)
+    held = held_out_rows(recipe, distinct, groups, usual=_USUAL_HELD_OUT)
+    return np.isin(whole.digests, distinct.digests[held])
