@@ -106,7 +106,7 @@ def test_a_store_that_is_silent_at_first_is_waited_for(store, monkeypatch):
     monkeypatch.setattr(Bucket._run, "__defaults__", (0.5, None))
     monkeypatch.setattr(Bucket._if_there, "__defaults__", (0.5,))
     store.link.mode = "silent"
-    threading.Timer(1.5, setattr, (store.link, "mode", "up")).start()
+    monkeypatch.setattr(client.logger, "filters", [lambda warning: setattr(store.link, "mode", "up") or True])
     assert "Trying again" in told(Toy(), store.url, steps=2)
     assert store.checkpoints() == [2]
 

@@ -224,7 +224,8 @@ def test_a_router_that_is_a_linear_layer_gets_no_adapter(recipe, tmp_path):
 def test_packing_in_pieces_gives_bitsandbytes_own_values(monkeypatch):
     monkeypatch.setattr(nf4, "_AT_ONCE", 128)
     weight = torch.randn(3, 8, 40, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(nf4.unpack(nf4.pack(weight), torch.empty_like(weight)), rounded_to_nf4(weight))
+    packed = nf4.pack(weight, weight.device)
+    assert torch.equal(nf4.unpack(packed, torch.empty_like(weight)), rounded_to_nf4(weight))
 
 
 @pytest.mark.parametrize(
