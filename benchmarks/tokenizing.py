@@ -18,8 +18,8 @@ def prepare(path: Path) -> tuple[float, float, float]:
     """Seconds with an empty cache, seconds with a full one, and the peak megabytes."""
     from huggingface_hub import snapshot_download
 
-    from acctrain.hf.text_model import SENTENCE_ENCODERS
     from acctrain.recipes import TextClassification
+    from acctrain.recipes.common.text import SENTENCE_ENCODERS
 
     model = snapshot_download(SENTENCE_ENCODERS[0], allow_patterns=["*.json", "*.txt"])
     os.environ["HF_HOME"] = str(path.parent)

@@ -45,6 +45,7 @@ PRIVATE = {
     "transformers.PreTrainedModel": (
         "_can_set_attn_implementation _hf_peft_config_loaded _keys_to_ignore_on_save _no_split_modules"
     ),
+    "transformers.PreTrainedConfig": "_attn_implementation",
     "transformers.core_model_loading": "_materialize_copy",
     "datasets.iterable_dataset": "_BaseExamplesIterable",
     "datasets.iterable_dataset.BufferShuffledExamplesIterable": "_init_state_dict _iter_arrow",
@@ -75,7 +76,7 @@ SET_LATER = {
     "torch.nn.modules.module": "_extra_state",
     "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
 }
-NOT_A_LIBRARY_S = "_LAYER_ _RESTART_COUNT _SIZE _every _id _key _reads_chats _x"  # Most are parts of longer texts.
+NOT_A_LIBRARY_S = "_LAYER_ _RESTART_COUNT _SIZE _every _id _key _x"  # Most are parts of longer texts.
 PUBLIC = "_asdict _exit _replace"
 
 

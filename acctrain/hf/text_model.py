@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from torch import nn
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from acctrain.errors import UsageError
@@ -16,10 +18,12 @@ from acctrain.files.roles.columns import Columns
 from acctrain.files.roles.conversation import conversation_of
 from acctrain.files.table import Table
 from acctrain.hf.chat.sequences import encode_conversation
+from acctrain.hf.exporting.exported import save_model
 from acctrain.hf.exporting.portable import save_tokenizer
 from acctrain.hf.labelled import classifier_collator, plain_backend
 from acctrain.hf.lengths import context_length
 from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained
+from acctrain.hf.losses.passes import class_logits
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_embedding, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
@@ -95,6 +99,15 @@ class TextModel:
             return replace(collator, pad_left=False)
         return replace(collator, token_types=False) if self.packed and packs_for_generating(self.config) else collator
 
+    def batching(self) -> dict[str, Any]:
+        """Return the arguments of `Data` for a dataset whose items are `Example`s, or lists of them that stay together.
+
+        A batch has the examples of its lists one after the other.
+        """
+        collate = partial(_collate_lists, self.collator)
+        length = partial(_length_of_list, self.packed)
+        return {"collate": collate, "length": length, "packed": self.packed, "max_tokens": self.token_cap()}
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any] | str]) -> Example:
         """Render a conversation with the chat template, and mark the assistant's tokens. It keeps its last tokens.
 
@@ -138,6 +151,16 @@ class TextModel:
         """Load an exported model onto the GPU if there is one, in evaluation mode."""
         return fit_out(load_exported(kind, Path(self.name)), packed=self.packed)
 
+    def classify(self, model: Any, chats: Iterable[Sequence[Mapping[str, Any] | str]]) -> Tensor:
+        """Return a sequence classifier's logits for a few conversations, on the CPU."""
+        batch = self.collator([self.encode_chat(chat) for chat in chats])
+        return class_logits(model, send_to_device(batch, model.device)).cpu()
+
+    def save(self, model: Any, path: Path) -> None:
+        """Write the model, with any adapters merged in, and the tokenizer."""
+        save_model(model, path)
+        self.save_tokenizer(path)
+
     def token_table(self, model: nn.Module) -> nn.Embedding | None:
         """Return the table that tokens are looked up in, for a packed model. What others do with theirs is unknown."""
         inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
@@ -149,3 +172,16 @@ class TextModel:
         if truncating:
             self.tokenizer.model_max_length = self.max_length
         save_tokenizer(self.tokenizer, path)
+
+
+def _as_list(item: Example | Sequence[Example]) -> Sequence[Example]:
+    return [item] if isinstance(item, Example) else item
+
+
+def _collate_lists(collator: Collator, items: list[Example | Sequence[Example]]) -> dict[str, Any]:
+    return collator([example for item in items for example in _as_list(item)])
+
+
+def _length_of_list(packed: bool, item: Example | Sequence[Example]) -> int:
+    lengths = [len(example.ids) for example in _as_list(item)]
+    return sum(lengths) if packed else len(lengths) * max(lengths)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path

@@ -60,7 +60,7 @@ MISTAKES = {
     "a metric without a direction": ([TOY, "--best-metric", "eval/loss"], "max:eval/accuracy"),
     "patience alone": ([TOY, "--patience", "2"], "Add best_metric"),
     "an unknown tracker": ([TOY, "--log-with", "tensorbord"], "Did you mean 'tensorboard'"),
-    "an unknown recipe": (["digit"], "Give one of digits"),
+    "an unknown recipe": (["digit"], "Give one of causal-lm, digits"),
     "a missing recipe file": (["absent.py"], "no recipe file"),
     "a missing config": (["--config", "absent.yaml"], "absent.yaml"),
     "a missing field": ([f"{ROOT}/recipes/regression.py"], "needs --recipe.path"),

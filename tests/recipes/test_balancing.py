@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import acctrain
 from acctrain.hf.packing.batches import Collator
-from acctrain.recipes import CausalLM, causal_lm
+from acctrain.recipes import CausalLM
 
 ROWS = [{"question": f"{a}+{b}" + "?" * 5 * a, "answer": f"is {a + b}" + "!" * b} for a in range(3) for b in range(3)]
 STEPS, LR = 3, 0.1
@@ -88,7 +88,7 @@ def test_a_run_with_another_layout_of_batches_finds_its_evaluation_data_unchange
     """As that of an earlier release, which padded this model."""
     with monkeypatch.context() as patch, pytest.raises(KeyError):
         patch.setattr(Collator, "only_lays_out", False)
-        patch.setattr(causal_lm, "packs_for_generating", lambda config: False)
+        patch.setattr("acctrain.hf.TextModel.packed", False)
         train(fields, tmp_path, [Crash()], save_every=1, eval_every=1, best_metric="min:eval/loss")
     train(fields, tmp_path, eval_every=1, best_metric="min:eval/loss")
     assert "has changed" not in capfd.readouterr().err

@@ -19,7 +19,7 @@ from acctrain.files.prepared.cache import cached_records
 from acctrain.files.prepared.records import Notes, Record, as_batch, write_records
 from acctrain.hf.labelled import encode_labelled
 from acctrain.monitor import console
-from acctrain.recipes import TextClassification, text_classification
+from acctrain.recipes import TextClassification
 
 ROWS = [("text", "label"), *((f"text {number}", "" if number % 700 == 5 else number % 3) for number in range(6000))]
 
@@ -52,7 +52,7 @@ def on_each_block(monkeypatch):
             function(rows[0].values[0])
             return encode_labelled(rows, notes, **options)
 
-        monkeypatch.setattr(text_classification, "encode_labelled", encode)
+        monkeypatch.setattr("acctrain.hf.encode_labelled", encode)
 
     monkeypatch.setattr(encoding, "usable_cores", lambda: 1)
     return install

@@ -29,7 +29,8 @@ from transformers import AutoModel
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.cli.predict import predict
-from acctrain.recipes.embedding import Embedding, layout, search
+from acctrain.recipes import Embedding
+from acctrain.recipes.embedding import layout, search
 from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 
 QUICK = {"steps": 2, "batch_size": 6, "lr": 1e-3, "precision": "fp32"}

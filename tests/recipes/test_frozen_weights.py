@@ -231,7 +231,7 @@ def test_packing_in_pieces_gives_bitsandbytes_own_values(monkeypatch):
 @pytest.mark.parametrize(
     "fields, message",
     [
-        ({"frozen_dtype": "int8"}, "Give one of auto, fp32, bf16, nf4"),
+        ({"frozen_dtype": "int8"}, "Give auto, fp32, bf16 or nf4"),
         ({"frozen_dtype": "nf4", "lora_rank": 0}, "is for LoRA"),
         ({"export_dtype": "bf16", "merge_lora": False}, "Adapters are exported in fp32"),
     ],

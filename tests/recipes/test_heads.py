@@ -15,12 +15,16 @@ from tiny_models import tiny_config, write_csv, write_jsonl
 from toys import fit
 
 from acctrain import TrainConfig, Trainer, UsageError
-from acctrain.hf.heads import same_names
+from acctrain.hf import Trained
 from acctrain.recipes import Embedding, ImageClassification, TextClassification, TokenClassification
 
 SETTINGS = {"steps": 3, "batch_size": 4, "lr": 1e-2, "precision": "fp32", "best_metric": "none"}
 BEFORE, AFTER = ["b", "c", "d"], ["a", "B", "d", "e"]  # One goes, two come, and those that stay change their places.
 TEXTS = ["ab", "cde", "f g", "hi j", "klm n", "opq", "rs", "tuv w"]
+
+
+def same_names(trained, names):
+    return Trained("", "", transformers.BertConfig(id2label=dict(enumerate(trained))), None).same_names(names)
 
 
 def texts(folder, model, labels, **fields):

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from toys import fit
 
 from acctrain.errors import collecting_warnings
+from acctrain.hf import save_model
 from acctrain.hf.exporting import base_files
 from acctrain.hf.exporting.portable import save_tokenizer
-from acctrain.hf.exporting.saving import save_state
 from acctrain.recipes import TextClassification
 
 PLAIN, LINEAR = {"rope_type": "default", "rope_theta": 77.0}, {"rope_type": "linear", "factor": 8.0}
@@ -52,7 +52,7 @@ def read(path):
 def test_the_config_has_the_older_keys_and_means_the_same(tmp_path, family):
     options, expected = FAMILIES[family]
     model = transformers.AutoModel.from_config(tiny_config(family, **options))
-    save_state(model, model.state_dict(keep_vars=True), tmp_path)
+    save_model(model, tmp_path)
     assert {key: read(tmp_path / "config.json").get(key) for key in expected} == expected
     again = transformers.AutoConfig.from_pretrained(tmp_path)
     assert again.rope_parameters.items() >= model.config.rope_parameters.items()
@@ -106,9 +106,9 @@ def test_a_hub_model_s_files_are_fetched_once_and_come_from_the_cache_without_a_
     monkeypatch.setattr(base_files, "try_to_load_from_cache", lambda _, name: str(cache / name))
     monkeypatch.setattr(base_files, "list_repo_files", lambda *_, **__: [path.name for path in hub.iterdir()])
     monkeypatch.setattr(base_files, "hf_hub_download", lambda _, name, **__: shutil.copy(hub / name, cache))
-    assert base_files.read_base_files("owner/name", base_files.LEGAL) == {"LICENSE": b"LICENSE"}
+    assert base_files.BaseFiles.of("owner/name", preprocessors=False).contents == {"LICENSE": b"LICENSE"}
     assert [path.name for path in cache.iterdir()] == ["LICENSE"]
     shutil.rmtree(hub)
     with collecting_warnings("acctrain") as warnings:
-        assert base_files.read_base_files("owner/name", base_files.LEGAL) == {"LICENSE": b"LICENSE"}
+        assert base_files.BaseFiles.of("owner/name", preprocessors=False).contents == {"LICENSE": b"LICENSE"}
     assert "only the cached" in warnings[0]

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from acctrain.files.prepared.splits import Example
+from acctrain.hf.lengths import POSITIONS_FOLLOW_PADDING
 from acctrain.hf.losses import chunked_loss
 from acctrain.hf.losses.passes import class_logits, summed_token_loss
 from acctrain.hf.packing.batches import Collator
@@ -20,7 +21,6 @@ from acctrain.hf.packing.families import packs_for_classifying, packs_for_genera
 from acctrain.hf.packing.fitting import fit_out
 from acctrain.hf.packing.short_attention import short_attention
 from acctrain.hf.packing.stream import stream_of
-from acctrain.hf.text_model import POSITIONS_FOLLOW_PADDING
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "modernbert"]
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "gemma2", "granite"]

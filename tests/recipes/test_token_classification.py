@@ -28,9 +28,11 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.cli.predict import predict
 from acctrain.errors import collecting_warnings
-from acctrain.recipes.token_classification import TokenClassification, windows
+from acctrain.recipes import TokenClassification
+from acctrain.recipes.token_classification import windows
 from acctrain.recipes.token_classification.examples import UNSCORED, text_of
 from acctrain.recipes.token_classification.reading import Text
+from acctrain.recipes.token_classification.recipe import texts_of
 from acctrain.recipes.token_classification.scores import score_entities
 from acctrain.recipes.token_classification.tags import chunks, parse_tag
 from acctrain.recipes.token_classification.windows import tokenize, windows_of
@@ -92,7 +94,7 @@ def read(model, train, **fields):
     recipe = TokenClassification(model=model, train=str(train), eval_fraction=0, **fields)
     with collecting_warnings("acctrain") as warnings:
         recipe.build_data()
-    texts = recipe._training_texts()
+    texts = texts_of(recipe.reading.examples.train)
     return [[(text[start:end], label) for start, end, label in entities] for text, entities in texts], warnings
 
 

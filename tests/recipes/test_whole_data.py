@@ -39,6 +39,7 @@ from acctrain.recipes import (
     TextClassification,
     TokenClassification,
 )
+from acctrain.recipes.common.text import DefaultModels
 from acctrain.recipes.token_classification.examples import text_of
 
 THAI = ["สวัสดีตอนเช้า", "วันนี้ฝนตก", "แมวนอนหลับ", "ฉันชอบอ่านหนังสือ"]
@@ -78,11 +79,16 @@ def multilingual(encoder, tmp_path_factory):
     return str(folder)
 
 
+def set_default_models(monkeypatch, kind, *names):
+    constant = "_MODELS" if kind is TokenClassification else "SENTENCE_ENCODERS"
+    monkeypatch.setattr(f"{kind.__module__}.{constant}", DefaultModels(*names))
+
+
 @pytest.mark.parametrize(
     ("kind", "rows"), [(TextClassification, labelled), (Embedding, labelled), (TokenClassification, spanned)]
 )
 def test_the_default_model_follows_the_language(read, encoder, multilingual, monkeypatch, caplog, kind, rows):
-    monkeypatch.setattr(kind, "_DEFAULT_MODELS", (encoder, multilingual))
+    set_default_models(monkeypatch, kind, encoder, multilingual)
     caplog.set_level("INFO")
     assert read(kind, rows(ENGLISH), model="auto").model == encoder
     assert read(kind, rows(GERMAN), model="auto").model == multilingual
@@ -91,13 +97,13 @@ def test_the_default_model_follows_the_language(read, encoder, multilingual, mon
 
 
 def test_a_run_keeps_its_default_model_and_hands_it_on(encoder, multilingual, tmp_path, monkeypatch):
-    monkeypatch.setattr(TextClassification, "_DEFAULT_MODELS", (encoder, multilingual))
+    set_default_models(monkeypatch, TextClassification, encoder, multilingual)
     thai, english = (write_jsonl(tmp_path / f"{len(texts[0])}.jsonl", labelled(texts)) for texts in (THAI, ENGLISH))
     fit(TextClassification(train=thai), tmp_path / "run", StopAt(1), steps=2)
     for start in ("run", "run/model"):
         fit(later := TextClassification(train=english), tmp_path / f"{len(start)}", steps=1, init_from=start)
         assert later.model == multilingual
-    monkeypatch.setattr(TextClassification, "_DEFAULT_MODELS", ("gone", "gone"))
+    set_default_models(monkeypatch, TextClassification, "gone", "gone")
     assert fit(TextClassification(train=thai), tmp_path / "run", steps=2).result.status == "finished"
 
 

@@ -218,8 +218,7 @@ class TokenClassification(FileRecipe[TaggedTexts]):
 
     def export(self, model: Any, path: Path) -> None:
         text = self.reading.text
-        hf.save_model(model, path)
-        text.save_tokenizer(path)  # The pipeline's `stride` makes windows of its length.
+        text.save(model, path)  # The pipeline's `stride` makes windows of the tokenizer's length.
         facts = export_facts(text, self.long_texts, _MODELS)
         self.finish_export(path, **facts, per_word=self.reading.per_word, split_words=self.split_words)
 
