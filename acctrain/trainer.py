@@ -24,7 +24,7 @@ from acctrain.config.settings import TrainConfig, resolve
 from acctrain.config.units import parse_duration
 from acctrain.config.url import local_path
 from acctrain.deadline.interrupts import Request, pass_on_sigusr2
-from acctrain.errors import CutShort, PeerLost, UsageError
+from acctrain.errors import PeerLost, UsageError
 from acctrain.export.model import export_model
 from acctrain.folder.provenance import note_own_run
 from acctrain.folder.replacing import merged_into
@@ -33,7 +33,7 @@ from acctrain.job.building import build
 from acctrain.job.callbacks import Callbacks
 from acctrain.job.closing import close_job
 from acctrain.job.job import Job
-from acctrain.job.opening import NothingToDo, cut_short, open_job
+from acctrain.job.opening import NothingToDo, Opening
 from acctrain.job.plan import make_clock
 from acctrain.job.rescue import wind_up
 from acctrain.job.state import load_for_use, read_newest
@@ -174,20 +174,23 @@ class Trainer:
             if self._state and self.step:
                 _TRAINED.add(self._state.model)
             if self._state:
-                self._state.soundness.reset()
+                self._state.rollback.reset()
             self._job = self._start = None
             self._group.reset()
 
     def _open(self, resources: ExitStack) -> Job | NothingToDo:
         clock = make_clock(self._start, self._config, self._group, self._folder.closing_seconds)
         with self._group.heartbeat.untimed():
-            callbacks = Callbacks(self._callbacks, self)
-            try:
-                job = open_job(
-                    self._recipe, self._given, callbacks, self._group, self._folder, clock, self._state, resources
-                )
-            except CutShort:
-                job = cut_short(clock, self._folder, self._group)
+            opening = Opening(
+                recipe=self._recipe,
+                given=self._given,
+                callbacks=Callbacks(self._callbacks, self),
+                group=self._group,
+                folder=self._folder,
+                clock=clock,
+                resources=resources,
+            )
+            job = opening.open_job(self._state)
         self._state = job.state
         if self._group.is_main and job.state:
             note_own_run(self._folder, recipe_reference(type(self._recipe), self._folder.path))

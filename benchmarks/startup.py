@@ -27,7 +27,7 @@ def seconds_in_checks(folder: str) -> float:
         return wrapper
 
     opening.DataCheck.run = timed(opening.DataCheck.run)
-    opening.check_splitting_quickly = timed(opening.check_splitting_quickly)
+    opening.refuse_split_dependence = timed(opening.refuse_split_dependence)
     acctrain.train(Digits(), acctrain.TrainConfig(output_dir=folder, steps=1))
     return sum(spent)
 

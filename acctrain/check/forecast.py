@@ -28,7 +28,7 @@ _SHARDS = (2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     processes: int = 1
     shards: int = 1
     on_this_machine: int = 1
@@ -38,15 +38,21 @@ class Forecast:
     """Of the memory that training happens in: a GPU's, or else the machine's. It may raise `ForkFailed`."""
 
     def __init__(
-        self, recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGroup, layout: Layout, limit: float | None
+        self,
+        recipe: Recipe,
+        config: TrainConfig,
+        data: Data,
+        group: ProcessGroup,
+        topology: Topology,
+        limit: float | None,
     ) -> None:
         """`limit` is for each process. Without one, it is what this machine has."""
-        self._recipe, self._config, self._data, self._group, self._layout = recipe, config, data, group, layout
+        self._recipe, self._config, self._data, self._group, self._topology = recipe, config, data, group, topology
         self._on_cpu = group.device.type == "cpu"
         self._precision: Any = choose_precision(config.precision, group.accelerator.mixed_precision, group.device)
         self.limit = int(limit or self._room())
         self.parts = self._rehearse({}, {})
-        self.peak = self._peak(self.parts, layout.shards, config)
+        self.peak = self._peak(self.parts, topology.shards, config)
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"peak_memory": self.peak, "memory_limit": self.limit}
@@ -65,7 +71,7 @@ class Forecast:
         """A job that ends before its first regular checkpoint makes no copy for one."""
         every = Interval.parse(self._config.save_every)
         if every.amount > {"seconds": 2 * seconds, "steps": steps}.get(every.unit, math.inf):
-            return self._peak(self.parts, self._layout.shards, replace(self._config, background_saves=False))
+            return self._peak(self.parts, self._topology.shards, replace(self._config, background_saves=False))
         return self.peak
 
     def whole_job(self) -> int:
@@ -84,7 +90,7 @@ class Forecast:
 
     def _room(self) -> int:
         if self._on_cpu:
-            return min(memory.total_bytes() // self._layout.on_this_machine, memory.process_limit())
+            return min(memory.total_bytes() // self._topology.on_this_machine, memory.process_limit())
         return torch.accelerator.get_memory_info(self._group.device)[1]
 
     def _alternatives(self) -> Iterator[tuple[str, int]]:
@@ -98,7 +104,7 @@ class Forecast:
                 tried = self._rehearse(settings | more_settings, fields | more_fields) if is_new else parts
             except ForkFailed:  # as without the extra that it needs
                 continue
-            peak = self._peak(tried, self._layout.shards, replace(self._config, **settings | more_settings))
+            peak = self._peak(tried, self._topology.shards, replace(self._config, **settings | more_settings))
             if peak < 0.97 * least or peak <= self.limit:
                 settings, fields, parts, least = settings | more_settings, fields | more_fields, tried, peak
                 words = [f"--{name.replace('_', '-')} {value}".lower() for name, value in settings.items()]
@@ -107,7 +113,7 @@ class Forecast:
                     yield " ".join(words), peak
                     break
         for shards in _SHARDS:
-            if shards > self._layout.shards and (peak := self._peak(self.parts, shards, self._config)) <= self.limit:
+            if shards > self._topology.shards and (peak := self._peak(self.parts, shards, self._config)) <= self.limit:
                 yield f"sharding over {shards} {'machines' if self._on_cpu else 'GPUs'}", peak
                 break
 
@@ -122,7 +128,7 @@ class Forecast:
                 yield {}, fields
 
     def _rehearse(self, settings: dict[str, Any], fields: dict[str, Any]) -> Parts:
-        share = math.ceil(self._config.batch_size / self._layout.processes)
+        share = math.ceil(self._config.batch_size / self._topology.processes)
         micro = min(settings.get("micro_batch_size") or self._config.micro_batch_size or share, share)
         config = replace(self._config, batch_size=share, micro_batch_size=micro if micro < share else None)
         return rehearse(self._recipe, replace(config, precision=self._precision), self._data, self._group, fields)
@@ -138,7 +144,7 @@ class Forecast:
             tensors = max(tensors, parts.built_whole * self._on_cpu)
         else:
             # Replicas keep their gradients' buffer through the forward pass.
-            tensors = max(parts.peak, state + parts.activations) if self._layout.processes > 1 else parts.peak
+            tensors = max(parts.peak, state + parts.activations) if self._topology.processes > 1 else parts.peak
             if self._on_cpu:  # gradients come late, and fill the holes
                 tensors += max(_HOLES * parts.activations - parts.gradients, 0) * (not parts.is_trimmed)
         return int(tensors + self._overhead(parts) + self._snapshot(parts.checkpoint // shards, config))
@@ -149,5 +155,5 @@ class Forecast:
     def _snapshot(self, size: int, config: TrainConfig) -> int:
         copies = config.background_saves
         if copies is None:
-            copies = copy_is_modest(size, self._group.device, self._layout.on_this_machine)
+            copies = copy_is_modest(size, self._group.device, self._topology.on_this_machine)
         return size if copies and self._on_cpu and Interval.parse(config.save_every).unit != "never" else 0

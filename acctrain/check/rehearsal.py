@@ -1,4 +1,4 @@
-"""The first steps of a job on hollow tensors, in a fork, for what each part of it would take."""
+"""The first steps of a job on fake tensors, in a fork, for what each part of it would take."""
 
 import copy
 import math
@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acctrain.check.hollow import Hollow
+from acctrain.check.fake_tensors import FakeTensors
 from acctrain.check.read_only import forbid_writing
 from acctrain.check.steps import first_updates, plan_without_deadline
 from acctrain.config.settings import TrainConfig
 from acctrain.data.datasets import Data
 from acctrain.job.building import Builder
 from acctrain.job.plan import snapshot_bytes
-from acctrain.job.state import collect
 from acctrain.launching.fork import in_a_fork
 from acctrain.launching.heartbeat import Heartbeat
 from acctrain.memory import private_bytes
@@ -34,7 +33,7 @@ from acctrain.update.precision import DTYPES
 from acctrain.update.state import TrainState
 
 _STEPS = 2  # the optimizer's state appears at the end of the first
-_PATIENCE = 3600.0  # `build_model` may have a model to download
+_TIMEOUT = 3600.0  # `build_model` may have a model to download
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,11 @@ def rehearse(recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGrou
         alone = _alone(group)
         builder = Builder(recipe, TrainConfig(seed=config.seed), alone, None, math.inf)
         builder.config = replace(config, init_from=None, loader_workers=0)
-        with Hollow(forbid_writing) as hollow:
-            strategy = _Watched(builder.config, alone, hollow)
-            return _measure(builder.build_state(data, strategy), strategy, hollow)
+        with FakeTensors(forbid_writing) as fakes:
+            strategy = _Watched(builder.config, alone, fakes)
+            return _measure(builder.build_state(data, strategy), strategy, fakes)
 
-    return in_a_fork(work, _PATIENCE)
+    return in_a_fork(work, _TIMEOUT)
 
 
 def _hide_devices() -> None:
@@ -92,11 +91,11 @@ def _hide_devices() -> None:
 
 
 class _Watched(Strategy):
-    takes_sparse_gradients = False  # they cannot be hollow, and a word table's is dense once many rows are used
+    takes_sparse_gradients = False  # They cannot be faked, and are dense once many rows are used.
 
-    def __init__(self, config: TrainConfig, group: ProcessGroup, hollow: Hollow) -> None:
+    def __init__(self, config: TrainConfig, group: ProcessGroup, fakes: FakeTensors) -> None:
         super().__init__(config, group)
-        self._hollow = hollow
+        self._fakes = fakes
         self._before = self.activations = self.casts = self.taken = 0
 
     def take(self, tensor: Tensor, values: Tensor) -> None:
@@ -107,12 +106,13 @@ class _Watched(Strategy):
         return None if totals is None else Sum(totals, 0.0)
 
     def forward(self, loss: Any) -> Any:
-        self._before = self._hollow.held
+        self._before = self._fakes.held
         return super().forward(loss)
 
     def backward(self, loss: Tensor, **options: Any) -> None:
-        if (kept := self._hollow.held - self._before) > self.activations:
-            self.activations, self.casts = kept, self._hollow.casts
+        kept = self._fakes.held - self._before
+        if kept > self.activations:
+            self.activations, self.casts = kept, self._fakes.casts
         super().backward(loss, **options)
 
 
@@ -123,12 +123,8 @@ def _alone(group: ProcessGroup) -> ProcessGroup:
     return alone
 
 
-def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
-    with (
-        closing(state.make_loader()) as loader,
-        torch.compiler.set_stance("force_eager"),
-        state.reference.doing_without(),
-    ):
+def _measure(state: TrainState, strategy: _Watched, fakes: FakeTensors) -> Parts:
+    with closing(state.make_loader()) as loader, torch.compiler.set_stance("force_eager"):
         loader.open(None)
         list(first_updates(state, loader, plan_without_deadline(state, loader), _STEPS))
         if state.eval_sets:
@@ -142,10 +138,10 @@ def _measure(state: TrainState, strategy: _Watched, hollow: Hollow) -> Parts:
         weights=_bytes(state.weights.all().values()),
         built_whole=_bytes(parameters) - strategy.taken,
         gradients=_bytes(parameter for parameter in parameters if parameter.requires_grad),
-        optimizer=_bytes_in(collect([state.optimizers, state.ema])),
+        optimizer=_bytes_in(state.optimizers.state_dict() | state.ema.state_dict()),
         activations=strategy.activations,
         casts=strategy.casts,
-        peak=hollow.peak,
+        peak=fakes.peak,
         block=max(layers, default=0),
         rest=_bytes(parameters) - sum(layers),
         gathered_block=max(gathered, default=0),

@@ -8,6 +8,7 @@ from acctrain.deadline.clock import Clock
 from acctrain.deadline.decision import Decision, Plan
 from acctrain.job.plan import make_scheduler
 from acctrain.metrics import Update
+from acctrain.update.non_finite import LossScaler
 from acctrain.update.schedule import Schedule
 from acctrain.update.state import TrainState
 from acctrain.update.step import TrainStep
@@ -21,11 +22,14 @@ def first_updates(
     state: TrainState, loader: Loader, plan: Plan, most: int, chosen: Collection[str] = ()
 ) -> Iterator[tuple[Update, float]]:
     """Each with its seconds. `chosen` names the settings that the user gave. Every rank must call it."""
-    progress, step = state.progress, TrainStep(state, loader, plan, Schedule(state, plan.length, None, chosen))
+    progress = state.progress
+    schedule = Schedule(state, plan.length, chosen)
+    schedule.build()
+    step = TrainStep(state, loader, plan, schedule, LossScaler(state.precision))
     most = int(min(most, max(plan.length, 1)))  # a scheduler may refuse to step beyond the run's end
     while not progress.exhausted and progress.step < most:
         start = monotonic()
-        update = step(progress.step, Decision("train"))
+        update = step.train_step(progress.step, Decision("train"))
         assert update is not None
         loader.advance()  # where a stream is read
         progress.count_step()

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from acctrain.check.forecast import Forecast, Layout
+from acctrain.check.forecast import Forecast, Topology
 from acctrain.check.steps import first_updates, plan_without_deadline
 from acctrain.config.settings import TrainConfig, given
 from acctrain.config.units import parse_duration
@@ -16,7 +16,6 @@ from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.loaders import Loader
 from acctrain.errors import collecting_warnings
 from acctrain.job.building import Builder
-from acctrain.job.scoring import Scoring
 from acctrain.job.splitting import check_splitting
 from acctrain.launching.cpu import reusing_memory
 from acctrain.launching.fork import ForkFailed
@@ -26,8 +25,9 @@ from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, has_trusted_loss
+from acctrain.reference.scoring import score_first_batch
 from acctrain.update.evaluation import Evaluator
-from acctrain.update.state import TrainState
+from acctrain.update.state import TrainState, has_batch_norm
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ def try_out(
         data = builder.build_data()
         check_trackers(builder.config.log_with or ())
         strategy, size = choose_strategy(builder.config, group), processes or group.size
-        layout = Layout(size, size if sharded else strategy.checkpoint_writers, processes or group.local_size)
+        topology = Topology(size, size if sharded else strategy.checkpoint_writers, processes or group.local_size)
         try:
-            forecast = Forecast(recipe, builder.config, data, group, layout, memory)
+            forecast = Forecast(recipe, builder.config, data, group, topology, memory)
         except ForkFailed as error:  # the trial will raise the recipe's own errors
             forecast, cause = None, str(error)
         needs: dict[str, Any] = forecast.facts() if forecast else {"peak_memory": None, "memory_limit": None}
@@ -91,7 +91,7 @@ def _trial(state: TrainState, chosen: Collection[str], *, is_lean: bool) -> dict
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
     facts["evaluation_seconds"] = _trial_evaluation(state) if state.eval_sets else None
-    with closing(state.make_loader()) as loader, state.reference.doing_without():
+    with closing(state.make_loader()) as loader:
         loader.open(None)
         return facts | _trial_steps(state, loader, chosen, is_lean=is_lean)
 
@@ -107,7 +107,8 @@ def _trial_evaluation(state: TrainState) -> float:
 def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, is_lean: bool) -> dict[str, Any]:
     config, progress, plan = state.config, state.progress, plan_without_deadline(state, loader)
     state.ema.warn_of_initial_weights(plan.length)
-    (scoring := Scoring(state, loader, plan)).score_next_batch()  # for the first loss, and the time
+    # The first loss needs its reference scores. The later ones are only timed.
+    scoring_seconds = score_first_batch(state.reference, loader) if state.reference else None
     seconds: list[float] = []
     updates: list[Update] = []
     for update, took in first_updates(state, loader, plan, _TRIAL_STEPS, chosen):
@@ -118,7 +119,7 @@ def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, 
     if any(math.isnan(update.grad_norm) for update in updates):
         logger.warning("A trial step had a non-finite loss or gradient. Check the data and the loss, or lower lr.")
     if state.data.train is not None and not progress.exhausted:
-        if state.has_batch_norm:
+        if has_batch_norm(state.model):
             logger.info(
                 "The model has BatchNorm, so its updates depend on the number of processes and the micro-batch size."
             )
@@ -128,7 +129,7 @@ def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, 
     timed = seconds[1:] or seconds  # the first step warms up
     step = sum(timed) / len(timed)
     steps = plan.length
-    scored = min(steps, loader.steps_per_epoch) * scoring.passes.batch_seconds if scoring else 0.0
+    scored = min(steps, loader.steps_per_epoch) * scoring_seconds if scoring_seconds else 0.0
     total = min(steps * step + scored, parse_duration(config.time_budget) if config.time_budget else math.inf)
     return {
         "first_loss": updates[0].totals.means().get("loss"),

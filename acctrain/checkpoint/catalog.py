@@ -10,6 +10,10 @@ from acctrain.folder.store import Store
 logger = logging.getLogger(__name__)
 
 
+class NoWholeCheckpoint(Refusal):
+    """A run has had checkpoints, and all are damaged or gone."""
+
+
 def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
 
@@ -39,7 +43,7 @@ class Catalog:
             path = self.folder.shown / "checkpoints" / name
             logger.warning("The checkpoint %s is damaged: %s. Looking for the one before.", path, damage)
         if names or self.folder.read_journal().get("checkpoint"):
-            raise Refusal(
+            raise NoWholeCheckpoint(
                 f"No whole checkpoint is left in {self.folder.shown}, so the run cannot resume. {START_AFRESH}"
             )
         return None

@@ -13,6 +13,8 @@ from typing import Any
 
 from acctrain.checkpoint.identity import recorded_fingerprint
 from acctrain.checkpoint.manifest import FORMAT_VERSION
+from acctrain.data import sample
+from acctrain.launching.fork import without_a_mark
 
 _ENTRIES_ADDED: dict[str, Any] = {
     "attributes": [],
@@ -55,6 +57,7 @@ _EXPORT_ADDED: dict[str, Any] = {
     "multilingual": False,
 }
 _STREAM_ADDED: dict[str, Any] = {"rewinds": False, "sample": {}, "trained": False}
+_SECONDS_FOR_RANDOM_FIELDS = 2.0
 
 
 def upgrade(entries: Mapping[str, Any], version: int) -> Mapping[str, Any]:
@@ -86,6 +89,21 @@ def upgrade(entries: Mapping[str, Any], version: int) -> Mapping[str, Any]:
 def upgrade_export(task: Mapping[str, Any]) -> dict[str, Any]:
     """Return an export's `acctrain.json` as today's release would have written it."""
     return _EXPORT_ADDED | dict(task)
+
+
+def differs_from_unsampled_data(entries: Mapping[str, Any], train: Any) -> bool:
+    """Return whether the training data has changed since a checkpoint that holds no sample of it.
+
+    Before there were samples, the loader's entry held one digest. Data with random fields cannot be compared with it.
+    """
+    feed = entries["feed"]
+
+    def is_same() -> bool:
+        if sample.whole_digest(train, feed["examples"]) == feed["digest"]:
+            return True
+        return bool(sample.find_random_fields(train, _SECONDS_FOR_RANDOM_FIELDS))
+
+    return "digest" in feed and not without_a_mark(is_same)
 
 
 def _settings(old: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.strategy import Strategy
 from acctrain.recipe import Recipe
+from acctrain.reference.component import make_reference
 from acctrain.update.building import build_model, fill_in, starting_checksum
 from acctrain.update.state import TrainState
 
@@ -72,8 +73,9 @@ class Builder:
         checksums = self._run(partial(fill_in, model, recipe, strategy, sums_all=bool(source) or names_a_model))
         starting = self._run(partial(starting_checksum, model, checksums)) if names_a_model else None
         initial = self._run(partial(source.weights_for, recipe, model, checksums)) if source else {}
-        rebuild = partial(rebuilt, recipe, self.config)
-        return TrainState(recipe, data, strategy, model, checksums, initial, rebuild, starting)
+        state = TrainState(recipe, data, strategy, model, checksums, initial, starting)
+        state.reference = make_reference(state, partial(rebuilt, recipe, self.config))
+        return state
 
     def _resolve(self) -> TrainConfig:
         defaults = self._recipe.defaults

@@ -19,26 +19,34 @@ logger = logging.getLogger(__name__)
 class Callbacks:
     def __init__(self, callbacks: Sequence[Callback], trainer: Any) -> None:
         self._callbacks, self._trainer = callbacks, trainer
-        self._stateful: dict[str, Callback] = {}  # by class, so that adding another callback mixes nothing up
+        self.stateful: dict[str, Callback] = {}  # They go by class, so that adding a callback mixes nothing up.
         seen = Counter[str]()
         for callback in callbacks:
             if _has_state(callback):
-                seen[name := type(callback).__name__] += 1
-                self._stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+                name = type(callback).__name__
+                seen[name] += 1
+                self.stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
 
     @property
     def have_state(self) -> bool:
-        return bool(self._stateful)
+        return bool(self.stateful)
 
     def notify(self, state: TrainState, event: str, value: Any) -> None:
-        if self._callbacks:
-            with state.modes.guarded():
-                for callback in self._callbacks:
-                    getattr(callback, event)(self._trainer, dict(value) if isinstance(value, dict) else value)
-            state.notice_thawing()
+        with state.modes.guarded():
+            for callback in self._callbacks:
+                getattr(callback, event)(self._trainer, dict(value) if isinstance(value, dict) else value)
+        state.notice_unfreezing()
+
+
+class CallbackStates:
+    """The callbacks as an owner of state."""
+
+    def __init__(self, callbacks: Callbacks, state: TrainState) -> None:
+        self._stateful = callbacks.stateful
+        self._state = state
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it. Sharded tensors, as a copy of the weights has them, are saved whole."""
@@ -48,8 +56,8 @@ class Callbacks:
             states[name] = map_tensors(partial(_noting_shards, sharded), own), sharded
         return {"callbacks": states}
 
-    def load_state_dict(self, saved: Mapping[str, Any], state: TrainState) -> None:
-        parameter = next(iter(state.weights.parameters.values()))
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        parameter = next(iter(self._state.weights.parameters.values()))
         for name, (own, sharded) in saved["callbacks"].items():
             if name in self._stateful:
                 self._stateful[name].load_state_dict(map_tensors(partial(_as_it_was, iter(sharded), parameter), own))

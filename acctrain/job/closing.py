@@ -21,12 +21,11 @@ def close_job(job: Job, stop_reason: str) -> Result:
     """Every rank must call it."""
     state, clock, finished = job.state, job.scheduler.clock, STATUS[stop_reason] == "finished"
     job.group.heartbeat.rescue_by = None
-    has_worked = job.scheduler.progressed or job.scoring.passes.batches
-    if (stop_reason == "time_limit" and not has_worked and not _had_less_time(job)) or (
-        stop_reason == "time_budget" and not job.progress.step
-    ):
-        raise clock.too_short("time_budget" if finished else None)
+    if stop_reason == "time_limit" and not job.has_worked and not _had_less_time(job):
+        raise clock.too_short()
     if stop_reason == "time_budget":
+        if not job.progress.step:
+            raise clock.too_short("time_budget")
         job.progress.end_budget()
 
     job.monitor.log_training()
@@ -41,8 +40,11 @@ def close_job(job: Job, stop_reason: str) -> Result:
     chosen = not finished or _offer_last_weights(job)
     exported = _export(job)
     evaluation = _final_evaluation(job) if exported else None
-    lacking = {"evaluation": state.eval_sets and not (chosen and evaluation), "export": not exported}
-    dropped = [name for name, lacks in lacking.items() if lacks]
+    dropped = []
+    if state.eval_sets and not (chosen and evaluation):
+        dropped.append("evaluation")
+    if not exported:
+        dropped.append("export")
     if finished and dropped:
         stop_reason = _reason_to_come_back(job, dropped) or stop_reason
 
@@ -119,7 +121,10 @@ def _evaluation(job: Job, seconds: float, *, scheduled: bool) -> Evaluation | No
 
 def _explain_unused_budget(job: Job, stop_reason: str) -> None:
     progress, costs = job.progress, job.scheduler.costs
-    if not progress.budget or (unused := progress.budget - progress.elapsed - costs.exit) < progress.budget / 4:
+    if not progress.budget:
+        return
+    unused = progress.budget - progress.elapsed - costs.exit
+    if unused < progress.budget / 4:
         return
     config = job.state.config
     if progress.exhausted:

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def reuse(
-    result: Result, changes: Changes, state: TrainState, clock: Clock, folder: RunFolder, has_new_eval_data: bool
+    result: Result, changes: Changes, state: TrainState, clock: Clock, folder: RunFolder, *, has_new_eval_data: bool
 ) -> Result:
     """Return the run's result, unless this job has `changes` to its settings. Every rank must call it."""
     # One field may be what names the new evaluation data, on which the model is then scored.

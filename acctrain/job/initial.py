@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from acctrain.bucket.folder import view_folder
-from acctrain.checkpoint.catalog import Catalog
+from acctrain.checkpoint.catalog import Catalog, NoWholeCheckpoint
 from acctrain.checkpoint.format import Checkpoint
 from acctrain.config.settings import TrainConfig
 from acctrain.config.url import Url, locate
@@ -24,6 +24,7 @@ from acctrain.recipe import Origin, Recipe
 from acctrain.shards import Blocks, joint_checksum, same_weights
 from acctrain.update.best import is_chosen
 from acctrain.update.building import build_model
+from acctrain.update.state import type_names
 from acctrain.weights import Weights, plain_name, unwrap
 
 logger = logging.getLogger(__name__)
@@ -61,9 +62,8 @@ class Source:
             found, vouched = _of_export(self.origin.export(), self.origin.shown), set()
             if not recipe.checkpoints_frozen_weights():  # An adapter has no part of its base.
                 vouched = {name for name, parameter in weights.parameters.items() if not parameter.requires_grad}
-        return _fitting(
-            recipe.fit_initial_weights(weights.model, found, self.origin), vouched, weights, self.origin.shown
-        )
+        found = recipe.fit_initial_weights(weights.model, found, self.origin)
+        return _fitting(found, vouched, weights, self.origin.shown)
 
 
 def _fitting(found: Found, vouched: set[str], weights: Weights, source: str) -> Found:
@@ -73,9 +73,11 @@ def _fitting(found: Found, vouched: set[str], weights: Weights, source: str) -> 
         plain_name(name): first_names.get(id(one)) for name, one in weights.model.state_dict(keep_vars=True).items()
     }
     names = {name.replace(".default.", "."): own for name, own in names.items()} | names  # as peft exports adapters
-    fitting = {
-        own: value for name, value in found.items() if (own := names.get(name)) and _shape(value) == tensors[own].shape
-    }
+    fitting: Found = {}
+    for name, value in found.items():
+        own = names.get(name)
+        if own and _shape(value) == tensors[own].shape:
+            fitting[own] = value
     if not fitting.keys() & weights.parameters.keys():
         trained = {name: parameter for name, parameter in weights.parameters.items() if parameter.requires_grad}
         theirs, ours = ([f"{name} {list(_shape(one))}" for name, one in side.items()] for side in (found, trained))
@@ -110,47 +112,57 @@ def rebuilt(recipe: Recipe, config: TrainConfig, source: str | None) -> Iterator
 
 @contextmanager
 def _reading_checkpoint(folder: RunFolder) -> Iterator[None]:
+    """Turn an error in reading a run's checkpoint into advice to start from its export."""
     try:
         yield
+    except NoWholeCheckpoint:
+        raise _unreadable(folder, f"No whole checkpoint is left in {folder.shown}") from None
     except (Refusal, ImportError, AttributeError, pickle.UnpicklingError) as error:
-        reason = str(error).partition(", so ")[0].rstrip(".")
-        raise UsageError(
-            f"init_from cannot read the checkpoint of {folder.shown}: {reason}. {_use_the_export(folder)}"
-        ) from None
+        raise _unreadable(folder, str(error).rstrip(".")) from None
 
 
-def _use_the_export(folder: RunFolder) -> str:
-    return f"Give its export, {folder.shown / 'model'}, which acctrain export writes."
+def _unreadable(folder: RunFolder, reason: str) -> UsageError:
+    return UsageError(f"init_from cannot read the checkpoint of {folder.shown}: {reason}. Give {_its_export(folder)}.")
+
+
+def _its_export(folder: RunFolder) -> str:
+    return f"its export, {folder.shown / 'model'}, which acctrain export writes"
 
 
 def _of_run(folder: RunFolder, saved: Checkpoint, weights: Weights) -> tuple[Found, set[str]]:
     """Return the weights that the run would export, and the names of the frozen ones that the model shares with it."""
-    instead, identity = _use_the_export(folder), saved["identity"]
+    identity = saved["identity"]
     with _reading_checkpoint(folder):
         preferred = (saved["best"] if is_chosen(saved) else saved["ema"]) or {}
         found = saved["model"] | preferred
     if identity["optimizer has modes"] and not preferred:
         result = folder.read_result()
         if not result or result.model_step != saved["run/step"]:
-            raise UsageError(f"{folder.shown} has a schedule-free optimizer, and no export of its last step. {instead}")
+            raise UsageError(
+                f"{folder.shown} has a schedule-free optimizer, and no export of its last step. "
+                f"Give {_its_export(folder)}."
+            )
         return _of_export(folder.fetch_model(), folder.shown), set()
     left_out = (identity["model"].keys() - found.keys()) & weights.parameters.keys()
+    _check_frozen_weights(folder, identity, weights, left_out)
+    return found, left_out
+
+
+def _check_frozen_weights(folder: RunFolder, identity: Mapping[str, Any], weights: Weights, left_out: set[str]) -> None:
+    """Refuse a model whose frozen weights are not those that the run's checkpoints have `left_out`."""
     ours = joint_checksum({name: weights.checksum(weights.parameters[name]) for name in left_out})
-    types = sorted(
-        {str(one.dtype).removeprefix("torch.") for one in weights.parameters.values() if not one.requires_grad}
-    )
-    differ = left_out and not same_weights(identity["left-out weights"], ours)
-    if differ and types and types != (identity["frozen types"] or types):
+    if not left_out or same_weights(identity["left-out weights"], ours):
+        return
+    types = type_names(parameter for parameter in weights.parameters.values() if not parameter.requires_grad)
+    if types and identity["frozen types"] and types != identity["frozen types"]:
         raise UsageError(
             f"{folder.shown} holds its frozen weights in {' and '.join(identity['frozen types'])}, and this model in "
             f"{' and '.join(types)}. Hold them as it does: for a built-in recipe, give the same --recipe.frozen_dtype."
         )
-    if differ:
-        raise UsageError(
-            f"{folder.shown} was trained on top of frozen weights that its checkpoints leave out, and this model has "
-            f"others. Build it on the same base. {instead.replace('Give', 'Or give')}"
-        )
-    return found, left_out
+    raise UsageError(
+        f"{folder.shown} was trained on top of frozen weights that its checkpoints leave out, and this model has "
+        f"others. Build it on the same base. Or give {_its_export(folder)}."
+    )
 
 
 def _of_export(path: Path, source: Path | str) -> Found:

@@ -11,7 +11,7 @@ from typing import Any
 from acctrain.data.batches import MicroBatch
 from acctrain.data.digest import digest
 from acctrain.data.order import shuffled
-from acctrain.job.splitting import leaving_no_mark
+from acctrain.job.splitting import undoing_side_effects
 from acctrain.metrics import Totals, WholeBatch
 from acctrain.update.state import TrainState
 from acctrain.weights import evaluating
@@ -45,7 +45,7 @@ def order_matters(state: TrainState, attribute: str, examples: Any) -> bool:
     """Return whether the loss changes with an attribute's order, or might. Every rank must call it."""
     if not examples or state.optimizers.takes_turns:
         return True
-    with leaving_no_mark(state), state.strategy.reading_weights(), evaluating(state.model):
+    with undoing_side_effects(state), state.strategy.reading_weights(), evaluating(state.model):
         before = _loss(state, examples)
         with _rotated(state.recipe, attribute):
             after = _loss(state, examples)

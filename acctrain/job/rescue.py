@@ -52,9 +52,10 @@ def wind_up(
 def _rescue(job: Job, failure: Failure, store: dist.Store, *, holds_folder: bool) -> None:
     step, is_sharded = job.progress.step, job.state.strategy.checkpoint_writers > 1
     is_intact = job.group.collectives.abort()  # Reading the state would queue behind a collective that never ends.
-    if (failure.is_loss if is_sharded else not holds_folder) or not job.scheduler.progressed:
+    can_save = not failure.is_loss if is_sharded else holds_folder  # A lost rank takes its shard with it.
+    if not can_save or not job.scheduler.progressed:
         return
-    entries = job.last_whole_state() if is_intact else None
+    entries = job.last_whole_entries() if is_intact else None
     if is_sharded and not _all_hold(step if entries else -1, store, job.group):
         return
     if entries and job.save_alone(entries) and holds_folder:
@@ -74,7 +75,8 @@ def _all_hold(step: int, store: dist.Store, group: ProcessGroup) -> bool:
 
 def _record(failure: Failure, job: Job | None, folder: RunFolder, processes: int) -> None:
     """A job that never got to train leaves a finished run as it is."""
-    if job is None and (earlier := folder.read_result()) and earlier.status == "finished":
+    earlier = folder.read_result() if job is None else None
+    if earlier and earlier.status == "finished":
         return
     result = Result(
         status="failed",

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from acctrain.checkpoint.identity import TRUST_DATA, changed_data
+from acctrain.checkpoint.upgrade import differs_from_unsampled_data
 from acctrain.data import sample
 from acctrain.data.datasets import is_stream, size_of
 from acctrain.errors import Refusal, UsageError
@@ -21,7 +22,7 @@ from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
 
-_TRAIN_SECONDS, _EVAL_SECONDS, _STREAM_PATIENCE, _LONG_LOOK = 0.2, 0.1, 1.0, 2.0
+_TRAIN_SECONDS, _EVAL_SECONDS, _STREAM_TIMEOUT = 0.2, 0.1, 1.0
 _NUMBERING = (
     "labels or words numbered in the order of a set, which differs in each Python process (use sorted(set(...)))"
 )
@@ -32,11 +33,10 @@ _SPLITTING = (
 
 
 class DataCheck:
-    def __init__(
-        self, state: TrainState, saved: Mapping[str, Any] | None, *, callbacks_have_state: bool = False
-    ) -> None:
-        self._state, self._saved = state, saved
-        self._then: dict[str, Any] = saved["samples"] if saved else {}
+    def __init__(self, state: TrainState, *, callbacks_have_state: bool = False) -> None:
+        self._state = state
+        self._saved: Mapping[str, Any] | None = None
+        self._then: dict[str, Any] = {}  # These are the checkpoint's samples, and `_now` has this job's.
         self._now: dict[str, Any] = {}
         self._strict = state.config.check_data is not False
         # State that a resume has restored may steer the collate function, as a curriculum's does.
@@ -45,6 +45,10 @@ class DataCheck:
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self._now}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._saved = saved
+        self._then = saved["samples"]
 
     def run(self, examples: Any, seconds: float, *, training: bool) -> bool:
         """False if a signal or `seconds` cut it short. `examples` are training examples. Every rank must call it."""
@@ -69,7 +73,7 @@ class DataCheck:
         if self._saved:
             self.same_eval_data = self._compare_eval_data()
             if self._strict and self._state.data.fingerprint is None:
-                group.on_main(lambda: self._compare_training_data(training=training))
+                group.on_main(partial(self._compare_training_data, self._saved, training=training))
             if self._strict and self._then:
                 self._compare_numberings(self._then, "from the checkpoint's", examples)
         return True
@@ -108,7 +112,7 @@ class DataCheck:
         for name in sets.keys() - found["eval"].keys():
             found["eval"][name] = unknown
             with suppress(ForkFailed):  # a stream that is slow to start is not worth starting twice
-                found["eval"][name] = in_a_fork(partial(describe_eval, name), _STREAM_PATIENCE)
+                found["eval"][name] = in_a_fork(partial(describe_eval, name), _STREAM_TIMEOUT)
         return found
 
     def _compare_ranks(self, rank: int, theirs: dict[str, Any]) -> None:
@@ -117,7 +121,9 @@ class DataCheck:
         for name, own in ours["eval"].items():
             pairs[f"evaluation data {name!r}" if name else "evaluation data"] = own, theirs["eval"].get(name)
         for role, (one, other) in pairs.items():
-            for kind in ("examples", "batches") if one and other else ():
+            if not (one and other):
+                continue
+            for kind in ("examples", "batches"):
                 if causes := _explain(kind, one[kind], other[kind]):
                     raise UsageError(
                         f"The {role} differs {where}. {causes}Every process must build the same, whole data; the "
@@ -134,16 +140,18 @@ class DataCheck:
                 )
             logger.warning("%s, though the loss does not change with it. Use sorted(set(...)).", difference)
 
-    def _compare_training_data(self, *, training: bool) -> None:
+    def _compare_training_data(self, saved: Mapping[str, Any], *, training: bool) -> None:
         train, now, then = self._state.data.train, self._now["train"], self._then.get("train")
         if now is None or is_stream(train):  # its loader knows a stream by the batch at its place
             return
         if not then:
-            if training:
-                self._compare_whole_digest(train)
+            if training and differs_from_unsampled_data(saved, train):
+                raise changed_data()
             return
         # A script that only scores may bring any training data, but not the same with other labels.
-        for kind in ("examples", "batches") if training or now["size"] == then["size"] else ():
+        if not training and now["size"] != then["size"]:
+            return
+        for kind in ("examples", "batches"):
             if causes := _explain(kind, now[kind], then[kind]):
                 is_excused = kind == "batches" and self._collate_may_change
                 if not is_excused and (training or _differ_in_some_fields(now[kind], then[kind])):
@@ -152,17 +160,6 @@ class DataCheck:
                     "The training data is not what the checkpoint's weights were trained on. %s", causes.strip()
                 )
                 return
-
-    def _compare_whole_digest(self, train: Any) -> None:
-        assert self._saved is not None
-        then = self._saved["feed"]
-
-        def is_same() -> bool:
-            same = sample.whole_digest(train, then["examples"]) == then["digest"]
-            return same or bool(sample.find_random_fields(train, _LONG_LOOK))
-
-        if "digest" in then and not without_a_mark(is_same):
-            raise changed_data()
 
     def _compare_eval_data(self) -> bool | None:
         if not self._then:
@@ -176,7 +173,7 @@ class DataCheck:
             return False
         sets = [*now.values(), *then.values()]
         is_whole = all(sample.length(found["examples"]) >= (found["size"] or math.inf) for found in sets)
-        return (is_whole and all(sample.is_telling(found["examples"]) for found in sets)) or None
+        return True if is_whole and all(sample.is_telling(found["examples"]) for found in sets) else None
 
 
 def _differ_in_some_fields(ours: sample.Sample, theirs: sample.Sample) -> bool:
@@ -185,10 +182,13 @@ def _differ_in_some_fields(ours: sample.Sample, theirs: sample.Sample) -> bool:
 
 def _explain(kind: str, ours: sample.Sample, theirs: sample.Sample) -> str:
     """How two samples differ and why they might, or "" if they do not."""
-    if not (shares := sample.differences(ours, theirs)):
+    shares = sample.differences(ours, theirs)
+    if not shares:
         return ""
     some = _differ_in_some_fields(ours, theirs)
     what = f"In a sample of its {kind if kind == 'examples' else 'collated batches'}, {max(shares.values()):.0%} differ"
-    what += f", in the field{'s' * (len(shares) > 1)} {', '.join(shares)} alone" if some else ""
+    if some:
+        noun = "fields" if len(shares) > 1 else "field"
+        what += f", in the {noun} {', '.join(shares)} alone"
     causes = (_NUMBERING, _SPLITTING) if some or kind == "batches" else (_SPLITTING, _NUMBERING)
     return f"{what}. Likely causes: {'; '.join(causes)}. "

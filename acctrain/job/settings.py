@@ -46,9 +46,13 @@ def kept_settings(saved: Mapping[str, Any] | None, recipe_defaults: Mapping[str,
     return {name: saved["settings"].get(name) for name in names}
 
 
-def defaults_entry(recipe_defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the entry by which a later job tells a user's edit of a recipe's defaults from a new release's."""
-    return {"recipe defaults": {"release": __version__, "values": _plain_defaults(recipe_defaults)}}
+def settings_entries(settings: Mapping[str, Any], recipe_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's record of the settings.
+
+    By the recipe's defaults in it, a later job tells a user's edit of them from a new release's.
+    """
+    defaults = {"release": __version__, "values": _plain_defaults(recipe_defaults)}
+    return {"settings": settings, "recipe defaults": defaults}
 
 
 def ignored_defaults(saved: Mapping[str, Any], recipe_defaults: Mapping[str, Any], config: TrainConfig) -> Changes:
@@ -98,7 +102,8 @@ def check_starting_point(
     others, changes = _other_source(then, settings), _changes(then, settings, ())
     if began_with is None and "recipe.model" in changes:  # Without a checksum, only the name can tell.
         old, new = changes["recipe.model"]
-        others |= {} if _is_gone(old) else {"recipe.model": (old, new)}
+        if not _is_gone(old):
+            others["recipe.model"] = old, new
     elif began_with and checksum and not same_weights(began_with, checksum):
         pairs = {f"recipe.{name}": (then["recipe"].get(name, new), new) for name, new in settings["recipe"].items()}
         others |= {name: (old, new) for name, (old, new) in pairs.items() if isinstance(new, str) and old != new}
@@ -116,7 +121,10 @@ def naming_changes(saved: Mapping[str, Any] | None, settings: Mapping[str, Any],
     try:
         yield
     except Refusal as refusal:
-        if type(refusal) is not Refusal or not saved or not (changes := _changes(saved["settings"], settings, ())):
+        if type(refusal) is not Refusal or not saved:
+            raise
+        changes = _changes(saved["settings"], settings, ())
+        if not changes:
             raise
         reason = str(refusal).removesuffix(START_AFRESH)
         raise Refusal(f"{reason}This job differs in {_describe(changes)}. {_ways_on(folder)}") from None

@@ -52,7 +52,7 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
         return
     error = 0.0
     if group.device.type != "cpu" or state.strategy.lockstep or not can_isolate_forks():
-        with leaving_no_mark(state), state.strategy.reading_weights():
+        with undoing_side_effects(state), state.strategy.reading_weights():
             error = _worst(_value_error, state, dataset)
     elif group.is_main:
         is_small = state.weights.count() <= _QUICK_PARAMETERS
@@ -72,7 +72,7 @@ def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState,
 
 
 @contextmanager
-def leaving_no_mark(state: TrainState) -> Iterator[None]:
+def undoing_side_effects(state: TrainState) -> Iterator[None]:
     """Undo what forward passes change, as far as that can be done in the process itself."""
     restorers = [state.weights.remember_buffers(), *map(remember_attributes, (state.recipe, *state.model.modules()))]
     own = copy.deepcopy(state.recipe.state_dict())

@@ -23,7 +23,6 @@ from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
 from acctrain.metrics import Evaluation, Gather, Mean, Scores, Totals, WholeBatch
 from acctrain.update.gathered import Piece, in_order, piece_of
 from acctrain.update.memory import MemoryGuard
-from acctrain.update.reference_pass import ReferencePass
 from acctrain.update.state import TrainState
 from acctrain.update.whole_batch import Rows, compare, joined, rows_of
 from acctrain.weights import evaluating
@@ -40,9 +39,15 @@ class _Part:
     rows: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))  # of each WholeBatch
 
 
+def evaluation_batch_size(state: TrainState) -> int:
+    """Return the examples of an evaluation batch: `batch_size`, or enough to give every rank a micro-batch."""
+    config = state.config
+    return max(config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size))
+
+
 class Evaluator:
     def __init__(self, state: TrainState) -> None:
-        self._state, self._group, self._batch_size = state, state.group, state.evaluation_batch_size
+        self._state, self._group, self._batch_size = state, state.group, evaluation_batch_size(state)
         self._memory = MemoryGuard()
         self._wholes: dict[tuple[str, str], WholeBatch] = {}  # by set and name, for their functions
         # The seconds that the batches not yet scored would take, in memory that a fork shares.
@@ -57,10 +62,8 @@ class Evaluator:
         A `sample` ends early, and with None, when the whole would take long.
         """
         reference, start = self._state.reference, monotonic()
-        if reference.unscored_evaluation and not sample:
-            passes = ReferencePass(self._state)
-            passes.run(passes.evaluation_batches(), seconds=seconds, grace=grace)
-            if reference.unscored_evaluation:
+        if reference and not sample:
+            if not reference.score_evaluation_data(seconds=seconds, grace=grace):
                 self.estimate = 2 * (monotonic() - start)
                 return None
             seconds -= monotonic() - start
@@ -98,23 +101,25 @@ class Evaluator:
         state, group = self._state, self._group
         state.strategy.share_buffers()
         start, self._skipped[0] = monotonic(), 0.0
-        # Only a sample comes here without all its reference scores.
-        with state.holding(best=best), evaluating(state.model), state.reference.doing_without():
+        with state.holding(best=best), evaluating(state.model):
             own = group.interrupts.attempt(
                 score_all, seconds=seconds, grace=grace, interruptible=not state.strategy.lockstep
             )
             everyone, skipped = zip(*group.all_gather((own, self._skipped[0])), strict=True)
-            if is_whole := None not in everyone and not any(skipped):
+            is_whole = None not in everyone and not any(skipped)
+            if is_whole:
                 self._compare_rows(everyone)
         evaluation, self._wholes = None, {}
         if is_whole:
             seconds -= monotonic() - start
             evaluation = group.interrupts.attempt(lambda: summarize_all(step, everyone), seconds=seconds, grace=grace)
-            evaluation = evaluation if all(group.all_gather(evaluation is not None)) else None
-        spent = monotonic() - start
-        # Of work that was cut short with nothing to go by, all that is known is that it takes longer.
-        self.estimate = spent + (0.0 if evaluation else max(skipped) or spent)
-        self.estimate *= 1 + state.reference.unscored_evaluation
+            if not all(group.all_gather(evaluation is not None)):
+                evaluation = None
+        self.estimate = spent = monotonic() - start
+        if not evaluation:  # Of work that was cut short with nothing to go by, we know only that it takes longer.
+            self.estimate += max(skipped) or spent
+        if state.reference:  # A sample has done without the scores that a whole evaluation has yet to make.
+            self.estimate *= 1 + state.reference.unscored_evaluation
         return group.broadcast(evaluation)
 
     def _score_all(self, sample: bool) -> list[_Part]:
@@ -148,7 +153,9 @@ class Evaluator:
                 else:
                     self._skipped[0] = before + left * (monotonic() - warm) / number
                 enough = sample and left and number >= _SAMPLE_BATCHES - 1 and monotonic() - start > _SAMPLE_SECONDS
-                if any(self._group.all_gather(enough)) if sample and lockstep else enough:
+                if sample and lockstep:
+                    enough = any(self._group.all_gather(enough))
+                if enough:
                     break
         return part
 
@@ -178,7 +185,8 @@ class Evaluator:
         examples = iter(dataset)
         for start in count(0, size):
             seed_generators(derive(seed, start))
-            if not (chunk := list(islice(examples, size))):
+            chunk = list(islice(examples, size))
+            if not chunk:
                 if not start:
                     raise UsageError(
                         "The evaluation dataset is empty. Check the file or the filter that build_data uses."
@@ -217,13 +225,15 @@ class Evaluator:
         for name, *parts in zip(state.eval_sets, *everyone, strict=True):
             for key in dict.fromkeys(key for part in parts for key in part.rows):
                 totals = Totals()
-                if (whole := self._wholes.get((name, key))) and (self._group.is_main or state.strategy.lockstep):
+                whole = self._wholes.get((name, key))
+                if whole and (self._group.is_main or state.strategy.lockstep):
                     tensors = joined(key, [rows for part in parts for rows in part.rows[key]], torch.device("cpu"))
-                    for number, batch in enumerate(
-                        zip(*(one.split(state.config.batch_size) for one in tensors), strict=True)
-                    ):
+                    batches = zip(*(one.split(state.config.batch_size) for one in tensors), strict=True)
+                    for number, batch in enumerate(batches):
                         seed_generators(derive(state.config.seed, key, number), device)
-                        totals.add_scores(state.with_model(partial(score, key, whole, list(batch))))
+                        with state.autocast():
+                            scores = state.strategy.forward(partial(score, key, whole, list(batch)))
+                        totals.add_scores(scores)
                         self._group.heartbeat.beat()
                 parts[0].totals.add(self._group.broadcast(totals))
 

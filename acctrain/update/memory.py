@@ -59,33 +59,38 @@ class MemoryGuard:
         """`undo` takes back what a failed try has done, or returns False if that cannot be."""
         while True:
             try:
-                return work(self._fitting(micro_batches))
+                return work(self.fitting(micro_batches))
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
-                examples = len(self.current.indices) if self.current else 0
-                if not self.current or examples <= 1 or not undo():
-                    advice = "Lower micro_batch_size" if examples > 1 else "Use shorter examples or a smaller model"
-                    raise RunFailed(
-                        f"Out of memory with {examples} example(s) in a pass. {advice}. ({error})"
-                    ) from error
-                failed = self.current
-            # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
-            self._most = int(failed.size * _TOKENS_KEPT) if failed.lengths else (failed.size + 1) // 2
-            unit = " tokens" if failed.lengths else ""
-            message = "Out of memory: going on with micro-batches of at most %d%s."
-            logger.warning(message, self._most, unit, extra={"any_rank": True})
+                self.shrink(error, undo)
 
-    def _fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
+    def shrink(self, error: Exception, undo: Callable[[], bool]) -> None:
+        """Lower the size below that of the pass that ran out of memory, or fail the run if that cannot help.
+
+        `undo` takes back what the failed try has done, or returns False if it cannot. Try again only outside the
+        exception's handler, where its traceback has let go of the failed pass's tensors.
+        """
+        failed = self.current
+        examples = len(failed.indices) if failed else 0
+        if not failed or examples <= 1 or not undo():
+            advice = "Lower micro_batch_size" if examples > 1 else "Use shorter examples or a smaller model"
+            raise RunFailed(f"Out of memory with {examples} example(s) in a pass. {advice}. ({error})") from error
+        self._most = int(failed.size * _TOKENS_KEPT) if failed.lengths else (failed.size + 1) // 2
+        unit = " tokens" if failed.lengths else ""
+        message = "Out of memory: going on with micro-batches of at most %d%s."
+        logger.warning(message, self._most, unit, extra={"any_rank": True})
+
+    def fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
         for micro in micro_batches:
             if micro.size > self._most and len(micro.indices) > 1:
-                yield from self._fitting(micro.halves())
+                yield from self.fitting(micro.halves())
             else:
                 self.current = micro
                 yield micro
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     text = str(error).lower()
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text

@@ -19,9 +19,10 @@ _MOST_SKIPS_IN_A_ROW, _FEWEST_SKIPS = 10, 5
 class LossScaler:
     """torch's `GradScaler` is not used, because it loses each update that overflows."""
 
-    def __init__(self, *, enabled: bool) -> None:
-        self._enabled, self._settled = enabled, 1024.0
-        self.scale = self._settled if enabled else 1.0
+    def __init__(self, precision: str) -> None:
+        self._enabled = precision == "fp16"
+        self._settled = 1024.0  # This is the last scale that did not overflow.
+        self.scale = self._settled if self._enabled else 1.0
 
     def backs_off(self, step: int, loss: float, squared_norm: float) -> bool:
         """Whether the gradient has overflowed, and is worth computing again at the new `scale`."""

@@ -41,14 +41,20 @@ def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float
 class Schedule:
     """Of all the optimizers."""
 
-    def __init__(
-        self, state: TrainState, length: float, saved: Mapping[str, Any] | None, given: Collection[str]
-    ) -> None:
-        """Once the optimizers have their state back. `given` names the settings that the user chose."""
-        self._state, self._steps = state, math.ceil(length) if length < math.inf else None
+    def __init__(self, state: TrainState, length: float, given: Collection[str]) -> None:
+        """Prepare for a run of `length` steps. `given` names the settings that the user chose. `build` follows."""
+        self._state = state
+        self._steps = math.ceil(length) if length < math.inf else None
         self._given = [name for name in ("schedule", "warmup") if name in given]
-        then = saved["schedules"] if saved else {}
-        self._rates = [self._build(one, then.get(number, {})) for number, one in enumerate(state.optimizers.all)]
+        self._saved: Mapping[int, Mapping[str, Any]] = {}
+        self._rates: list[Rates] = []
+
+    def build(self) -> None:
+        """Build each optimizer's schedule, once they and this have their state back. That decides how it is built."""
+        state = self._state
+        for number, optimizer in enumerate(state.optimizers.all):
+            self._rates.append(self._build_rates(optimizer, self._saved.get(number, {})))
+        self._saved = {}
         if any(isinstance(rates, Scheduled) for rates in self._rates):
             state.strategy.check(state.workload()._replace(has_lr_scheduler=True))
 
@@ -70,7 +76,10 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         return {"schedules": {number: rate.state_dict() for number, rate in enumerate(self._rates)}}
 
-    def _build(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> Rates:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._saved = saved["schedules"]
+
+    def _build_rates(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> Rates:
         state, config, groups = self._state, self._state.config, optimizer.inner.param_groups
         if optimizer.came_with_a_scheduler:
             raise UsageError(
@@ -124,7 +133,8 @@ class Schedule:
 
 
 def _users_factor(function: Callable[[float], float], start: float, _end: float) -> float:
-    if not 0 <= (factor := float(function(min(start, 1.0)))) < math.inf:
+    factor = float(function(min(start, 1.0)))
+    if not 0 <= factor < math.inf:
         raise UsageError(
             f"The function from build_schedule gave {factor} at the progress {start:g}. It must be 0 or more."
         )

@@ -5,7 +5,7 @@ computes the function over all of them. That backward pass trains the last micro
 rows of the others, which a second pass over each then hands to the model.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,11 @@ from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.order import derive, seed_generators
 from acctrain.data.transfer import to_device
 from acctrain.errors import Abandoned, UsageError
-from acctrain.metrics import Mean, Scores, WholeBatch, read_mean
-from acctrain.parallel.group import ProcessGroup
+from acctrain.metrics import Mean, Scores, Totals, WholeBatch, read_mean
+from acctrain.update.state import TrainState
 
-_MOST_DRIFT = 0.01  # between the rows of two passes, by norm; kernels that add in any order differ far less
+_MOST_DRIFT = 0.01  # Two passes' rows may differ by this share of their norm. Kernels that add in any order stay below.
+_UNEXPECTED = "\0unexpected WholeBatch"  # Under this name, the totals tell every rank of one.
 
 
 class Rows(NamedTuple):
@@ -33,7 +34,8 @@ class Rows(NamedTuple):
 
 def rows_of(name: str, score: WholeBatch, places: Sequence[int], *, is_rollout: bool = False) -> Rows:
     """A rollout counts as one example, and may have any number of rows."""
-    places = [places[0]] * len(score.tensors[0]) if is_rollout else places
+    if is_rollout:
+        places = [places[0]] * len(score.tensors[0])
     if shapes := [tuple(tensor.shape) for tensor in score.tensors if len(tensor) != len(places)]:
         raise UsageError(
             f"The WholeBatch for {name!r} has a tensor of shape {shapes[0]} for {len(places)} examples. Each needs a "
@@ -44,7 +46,8 @@ def rows_of(name: str, score: WholeBatch, places: Sequence[int], *, is_rollout: 
 
 def joined(name: str, parts: Sequence[Rows], device: torch.device) -> list[Tensor]:
     """Each tensor with all its rows, in the order of their places."""
-    if len(shapes := {tuple(tuple(tensor.shape[1:]) for tensor in part.tensors) for part in parts}) > 1:
+    shapes = {tuple(tuple(tensor.shape[1:]) for tensor in part.tensors) for part in parts}
+    if len(shapes) > 1:
         raise UsageError(
             f"The rows of the WholeBatch for {name!r} differ in shape between passes: {sorted(shapes)[:2]}. "
             "Pool them, or pad them to a fixed length."
@@ -66,51 +69,124 @@ def compare(name: str, score: WholeBatch, tensors: Sequence[Tensor], examples: i
         raise
 
 
-class GradientCache:
-    """For one loss over one batch. Every rank must make one, and call `close`."""
+Sent = dict[str, list[Rows]]
+"""One rank's rows of each `WholeBatch`, by its name."""
 
-    def __init__(self, group: ProcessGroup, *, lockstep: bool) -> None:
-        self._group, self._lockstep = group, lockstep
+
+class WholeBatches:
+    """Makes a `GradientCache` when one loss returns a `WholeBatch`, and keeps the ranks agreed on exchanging rows.
+
+    A rank that has no examples, or has given up, cannot know whether the others have rows and wait for it. So all
+    ranks take part in the exchange, or none does, and they change over only on news that all of them have had:
+
+    - A job begins with the exchange on. Once any rank has sent rows, it stays on.
+    - It goes off after an exchange in which every rank finished its passes and had no rows.
+    - A rank that meets a `WholeBatch` while it is off says so in its totals. All then turn it on, and try again.
+    """
+
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        self._group = state.group
+        self._is_on = True
+        # One process exchanges for free. A user's own state would count the passes that are made again.
+        self._stays_on = state.group.size == 1 or state.user_state.exists()
         self.has_exchanged = False
-        self.start(Batch([], 0))
+        self.cache: GradientCache | None = None
 
-    def start(self, batch: Batch) -> None:
-        self._batch, self._left = batch, sum(len(micro.indices) for micro in batch.micro_batches)
-        self._rows: dict[str, list[Rows]] = {}
-        self.waiting: list[tuple[MicroBatch, Sequence[Tensor]]] = []  # for their second pass, with their rows
-        self.means: dict[str, Mean] = {}  # of the whole batch, so only on rank 0
-        self.holds_the_loss = False
+    def first_pass(self, batch: Batch, micro: MicroBatch, last: bool, scores: Scores) -> Scores:
+        """Return a forward pass's scores, with a loss for the backward pass in place of any `WholeBatch`."""
+        if self.cache is None:
+            if not any(isinstance(score, WholeBatch) for score in scores.values()):
+                return scores
+            if not self._is_on:
+                return _placeholder(scores)
+            self.cache = GradientCache(self._state, batch, self._exchange)
+        return self.cache.first_pass(micro, scores, last=last)
+
+    def end_passes(self, *, gave_up: bool) -> None:
+        """Drop the cache, and answer any ranks that may be waiting for this one's rows. Every rank must call it."""
+        if self._is_on and not self.has_exchanged and self._group.size > 1:
+            everyone: list[Sent | None] = self._group.all_gather(None if gave_up else {})
+            if any(everyone):
+                self._stays_on = True
+            elif None not in everyone and not self._stays_on:
+                self._is_on = False
+        self.has_exchanged = False
+        self.cache = None
+
+    def came_unexpectedly(self, totals: Totals) -> bool:
+        """Return whether all ranks' `totals` tell of a `WholeBatch` while the exchange was off, and turn it on."""
+        if _UNEXPECTED not in totals:
+            return False
+        self._is_on = self._stays_on = True
+        return True
+
+    def _exchange(self, rows: Sent) -> list[Sent]:
+        """Return every rank's rows, or raise `Abandoned` if a rank has given the step up."""
+        if self._group.size == 1:
+            return [rows]
+        own = {name: [part.on_cpu() for part in parts] for name, parts in rows.items()}
+        with self._group.interrupts.shielded():
+            self.has_exchanged = self._stays_on = True
+            everyone = self._group.all_gather(own)
+        if None in everyone:
+            raise Abandoned
+        return everyone
+
+
+def _placeholder(scores: Scores) -> Scores:
+    """Return the scores of a pass that will be made again. Its backward pass keeps a sharded model's ranks in step."""
+    loss = scores["loss"]
+    if isinstance(loss, WholeBatch):
+        loss = Mean(_zero_through(loss.tensors), 1)
+    return {"loss": loss, _UNEXPECTED: Mean(1.0, 1.0)}
+
+
+class GradientCache:
+    """Holds the rows of one loss over one batch, and then their gradients, between the first and second passes."""
+
+    def __init__(self, state: TrainState, batch: Batch, exchange: Callable[[Sent], list[Sent]]) -> None:
+        self._group = state.group
+        self._lockstep = state.strategy.lockstep
+        self._batch = batch
+        self._exchange = exchange
+        self._rows: Sent = {}
         self._drift: list[Tensor] = []
+        self.holds_the_loss = False
+        """Whether the latest pass's loss is a `WholeBatch`, and not only one of its metrics."""
+        self.waiting: list[tuple[MicroBatch, Sequence[Tensor]]] = []
+        """The micro-batches that need a second pass, each with its rows."""
+        self.means: Scores = {}
+        """The values over the whole batch. Only rank 0 has them, so that they count once."""
 
-    def is_last(self, micro: MicroBatch) -> bool:
-        return len(micro.indices) == self._left
-
-    def first_pass(self, micro: MicroBatch, scores: Scores) -> Scores:
-        """Inside the forward pass, where a sharded model's weights are at hand. It gives the loss for backward."""
-        last, self._left = self.is_last(micro), self._left - len(micro.indices)
+    def first_pass(self, micro: MicroBatch, scores: Scores, *, last: bool) -> Scores:
+        """Keep a micro-batch's rows. In the `last`, return the loss of the whole batch among the scores."""
         wholes = {name: score for name, score in scores.items() if isinstance(score, WholeBatch)}
         self.holds_the_loss = "loss" in wholes
-        if not (wholes or self._rows):
-            return scores
         for name, score in wholes.items():
             rows = rows_of(name, score, micro.places, is_rollout=self._batch.dataset is None)
-            if name != "loss" or not last:  # a copy, since a view would keep its whole activation
+            if name != "loss" or not last:  # These are copied, since a view would keep its whole activation.
                 leaves = [
                     row.detach().clone().requires_grad_(name == "loss" and row.requires_grad) for row in rows.tensors
                 ]
                 rows = rows._replace(tensors=leaves)
             if name == "loss" and not last:
                 self.waiting.append((micro, rows.tensors))
-            # A filler gives no row, but its backward pass has to take the same way as the other ranks'.
-            self._rows.setdefault(name, []).append(
-                rows if micro.counts else Rows([], [one[:0] for one in rows.tensors])
-            )
+            if not micro.counts:  # A filler gives no row, but its backward pass has to take the other ranks' way.
+                rows = Rows([], [tensor[:0] for tensor in rows.tensors])
+            self._rows.setdefault(name, []).append(rows)
         ordinary = {name: score for name, score in scores.items() if name not in wholes}
         return {"loss": Mean(0.0, 0)} | ordinary | (self._compare(wholes) if last else {})
 
+    @staticmethod
+    def other_means(scores: Scores) -> Scores:
+        """Return the means beside the loss, detached, since no backward pass has freed what they were computed from."""
+        return {name: mean.detached() for name, mean in scores.items() if isinstance(mean, Mean) and name != "loss"}
+
     def second_pass(self, leaves: Sequence[Tensor], scores: Scores) -> Scores:
         """A stand-in for the loss, whose gradient with respect to the rows is the one that was cached."""
-        if not isinstance(score := scores["loss"], WholeBatch):
+        score = scores["loss"]
+        if not isinstance(score, WholeBatch):
             raise _inconsistent("loss")
         total: Any = self._anchor(score.tensors)
         for rows, leaf in zip(score.tensors, leaves, strict=True):
@@ -128,14 +204,9 @@ class GradientCache:
                 "in buffers. Or leave micro_batch_size out, so that each process makes one pass."
             )
 
-    def close(self, *, gave_up: bool) -> None:
-        """A rank without rows cannot know whether the others have some, and wait for it."""
-        if not self.has_exchanged and self._group.size > 1:
-            self._group.all_gather(None if gave_up else {})
-
     def _compare(self, wholes: dict[str, WholeBatch]) -> Scores:
         group, batch = self._group, self._batch
-        everyone = self._exchange()
+        everyone = self._exchange(self._rows)
         # Each rank's gradient for what the function itself uses, such as a temperature, is the whole one.
         sharers = sum(map(bool, everyone))
         loss: Scores = {}
@@ -154,20 +225,14 @@ class GradientCache:
                 loss[name] = Mean(mean.total / sharers + self._anchor(wholes[name].tensors), mean.count)
         return loss
 
-    def _exchange(self) -> list[dict[str, list[Rows]]]:
-        if self._group.size == 1:
-            return [self._rows]
-        own = {name: [rows.on_cpu() for rows in parts] for name, parts in self._rows.items()}
-        with self._group.interrupts.shielded():
-            self.has_exchanged = True
-            everyone = self._group.all_gather(own)
-        if None in everyone:
-            raise Abandoned
-        return everyone
-
     def _anchor(self, tensors: Iterable[Tensor]) -> Tensor | float:
         """In lockstep, every rank's backward pass has to reach the same parameters, whatever the function uses."""
-        return sum(0 * tensor.sum() for tensor in tensors if tensor.requires_grad) if self._lockstep else 0.0
+        return _zero_through(tensors) if self._lockstep else 0.0
+
+
+def _zero_through(tensors: Iterable[Tensor]) -> Tensor | float:
+    """Return a zero whose backward pass reaches all that the tensors were computed from."""
+    return sum(0 * tensor.sum() for tensor in tensors if tensor.requires_grad)
 
 
 def _amplified(rows: Rows, factor: int) -> Rows:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
 
 from acctrain import Data, Recipe, TrainConfig
-from acctrain.check.hollow import Hollow
+from acctrain.check.fake_tensors import FakeTensors
 from acctrain.check.rehearsal import rehearse
 from acctrain.cli import main
 from acctrain.config.settings import resolve
@@ -67,9 +67,9 @@ def test_hollow_tensors_count_what_real_ones_take():
     real = (
         torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0).max()
     )
-    with Hollow() as hollow:
+    with FakeTensors() as fakes:
         two_steps()
-    assert hollow.peak == pytest.approx(real.item(), rel=0.05)
+    assert fakes.peak == pytest.approx(real.item(), rel=0.05)
 
 
 def test_a_job_of_hundreds_of_gigabytes_is_forecast_in_little_memory_and_told_what_would_fit():

@@ -24,12 +24,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from acctrain import Callback, HogwildConfig, TrainConfig, Trainer, UsageError
 from acctrain.cli import main
 from acctrain.errors import collecting_warnings
-from acctrain.job import scoring
-from acctrain.recipes.causal_lm import CausalLM
 from acctrain.files.predicting import predict
+from acctrain.hf.losses import chunked_loss
+from acctrain.recipes.causal_lm import CausalLM
 from acctrain.recipes.preference import Preference
 from acctrain.recipes.preference.loss import train_as_evaluated
-from acctrain.hf.losses import chunked_loss
+from acctrain.reference import scoring
 
 PAIRS = [
     {"prompt": f"{a}+{b}" + "?" * a, "chosen": f"is {a + b}", "rejected": ("is " if b % 2 else "") + "no" * (b + 1)}

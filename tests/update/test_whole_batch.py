@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from methods import BATCH, LR, STEPS, Contrastive, Method, info_nce, network, pl
 from torch import nn
 from toys import fit, rank, told
 
-from acctrain import Data, WholeBatch
+from acctrain import Data, WholeBatch, progress
+from acctrain.parallel.group import ProcessGroup
 
 SETTINGS = {"steps": STEPS, "batch_size": BATCH, "lr": LR, "schedule": "constant"}
 
@@ -155,6 +157,36 @@ def test_one_rank_s_trouble_strands_nobody(tmp_path):
     assert_identical(exported(tmp_path / "signal"), exported(tmp_path / "calm"))
     assert_close(exported(tmp_path / "memory"), exported(tmp_path / "calm"))
     assert of_rollouts == 2 + 3 + 4
+
+
+def compares_from_step_2(rows):
+    return WholeBatch(info_nce, rows, rows) if progress().step >= 2 else rows.square().mean()
+
+
+def start_comparing_late(folder):
+    """Returns how often this rank has said that it has no rows, in a run whose loss never returns any."""
+    # On three ranks, one has no example in the first run, and the others need second passes in the other.
+    fit(Pairs(compares_from_step_2), folder / "idle", **SETTINGS | {"steps": 4, "batch_size": 2})
+    fit(Pairs(compares_from_step_2), folder / "busy", **SETTINGS | {"steps": 4}, micro_batch_size=2)
+
+    class Plain(Pairs):
+        def loss(self, model, batch):
+            if model.training and progress().step == 1:
+                gathers.reset_mock()
+            return model(batch["x"]).square().mean()
+
+    with patch.object(ProcessGroup, "all_gather", autospec=True, side_effect=ProcessGroup.all_gather) as gathers:
+        fit(Plain(), folder / "plain", **SETTINGS | {"steps": 21})
+    return sum(type(call.args[1]) is dict and not call.args[1] for call in gathers.call_args_list)
+
+
+@pytest.mark.parametrize("how", ["torchrun", pytest.param("fsdp", marks=pytest.mark.long)])
+def test_a_plain_loss_exchanges_no_rows_and_may_start_to_later(tmp_path, how):
+    start_comparing_late(tmp_path / "alone")
+    for empty_gathers in on_ranks(3, start_comparing_late, tmp_path / how, how=how):
+        assert empty_gathers < 3  # A checkpoint gathers the modules' attributes, of which there are none.
+    for name in ("idle", "busy"):
+        assert_close(exported(tmp_path / how / name), exported(tmp_path / "alone" / name))
 
 
 class Large(Pairs):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import acctrain
-from acctrain.update import word_table
+from acctrain.update import sparse_embedding
 
 ROWS, STEPS = 1 << 17, 8
 
@@ -65,7 +65,7 @@ def oracle(recipe):
 
 @pytest.mark.parametrize(("fields", "most_used"), [({}, 0.3), ({}, 25 / ROWS), ({"also_dense": True}, 0.3)])
 def test_the_weights_are_adamw_s_also_once_many_rows_are_used(tmp_path, monkeypatch, fields, most_used):
-    monkeypatch.setattr(word_table, "_MOST_USED", most_used)
+    monkeypatch.setattr(sparse_embedding, "_MOST_USED", most_used)
     recipe, was_sparse = Words(**fields), []
     recipe.watch = lambda model: was_sparse.append(model[0].sparse)
     trainer = fit(recipe, tmp_path)

@@ -20,7 +20,7 @@ _LARGE = 1 << 15  # elements
 _CPU = torch.device("cpu")
 
 
-class Hollow(TorchDispatchMode):
+class FakeTensors(TorchDispatchMode):
     """An operation on a large tensor is skipped, and gives zeros. `held` counts the bytes that they would take."""
 
     def __init__(self, before_zeros: Callable[[], None] = lambda: None) -> None:

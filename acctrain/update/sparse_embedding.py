@@ -22,15 +22,12 @@ _VECTOR = 16
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def word_table(state: TrainState) -> "WordTable | None":
+def find_sparse_embedding(state: TrainState) -> "SparseEmbedding | None":
     """The recipe's, if it gains by this. A GPU steps a whole table at once, and would have to be waited for."""
     if state.group.device.type != "cpu" or state.optimizers.takes_turns or not state.strategy.takes_sparse_gradients:
         return None
-    if (
-        (module := state.recipe.sparse_embedding(state.model)) is None
-        or module.sparse
-        or not module.weight.requires_grad
-    ):
+    module = state.recipe.sparse_embedding(state.model)
+    if module is None or module.sparse or not module.weight.requires_grad:
         return None
     uses = sum(parameter is module.weight for _, parameter in state.model.named_parameters(remove_duplicate=False))
     if uses > 1 or module.weight.numel() < _FEWEST_WEIGHTS or module.weight.numel() % _VECTOR:
@@ -38,17 +35,18 @@ def word_table(state: TrainState) -> "WordTable | None":
     for optimizer in (one.inner for one in state.optimizers.all if type(one.inner) is torch.optim.AdamW):
         for group in optimizer.param_groups:
             if module.weight in set(group["params"]) and not group["amsgrad"]:
-                return WordTable(module, optimizer, group)
+                return SparseEmbedding(module, optimizer, group)
     return None
 
 
-class WordTable:
+class SparseEmbedding:
     def __init__(self, module: nn.Embedding, optimizer: torch.optim.AdamW, group: dict[str, Any]) -> None:
         """Once the optimizer has its state back."""
         self._module, self._states, self._group = module, optimizer.state, group
         self._used = torch.zeros(len(module.weight), dtype=torch.bool)
-        for name in _MOMENTS if self._states.get(module.weight) else ():
-            self._used |= self._states[module.weight][name].any(1)
+        if self._states.get(module.weight):
+            for name in _MOMENTS:
+                self._used |= self._states[module.weight][name].any(1)
 
     @contextmanager
     def sparse(self) -> Iterator[None]:
@@ -65,13 +63,14 @@ class WordTable:
         if (gradient := weight.grad) is None:
             return nullcontext()
         self._used[gradient.indices()[0] if gradient.is_sparse else slice(None)] = True
-        if len(rows := self._used.nonzero()[:, 0]) <= _MOST_USED * len(weight):
-            return self._in_its_place(rows, gradient)
+        rows = self._used.nonzero()[:, 0]
+        if len(rows) <= _MOST_USED * len(weight):
+            return self._substituting(rows, gradient)
         weight.grad = gradient.to_dense()
         return nullcontext()
 
     @contextmanager
-    def _in_its_place(self, rows: Tensor, gradient: Tensor) -> Iterator[None]:
+    def _substituting(self, rows: Tensor, gradient: Tensor) -> Iterator[None]:
         weight, group, states = self._module.weight, self._group, self._states
         padded = torch.cat([rows, rows.new_zeros(-len(rows) % _VECTOR)])
         part, state = weight.detach().index_select(0, padded), states[weight]
