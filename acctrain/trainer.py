@@ -54,7 +54,7 @@ from acctrain.weights import own_tensors, set_own_tensors
 
 logger = logging.getLogger(__name__)
 
-_TRAINED: WeakSet[nn.Module] = WeakSet()  # a script may hand one model to several trainers
+_TRAINED: WeakSet[nn.Module] = WeakSet()  # A script may hand one model to several trainers.
 
 
 class Trainer:
@@ -75,7 +75,9 @@ class Trainer:
         follow_launcher()
         remember_secrets(recipe)
         self._start = job_start()  # None in a notebook, where the job starts with `fit`
-        self._recipe, self._given, self._callbacks = recipe, config or TrainConfig(), list(callbacks)
+        self._recipe = recipe
+        self._given = config or TrainConfig()
+        self._callbacks = list(callbacks)
         self._config = resolve(self._given, recipe.defaults)
         if not is_initialized():
             adopt_cluster_ranks()
@@ -83,9 +85,9 @@ class Trainer:
         self._folder = job_folder(output_dir(recipe, self._config), trusted=bool(self._config.trust_checkpoint))
         if LAUNCHER in os.environ:
             refuse_different_runs(self._group.all_gather(str(self._folder.shown)))
-        self._last_step = 0  # of a job that ended before it had built anything
+        self._last_step = 0  # It is the step of a job that ended before it had built anything.
         self._state: TrainState | None = None
-        self._job: Job | None = None  # while `fit` trains
+        self._job: Job | None = None  # It exists while `fit` trains.
 
     @property
     def model(self) -> nn.Module:
@@ -99,6 +101,7 @@ class Trainer:
 
     @property
     def accelerator(self) -> Accelerator:
+        """The Accelerator that this trainer uses."""
         return self._group.accelerator
 
     def fit(self) -> Result:
@@ -158,10 +161,13 @@ class Trainer:
 
     @contextmanager
     def _supervised(self) -> Iterator[ExitStack]:
+        """Watch over a job, rescue it if it fails, and yield the stack that closes its resources."""
+
         def failed(failure: Failure, reports: bool, store: Store) -> None:
             wind_up(failure, reports, store, self._job, self._folder, self._group)
 
-        hang_timeout, interrupts = parse_duration(self._config.hang_timeout), self._group.interrupts
+        hang_timeout = parse_duration(self._config.hang_timeout)
+        interrupts = self._group.interrupts
         try:
             with showing_warnings(self._group.rank), supervised(self._group, hang_timeout, failed) as resources:
                 yield resources
@@ -201,14 +207,15 @@ class Trainer:
         return job
 
     def _built(self) -> TrainState:
-        """The built recipe. Without a `fit`, it holds the folder's newest checkpoint, if there is one."""
+        """Return the built recipe. Without a `fit`, it holds the folder's newest checkpoint, if there is one."""
         if self._state is None:
             with showing_warnings(self._group.rank):
                 # A script's own model is not to be overwritten from a folder that the script never named.
                 named = self._given.output_dir or not isinstance(self._recipe, Script)
-                saved, folder = None, self._folder
+                saved = None
+                folder = self._folder
                 if named and self._config.resume:
-                    if folder.is_remote and self._group.is_main:  # the working copy is only for who holds the lease
+                    if folder.is_remote and self._group.is_main:  # The working copy is only for who holds the lease.
                         folder = view_folder(folder.shown, trusted=folder.trusted)
                     saved = read_newest(Catalog(folder), self._group)
                 state = build(self._recipe, self._given, self._group, saved)
@@ -260,7 +267,10 @@ def launch(
 def _train_copies(
     recipe: Recipe, config: TrainConfig | None, callbacks: list[Callback], copies: list[nn.Module]
 ) -> tuple[Result, dict[int, dict[str, Tensor | None]]]:
-    """In a launched process. Beside the result, the tensors of each module that was sent here and trained."""
+    """Train in a launched process. Return the result, and the tensors of each module that it trained.
+
+    `copies` are the modules that were sent here with the recipe.
+    """
     trainer = Trainer(recipe, config, callbacks=callbacks)
     result = trainer.fit()
     trained = set(trainer.model.modules()) if trainer._state and trainer.step else ()

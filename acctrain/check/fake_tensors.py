@@ -1,6 +1,7 @@
-"""Running torch code with large tensors that have a size but no memory.
+"""Running torch code on fake tensors: large ones have a size but no memory.
 
-Unlike with fake tensors, small ones are real, and any tensor can be read. So code that branches on values runs too.
+Unlike with torch's `FakeTensorMode`, small ones are real, and any tensor can be read. So code that branches on values
+runs too.
 """
 
 import mmap
@@ -16,22 +17,22 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from acctrain.shards import is_dense
 
-_LARGE = 1 << 15  # elements
+_LARGE = 1 << 15  # A tensor with this many elements is faked.
 _CPU = torch.device("cpu")
 
 
 class FakeTensors(TorchDispatchMode):
-    """An operation on a large tensor is skipped, and gives zeros. `held` counts the bytes that they would take."""
+    """Skips each operation on a large tensor, which then gives zeros. `held` counts the bytes they would take."""
 
     def __init__(self, before_zeros: Callable[[], None] = lambda: None) -> None:
-        """`before_zeros` is called once, before the first result that is not real."""
+        """Start counting from 0. `before_zeros` is called once, before the first result that is not real."""
         super().__init__()
         self._before_zeros = cache(before_zeros)
         self.held = self.peak = 0
-        self._counted: set[int] = set()  # storages, by id
-        self._casts: dict[int, int] = {}  # the bytes of those that hold a weight in another type
+        self._counted: set[int] = set()  # These are the ids of the storages in `held`.
+        self._casts: dict[int, int] = {}  # These are the bytes of those that hold a weight in another type.
         self._zeros = mmap.mmap(-1, 1)
-        self._known: dict[str, Any] = {}  # results on the meta device, which are slow to work out
+        self._known: dict[str, Any] = {}  # Results on the meta device are slow to work out.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -47,7 +48,8 @@ class FakeTensors(TorchDispatchMode):
                 return op(*args, **kwargs)
             self._before_zeros()
             for storage in (tensor.untyped_storage() for tensor in written if self._is_large(tensor)):
-                if not storage.resizable():  # it has no pages yet, as NumPy's, or is a mapped file that would be copied
+                # It has no pages yet, as NumPy's, or is a mapped file that would be copied.
+                if not storage.resizable():
                     self._count(storage)
             if all(result.alias_info for result in op._schema.returns):
                 return (written[0] if len(written) == 1 else tuple(written)) if op._schema.returns else None
@@ -68,7 +70,7 @@ class FakeTensors(TorchDispatchMode):
         return sum(self._casts.values())
 
     def _is_large(self, tensor: Tensor) -> bool:
-        """Indices and masks keep their values."""
+        """Return whether a tensor is to be faked. Indices and masks keep their values."""
         if tensor.numel() < _LARGE:
             return False
         return (
@@ -76,6 +78,7 @@ class FakeTensors(TorchDispatchMode):
         )
 
     def _shapes(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return an operation's results on the meta device, or None if they depend on the values."""
         key = repr((op, tree_map_only(Tensor, lambda one: (one.shape, one.stride(), one.dtype), (args, kwargs))))
         if key not in self._known:
             args, kwargs = tree_map(_on_meta, (args, kwargs))
@@ -83,16 +86,17 @@ class FakeTensors(TorchDispatchMode):
                 kwargs["device"] = torch.device("meta")
             try:
                 self._known[key] = op(*args, **kwargs)
-            except (NotImplementedError, RuntimeError):  # the result depends on the values
+            except (NotImplementedError, RuntimeError):  # The result depends on the values.
                 self._known[key] = None
         return self._known[key]
 
     def _like(self, shape: Tensor) -> Tensor:
+        """Return zeros of this shape and layout, which take no memory if they are many."""
         self._before_zeros()
         size = shape.untyped_storage().nbytes()
         if shape.numel() < _LARGE:
             return torch.empty_strided(shape.shape, shape.stride(), dtype=shape.dtype).zero_()
-        if size > len(self._zeros):  # pages that are only read are all one and the same
+        if size > len(self._zeros):  # Pages that are only read are all one and the same.
             self._zeros = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         storage = torch.frombuffer(self._zeros, dtype=torch.uint8, count=size).untyped_storage()
         self._count(storage)
@@ -116,7 +120,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _asks_for_much(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether it is a call such as `zeros(shape)`, for a large tensor."""
+    """Return whether the arguments are those of a call such as `zeros(shape)`, for a large tensor."""
     if "device" not in kwargs:
         return False
     sizes = next((one for one in args if isinstance(one, list) and all(isinstance(size, int) for size in one)), [])

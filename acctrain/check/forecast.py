@@ -22,20 +22,22 @@ from acctrain.update.precision import choose_precision
 
 logger = logging.getLogger(__name__)
 
-_RUNTIME = 10**9  # that a GPU's context, kernels and workspaces take
-_HOLES = 0.7  # what a heap that is never trimmed loses between the activations, as a share of them
+_RUNTIME = 10**9  # A GPU's context, kernels and workspaces take about this many bytes.
+_HOLES = 0.7  # A heap that is never trimmed loses this share of the activations in the holes between them.
 _SHARDS = (2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
 class Topology:
+    """How many processes a job has, over how many the model is sharded, and how many share this machine."""
+
     processes: int = 1
     shards: int = 1
     on_this_machine: int = 1
 
 
 class Forecast:
-    """Of the memory that training happens in: a GPU's, or else the machine's. It may raise `ForkFailed`."""
+    """Forecasts the peak of the memory that training happens in: a GPU's, or else the machine's."""
 
     def __init__(
         self,
@@ -46,8 +48,15 @@ class Forecast:
         topology: Topology,
         limit: float | None,
     ) -> None:
-        """`limit` is for each process. Without one, it is what this machine has."""
-        self._recipe, self._config, self._data, self._group, self._topology = recipe, config, data, group, topology
+        """Rehearse the job, which may raise `ForkFailed`.
+
+        `limit` is the memory of each process. Without one, it is what this machine has.
+        """
+        self._recipe = recipe
+        self._config = config
+        self._data = data
+        self._group = group
+        self._topology = topology
         self._on_cpu = group.device.type == "cpu"
         self._precision: Any = choose_precision(config.precision, group.accelerator.mixed_precision, group.device)
         self.limit = int(limit or self._room())
@@ -55,6 +64,7 @@ class Forecast:
         self.peak = self._peak(self.parts, topology.shards, config)
 
     def facts(self) -> dict[str, Any]:
+        """Return the peak and the limit. If the job would not fit, warn, and add the settings with which it would."""
         facts: dict[str, Any] = {"peak_memory": self.peak, "memory_limit": self.limit}
         if self.peak > self.limit:
             facts["would_fit"] = fitting = dict(self._alternatives())
@@ -68,22 +78,23 @@ class Forecast:
         return facts
 
     def peak_within(self, seconds: float, steps: int) -> int:
-        """A job that ends before its first regular checkpoint makes no copy for one."""
+        """Return the peak of a job of this length. One that ends before its first checkpoint copies nothing."""
         every = Interval.parse(self._config.save_every)
         if every.amount > {"seconds": 2 * seconds, "steps": steps}.get(every.unit, math.inf):
             return self._peak(self.parts, self._topology.shards, replace(self._config, background_saves=False))
         return self.peak
 
     def whole_job(self) -> int:
-        """What one process would take for the job here."""
+        """Return the bytes that one process would take for the job here."""
         return self.parts.peak + self._overhead(self.parts)
 
     def passes_alone(self) -> int:
-        """What it would take if it kept no gradient, and so no optimizer state."""
+        """Return the bytes that one process would take if it kept no gradient, and so no optimizer state."""
         parts = self.parts
         return parts.weights + parts.activations + parts.rest + parts.block + self._overhead(parts)
 
     def free(self) -> int:
+        """Return the bytes that this process could take now."""
         if self._on_cpu:
             return memory.free_bytes() + memory.private_bytes()
         return torch.accelerator.get_memory_info(self._group.device)[0] + _RUNTIME
@@ -94,31 +105,38 @@ class Forecast:
         return torch.accelerator.get_memory_info(self._group.device)[1]
 
     def _alternatives(self) -> Iterator[tuple[str, int]]:
-        """The first settings that fit as each is added, and the fewest shards that do."""
+        """Yield the first settings that fit as each is added, and the fewest shards that do, with peaks."""
         settings: dict[str, Any] = {}
         fields: dict[str, Any] = {}
-        parts, least = self.parts, self.peak
+        parts = self.parts
+        least = self.peak
         for more_settings, more_fields in self._savings():
             is_new = bool(more_fields) or "background_saves" not in more_settings
             try:
                 tried = self._rehearse(settings | more_settings, fields | more_fields) if is_new else parts
-            except ForkFailed:  # as without the extra that it needs
+            except ForkFailed:  # The setting may need an extra that is not installed.
                 continue
             peak = self._peak(tried, self._topology.shards, replace(self._config, **settings | more_settings))
             if peak < 0.97 * least or peak <= self.limit:
-                settings, fields, parts, least = settings | more_settings, fields | more_fields, tried, peak
+                settings = settings | more_settings
+                fields = fields | more_fields
+                parts = tried
+                least = peak
                 words = [f"--{name.replace('_', '-')} {value}".lower() for name, value in settings.items()]
                 words += [f"--recipe.{name} {value}".lower() for name, value in fields.items()]
                 if peak <= self.limit:
                     yield " ".join(words), peak
                     break
         for shards in _SHARDS:
-            if shards > self._topology.shards and (peak := self._peak(self.parts, shards, self._config)) <= self.limit:
+            if shards <= self._topology.shards:
+                continue
+            peak = self._peak(self.parts, shards, self._config)
+            if peak <= self.limit:
                 yield f"sharding over {shards} {'machines' if self._on_cpu else 'GPUs'}", peak
                 break
 
     def _savings(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Those that leave the result as it is come first."""
+        """Yield settings and fields that save memory. Those that leave the result as it is come first."""
         if self._on_cpu:
             yield {"background_saves": False}, {}
         if self._config.micro_batch_size != 1:
@@ -141,12 +159,13 @@ class Forecast:
             in_a_pass = parts.activations - parts.casts + parts.gathered_rest + 3 * parts.gathered_block
             in_evaluation = parts.rest + 3 * parts.block  # It gathers the weights as they are.
             tensors = state / shards + max(in_a_pass, in_evaluation, 3 * parts.rest)
-            tensors = max(tensors, parts.built_whole * self._on_cpu)
+            if self._on_cpu:
+                tensors = max(tensors, parts.built_whole)
         else:
             # Replicas keep their gradients' buffer through the forward pass.
             tensors = max(parts.peak, state + parts.activations) if self._topology.processes > 1 else parts.peak
-            if self._on_cpu:  # gradients come late, and fill the holes
-                tensors += max(_HOLES * parts.activations - parts.gradients, 0) * (not parts.is_trimmed)
+            if self._on_cpu and not parts.is_trimmed:  # Gradients come late, and fill the holes.
+                tensors += max(_HOLES * parts.activations - parts.gradients, 0)
         return int(tensors + self._overhead(parts) + self._snapshot(parts.checkpoint // shards, config))
 
     def _overhead(self, parts: Parts) -> int:

@@ -13,8 +13,11 @@ _CHANGES = {"os.rename", "os.remove", "os.truncate", "os.link", "os.symlink", "s
 
 
 def forbid_writing() -> None:
-    """For the rest of this process's life. Compiled code that opens a file itself can put nothing into it."""
-    tempfile.gettempdir()  # its first call writes a file
+    """Forbid writing files for the rest of this process's life.
+
+    Compiled code that opens a file itself can put nothing into it.
+    """
+    tempfile.gettempdir()  # Its first call writes a file.
     sys.dont_write_bytecode = True
     sys.addaudithook(_audit)
     vars(torch._C)["PyTorchFileWriter"] = vars(safetensors.torch)["serialize_file"] = _refuse

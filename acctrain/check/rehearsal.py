@@ -32,13 +32,13 @@ from acctrain.update.memory import layers_to_trim
 from acctrain.update.precision import DTYPES
 from acctrain.update.state import TrainState
 
-_STEPS = 2  # the optimizer's state appears at the end of the first
+_STEPS = 2  # The optimizer's state appears at the end of the first.
 _TIMEOUT = 3600.0  # `build_model` may have a model to download
 
 
 @dataclass(frozen=True)
 class Parts:
-    """In bytes, for a process that holds the whole model."""
+    """The bytes that each part of a job takes, in a process that holds the whole model."""
 
     program: int
     """Python, its libraries and the data."""
@@ -68,11 +68,11 @@ class Parts:
 
 
 def rehearse(recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGroup, fields: Mapping[str, Any]) -> Parts:
-    """With `fields` set on the recipe, which has built its `data`. It raises `ForkFailed` on any error."""
+    """Measure a job with `fields` set on the recipe, which has built its `data`. Any error raises `ForkFailed`."""
 
     def work() -> Parts:
         _hide_devices()
-        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # other threads' tensors would be real
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Other threads' tensors would be real.
         vars(recipe).update(fields)
         alone = _alone(group)
         builder = Builder(recipe, TrainConfig(seed=config.seed), alone, None, math.inf)
@@ -85,12 +85,14 @@ def rehearse(recipe: Recipe, config: TrainConfig, data: Data, group: ProcessGrou
 
 
 def _hide_devices() -> None:
-    """A fork cannot use its parent's GPU, and torch's optimizers and checkpointing look at one wherever it exists."""
+    """Hide the GPUs. A fork cannot use its parent's, and torch's optimizers and checkpointing look for one."""
     vars(torch.cuda).update(is_available=lambda: False, _initialized=False)
     vars(torch.accelerator).update(is_available=lambda: False, current_accelerator=lambda *_, **__: None)
 
 
 class _Watched(Strategy):
+    """A strategy for one process that measures what each forward pass keeps for its backward pass."""
+
     takes_sparse_gradients = False  # They cannot be faked, and are dense once many rows are used.
 
     def __init__(self, config: TrainConfig, group: ProcessGroup, fakes: FakeTensors) -> None:
@@ -112,14 +114,20 @@ class _Watched(Strategy):
     def backward(self, loss: Tensor, **options: Any) -> None:
         kept = self._fakes.held - self._before
         if kept > self.activations:
-            self.activations, self.casts = kept, self._fakes.casts
+            self.activations = kept
+            self.casts = self._fakes.casts
         super().backward(loss, **options)
 
 
 def _alone(group: ProcessGroup) -> ProcessGroup:
+    """Return a copy of the group in which this process is the only rank, on the CPU."""
     alone = copy.copy(group)
-    alone.rank, alone.size, alone.local_size, alone.is_main = 0, 1, 1, True
-    alone.device, alone.heartbeat = torch.device("cpu"), Heartbeat(0, 1)
+    alone.rank = 0
+    alone.size = 1
+    alone.local_size = 1
+    alone.is_main = True
+    alone.device = torch.device("cpu")
+    alone.heartbeat = Heartbeat(0, 1)
     return alone
 
 

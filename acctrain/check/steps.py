@@ -21,17 +21,20 @@ def plan_without_deadline(state: TrainState, loader: Loader) -> Plan:
 def first_updates(
     state: TrainState, loader: Loader, plan: Plan, most: int, chosen: Collection[str] = ()
 ) -> Iterator[tuple[Update, float]]:
-    """Each with its seconds. `chosen` names the settings that the user gave. Every rank must call it."""
+    """Make at most `most` updates, and yield each with its seconds. Every rank must call it.
+
+    `chosen` names the settings that the user gave.
+    """
     progress = state.progress
     schedule = Schedule(state, plan.length, chosen)
     schedule.build()
     step = TrainStep(state, loader, plan, schedule, LossScaler(state.precision))
-    most = int(min(most, max(plan.length, 1)))  # a scheduler may refuse to step beyond the run's end
+    most = int(min(most, max(plan.length, 1)))  # A scheduler may refuse to step beyond the run's end.
     while not progress.exhausted and progress.step < most:
         start = monotonic()
         update = step.train_step(progress.step, Decision("train"))
         assert update is not None
-        loader.advance()  # where a stream is read
+        loader.advance()  # A stream is read here.
         progress.count_step()
         progress.reach(*loader.position(progress.step))
         yield update, monotonic() - start

@@ -31,27 +31,33 @@ from acctrain.update.state import TrainState, has_batch_norm
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_STEPS, _TRIAL_SECONDS = 20, 5.0
-_LEAN_ABOVE = 10**9  # bytes of gradients and optimizer state
-_LARGE_MODEL = 2 * 10**8  # parameters
+_TRIAL_STEPS = 20
+_TRIAL_SECONDS = 5.0
+_LEAN_ABOVE = 10**9  # A trial drops its gradients if those and the optimizer's state take more bytes.
+_LARGE_MODEL = 2 * 10**8  # With this many parameters, the check for splitting compares losses and not gradients.
 _UNTRIED = dict.fromkeys(["evaluation_seconds", "first_loss", "seconds_per_step", "steps", "estimated_seconds"])
 
 
 def try_out(
     recipe: Recipe, config: TrainConfig, *, processes: int | None, sharded: bool, memory: float | None
 ) -> dict[str, Any]:
-    """The keywords describe the job whose memory is forecast."""
+    """Build a recipe, train it for a few steps, and return the facts that this shows.
+
+    The keywords describe the job whose memory is forecast.
+    """
     with collecting_warnings("acctrain") as warnings, reusing_memory():
         group = ProcessGroup(connect(None))
         builder = Builder(recipe, config, group, None, math.inf)
         data = builder.build_data()
         check_trackers(builder.config.log_with or ())
-        strategy, size = choose_strategy(builder.config, group), processes or group.size
+        strategy = choose_strategy(builder.config, group)
+        size = processes or group.size
         topology = Topology(size, size if sharded else strategy.checkpoint_writers, processes or group.local_size)
         try:
             forecast = Forecast(recipe, builder.config, data, group, topology, memory)
-        except ForkFailed as error:  # the trial will raise the recipe's own errors
-            forecast, cause = None, str(error)
+        except ForkFailed as error:  # The trial will raise the recipe's own errors.
+            forecast = None
+            cause = str(error)
         needs: dict[str, Any] = forecast.facts() if forecast else {"peak_memory": None, "memory_limit": None}
 
         # Under a launcher with several processes, the trial is the job as it would be.
@@ -97,7 +103,7 @@ def _trial(state: TrainState, chosen: Collection[str], *, is_lean: bool) -> dict
 
 
 def _trial_evaluation(state: TrainState) -> float:
-    """A sample of the evaluation, for its errors and its time."""
+    """Run a sample of the evaluation for its errors, and return the seconds that the whole would take."""
     evaluator = Evaluator(state)
     if evaluation := evaluator.run(0, sample=True):
         state.best.check(evaluation)
@@ -105,7 +111,10 @@ def _trial_evaluation(state: TrainState) -> float:
 
 
 def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, is_lean: bool) -> dict[str, Any]:
-    config, progress, plan = state.config, state.progress, plan_without_deadline(state, loader)
+    """Make a few updates, warn of what is wrong with them, and return the first loss and the times."""
+    config = state.config
+    progress = state.progress
+    plan = plan_without_deadline(state, loader)
     state.ema.warn_of_initial_weights(plan.length)
     # The first loss needs its reference scores. The later ones are only timed.
     scoring_seconds = score_first_batch(state.reference, loader) if state.reference else None
@@ -126,7 +135,7 @@ def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, 
         if not has_trusted_loss(state.recipe):
             check_splitting(state, loader.examples(), by_gradient=not is_lean and state.weights.count() < _LARGE_MODEL)
 
-    timed = seconds[1:] or seconds  # the first step warms up
+    timed = seconds[1:] or seconds  # The first step warms up.
     step = sum(timed) / len(timed)
     steps = plan.length
     scored = min(steps, loader.steps_per_epoch) * scoring_seconds if scoring_seconds else 0.0

@@ -154,7 +154,7 @@ def _upgrade_text_recipe(fields: dict[str, Any], changes: dict[str, Any]) -> Non
 
 @dataclass(frozen=True, eq=False)
 class _FingerprintOf1_0:
-    """It equals today's fingerprint of the same file, columns and tokenizer."""
+    """A fingerprint that release 1.0 wrote. It equals today's of the same file, columns and tokenizer."""
 
     digest: str
     examples: int
@@ -191,7 +191,7 @@ def _reference(reference: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Edited(Mapping[str, Any]):
-    """Entries, of which some pass through a function as they are read."""
+    """A view of a checkpoint's entries, of which some pass through a function as they are read."""
 
     def __init__(self, entries: Mapping[str, Any], edits: Mapping[str, Callable[[Any], Any]]) -> None:
         self._entries = entries

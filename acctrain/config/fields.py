@@ -17,10 +17,10 @@ from acctrain.errors import UsageError
 
 
 def field_help(cls: type) -> dict[str, str]:
-    """Each field's help: `metadata={"help": ...}`, or the docstring under it."""
+    """Return each field's help text: `metadata={"help": ...}`, or the docstring under it."""
     texts = {}
     for base in reversed(cls.__mro__):
-        with suppress(OSError, TypeError):  # no source to read, as for `object`
+        with suppress(OSError, TypeError):  # Some classes, such as `object`, have no source to read.
             definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
             for field, after in pairwise(definition.body):
                 match field, after:
@@ -30,7 +30,7 @@ def field_help(cls: type) -> dict[str, str]:
 
 
 def coerce(name: str, value: Any, annotation: Any) -> Any:
-    """`value` as the annotated type. Text, as from a flag, may spell a number, a switch, null or a list."""
+    """Return `value` as the annotated type. Text, as from a flag, may spell a number, a switch, null or a list."""
     from pydantic import ValidationError
 
     members = get_args(annotation) or (annotation,)

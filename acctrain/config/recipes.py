@@ -16,7 +16,7 @@ from acctrain.config.settings import TrainConfig, plain
 from acctrain.config.url import Url, locate
 from acctrain.redaction import SECRET, is_secret, redacted, redacted_settings, secrets_in
 
-SCRIPT = "acctrain.core.recipe:Script"  # how run folders name a recipe from `Recipe.from_parts`
+SCRIPT = "acctrain.core.recipe:Script"  # Run folders give this name to a recipe from `Recipe.from_parts`.
 
 
 def recipe_name(recipe: object) -> str:
@@ -29,11 +29,12 @@ def hyphenated(class_name: str) -> str:
 
 
 def recipe_fields(recipe: Any) -> list[dataclasses.Field[Any]]:
-    """The settings of a recipe, or of its class."""
+    """Return the fields of a recipe, or of its class, that are settings."""
     return [field for field in dataclasses.fields(recipe) if field.init] if dataclasses.is_dataclass(recipe) else []
 
 
 def output_dir(recipe: object, config: TrainConfig) -> Path | Url:
+    """Return the run folder: the one that was given, or else runs/RECIPE."""
     return locate(config.output_dir or Path("runs", recipe_name(recipe)))
 
 
@@ -42,8 +43,8 @@ def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, An
     settings = redacted_settings(plain(config)) | {"recipe": recorded_recipe(recipe, folder)}
     if config.init_from and not isinstance(locate(config.init_from), Url):
         settings["init_from"] = os.path.abspath(os.path.expanduser(config.init_from))
-    del settings["resume"]  # it is about one job, and repeating `false` would set the run aside again
-    del settings["trust_checkpoint"]  # a folder must not vouch for itself
+    del settings["resume"]  # It is about one job, and repeating `false` would set the run aside again.
+    del settings["trust_checkpoint"]  # A folder must not vouch for itself.
     if os.path.isabs(config.output_dir or ""):
         del settings["output_dir"]
     return settings
@@ -51,8 +52,9 @@ def run_settings(recipe: Any, config: TrainConfig, folder: Path) -> dict[str, An
 
 def recorded_recipe(recipe: Any, folder: Path) -> dict[str, Any]:
     """Return the recipe's class and its fields, as `config.yaml` holds them."""
-    types, secrets = dict[str, Any](), set(secrets_in(recipe))
-    with suppress(NameError):  # a class that is defined in a function may name its local types
+    types = dict[str, Any]()
+    secrets = set(secrets_in(recipe))
+    with suppress(NameError):  # A class that is defined in a function may name its local types.
         types = get_type_hints(type(recipe))
     values = {
         field.name: record_field(field, getattr(recipe, field.name), types.get(field.name, Any), folder, secrets)
@@ -72,7 +74,7 @@ def changed_fields(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict
 
 def same_value(old: Any, new: Any) -> bool:
     """Return whether two recorded values mean the same. What was left out of either cannot count as a change."""
-    old, new = json.loads(json.dumps([old, new]))  # a checkpoint's copy has texts for keys
+    old, new = json.loads(json.dumps([old, new]))  # A checkpoint's copy has texts for keys.
     return _same(old, new)
 
 
@@ -80,7 +82,7 @@ def _same(old: Any, new: Any) -> bool:
     if old == new or SECRET in (old, new) or new == DEFAULT:
         return True
     is_spelt_out = new is not None and (not isinstance(new, str) or is_left_out(new, str))
-    if is_spelt_out and isinstance(old, str) and re.fullmatch(r"<\w+>", old):  # older runs recorded only a type's name
+    if is_spelt_out and isinstance(old, str) and re.fullmatch(r"<\w+>", old):  # Older runs recorded only a type's name.
         return True
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_same, old, new))
@@ -110,10 +112,10 @@ def _same_path(old: str, new: str) -> bool:
     if not os.path.isabs(old):
         return False
     old = os.path.normpath(old)
-    is_gone = not any(glob.iglob(old.partition(":")[0]))  # a recipe's file is followed by its class
+    is_gone = not any(glob.iglob(old.partition(":")[0]))  # A recipe's file is followed by its class.
     is_here = bool(new) and any(glob.iglob(new.partition(":")[0]))
     has_other_root = is_here and old.endswith(f"/{os.path.relpath(new)}")
-    last = 2 if Path(old).name == "model" else 1  # every run has a folder of that name
+    last = 2 if Path(old).name == "model" else 1  # Every run has a folder of that name.
     has_moved = is_gone and (is_here or os.path.isabs(new)) and Path(old).parts[-last:] == Path(new).parts[-last:]
     return has_other_root or has_moved
 

@@ -22,7 +22,7 @@ DEFAULT = "<default>"
 """Stands for a value that is not recorded, and that the field's default gives again."""
 
 _NOT_RECORDED = "<not recorded: "
-_MOST_ITEMS = 10_000  # of one collection: a larger one is data, and would slow down every checkpoint
+_MOST_ITEMS = 10_000  # A larger collection is data, and would slow down every checkpoint.
 _BARE_TYPE_NAME = re.compile(r"<(list|tuple|dict|set|frozenset|function|partial|type|ndarray|Tensor|SecretStr)>")
 _NAMES_FILES = re.compile(r"train|eval|valid|test|data|path|file|source|input|shard|corpus")
 
@@ -55,9 +55,10 @@ def is_required(field: dataclasses.Field[Any]) -> bool:
 def anchored(text: str, folder: Path) -> str:
     """Make a path hold from any working directory. One inside the run's `folder` stays relative, to move with it."""
     path = Path(os.path.abspath(text))
+    slash = "/" if text.endswith("/") else ""
     if path.is_relative_to(folder):
-        return os.path.relpath(path) + "/" * text.endswith("/") if os.path.isabs(text) else text
-    return text if os.path.isabs(text) else str(path) + "/" * text.endswith("/")
+        return os.path.relpath(path) + slash if os.path.isabs(text) else text
+    return text if os.path.isabs(text) else str(path) + slash
 
 
 class _PathText(str):
@@ -143,7 +144,7 @@ def _equal(first: Any, second: Any) -> bool:
         return first == second or repr(float(first)) == repr(float(second))  # NaN too
     if isinstance(first, str) and type(second) in (int, float):
         return first == str(second)
-    is_array = any(getattr(value, "ndim", 0) for value in (first, second))  # its == gives no single answer
+    is_array = any(getattr(value, "ndim", 0) for value in (first, second))  # Its == gives no single answer.
     return first is second or (not is_array and bool(first == second))
 
 

@@ -27,20 +27,23 @@ class _Default:
     """Marks a default of the trainer's, so that a recipe's default can beat it but not an equal, given value."""
 
 
-class _Int(_Default, int): ...
+class _Int(_Default, int):
+    """A default that is a whole number."""
 
 
-class _Float(_Default, float): ...
+class _Float(_Default, float):
+    """A default that is a real number."""
 
 
-class _Str(_Default, str): ...
+class _Str(_Default, str):
+    """A default that is a text."""
 
 
 def _unmarked(value: Any) -> Any:
     return type(value).__bases__[-1](value) if isinstance(value, _Default) else value
 
 
-for _kind in (_Int, _Float, _Str):  # so that `yaml.safe_dump` takes a config's values
+for _kind in (_Int, _Float, _Str):  # This lets `yaml.safe_dump` take a config's values.
     yaml.add_representer(_kind, lambda dumper, value: dumper.represent_data(_unmarked(value)), yaml.SafeDumper)
 
 
@@ -152,7 +155,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):
-            name, value = setting.name, getattr(self, setting.name)
+            name = setting.name
+            value = getattr(self, setting.name)
             if value is None:
                 value = setting.default if name != "hogwild" else HogwildConfig()
             elif name == "hogwild":
@@ -163,18 +167,19 @@ class TrainConfig:
 
 
 def make_config(values: Mapping[str, Any]) -> TrainConfig:
+    """Return the settings with these values, and refuse a name that is not known."""
     check_names(values, [setting.name for setting in dataclasses.fields(TrainConfig)], "setting")
     return TrainConfig(**values)
 
 
 def given(config: TrainConfig | HogwildConfig) -> dict[str, Any]:
-    """The settings that somebody chose."""
+    """Return the settings that somebody chose."""
     values = {name: given(value) if name == "hogwild" else value for name, value in vars(config).items()}
     return {name: value for name, value in values.items() if value is not None and not isinstance(value, _Default)}
 
 
 def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """`upper` over `lower`, where any length in `upper` replaces every length in `lower`."""
+    """Return `upper` laid over `lower`, where any length in `upper` replaces every length in `lower`."""
     replaced = LENGTHS if any(upper.get(name) not in (None, UNSET) for name in LENGTHS) else ()
     return {name: value for name, value in lower.items() if name not in replaced} | dict(upper)
 
@@ -182,7 +187,8 @@ def layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any
 def resolve(config: TrainConfig, recipe_defaults: Mapping[str, Any], kept: Mapping[str, Any] = {}) -> TrainConfig:
     """Return a job's settings: the given ones, over those that its run has `kept`, the recipe's and the trainer's."""
     trainers = {name: value for name, value in plain(TrainConfig()).items() if value is not None} | {"epochs": 1}
-    recipes, own = given(make_config(recipe_defaults)), given(config)
+    recipes = given(make_config(recipe_defaults))
+    own = given(config)
     lower = recipes | {name: UNSET if value is None else value for name, value in kept.items()}
     chosen = {name: value for name, value in layered(lower, own).items() if not _cancels(name, value)}
     values = layered(trainers, chosen)
@@ -203,18 +209,20 @@ def cancelled(resolved: TrainConfig, recipe_defaults: Mapping[str, Any]) -> dict
 
 
 def plain(config: TrainConfig) -> dict[str, Any]:
-    """The settings as YAML and JSON can hold them."""
+    """Return the settings as YAML and JSON can hold them."""
 
     def simplify(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: simplify(inner) for name, inner in value.items()}
-        return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else _unmarked(value)
+        if isinstance(value, Path):
+            return str(value)
+        return list(value) if isinstance(value, tuple) else _unmarked(value)
 
     return {name: simplify(value) for name, value in dataclasses.asdict(config).items()}
 
 
 def _cancels(name: str, value: Any) -> bool:
-    return isinstance(value, str) and value == UNSET and name != "output_dir"  # a folder may be called anything
+    return isinstance(value, str) and value == UNSET and name != "output_dir"  # A folder may be called anything.
 
 
 def _hogwild(value: Any) -> HogwildConfig:
@@ -257,6 +265,7 @@ _RANGES: dict[tuple[str, ...], tuple[Callable[[Any], Any], str]] = {
 
 
 def _validated(name: str, value: Any) -> Any:
+    """Return a setting's value in its usual form, and refuse one that is out of range."""
     if value is None:
         return None
     if name in ("output_dir", "init_from") and ":/" in str(value):

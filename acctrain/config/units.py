@@ -22,7 +22,7 @@ Duration = float | str | timedelta
 
 
 def parse_duration(value: Duration) -> float:
-    """Seconds, from a number, `1h30m`, or Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]`."""
+    """Return the seconds in a number, in `1h30m`, or in Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]`."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     seconds = _seconds_in(str(value).strip().lower())
@@ -45,11 +45,14 @@ def _seconds_in(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
+    """Spell seconds as people read them: 3.2s, 45s, 2m05s or 1h30m."""
     if seconds < 9.95:
         return f"{max(seconds, 0):.1f}s"
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Interval:
 
     @staticmethod
     def parse(value: int | str | None) -> "Interval":
+        """Read a number of steps, a number of epochs, a duration, or never."""
         text = str(value).strip().lower()
         if text in ("none", "never", "0"):
             return Interval(math.inf, "never")

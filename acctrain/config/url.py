@@ -9,7 +9,7 @@ _KEEP_NOTHING = ("memory", "data", "dask", "blockcache", "cached", "filecache", 
 
 
 class Url(str):
-    """It joins with `/`, as a path does."""
+    """The URL of a folder in an object store. It joins with `/`, as a path does."""
 
     def __truediv__(self, name: str) -> "Url":
         return Url(f"{self}/{name}")
@@ -24,11 +24,12 @@ class Url(str):
 
 
 def locate(place: Path | str) -> Path | Url:
-    """`Path("s3://bucket/run")` has lost a slash, and is a URL all the same."""
+    """Return a place as a path or a URL. `Path("s3://bucket/run")` has lost a slash, and is a URL all the same."""
     found = re.fullmatch(r"(?P<protocol>[a-zA-Z][\w+.:-]+):(?P<slashes>/+)(?P<rest>.*?)/*", str(place), re.DOTALL)
     if not found:
         return Path(place)
-    protocol, rest = found["protocol"].lower(), found["rest"]
+    protocol = found["protocol"].lower()
+    rest = found["rest"]
     if protocol in ("file", "local"):
         lost_a_slash = isinstance(place, Path) and rest.startswith("localhost/")
         return _file_url(rest, has_host=len(found["slashes"]) == 2 or lost_a_slash)
@@ -36,7 +37,7 @@ def locate(place: Path | str) -> Path | Url:
         raise UsageError(
             f"{protocol}:// keeps nothing once the process has ended. Give a folder, or a URL such as s3://bucket/run."
         )
-    if re.search(r":.*@|\?", rest):  # it would be printed and written down, so this message leaves it out
+    if re.search(r":.*@|\?", rest):  # It would be printed and written down, so this message leaves it out.
         raise UsageError(
             f"The {protocol} URL holds a password or a query. Give only the bucket and the folder. Credentials and the "
             "endpoint come from the store's own variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
@@ -59,7 +60,7 @@ def _file_url(rest: str, *, has_host: bool) -> Path:
 
 
 def local_path(place: Path | str, what: str) -> Path:
-    """For what has to be on a disk."""
+    """Return the path of something that has to be on a disk, and refuse a URL. `what` names it in the message."""
     if isinstance(path := locate(place), Url):
         raise UsageError(f"{what} cannot be a URL, and {path} is one. Give a path on this machine.")
     return path

@@ -33,7 +33,7 @@ T = TypeVar("T")
 def build(
     recipe: Recipe, given: TrainConfig, group: ProcessGroup, saved: Checkpoint | None, deadline: float = math.inf
 ) -> TrainState | None:
-    """The built recipe, or None if that was cut short. Every rank must call it."""
+    """Build the recipe, or return None if that was cut short. Every rank must call it."""
     with suppress(Abandoned):
         builder = Builder(recipe, given, group, saved, deadline)
         data = builder.build_data()
@@ -42,12 +42,17 @@ def build(
 
 
 class Builder:
-    """Every rank must call each method. Where one is cut short, it raises `Abandoned` on all."""
+    """Calls a recipe's builders. Every rank must call each method, which raises `Abandoned` on all if cut short."""
 
     def __init__(
         self, recipe: Recipe, given: TrainConfig, group: ProcessGroup, saved: Checkpoint | None, deadline: float
     ) -> None:
-        self._recipe, self._given, self._group, self._saved, self._deadline = recipe, given, group, saved, deadline
+        """Resolve the settings. A run that resumes from `saved` keeps its own, and tells the recipe its fields."""
+        self._recipe = recipe
+        self._given = given
+        self._group = group
+        self._saved = saved
+        self._deadline = deadline
         self.config = self._resolve()
         self._seed = self.config.seed
         self._opened: Source | None = None
@@ -55,18 +60,21 @@ class Builder:
             recipe.before_resume(saved["settings"]["recipe"])
 
     def build_data(self) -> Data:
+        """Build and check the data, on rank 0 first, and resolve `config` again with it."""
         if source := self._source():
             self._run(partial(self._recipe.before_init_from, source.origin))
         seed_generators(self._seed, self._group.device)
         with self._group.main_first():
             outcome = self._attempt(self._recipe.build_data)
         data = _checked("build_data", self._agreed(outcome), Data)
-        self.config = self._resolve()  # a recipe's defaults may depend on its data
+        self.config = self._resolve()  # A recipe's defaults may depend on its data.
         _check(self.config, data, self._group)
         return _with_the_lowest_cap(data, self._group)
 
     def build_state(self, data: Data, strategy: Strategy) -> TrainState:
-        recipe, source = self._recipe, self._source()
+        """Build the model with its initial weights, and all that trains it."""
+        recipe = self._recipe
+        source = self._source()
         seed_generators(self._seed, self._group.device)
         model = _checked("build_model", self._run(partial(build_model, recipe)), nn.Module)
         names_a_model = any(isinstance(getattr(recipe, field.name), str | Path) for field in recipe_fields(recipe))
@@ -91,9 +99,11 @@ class Builder:
         return self._agreed(self._attempt(work))
 
     def _attempt(self, work: Callable[[], T]) -> list[T] | None:
+        """Return the result of `work` in a list, or None if it was cut short on this rank."""
         return self._group.interrupts.attempt(lambda: [work()], seconds=self._deadline - monotonic(), grace=0.0)
 
     def _agreed(self, outcome: list[T] | None) -> T:
+        """Return the result of an `_attempt`, or raise `Abandoned` if it was cut short on any rank."""
         if not all(self._group.all_gather(outcome is not None)) or outcome is None:
             raise Abandoned
         return outcome[0]
@@ -117,6 +127,9 @@ def _check(config: TrainConfig, data: Data, group: ProcessGroup) -> None:
 
 
 def _with_the_lowest_cap(data: Data, group: ProcessGroup) -> Data:
-    """A cap may follow the rank's own device, but all ranks have to cut a batch in the same places."""
+    """Return the data with the lowest `max_tokens` of any rank.
+
+    A cap may follow the rank's own device, but all ranks have to cut a batch in the same places.
+    """
     lowest = min(filter(None, group.all_gather(data.max_tokens)), default=None)
     return data if lowest == data.max_tokens else replace(data, max_tokens=lowest)

@@ -17,8 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 class Callbacks:
+    """Holds a trainer's callbacks, and knows which of them have state."""
+
     def __init__(self, callbacks: Sequence[Callback], trainer: Any) -> None:
-        self._callbacks, self._trainer = callbacks, trainer
+        self._callbacks = callbacks
+        self._trainer = trainer
         self.stateful: dict[str, Callback] = {}  # They go by class, so that adding a callback mixes nothing up.
         seen = Counter[str]()
         for callback in callbacks:
@@ -35,6 +38,7 @@ class Callbacks:
         return bool(self.stateful)
 
     def notify(self, state: TrainState, event: str, value: Any) -> None:
+        """Call each callback's method `event`, and take in what they have done to the model."""
         with state.modes.guarded():
             for callback in self._callbacks:
                 getattr(callback, event)(self._trainer, dict(value) if isinstance(value, dict) else value)
@@ -49,10 +53,11 @@ class CallbackStates:
         self._state = state
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call it. Sharded tensors, as a copy of the weights has them, are saved whole."""
+        """Return the callbacks' states, with any sharded tensors whole. Every rank must call it."""
         states = {}
         for name, callback in self._stateful.items():
-            own, sharded = callback.state_dict(), list[bool]()
+            own = callback.state_dict()
+            sharded = list[bool]()
             states[name] = map_tensors(partial(_noting_shards, sharded), own), sharded
         return {"callbacks": states}
 
@@ -66,6 +71,7 @@ class CallbackStates:
 
 
 def _has_state(callback: Callback) -> bool:
+    """Return whether a callback has a `state_dict`, and refuse one that cannot load it."""
     saves, loads = (
         getattr(type(callback), name, None) not in (None, getattr(Callback, name))
         for name in ("state_dict", "load_state_dict")

@@ -18,8 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 def close_job(job: Job, stop_reason: str) -> Result:
-    """Every rank must call it."""
-    state, clock, finished = job.state, job.scheduler.clock, STATUS[stop_reason] == "finished"
+    """Save, export and evaluate as time allows, then write and return the result. Every rank must call it."""
+    state = job.state
+    clock = job.scheduler.clock
+    finished = STATUS[stop_reason] == "finished"
     job.group.heartbeat.rescue_by = None
     if stop_reason == "time_limit" and not job.has_worked and not _had_less_time(job):
         raise clock.too_short()
@@ -33,7 +35,7 @@ def close_job(job: Job, stop_reason: str) -> Result:
     if finished and state.best.evaluation and _has_unscored_weights(job):
         _evaluation(job, clock.left() - job.scheduler.costs.closing, scheduled=True)
     job.save(background=False)
-    if stop_reason == "signal":  # the launcher may kill us at any moment now
+    if stop_reason == "signal":  # The launcher may kill us at any moment now.
         _record(job, stop_reason, None, ["evaluation", "export"] if state.eval_sets else ["export"])
     job.flush()
 
@@ -66,9 +68,10 @@ def _has_unscored_weights(job: Job) -> bool:
 
 
 def _offer_last_weights(job: Job) -> bool:
-    """Let the last weights compete for the best. False means that there was no time to."""
+    """Let the last weights compete for the best, and return False if there was no time to."""
     scheduler = job.scheduler
-    best, rescored = job.state.best, job.state.best.in_doubt
+    best = job.state.best
+    rescored = job.state.best.in_doubt
     if not _has_unscored_weights(job):
         return True
     seconds = scheduler.clock.left() - (scheduler.costs.closing - scheduler.costs.exit)
@@ -80,6 +83,7 @@ def _offer_last_weights(job: Job) -> bool:
 
 
 def _export(job: Job) -> bool:
+    """Export the model into the run folder, and return whether there was time to."""
     with job.monitor.saving:
         exported = export_model(job.state, job.folder.model, swapped_in, job.scheduler.clock.left())
     job.scheduler.costs.took("export", job.monitor.saving.last)
@@ -93,8 +97,9 @@ def _had_less_time(job: Job) -> bool:
 
 
 def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:
-    """A run is not finished while another job could add what this one dropped."""
-    scheduler, cause = job.scheduler, job.interruption()
+    """Return the reason to pause instead of finishing, if another job could add what this one dropped."""
+    scheduler = job.scheduler
+    cause = job.interruption()
     if cause == "time_limit" and "export" in dropped and not (scheduler.progressed or _had_less_time(job)):
         raise scheduler.clock.too_short(work="the export")
     fits_a_job = job.group.broadcast(scheduler.evaluation_fits_a_job())
@@ -103,15 +108,16 @@ def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:
 
 
 def _final_evaluation(job: Job) -> Evaluation | None:
-    """That of the exported weights."""
-    best, seconds = job.state.best, job.scheduler.clock.left()
+    """Return the evaluation of the exported weights, unless there is no time for it."""
+    best = job.state.best
+    seconds = job.scheduler.clock.left()
     if best.chosen is None:
         return _evaluation(job, seconds, scheduled=False)
     return best.evaluation if job.rescore_best(seconds) else None
 
 
 def _evaluation(job: Job, seconds: float, *, scheduled: bool) -> Evaluation | None:
-    """That of the current step, unless there is no time for it."""
+    """Return the evaluation of the current step, unless there is no time for it."""
     if job.latest and job.latest.step == job.progress.step:
         return job.latest
     fits = job.scheduler.costs.evaluation_may_fit(seconds) and not job.group.interrupts.signalled
@@ -120,7 +126,9 @@ def _evaluation(job: Job, seconds: float, *, scheduled: bool) -> Evaluation | No
 
 
 def _explain_unused_budget(job: Job, stop_reason: str) -> None:
-    progress, costs = job.progress, job.scheduler.costs
+    """Say why a quarter or more of the time budget is unused, if it is."""
+    progress = job.progress
+    costs = job.scheduler.costs
     if not progress.budget:
         return
     unused = progress.budget - progress.elapsed - costs.exit
@@ -143,7 +151,10 @@ def _explain_unused_budget(job: Job, stop_reason: str) -> None:
 
 
 def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: list[str]) -> Result:
-    progress, folder, request = job.progress, job.folder, job.group.interrupts.request
+    """Write `result.json`, the tables and the model card, and return the result. Every rank must call it."""
+    progress = job.progress
+    folder = job.folder
+    request = job.group.interrupts.request
     job.scheduler.tick()
     model_step = None if "export" in dropped else (job.state.best.chosen or progress).step
     if STATUS[stop_reason] == "finished":

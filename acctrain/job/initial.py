@@ -33,6 +33,7 @@ Found = dict[str, Tensor | Blocks]
 
 
 def refuse_own_folder(source: Path | str, folder: RunFolder) -> None:
+    """Refuse an `init_from` that names the run's own folder or export."""
     place = locate(source)
     own = (folder.shown, folder.shown / "model", folder.path.resolve(), folder.model.resolve())
     if (place if isinstance(place, Url) else place.expanduser().resolve()) in own:
@@ -59,7 +60,8 @@ class Source:
         if self._saved:
             found, vouched = _of_run(self._folder, self._saved, weights)
         else:
-            found, vouched = _of_export(self.origin.export(), self.origin.shown), set()
+            found = _of_export(self.origin.export(), self.origin.shown)
+            vouched = set()
             if not recipe.checkpoints_frozen_weights():  # An adapter has no part of its base.
                 vouched = {name for name, parameter in weights.parameters.items() if not parameter.requires_grad}
         found = recipe.fit_initial_weights(weights.model, found, self.origin)
@@ -67,12 +69,15 @@ class Source:
 
 
 def _fitting(found: Found, vouched: set[str], weights: Weights, source: str) -> Found:
+    """Return the `found` tensors that fit the model, under its names. `vouched` names those that it has already."""
     tensors = weights.all()
-    first_names = {id(tensor): name for name, tensor in tensors.items()}  # a file may know a tied weight by any
+    # A file may know a tied weight by any of its names.
+    first_names = {id(tensor): name for name, tensor in tensors.items()}
     names = {
         plain_name(name): first_names.get(id(one)) for name, one in weights.model.state_dict(keep_vars=True).items()
     }
-    names = {name.replace(".default.", "."): own for name, own in names.items()} | names  # as peft exports adapters
+    # peft exports adapters under these names.
+    names = {name.replace(".default.", "."): own for name, own in names.items()} | names
     fitting: Found = {}
     for name, value in found.items():
         own = names.get(name)
@@ -98,9 +103,9 @@ def _fitting(found: Found, vouched: set[str], weights: Weights, source: str) -> 
 
 
 def rebuilt(recipe: Recipe, config: TrainConfig, source: str | None) -> Iterator[tuple[str, Tensor | Blocks]]:
-    """The weights that a new run would start from. Those that are in files come one at a time."""
+    """Yield the weights that a new run would start from. Those that are in files come one at a time."""
     seed_generators(config.seed)
-    with silenced("acctrain"):  # it has all been said
+    with silenced("acctrain"):  # It has all been said.
         model = unwrap(build_model(recipe))
         initial = Source(source, trusted=bool(config.trust_checkpoint)).weights_for(recipe, model, {}) if source else {}
     built = Weights(model).all()
@@ -166,6 +171,7 @@ def _check_frozen_weights(folder: RunFolder, identity: Mapping[str, Any], weight
 
 
 def _of_export(path: Path, source: Path | str) -> Found:
+    """Return the tensors of a safetensors file, or of all those in a folder."""
     files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if not files:
         raise UsageError(f"init_from names {source}, which holds neither a run's checkpoints nor a .safetensors file.")

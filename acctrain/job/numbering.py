@@ -54,16 +54,16 @@ def order_matters(state: TrainState, attribute: str, examples: Any) -> bool:
 
 def _loss(state: TrainState, examples: Any) -> float:
     """Return the loss of a few examples, or NaN if it cannot be had."""
-    indices = shuffled(
-        0, 0, len(examples), 0, min(len(examples), state.config.micro_batch_size or _EXAMPLES, _EXAMPLES)
-    )
+    size = min(len(examples), state.config.micro_batch_size or _EXAMPLES, _EXAMPLES)
+    indices = shuffled(0, 0, len(examples), 0, size)
     try:
         scores = state.forward(examples, MicroBatch(indices, seed=0), state.recipe.loss)
     except Exception:  # It may need training mode or gradients, and training will raise any real error.
         return math.nan
     if isinstance(scores["loss"], WholeBatch):
         return sum(float(tensor.double().sum()) for tensor in scores["loss"].tensors)
-    (totals := Totals()).add_scores(scores)
+    totals = Totals()
+    totals.add_scores(scores)
     return totals.means().get("loss", math.nan)
 
 

@@ -20,20 +20,26 @@ _WHY = {
     "stop_file": " for the STOP file",
     "requested": " on request",
 }
-_DIVERGED = 2.0  # times the first update's loss, since one batch's loss is noisy
-_EXPLODED, _RECOVERED = 100.0, 0.5  # Such a model may end at chance, and so a little above where it began.
+_DIVERGED = 2.0  # A loss must grow to this many times its first value, since one batch's loss is noisy.
+# A loss that has reached this many times its first value must come back below half of that value.
+# Such a model may end at chance, and so a little above where it began.
+_EXPLODED = 100.0
+_RECOVERED = 0.5
 
 
 def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
     """Return a sentence on how the run has diverged or ended worse, if it has. `last` has its last metrics."""
-    best, first_loss = state.best, state.progress.first_loss
+    best = state.best
+    first_loss = state.progress.first_loss
     has_fixed_target = state.data.train is not None and not state.optimizers.takes_turns
     # How many times its first value the training loss has become.
     growth = last.get("train/loss", 0.0) / first_loss if has_fixed_target and first_loss and first_loss > 0 else 0.0
     if best.baseline:
-        before, worse = best.baseline, _worse_scores(best, best.baseline, last, has_learnt=growth < 1)
+        before = best.baseline
+        worse = _worse_scores(best, best.baseline, last, has_learnt=growth < 1)
     else:
-        before, worse = {"train/loss": first_loss or 0.0}, ["train/loss"] if growth > _DIVERGED else []
+        before = {"train/loss": first_loss or 0.0}
+        worse = ["train/loss"] if growth > _DIVERGED else []
     if not worse:
         highest = state.progress.highest_loss
         if first_loss and growth > _RECOVERED and highest > _EXPLODED * first_loss:
@@ -59,6 +65,7 @@ def _fell(sign: int, before: float, after: float) -> bool:
 
 
 def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
+    """Print how the job has ended, where the model is, and how to go on."""
     is_paused = result.status == "paused"
     why = _WHY[result.stop_reason] + (f" ({result.message})" if result.message and is_paused else "")
     parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]
@@ -79,7 +86,8 @@ def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
 
 
 def _where_the_model_is(result: Result, state: TrainState, folder: RunFolder) -> str:
-    place, metric = folder.shown / "model", state.best.metric
+    place = folder.shown / "model"
+    metric = state.best.metric
     if result.model_step is None:
         return f"For the model, run: acctrain export {shlex.quote(str(folder.shown))}."
     if result.model_step == result.step:

@@ -25,10 +25,13 @@ logger = logging.getLogger(__name__)
 
 
 def make_clock(start: float | None, config: TrainConfig, group: ProcessGroup, closing: float = 0.0) -> Clock:
-    """It counts from the start of the oldest launcher, whose time limit comes first. Every rank must call it."""
+    """Return a clock that counts from the start of the oldest launcher, whose time limit comes first.
+
+    Every rank must call it.
+    """
     now = monotonic()
     ages, launchers = zip(*group.all_gather((now - start, launcher_id()) if start else (0.0, None)), strict=True)
-    startup = 2 * (now - started_at(psutil.Process())) + 3  # a launcher starts about as slowly as its workers
+    startup = 2 * (now - started_at(psutil.Process())) + 3  # A launcher starts about as slowly as its workers.
     clock = Clock(
         now - max(ages),
         config.time_limit,
@@ -49,14 +52,17 @@ def expected_bytes(state: TrainState) -> tuple[int, int]:
 
 def snapshot_bytes(state: TrainState) -> int:
     """Return the size of what a background save copies: the weights, their average and Adam's two moments."""
-    copies = 1 + bool(state.ema.averages)
-    return sum((copies + 2 * tensor.requires_grad) * tensor.nbytes for tensor in state.weights.saved().values())
+    tensors = state.weights.saved().values()
+    weights = sum(tensor.nbytes for tensor in tensors)
+    average = weights if state.ema.averages else 0
+    moments = 2 * sum(tensor.nbytes for tensor in tensors if tensor.requires_grad)
+    return weights + average + moments
 
 
 def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earlier: dict[str, Any]) -> Scheduler:
-    """`earlier` is the journal of the jobs before this one."""
+    """Return the scheduler, with the plan and first estimates. `earlier` is the journal of the earlier jobs."""
     progress = state.progress
-    if earlier and clock.restarted_at:  # the clock itself counts the earlier rounds
+    if earlier and clock.restarted_at:  # The clock itself counts the earlier rounds.
         progress.count_time(max(earlier["elapsed"] - clock.restarted_at, 0.0))
     else:
         progress.count_time(max(progress.elapsed, earlier.get("elapsed", 0.0)))
@@ -65,18 +71,20 @@ def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earl
 
     checkpoint, model = expected_bytes(state)
     own_part = checkpoint // state.strategy.checkpoint_writers
-    costs = Costs(
-        save=untimed_write(own_part), export=untimed_write(model * (1 + state.strategy.holds_slices)), exit=clock.exit
-    )
+    exported = 2 * model if state.strategy.holds_slices else model  # A sharded model is first gathered on disk.
+    costs = Costs(save=untimed_write(own_part), export=untimed_write(exported), exit=clock.exit)
     if earlier.get("jobs") and earlier["jobs"][-1]["num_processes"] == state.group.size:
         for name, seconds in earlier.get("costs", {}).items():
             costs.took(name, seconds)
     return Scheduler(plan, progress, costs if state.eval_sets else replace(costs, evaluation=0.0), clock)
 
 
-def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, budget_end: float) -> Plan:
-    config, train = state.config, state.data.train
-    steps, epochs = config.steps or math.inf, config.epochs or math.inf
+def _length(state: TrainState, steps_per_epoch: float) -> tuple[float, float]:
+    """Return the run's steps and epochs, each infinite if it sets no bound. Epochs become steps where they can."""
+    config = state.config
+    train = state.data.train
+    steps = config.steps or math.inf
+    epochs = config.epochs or math.inf
     if config.max_epochs and not (config.steps or config.epochs) and steps_per_epoch < math.inf:
         steps = math.ceil(config.max_epochs * steps_per_epoch - 1e-9)
     starts_over = config.exact_resume is False and not is_seekable(train)
@@ -94,10 +102,15 @@ def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, bu
             raise UsageError(
                 f"epochs cannot be {config.epochs} for a stream of unknown length. Give whole epochs, or steps."
             )
-        steps, epochs = min(steps, math.ceil(epochs * steps_per_epoch - 1e-9)), math.inf
-    if min(steps, epochs * steps_per_epoch, budget_end) == math.inf and (
-        config.schedule != "constant" or config.warmup
-    ):
+        return min(steps, math.ceil(epochs * steps_per_epoch - 1e-9)), math.inf
+    return steps, epochs
+
+
+def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, budget_end: float) -> Plan:
+    config = state.config
+    steps, epochs = _length(state, steps_per_epoch)
+    is_endless = min(steps, epochs * steps_per_epoch, budget_end) == math.inf
+    if is_endless and (config.schedule != "constant" or config.warmup):
         logger.warning(
             "The stream's length is unknown, so the learning rate stays constant. Give steps or a time_budget."
         )

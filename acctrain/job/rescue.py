@@ -27,12 +27,15 @@ _MEETING_SECONDS = 10.0
 def wind_up(
     failure: Failure, reports: bool, store: dist.Store, job: Job | None, folder: RunFolder, group: ProcessGroup
 ) -> None:
-    """On each rank that lives. `failure` is the job's first, and `reports` says that this rank tells of it."""
+    """Save the last whole update if that can be done, and record the failure. Each rank that lives calls it.
+
+    `failure` is the job's first, and `reports` says that this rank tells of it.
+    """
     with ExitStack() as stack:
         holds_folder = group.is_main
         if job and reports and failure.is_loss and not holds_folder:
             limits = Limits(job.scheduler.clock.left, hang_timeout=parse_duration(job.state.config.hang_timeout))
-            with suppress(UsageError, RunFailed):  # as when rank 0 lives, and has the folder
+            with suppress(UsageError, RunFailed):  # Rank 0 may be alive, and hold the folder.
                 stack.enter_context(folder.claimed(limits))
                 holds_folder = True
         if job and failure.stop_reason not in ("non_finite", "drift"):
@@ -45,12 +48,13 @@ def wind_up(
                 _record(failure, job, folder, group.size)
             except RunFailed as error:
                 say(f"warning: {error}")
-            except OSError:  # a full disk must not hide the failure itself
+            except OSError:  # A full disk must not hide the failure itself.
                 pass
 
 
 def _rescue(job: Job, failure: Failure, store: dist.Store, *, holds_folder: bool) -> None:
-    step, is_sharded = job.progress.step, job.state.strategy.checkpoint_writers > 1
+    step = job.progress.step
+    is_sharded = job.state.strategy.checkpoint_writers > 1
     is_intact = job.group.collectives.abort()  # Reading the state would queue behind a collective that never ends.
     can_save = not failure.is_loss if is_sharded else holds_folder  # A lost rank takes its shard with it.
     if not can_save or not job.scheduler.progressed:
@@ -63,8 +67,9 @@ def _rescue(job: Job, failure: Failure, store: dist.Store, *, holds_folder: bool
 
 
 def _all_hold(step: int, store: dist.Store, group: ProcessGroup) -> bool:
-    """Whether every rank has its shard of the same update."""
-    keys, end = [f"rescue {rank}" for rank in range(group.size)], time.monotonic() + _MEETING_SECONDS
+    """Return whether every rank has its shard of the same update. A rank that has none gives the step -1."""
+    keys = [f"rescue {rank}" for rank in range(group.size)]
+    end = time.monotonic() + _MEETING_SECONDS
     store.set(keys[group.rank], str(step))
     while step >= 0 and time.monotonic() < end:
         if store.check(keys):
@@ -74,7 +79,7 @@ def _all_hold(step: int, store: dist.Store, group: ProcessGroup) -> bool:
 
 
 def _record(failure: Failure, job: Job | None, folder: RunFolder, processes: int) -> None:
-    """A job that never got to train leaves a finished run as it is."""
+    """Write the failure into `result.json`. A job that never got to train leaves a finished run as it is."""
     earlier = folder.read_result() if job is None else None
     if earlier and earlier.status == "finished":
         return

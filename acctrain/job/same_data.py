@@ -22,7 +22,9 @@ from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
 
-_TRAIN_SECONDS, _EVAL_SECONDS, _STREAM_TIMEOUT = 0.2, 0.1, 1.0
+_TRAIN_SECONDS = 0.2
+_EVAL_SECONDS = 0.1
+_STREAM_TIMEOUT = 1.0
 _NUMBERING = (
     "labels or words numbered in the order of a set, which differs in each Python process (use sorted(set(...)))"
 )
@@ -33,6 +35,8 @@ _SPLITTING = (
 
 
 class DataCheck:
+    """Takes samples of the data, and compares them with the other ranks' and with the checkpoint's."""
+
     def __init__(self, state: TrainState, *, callbacks_have_state: bool = False) -> None:
         self._state = state
         self._saved: Mapping[str, Any] | None = None
@@ -51,7 +55,10 @@ class DataCheck:
         self._then = saved["samples"]
 
     def run(self, examples: Any, seconds: float, *, training: bool) -> bool:
-        """False if a signal or `seconds` cut it short. `examples` are training examples. Every rank must call it."""
+        """Check the data, and return False if a signal or `seconds` cut that short. Every rank must call it.
+
+        `examples` are training examples that can be looked at by index.
+        """
         group = self._state.group
         move_to(Position(0, 0.0))  # Data that follows `progress()` then looks the same to every job.
         look = partial(self._look, examples, training=training)
@@ -79,7 +86,9 @@ class DataCheck:
         return True
 
     def _look(self, examples: Any, *, training: bool) -> dict[str, Any]:
-        state, sets = self._state, self._state.eval_sets
+        """Return this rank's samples of the training and evaluation data, and the recipe's numberings."""
+        state = self._state
+        sets = self._state.eval_sets
         unknown: dict[str, Any] = {"size": None, "examples": {}, "batches": {}}
 
         def describe(dataset: Any, seconds: float, then: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +100,7 @@ class DataCheck:
             except Exception:
                 if training:
                     raise
-                return unknown  # to score or export a model, not all of its data need be there
+                return unknown  # To score or export a model, not all of its data need be there.
             collate = state.data.collate
             is_plain = getattr(collate, "only_lays_out", False)
             batches = sample.sample_batches(blocks, collate, seconds / 8) if collate and not is_plain else {}
@@ -111,12 +120,13 @@ class DataCheck:
         found: dict[str, Any] = without_a_mark(indexed) | {"numberings": find_numberings(state.recipe)}
         for name in sets.keys() - found["eval"].keys():
             found["eval"][name] = unknown
-            with suppress(ForkFailed):  # a stream that is slow to start is not worth starting twice
+            with suppress(ForkFailed):  # A stream that is slow to start is not worth starting twice.
                 found["eval"][name] = in_a_fork(partial(describe_eval, name), _STREAM_TIMEOUT)
         return found
 
     def _compare_ranks(self, rank: int, theirs: dict[str, Any]) -> None:
-        ours, where = self._now, f"between ranks 0 and {rank}"
+        ours = self._now
+        where = f"between ranks 0 and {rank}"
         pairs = {"training data": (ours["train"], theirs["train"])}
         for name, own in ours["eval"].items():
             pairs[f"evaluation data {name!r}" if name else "evaluation data"] = own, theirs["eval"].get(name)
@@ -141,8 +151,10 @@ class DataCheck:
             logger.warning("%s, though the loss does not change with it. Use sorted(set(...)).", difference)
 
     def _compare_training_data(self, saved: Mapping[str, Any], *, training: bool) -> None:
-        train, now, then = self._state.data.train, self._now["train"], self._then.get("train")
-        if now is None or is_stream(train):  # its loader knows a stream by the batch at its place
+        train = self._state.data.train
+        now = self._now["train"]
+        then = self._then.get("train")
+        if now is None or is_stream(train):  # Its loader knows a stream by the batch at its place.
             return
         if not then:
             if training and differs_from_unsampled_data(saved, train):
@@ -162,9 +174,11 @@ class DataCheck:
                 return
 
     def _compare_eval_data(self) -> bool | None:
+        """Return whether the evaluation data is the checkpoint's, or None if that cannot be told."""
         if not self._then:
             return None
-        now, then = self._now["eval"], self._then["eval"]
+        now = self._now["eval"]
+        then = self._then["eval"]
         if now.keys() != then.keys() or any(now[name]["size"] != then[name]["size"] for name in now):
             return False
         if any(
@@ -181,7 +195,7 @@ def _differ_in_some_fields(ours: sample.Sample, theirs: sample.Sample) -> bool:
 
 
 def _explain(kind: str, ours: sample.Sample, theirs: sample.Sample) -> str:
-    """How two samples differ and why they might, or "" if they do not."""
+    """Return sentences on how two samples differ and why they might, or "" if they do not."""
     shares = sample.differences(ours, theirs)
     if not shares:
         return ""

@@ -57,7 +57,8 @@ def settings_entries(settings: Mapping[str, Any], recipe_defaults: Mapping[str, 
 
 def ignored_defaults(saved: Mapping[str, Any], recipe_defaults: Mapping[str, Any], config: TrainConfig) -> Changes:
     """Return the defaults that the user has edited in the recipe, and that the run's own settings override."""
-    chosen, edited = given(config), _edited_defaults(saved, recipe_defaults)
+    chosen = given(config)
+    edited = _edited_defaults(saved, recipe_defaults)
     pairs = {name: (saved["settings"].get(name), new) for name, new in edited.items() if name in _OF_THE_RESULT}
     return {name: (old, new) for name, (old, new) in pairs.items() if old != new and name not in (*chosen, *LENGTHS)}
 
@@ -85,6 +86,7 @@ def changes_to_a_finished_run(then: Mapping[str, Any], now: Mapping[str, Any], r
 
 
 def already_finished(changes: Changes, folder: RunFolder) -> Refusal:
+    """Return the refusal of a job that brings `changes` to a finished run."""
     return Refusal(
         f"{folder.shown} holds a run that has finished with other settings: {_describe(changes)}. Nothing was trained "
         f"or changed. {_ways_on(folder)}"
@@ -98,8 +100,10 @@ def check_starting_point(
 
     `checksum` is that of the model as this job has built it.
     """
-    then, began_with = saved["settings"], saved["identity"]["starting model"]
-    others, changes = _other_source(then, settings), _changes(then, settings, ())
+    then = saved["settings"]
+    began_with = saved["identity"]["starting model"]
+    others = _other_source(then, settings)
+    changes = _changes(then, settings, ())
     if began_with is None and "recipe.model" in changes:  # Without a checksum, only the name can tell.
         old, new = changes["recipe.model"]
         if not _is_gone(old):
@@ -138,7 +142,8 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[st
 
 def _other_source(then: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
     """Return a change of `init_from`. Only a run's first job needs it, so it may have moved or been left out."""
-    old, new = then.get("init_from"), now.get("init_from")
+    old = then.get("init_from")
+    new = now.get("init_from")
     return {} if not new or same_value(old, new) or _is_gone(old) or _is_gone(new) else {"init_from": (old, new)}
 
 

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,11 +26,16 @@ from acctrain.weights import evaluating, renormed_tables
 
 logger = logging.getLogger(__name__)
 
-_EXAMPLES, _TOLERANCE = 8, 2e-3
-_LARGE_EXAMPLES, _VALUE_TOLERANCE = 4, 0.02
+_EXAMPLES = 8
+_TOLERANCE = 2e-3
+_LARGE_EXAMPLES = 4
+_VALUE_TOLERANCE = 0.02
 _MATERIAL = 0.02  # A gradient that differs by less gives much the same model.
-_QUICK_PARAMETERS, _LAST_PARAMETERS = 10**7, 4
-_SECONDS, _LARGE_SECONDS, _MOST_SECONDS = 1.0, 5.0, 30.0
+_QUICK_PARAMETERS = 10**7
+_LAST_PARAMETERS = 4
+_SECONDS = 1.0
+_LARGE_SECONDS = 5.0
+_MOST_SECONDS = 30.0
 
 Loss = Callable[[Any, Any], Any]
 
@@ -46,7 +51,8 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
 
     Where it can, a fork does the work, and leaves no mark. Elsewhere the loss is compared, and not its gradient.
     """
-    config, group = state.config, state.group
+    config = state.config
+    group = state.group
     splits = group.size > 1 or state.data.length or (config.micro_batch_size or config.batch_size) < config.batch_size
     if dataset is None or not splits or has_trusted_loss(state.recipe) or config.check_splitting is False:
         return
@@ -61,13 +67,15 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
             error = in_a_fork(
                 lambda: _worst(measure, state, dataset), max(least, min(seconds_left / 20, _MOST_SECONDS))
             )
-    if (error := group.broadcast(error)) >= _MATERIAL:
+    error = group.broadcast(error)
+    if error >= _MATERIAL:
         raise UsageError(f"{_explain(error)} To train with this loss as it is, pass {ACCEPT_SPLITTING}.")
     if error:
         logger.warning("%s", _explain(error))
 
 
 def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState, dataset: Any) -> float:
+    """Return the largest error that `measure` finds among the recipe's losses."""
     return max(measure(state, dataset, objective.loss) for objective in state.optimizers.objectives)
 
 
@@ -86,35 +94,39 @@ def undoing_side_effects(state: TrainState) -> Iterator[None]:
 
 
 def _value_error(state: TrainState, dataset: Any, loss: Loss) -> float:
-    """How far the loss of a few examples in one pass is from that of the same examples in two, or else 0."""
+    """Return how far the loss of a few examples in one pass is from that of the same in two, or 0 if not far."""
     size = min(len(dataset), _LARGE_EXAMPLES, 2 * (state.config.micro_batch_size or _LARGE_EXAMPLES))
     seed_generators(0)
-    if not (examples := _some(state, dataset, size)):
+    examples = _some(state, dataset, size)
+    if not examples:
         return 0.0
 
     def tolerant(model: nn.Module, batch: Any) -> Any:
         try:
             return loss(model, batch)
-        except Exception:  # it may need training mode or gradients, and training will raise any real error
+        except Exception:  # It may need training mode or gradients, and training will raise any real error.
             return math.nan
 
     def value(piece: int) -> float:
-        totals, own = Totals(), copy.deepcopy(examples)
+        totals = Totals()
+        own = copy.deepcopy(examples)
         for start in range(0, size, piece):
             totals.add_scores(state.forward(own, MicroBatch(range(start, min(start + piece, size)), seed=0), tolerant))
-        return totals.means().get("loss", math.nan)  # a WholeBatch has none
+        return totals.means().get("loss", math.nan)  # A WholeBatch has none.
 
     with evaluating(state.model):
-        whole, drew = value(size), _has_drawn(state.group.device)
+        whole = value(size)
+        drew = _has_drawn(state.group.device)
         if drew or math.isnan(whole):
             return 0.0
-        again, split = value(size), value(max(size // 2, 1))
+        again = value(size)
+        split = value(max(size // 2, 1))
     error, noise = (abs(whole - other) / max(abs(whole), abs(other), 1e-30) for other in (split, again))
     return error if error > _VALUE_TOLERANCE > 10 * noise else 0.0
 
 
 def _some(state: TrainState, dataset: Any, size: int) -> list[Any]:
-    """None if one cannot be read: training will say which."""
+    """Return a few examples, or none if one cannot be read. Training will then say which."""
     try:
         examples = read(dataset, shuffled(0, 0, len(dataset), 0, size))
         state.batcher.collate(examples, MicroBatch(range(size), 0, copy.deepcopy(examples)))
@@ -135,49 +147,60 @@ def _explain(error: float) -> str:
 def _last_layers_error(state: TrainState, dataset: Any, loss: Loss) -> float:
     """Return `_split_error` for a large model's last parameters, whose gradient costs little. It freezes the others."""
     trained = [one for one in state.weights.parameters.values() if one.requires_grad]
-    for parameter in set(trained) - set(
-        [one for one in trained if one.numel() < _QUICK_PARAMETERS][-_LAST_PARAMETERS:]
-    ):
+    small = [one for one in trained if one.numel() < _QUICK_PARAMETERS]
+    for parameter in set(trained) - set(small[-_LAST_PARAMETERS:]):
         parameter.requires_grad_(False)
     return _split_error(state, dataset, loss, _LARGE_EXAMPLES)
 
 
 def _split_error(state: TrainState, dataset: Any, loss: Loss, most: int = _EXAMPLES) -> float:
-    """How far the gradient of a few examples in one pass is from that of the same examples in pairs, or else 0."""
+    """Return how far the gradient of a few examples in one pass is from that in pairs, or 0 if not far."""
     size = min(len(dataset), most)
-    examples, piece = _some(state, dataset, size), 2 if size > 2 else 1
+    examples = _some(state, dataset, size)
+    piece = 2 if size > 2 else 1
     if not examples:
         return 0.0
-    state.precision = "fp32"  # rounding would differ between the two, and so would dropout
+    state.precision = "fp32"  # Rounding would differ between the two, and so would dropout.
     for module in state.model.modules():
-        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
+        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode.
             module.dropout = 0.0
         else:
             module.training = False
-    if (whole := _gradient(state, examples, size, loss)) is None:  # a loss that has no gradient in evaluation mode
+    whole = _gradient(state, examples, size, loss)
+    if whole is None:  # Some losses have no gradient in evaluation mode.
         state.model.training = True
         whole = _gradient(state, examples, size, loss)
     drew = _has_drawn(state.group.device)
-    again, split = _gradient(state, examples, size, loss), _gradient(state, examples, piece, loss)
+    again = _gradient(state, examples, size, loss)
+    split = _gradient(state, examples, piece, loss)
     if not (whole and again and split):
         return 0.0
 
     def distance(other: Tensor) -> float:
-        return float((whole[1] - other).norm() / whole[1].norm().clamp_min(1e-30))
+        return float((whole.gradient - other).norm() / whole.gradient.norm().clamp_min(1e-30))
 
     tolerance = _TOLERANCE if all(p.itemsize >= 4 for p in state.weights.parameters.values()) else 0.1
-    if drew or distance(again[1]) > tolerance / 10:  # in a loss that samples or remembers, only a sum stands out
-        is_sum = size == _EXAMPLES and split[0] and 0.75 < whole[0] / split[0] / (size / piece) < 1.25
-        return distance(split[1]) if is_sum else 0.0
-    return error if (error := distance(split[1])) > tolerance else 0.0
+    if drew or distance(again.gradient) > tolerance / 10:  # In a loss that samples or remembers, only a sum stands out.
+        is_sum = size == _EXAMPLES and split.loss and 0.75 < whole.loss / split.loss / (size / piece) < 1.25
+        return distance(split.gradient) if is_sum else 0.0
+    error = distance(split.gradient)
+    return error if error > tolerance else 0.0
 
 
-def _gradient(state: TrainState, examples: list[Any], piece: int, loss: Loss) -> tuple[float, Tensor] | None:
-    """The mean loss and its gradient, from passes over `piece` examples each."""
+class _Measured(NamedTuple):
+    """A mean loss with its gradient, as one flat tensor."""
+
+    loss: float
+    gradient: Tensor
+
+
+def _gradient(state: TrainState, examples: list[Any], piece: int, loss: Loss) -> _Measured | None:
+    """Return the mean loss and its gradient, from passes over `piece` examples each."""
     parameters = [parameter for parameter in state.weights.parameters.values() if parameter.requires_grad]
     for parameter in parameters:
         parameter.grad = None
-    totals, examples = Totals(), copy.deepcopy(examples)  # collate may edit them
+    totals = Totals()
+    examples = copy.deepcopy(examples)  # Collating may edit them.
     for start in range(0, len(examples), piece):
         scores: Any = state.forward(examples, MicroBatch(range(start, min(start + piece, len(examples))), seed=0), loss)
         if isinstance(scores["loss"], WholeBatch):
@@ -189,7 +212,7 @@ def _gradient(state: TrainState, examples: list[Any], piece: int, loss: Loss) ->
     if not count or all(parameter.grad is None for parameter in parameters):
         return None
     gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
-    return total / count, torch.cat([gradient.flatten().float().cpu() for gradient in gradients]) / count
+    return _Measured(total / count, torch.cat([gradient.flatten().float().cpu() for gradient in gradients]) / count)
 
 
 def _has_drawn(device: torch.device) -> bool:

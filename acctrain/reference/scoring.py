@@ -74,10 +74,12 @@ class Scoring:
             return group.is_main and (monotonic() - start > most or bool(wants_pause()))
 
         if for_evaluation:
-            role, sets = "evaluation", reference.evaluation
+            role = "evaluation"
+            sets = reference.evaluation
             work = reference.evaluation_batches()
         else:
-            role, sets = "training", [reference.training]
+            role = "training"
+            sets = [reference.training]
             work = _training_batches(reference, self._loader, self._next_epoch())
         known = sum(int(scores.known.sum()) for scores in sets)
         size = sum(len(scores.known) for scores in sets)

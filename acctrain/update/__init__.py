@@ -1,1 +1,1 @@
-"""One update, in `step.py`, and what it acts on: the optimizer, the schedule, the moving average. Also evaluation."""
+"""One update, in `step.py`, and what it acts on: the optimizers, the schedule, the average. Evaluation is here too."""

@@ -18,19 +18,24 @@ from acctrain.weights import Weights
 
 logger = logging.getLogger(__name__)
 
-_SPILLED_FROM = 2**24  # bytes. Smaller weights are not worth a file.
+_SPILLED_FROM = 2**24  # Weights of fewer bytes are not worth a file.
 
 
 class Best:
+    """Keeps the best weights so far with their evaluation, and counts the evaluations since."""
+
     def __init__(self, config: TrainConfig, weights: Weights, ema: Ema) -> None:
-        self._config, self._current, self._ema = config, weights, ema
-        self.direction, _, self.metric = (config.best_metric or "").partition(":")  # the metric is "" for none
+        self._config = config
+        self._current = weights
+        self._ema = ema
+        self.direction, _, self.metric = (config.best_metric or "").partition(":")  # The metric is "" for none.
         self.sign = 1 if self.direction == "max" else -1
         self.evaluation: Evaluation | None = None
         self.weights: dict[str, Tensor] | None = None
-        self.baseline: dict[str, float] | None = None  # the metrics of step 0; empty if those are of other data
-        self.in_doubt = self.is_stale = False  # whether `evaluation` may be, and is, of other data than the job has
-        self.spill_folder: Path | None = None  # where a CPU's copy of the weights is kept, to leave memory to training
+        self.baseline: dict[str, float] | None = None  # Step 0's metrics are emptied if they are of other data.
+        self.in_doubt = False  # `evaluation` may be of other data than the job has.
+        self.is_stale = False  # It is known to be.
+        self.spill_folder: Path | None = None  # A CPU keeps its copy of the weights there, to leave memory to training.
         self._evaluations_since = 0
 
     @property
@@ -43,6 +48,7 @@ class Best:
         return self.evaluation if is_chosen(self.state_dict()) else None
 
     def check(self, evaluation: Evaluation) -> None:
+        """Refuse a `best_metric` that the evaluation does not give."""
         if self.metric and self.metric not in evaluation.metrics:
             raise UsageError(
                 f"best_metric names {self.metric}, but the evaluation gives: {', '.join(evaluation.metrics)}."
@@ -57,21 +63,23 @@ class Best:
         to_beat = self._rank(self.evaluation) if self.evaluation else (-math.inf, math.inf)
         self._evaluations_since = 0 if rank[0] > to_beat[0] else self._evaluations_since + 1
         if rank > to_beat and rank[0] > -math.inf:
-            self.weights = None  # so that two copies are never held
-            self.evaluation, self.weights = evaluation, self._copy()
+            self.weights = None  # Two copies must never be held.
+            self.weights = self._copy()
+            self.evaluation = evaluation
 
     def extend(self) -> None:
-        """Take in the parameters that have just been thawed, while they are still those that scored best."""
+        """Take in the parameters that have just been unfrozen, while they are still those that scored best."""
         if self.weights:
             self.weights = self._copy() | self.weights
 
     def doubt(self, *, changed: bool) -> None:
-        """The evaluation data has changed, or may have. Patience with other data does not count."""
+        """Note that the evaluation data has `changed`, or may have. Patience with other data does not count."""
         self.in_doubt = self.evaluation is not None
         if changed and self.baseline:
             self.baseline = {}
         if changed and self.in_doubt:
-            self.is_stale, self._evaluations_since = True, 0
+            self.is_stale = True
+            self._evaluations_since = 0
             logger.warning("The evaluation data has changed, so the best weights so far will be scored again.")
 
     def outdate(self) -> None:
@@ -79,7 +87,10 @@ class Best:
         self.in_doubt = self.is_stale = self.evaluation is not None
 
     def rescore(self, evaluation: Evaluation) -> None:
-        self.evaluation, self.in_doubt, self.is_stale = evaluation, False, False
+        """Replace the best weights' evaluation by one on this job's data."""
+        self.evaluation = evaluation
+        self.in_doubt = False
+        self.is_stale = False
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -91,7 +102,9 @@ class Best:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.evaluation, self.weights, self._evaluations_since = None, None, 0
+        self.evaluation = None
+        self.weights = None
+        self._evaluations_since = 0
         self.in_doubt = self.is_stale = False
         self.baseline = saved["run/baseline"]
         if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
@@ -108,6 +121,7 @@ class Best:
         return -math.inf if math.isnan(score) else score, -math.inf if math.isnan(loss) else -loss
 
     def _copy(self) -> dict[str, Tensor]:
+        """Return a copy of the current (averaged) weights, on the CPU or, for a large model there, in a file."""
         tensors = self._current.saved()
         sources = {name: self._ema.averages.get(name, tensor).detach() for name, tensor in tensors.items()}
         is_large = sum(tensor.nbytes for tensor in self._current.parameters.values()) >= _SPILLED_FROM

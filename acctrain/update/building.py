@@ -1,4 +1,4 @@
-"""A recipe's model, whose weights may come a tensor at a time."""
+"""Building a recipe's model, whose weights may come a tensor at a time."""
 
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -15,6 +15,7 @@ from acctrain.weights import plain_name, unwrap
 
 
 def build_model(recipe: Recipe) -> nn.Module:
+    """Return the recipe's model, whose weights may still be on the meta device."""
     # Under a launcher that shards, transformers would leave the weights of the ranks above 0 without memory.
     with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         model = recipe.build_empty_model()
@@ -25,20 +26,24 @@ def build_model(recipe: Recipe) -> nn.Module:
 
 
 def widen(recipe: Recipe, model: nn.Module, parameters: Iterable[nn.Parameter]) -> None:
-    """For frozen weights that are about to be trained or loaded. In 16 bits, most of a step would be rounded away."""
+    """Convert frozen weights that are about to be trained or loaded to fp32.
+
+    In 16 bits, most of a step would be rounded away.
+    """
     for parameter in recipe.narrowed_parameters(model).intersection(parameters):
         if is_distributed(parameter) or not parameter.is_floating_point():
             raise UsageError(
                 "A frozen weight is being thawed or loaded, and is held in too few bits for that. "
                 "Give --recipe.frozen_dtype fp32."
             )
-        gradient, parameter.grad = parameter.grad, None
+        gradient = parameter.grad
+        parameter.grad = None
         parameter.data = parameter.data.float()
         parameter.grad = None if gradient is None else gradient.float()
 
 
 def _tie_again(model: nn.Module) -> None:
-    """Under Accelerate's `init_empty_weights`, tying two weights leaves two parameters on one storage."""
+    """Tie weights again that Accelerate's `init_empty_weights` has left as two parameters on one storage."""
     first: dict[tuple[object, ...], nn.Parameter] = {}
     for module in model.modules():
         for key, one in module.named_parameters(recurse=False):
@@ -57,21 +62,26 @@ def starting_checksum(model: nn.Module, filled: Mapping[Tensor, int]) -> list[in
 
 @torch.no_grad()
 def fill_in(model: nn.Module, recipe: Recipe, strategy: Strategy, *, sums_all: bool) -> dict[Tensor, int]:
-    """Hand the strategy the values of all that is on the meta device. Returns the frozen ones' checksums, or all."""
+    """Hand the strategy the values of all that is on the meta device.
+
+    Return the checksums of the frozen tensors among those or, with `sums_all`, of all of them.
+    """
     plain = unwrap(model)
     named = chain(plain.named_parameters(remove_duplicate=False), plain.named_buffers(remove_duplicate=False))
     tensors = {plain_name(name): tensor for name, tensor in named}
     empty = {tensor: name for name, tensor in reversed(tensors.items()) if tensor.is_meta}
     built = set(tensors.values()) - empty.keys()
     checksums: dict[Tensor, int] = {}
-    for name, values in recipe.build_weights(plain) if empty else ():
+    if not empty:
+        return checksums
+    for name, values in recipe.build_weights(plain):
         tensor = tensors.get(plain_name(name))
-        if tensor is None or values.shape != tensor.shape or values.is_meta:
+        if values.is_meta:
+            raise UsageError(f"build_weights yielded {name} on the meta device. Make it on the CPU.")
+        if tensor is None or values.shape != tensor.shape:
             fault = "no such tensor" if tensor is None else f"the shape {list(tensor.shape)} there"
             raise UsageError(
-                f"build_weights yielded {name} on the meta device. Make it on the CPU."
-                if values.is_meta
-                else f"build_weights yielded {name} of the shape {list(values.shape)}, but the model has {fault}."
+                f"build_weights yielded {name} of the shape {list(values.shape)}, but the model has {fault}."
             )
         if tensor in empty:
             if sums_all or not tensor.requires_grad:

@@ -21,25 +21,31 @@ class Ema:
     """
 
     def __init__(self, weights: Weights, decay: float | None, *, warmup: bool) -> None:
-        """Without a decay, it averages nothing."""
-        self._weights, self._decay, self._warmup, self._warned = weights, decay or 0.0, warmup, False
+        """Start from the current weights. Without a decay, it averages nothing."""
+        self._weights = weights
+        self._decay = decay or 0.0
+        self._warmup = warmup
+        self._warned = False
         self.averages: dict[str, Tensor] = {}
         self.extend()
 
     def extend(self) -> None:
         """Start an average for each tensor of a checkpoint that has none."""
-        for name, tensor in (self._weights.saved() if self._decay else {}).items():
+        if not self._decay:
+            return
+        for name, tensor in self._weights.saved().items():
             is_quantity = name in self._weights.parameters or name.endswith(("running_mean", "running_var"))
             if is_quantity and tensor.is_floating_point() and name not in self.averages:
                 # In half precision, a step of (1 - decay) would be rounded away.
                 self.averages[name] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
     def update(self, step: int) -> None:
+        """Take the current weights into the average."""
         if not self.averages:
             return
         weights = self._weights.all()
         for name, average in self.averages.items():
-            if average.shape != weights[name].shape:  # a statistic that starts as one number, and then has more
+            if average.shape != weights[name].shape:  # A statistic may start as one number, and then have more.
                 self.averages[name] = weights[name].detach().to(average.dtype, copy=True)
         means = [local(average) for average in self.averages.values()]
         current = [local(weights[name]).to(mean.dtype) for name, mean in zip(self.averages, means, strict=True)]
@@ -47,8 +53,9 @@ class Ema:
         torch._foreach_lerp_(means, current, 1 - decay)
 
     def warn_of_initial_weights(self, steps: float, *, final: bool = True) -> None:
-        """Say so, once, if they are most of the average after `steps` updates."""
-        if self._warmup or self._warned or (share := self._decay**steps) <= 0.5:
+        """Warn, once, if the initial weights are most of the average after `steps` updates."""
+        share = self._decay**steps
+        if self._warmup or self._warned or share <= 0.5:
             return
         self._warned = True
         logger.log(

@@ -27,7 +27,8 @@ from acctrain.update.state import TrainState
 from acctrain.update.whole_batch import Rows, compare, joined, rows_of
 from acctrain.weights import evaluating
 
-_SAMPLE_SECONDS, _SAMPLE_BATCHES = 1.0, 3
+_SAMPLE_SECONDS = 1.0
+_SAMPLE_BATCHES = 3
 
 
 @dataclass
@@ -36,7 +37,7 @@ class _Part:
 
     totals: Totals = field(default_factory=Totals)
     gathered: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
-    rows: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))  # of each WholeBatch
+    rows: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))  # These are each WholeBatch's.
 
 
 def evaluation_batch_size(state: TrainState) -> int:
@@ -46,13 +47,17 @@ def evaluation_batch_size(state: TrainState) -> int:
 
 
 class Evaluator:
+    """Scores the evaluation sets, and estimates how long that takes."""
+
     def __init__(self, state: TrainState) -> None:
-        self._state, self._group, self._batch_size = state, state.group, evaluation_batch_size(state)
+        self._state = state
+        self._group = state.group
+        self._batch_size = evaluation_batch_size(state)
         self._memory = MemoryGuard()
-        self._wholes: dict[tuple[str, str], WholeBatch] = {}  # by set and name, for their functions
+        self._wholes: dict[tuple[str, str], WholeBatch] = {}  # Their functions are needed, by set and name.
         # The seconds that the batches not yet scored would take, in memory that a fork shares.
         self._skipped = memoryview(mmap.mmap(-1, 8)).cast("d")
-        self.estimate = 0.0  # of a whole evaluation's seconds, from the last one, however far it got
+        self.estimate = 0.0  # It is the seconds of a whole evaluation, judged by the last one, however far that got.
 
     def run(
         self, step: int, *, seconds: float = math.inf, grace: float = 0.0, best: bool = False, sample: bool = False
@@ -61,7 +66,8 @@ class Evaluator:
 
         A `sample` ends early, and with None, when the whole would take long.
         """
-        reference, start = self._state.reference, monotonic()
+        reference = self._state.reference
+        start = monotonic()
         if reference and not sample:
             if not reference.score_evaluation_data(seconds=seconds, grace=grace):
                 self.estimate = 2 * (monotonic() - start)
@@ -83,7 +89,7 @@ class Evaluator:
                 return without_a_mark(lambda: self._score_all(sample=True))
 
         def summarize_all(step: int, everyone: Sequence[list[_Part]]) -> Evaluation:
-            with suppress(ForkFailed):  # it may miss what the other fork collected
+            with suppress(ForkFailed):  # It may miss what the other fork collected.
                 in_a_fork(lambda: bool(self._summarize_all(step, everyone)))
             return Evaluation(step, {}, {})
 
@@ -98,9 +104,12 @@ class Evaluator:
         score_all: Callable[[], list[_Part]],
         summarize_all: Callable[[int, Sequence[list[_Part]]], Evaluation],
     ) -> Evaluation | None:
-        state, group = self._state, self._group
+        """Swap the weights in, call `score_all` on each rank, and then `summarize_all` on the ranks' parts."""
+        state = self._state
+        group = self._group
         state.strategy.share_buffers()
-        start, self._skipped[0] = monotonic(), 0.0
+        start = monotonic()
+        self._skipped[0] = 0.0
         with state.holding(best=best), evaluating(state.model):
             own = group.interrupts.attempt(
                 score_all, seconds=seconds, grace=grace, interruptible=not state.strategy.lockstep
@@ -109,7 +118,8 @@ class Evaluator:
             is_whole = None not in everyone and not any(skipped)
             if is_whole:
                 self._compare_rows(everyone)
-        evaluation, self._wholes = None, {}
+        evaluation = None
+        self._wholes = {}
         if is_whole:
             seconds -= monotonic() - start
             evaluation = group.interrupts.attempt(lambda: summarize_all(step, everyone), seconds=seconds, grace=grace)
@@ -124,7 +134,7 @@ class Evaluator:
 
     def _score_all(self, sample: bool) -> list[_Part]:
         try:
-            with torch.no_grad():  # again, for a fork's thread
+            with torch.no_grad():  # A fork's thread does not inherit it.
                 return [self._score(name, dataset, sample) for name, dataset in self._state.eval_sets.items()]
         except RuntimeError as error:
             if "does not require grad" not in str(error):
@@ -140,8 +150,13 @@ class Evaluator:
         return evaluation
 
     def _score(self, name: str, dataset: Any, sample: bool) -> _Part:
-        part, start, size, before = _Part(), monotonic(), size_of(dataset), self._skipped[0]
-        batches, lockstep = math.ceil((size or 0) / self._batch_size), self._state.strategy.lockstep
+        """Score this rank's share of one evaluation set, and note how long the batches that are left would take."""
+        part = _Part()
+        start = monotonic()
+        size = size_of(dataset)
+        before = self._skipped[0]
+        batches = math.ceil((size or 0) / self._batch_size)
+        lockstep = self._state.strategy.lockstep
         with closing(self._batches(name, dataset)) as stream:
             for number, batch in enumerate(self._in_lockstep(stream) if lockstep else stream):
                 # A stream's batch is a dataset of its own, whose places count from 0.
@@ -149,7 +164,7 @@ class Evaluator:
                 self._group.heartbeat.beat()
                 left = max(batches - number - 1, 0)
                 if number == 0:
-                    warm = monotonic()  # the first batch may have paid for compiling, or for starting workers
+                    warm = monotonic()  # The first batch may have paid for compiling, or for starting workers.
                 else:
                     self._skipped[0] = before + left * (monotonic() - warm) / number
                 enough = sample and left and number >= _SAMPLE_BATCHES - 1 and monotonic() - start > _SAMPLE_SECONDS
@@ -160,7 +175,7 @@ class Evaluator:
         return part
 
     def _in_lockstep(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Passes that hold collectives cannot be given up, so the ranks read each batch first, and then agree."""
+        """Yield each batch once all ranks have read it, since passes with collectives cannot be given up."""
 
         def read() -> Batch | None:
             batch = next(batches, None)
@@ -172,7 +187,10 @@ class Evaluator:
             yield batch
 
     def _batches(self, name: str, dataset: Any) -> Generator[Batch, None, None]:
-        batcher, config, size = self._state.batcher, self._state.config, self._batch_size
+        """Yield this rank's part of each batch of an evaluation set."""
+        batcher = self._state.batcher
+        config = self._state.config
+        size = self._batch_size
         seed = derive(config.seed, "evaluation", name)
         if total := size_of(dataset):
 
@@ -195,6 +213,7 @@ class Evaluator:
             yield batcher.cut(chunk, range(len(chunk)), derive(seed, start))
 
     def _add(self, name: str, part: _Part, batch: Batch, offset: int) -> None:
+        """Score one batch, and add its values to `part`. `offset` is the place of its first example in a stream."""
         state = self._state
 
         def passes(micro_batches: Iterable[MicroBatch]) -> list[tuple[MicroBatch, Scores]]:
@@ -210,11 +229,12 @@ class Evaluator:
                     part.gathered[key].append(piece_of(key, score.tensor, [index + offset for index in micro.indices]))
                 elif isinstance(score, WholeBatch):
                     part.rows[key].append(rows_of(key, score, [index + offset for index in micro.indices]).on_cpu())
-        part.totals.read()  # so that the clock and the deadline see the device's time too
+        part.totals.read()  # The clock and the deadline must see the device's time too.
 
     def _compare_rows(self, everyone: Sequence[list[_Part]]) -> None:
         """Add each `WholeBatch` to the totals, over `batch_size` examples at a time. Every rank must call it."""
-        state, device = self._state, self._group.device
+        state = self._state
+        device = self._group.device
 
         def score(key: str, whole: WholeBatch, tensors: list[Any], _model: Any) -> Scores:
             return {
@@ -238,6 +258,7 @@ class Evaluator:
                 parts[0].totals.add(self._group.broadcast(totals))
 
     def _summarize(self, name: str, parts: list[_Part], evaluation: Evaluation) -> None:
+        """Add one set's metrics and tables to `evaluation`, with those of the recipe's `summarize`."""
         pieces = defaultdict[str, list[Piece]](list)
         for part in parts:
             for key, own in part.gathered.items():

@@ -11,6 +11,7 @@ _OPTIMIZERS = import_module("torch.optim.optimizer")
 
 
 def suits_the_kernel(optimizer: Any, parameters: Iterable[Tensor]) -> bool:
+    """Return whether `step_directly` can stand in for this optimizer's step."""
     is_plain = type(optimizer) is torch.optim.AdamW and all(p.is_cpu and p.dtype == torch.float32 for p in parameters)
     return is_plain and _agrees_with_torch()
 
@@ -37,7 +38,10 @@ def _has_hooks(optimizer: Any) -> bool:
 
 
 def step_directly(optimizer: Any, divisor: Tensor) -> bool:
-    """As `optimizer.step()` does. False, with nothing done, if that has more to do: hooks to call, or state to make."""
+    """Do what `optimizer.step()` does, on the gradients divided by `divisor`.
+
+    Return False, with nothing done, if that has more to do: hooks to call, or state to make.
+    """
     if _has_hooks(optimizer):
         return False
     work = []
@@ -49,7 +53,8 @@ def step_directly(optimizer: Any, divisor: Tensor) -> bool:
         work += [(group, parameters, states)] if parameters else []
     with torch.no_grad():
         for group, parameters, states in work:
-            steps, (beta1, beta2) = [state["step"] for state in states], group["betas"]
+            steps = [state["step"] for state in states]
+            (beta1, beta2) = group["betas"]
             torch._foreach_add_(steps, 1)
             torch._fused_adamw_(
                 parameters,

@@ -12,12 +12,17 @@ from acctrain.shards import map_tensors
 
 
 class Piece(NamedTuple):
+    """The values that one pass has gathered, with the place of each in the dataset."""
+
     places: list[int]
     values: Tensor | list[Any]
 
 
 def piece_of(name: str, values: Any, places: list[int]) -> Piece:
-    """A copy on the CPU. Values that are not one for each example stay together, at the first example's place."""
+    """Return a copy of a `Gather`'s values on the CPU.
+
+    Values that are not one for each example stay together, at the first example's place.
+    """
     if isinstance(values, list | tuple) or getattr(getattr(values, "dtype", None), "kind", "") in ("U", "O"):
         values = map_tensors(_on_cpu, list(values))
     else:
@@ -32,7 +37,7 @@ def piece_of(name: str, values: Any, places: list[int]) -> Piece:
 
 
 def in_order(pieces: Sequence[Piece]) -> Tensor | list[Any]:
-    """One tensor if the values are numbers of one shape, and else a list."""
+    """Return the values in the dataset's order: as one tensor if they are numbers of one shape, or else a list."""
     order = torch.tensor([place for piece in pieces for place in piece.places], dtype=torch.int64).argsort(stable=True)
     if not any(isinstance(item, Tensor) and item.ndim for _, own in pieces if isinstance(own, list) for item in own):
         with suppress(TypeError, ValueError, RuntimeError):

@@ -19,11 +19,12 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TRIMMED_FROM = 250_000_000  # parameters; in a smaller model, faulting the pages in again would slow a step down
-_TOKENS_KEPT = 0.75  # of a pass that did not fit. With a half, the larger half of that pass would be cut again.
+_TRIMMED_FROM = 250_000_000  # With fewer parameters, faulting the pages in again would slow a step down.
+_TOKENS_KEPT = 0.75  # If only half the tokens of a pass that did not fit were kept, its larger half would be cut again.
 
 
 def layers_to_trim(weights: Weights, device: torch.device) -> list[nn.Module]:
+    """Return the layers after which `trimming` pays off: the repeated ones of a large model on a CPU."""
     if device.type != "cpu" or weights.count() < _TRIMMED_FROM:
         return []
     return [layer for layer in repeated_layers(weights.model) if not isinstance(layer, torch.jit.ScriptModule)]
@@ -31,7 +32,7 @@ def layers_to_trim(weights: Weights, device: torch.device) -> list[nn.Module]:
 
 @contextmanager
 def trimming(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """Each layer gives back the pages of the holes that it leaves in the heap, which can double the activations.
+    """Make each layer give back the pages of the holes that it leaves in the heap, which can double the activations.
 
     Torch asks for aligned blocks, and before glibc 2.38 a freed one is too small for the next request of its size.
     """
@@ -56,7 +57,7 @@ class MemoryGuard:
     def run(
         self, work: Callable[[Iterable[MicroBatch]], T], micro_batches: list[MicroBatch], undo: Callable[[], bool]
     ) -> T:
-        """`undo` takes back what a failed try has done, or returns False if that cannot be."""
+        """Call `work` with the micro-batches until they fit in memory. `undo` is as for `shrink`."""
         while True:
             try:
                 return work(self.fitting(micro_batches))
@@ -82,6 +83,7 @@ class MemoryGuard:
         logger.warning(message, self._most, unit, extra={"any_rank": True})
 
     def fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
+        """Yield the micro-batches, halved as often as needed, and keep the latest in `current`."""
         for micro in micro_batches:
             if micro.size > self._most and len(micro.indices) > 1:
                 yield from self.fitting(micro.halves())
@@ -91,6 +93,10 @@ class MemoryGuard:
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an allocation has failed.
+
+    Accelerate's `should_reduce_batch_size` misses a `MemoryError` and CUDA's own error, and counts one of cuDNN's.
+    """
     text = str(error).lower()
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text

@@ -19,7 +19,7 @@ class ModelOutputs:
 
     def __init__(self, model: nn.Module) -> None:
         self._has_transformers = any(map(_is_from_transformers, model.modules()))
-        self._returns_none: set[tuple[str, bool]] = set()  # by the loss's name and the model's mode
+        self._returns_none: set[tuple[str, bool]] = set()  # Each is a loss's name and the model's mode.
 
     def call(self, loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
         """Return what `loss` does. Watching slows every operation, so a loss that does not need it is watched once."""
@@ -45,7 +45,8 @@ class _CountingTargets(TorchFunctionMode):
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         if function in (F.cross_entropy, F.nll_loss) and kwargs["reduction"] == "mean":
-            targets, weights = args[1], kwargs["weight"]
+            targets = args[1]
+            weights = kwargs["weight"]
             if not targets.is_floating_point():
                 scored = targets != kwargs["ignore_index"]
                 count = scored.sum() if weights is None else (weights[targets * scored] * scored).sum()
@@ -64,7 +65,8 @@ def _with_means(output: Any, means: Sequence[Counted]) -> Any:
 
 
 def _mean_of(output: Mapping[str, Any], means: Sequence[Counted]) -> Any:
-    if (loss := output.get("loss")) is None:
+    loss = output.get("loss")
+    if loss is None:
         raise UsageError(f"loss() returned a {type(output).__name__} that has no loss. Give the model its labels.")
     if not means:
         return loss

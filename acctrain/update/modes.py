@@ -15,24 +15,28 @@ _FOLLOWS_THE_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchN
 
 
 class Modes:
+    """Keeps the modules' modes through callbacks and resumes."""
+
     def __init__(self, weights: Weights) -> None:
-        """Puts the model in training mode."""
-        self._model, self._modules = weights.model, weights.modules
-        whole, parts = not self._model.training, dict(_in_evaluation_mode(self._model))
-        self._train(self._resting())
+        """Put the model in training mode, except for its frozen parts that are in evaluation mode."""
+        self._model = weights.model
+        self._modules = weights.modules
+        whole = not self._model.training
+        parts = dict(_in_evaluation_mode(self._model))
+        self._train(self._frozen_in_evaluation_mode())
         self._explain(whole, {name: module for name, module in parts.items() if module.training})
         self._built: dict[str, bool | None] = dict(self._now())
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Around callbacks, which may call `eval()` on the whole model to sample from it, and `train()` or not."""
+        """Mend the modes after callbacks, which may call `eval()` on the model to sample, and `train()` or not."""
         before = self._now()
-        resting = [] if all(before.values()) else self._resting()
+        kept = [] if all(before.values()) else self._frozen_in_evaluation_mode()
         yield
         if not self._model.training:
             self._set(before)
-        elif resting and all(self._now().values()):
-            self._train([module for module in resting if _is_frozen(module)])
+        elif kept and all(self._now().values()):
+            self._train([module for module in kept if _is_frozen(module)])
 
     def state_dict(self) -> dict[str, Any]:
         return {"modes": dict(self._now().items() - self._built.items())}
@@ -54,7 +58,7 @@ class Modes:
         for module in but:
             module.eval()
 
-    def _resting(self) -> list[nn.Module]:
+    def _frozen_in_evaluation_mode(self) -> list[nn.Module]:
         return [module for _, module in _in_evaluation_mode(self._model) if _is_frozen(module)]
 
     def _explain(self, whole: bool, switched: dict[str, nn.Module]) -> None:
@@ -77,7 +81,7 @@ class Modes:
 
 
 def _in_evaluation_mode(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost such parts of a module that is itself in training mode."""
+    """Yield the outermost parts that are in evaluation mode, of a module that is in training mode."""
     for name, child in module.named_children() if module.training else ():
         if child.training:
             yield from _in_evaluation_mode(child, f"{prefix}{name}.")

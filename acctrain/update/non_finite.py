@@ -12,12 +12,14 @@ from acctrain.errors import RunFailed
 
 logger = logging.getLogger(__name__)
 
-_LOWEST_SCALE, _GROWTH_STEPS = 2.0**-10, 1000
-_MOST_SKIPS_IN_A_ROW, _FEWEST_SKIPS = 10, 5
+_LOWEST_SCALE = 2.0**-10
+_GROWTH_STEPS = 1000
+_MOST_SKIPS_IN_A_ROW = 10
+_FEWEST_SKIPS = 5
 
 
 class LossScaler:
-    """torch's `GradScaler` is not used, because it loses each update that overflows."""
+    """Scales the loss in fp16. torch's `GradScaler` is not used, because it loses each update that overflows."""
 
     def __init__(self, precision: str) -> None:
         self._enabled = precision == "fp16"
@@ -25,7 +27,7 @@ class LossScaler:
         self.scale = self._settled if self._enabled else 1.0
 
     def backs_off(self, step: int, loss: float, squared_norm: float) -> bool:
-        """Whether the gradient has overflowed, and is worth computing again at the new `scale`."""
+        """Return whether the gradient has overflowed, and is worth computing again at the new `scale`."""
         if not self._enabled:
             return False
         if math.isfinite(squared_norm):
@@ -56,7 +58,8 @@ class Skips:
         if not math.isnan(grad_norm):
             self._in_a_row = 0
             return
-        self.total, self._in_a_row = self.total + 1, self._in_a_row + 1
+        self.total = self.total + 1
+        self._in_a_row = self._in_a_row + 1
         logger.warning("Skipped the update of step %d: its loss or gradient is non-finite.", step)
         if self._in_a_row >= min(_MOST_SKIPS_IN_A_ROW, steps_in_run):
             raise RunFailed(
@@ -77,11 +80,12 @@ class Skips:
         return {"run/skipped": self.total, "run/skipped_in_a_row": self._in_a_row}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.total, self._in_a_row = saved["run/skipped"], saved["run/skipped_in_a_row"]
+        self.total = saved["run/skipped"]
+        self._in_a_row = saved["run/skipped_in_a_row"]
 
 
 def check_finite(name: str, tensor: Tensor, is_learned: bool) -> None:
-    """A buffer may hold infinities on purpose, as a mask does."""
+    """Fail the run if a tensor is not finite. A buffer may hold infinities on purpose, as a mask does."""
     if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
         extremes = torch.stack(tensor.aminmax())
         flawed = ~extremes.isfinite() if is_learned else extremes.isnan()

@@ -19,10 +19,13 @@ from acctrain.weights import Weights, optimized
 
 
 class Optimizer:
+    """Wraps an optimizer that the recipe has built, which is `inner`."""
+
     def __init__(self, built: Any, weights: Weights, device: torch.device) -> None:
         self.inner: Any = built.optimizer if isinstance(built, AcceleratedOptimizer) else built
         _check(self.inner)
-        self._parameters, groups = weights.parameters, self.inner.param_groups
+        self._parameters = weights.parameters
+        groups = self.inner.param_groups
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in self._parameters.items()}
         self._initial_groups = [self._describe(group) for group in groups]
         self.peak_rates = [float(group["lr"]) for group in groups]
@@ -42,11 +45,11 @@ class Optimizer:
 
     @property
     def names(self) -> list[str]:
-        """Of its parameters."""
+        """The names of the parameters that it holds."""
         return [self._names[parameter] for parameter in optimized(self.inner)]
 
     def adopt_groups(self) -> None:
-        """Take in those that a callback has added, as for the layers that it has thawed."""
+        """Take in the parameter groups that a callback has added, as for layers that it has unfrozen."""
         for group in self.inner.param_groups[len(self.peak_rates) :]:
             self.peak_rates.append(float(group["lr"]))
             self._initial_groups.append(self._describe(group) | {"added at the rate": self.peak_rates[-1]})
@@ -93,8 +96,9 @@ class Optimizer:
         return {"optimizer": saved | {"state": state}, "initial groups": self._initial_groups}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """State follows each parameter's name, since a changed setting may have put it in another group."""
-        saved, groups_then = checkpoint["optimizer"], checkpoint["initial groups"]
+        """Restore the state by each parameter's name, since a changed setting may have changed its group."""
+        saved = checkpoint["optimizer"]
+        groups_then = checkpoint["initial groups"]
         for then, old in zip(groups_then, saved["param_groups"], strict=True):
             if "added at the rate" in then and set(then["params"]).isdisjoint(self.names):
                 self.inner.add_param_group(old | {"params": [self._parameters[name] for name in then["params"]]})
@@ -127,6 +131,7 @@ class Optimizer:
             self.inner.train()
 
     def _describe(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Return a group's options and the names of its parameters, in a form that can be compared."""
         if not self._names.keys() >= set(group["params"]):
             raise UsageError("The optimizer holds parameters from outside the model. Make them part of the model.")
         options = {key: repr(value) for key, value in group.items() if key != "params"}
@@ -134,6 +139,7 @@ class Optimizer:
 
 
 def _check(optimizer: Any) -> None:
+    """Refuse what the trainer could not step or checkpoint."""
     name = type(optimizer).__name__
     if isinstance(optimizer, torch.optim.lr_scheduler.LRScheduler):
         raise UsageError(f"build_optimizer returned the scheduler {name}. Return that from build_schedule.")

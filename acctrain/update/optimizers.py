@@ -24,10 +24,13 @@ class Objective(NamedTuple):
 
 
 class Optimizers:
+    """Holds the recipe's optimizers in `all`, and the losses that they step on in `objectives`."""
+
     def __init__(self, built: Any, loss: Callable[[Any, Any], Any], weights: Weights, device: torch.device) -> None:
-        self._weights, self.takes_turns = weights, isinstance(built, Mapping)
+        self._weights = weights
+        self.takes_turns = isinstance(built, Mapping)
         turns = _checked(built) if self.takes_turns else {"": Turn(built, loss)}
-        wrapped: dict[int, Optimizer] = {}  # one optimizer may serve several turns
+        wrapped: dict[int, Optimizer] = {}  # One optimizer may serve several turns.
         self.objectives: list[Objective] = []
         for number, (name, turn) in enumerate(turns.items()):
             members = turn.optimizer if isinstance(turn.optimizer, list | tuple) else [turn.optimizer]
@@ -44,13 +47,15 @@ class Optimizers:
 
     @property
     def kind(self) -> str:
+        """The names of the optimizers' classes, which a resume must match."""
         return " and ".join(type(optimizer.inner).__name__ for optimizer in self.all)
 
     def due(self, step: int) -> list[Objective]:
+        """Return the objectives that are updated in a step."""
         return [objective for objective in self.objectives if (step + 1) % objective.every == 0]
 
     def outside(self, optimizers: list[Optimizer]) -> set[str]:
-        """The parameters that none of these optimizers holds."""
+        """Return the names of the parameters that none of these optimizers holds."""
         return self._weights.parameters.keys() - {name for optimizer in optimizers for name in optimizer.names}
 
     @contextmanager
@@ -76,6 +81,7 @@ class Optimizers:
 
 
 def each_optimizer(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return each optimizer's entries of a checkpoint."""
     return [saved, *saved["more optimizers"].values()]
 
 

@@ -1,4 +1,4 @@
-"""The rates of one optimizer's groups, from a function or a torch scheduler. One that other code has set stands."""
+"""The rates of one optimizer's groups, from a function or a torch scheduler. A rate that other code has set stands."""
 
 import copy
 import logging
@@ -16,13 +16,15 @@ logger = logging.getLogger(__name__)
 
 
 class Rates:
+    """Notices the groups whose rate other code has set, so that a subclass can leave those alone."""
+
     def __init__(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         self._optimizer = optimizer
         self._held: set[int] = set(saved["held"]) if saved.get("peaks") == optimizer.peak_rates else set()
         self._set = self._now()
 
     def before_update(self, start: float, end: float) -> None:
-        """The one that takes the run's progress from `start` to `end`."""
+        """Get ready for the update that takes the run's progress from `start` to `end`."""
         self._notice_changes()
 
     def after_update(self) -> None:
@@ -56,7 +58,7 @@ class Rates:
 
 
 class Scaled(Rates):
-    """Each group's peak rate times a factor."""
+    """Sets each group's rate to its peak rate times a factor."""
 
     def __init__(self, optimizer: Optimizer, saved: Mapping[str, Any], factor: Callable[[float, float], float]) -> None:
         super().__init__(optimizer, saved)
@@ -71,18 +73,21 @@ class Scaled(Rates):
 
 
 class Scheduled(Rates):
-    """A torch scheduler's."""
+    """Lets a torch scheduler set the rates."""
 
     def __init__(
         self, optimizer: Optimizer, saved: Mapping[str, Any], scheduler: Any, resumed: list[dict[str, Any]], steps: int
     ) -> None:
-        """It takes up `saved` and the `resumed` groups if it was built alike, and else goes over the `steps` so far."""
+        """Take up `saved` and the `resumed` groups if the scheduler was built alike, or else replay `steps`."""
         super().__init__(optimizer, saved)
-        self._scheduler, self._has_stepped, groups = scheduler, False, optimizer.inner.param_groups
+        self._scheduler = scheduler
+        self._has_stepped = False
+        groups = optimizer.inner.param_groups
         self._on_plateau = isinstance(scheduler, ReduceLROnPlateau)
         rates = [(group["lr"], group.get("max_lr")) for group in groups]
         self._built = digest([scheduler.state_dict(), rates, optimizer.peak_rates])
-        if is_alike := saved.get("built") == self._built:
+        is_alike = saved.get("built") == self._built
+        if is_alike:
             scheduler.load_state_dict(copy.deepcopy(saved["scheduler"]))
         elif not self._on_plateau:
             for _ in range(steps):
@@ -117,7 +122,7 @@ class Scheduled(Rates):
             self._scheduler.step()
             return
         self._has_stepped = True
-        with warnings.catch_warnings():  # the optimizer may rightly not have stepped yet
+        with warnings.catch_warnings():  # The optimizer may rightly not have stepped yet.
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             self._scheduler.step()
 

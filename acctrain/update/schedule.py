@@ -19,11 +19,11 @@ _WSD_DECAY = 0.2
 
 
 def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float:
-    """The share of the peak rate for the update that takes the run's progress from `start` to `end`.
+    """Return the share of the peak rate for the update that takes the run's progress from `start` to `end`.
 
     Warm-up is read at the update's end and decay at its start, so neither the first update nor the last is wasted.
     """
-    if not end:  # the run's length is unknown
+    if not end:  # The run's length is unknown.
         return 1.0
     if start < warmup:
         return min(end / warmup, 1.0)
@@ -39,7 +39,7 @@ def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float
 
 
 class Schedule:
-    """Of all the optimizers."""
+    """Sets the learning rates of all the optimizers."""
 
     def __init__(self, state: TrainState, length: float, given: Collection[str]) -> None:
         """Prepare for a run of `length` steps. `given` names the settings that the user chose. `build` follows."""
@@ -59,17 +59,21 @@ class Schedule:
             state.strategy.check(state.workload()._replace(has_lr_scheduler=True))
 
     def set_rates(self, start: float, end: float) -> float:
-        """For the update that takes the run's progress from `start` to `end`. Returns the first group's."""
+        """Set the rates for the update that takes the run's progress from `start` to `end`.
+
+        Return the rate of the first optimizer's first group.
+        """
         for rates in self._rates:
             rates.before_update(start, end)
         return float(self._state.optimizers.all[0].inner.param_groups[0]["lr"])
 
     def updated(self) -> None:
+        """Step any torch scheduler, after all of a step's turns."""
         for rates in self._rates:
             rates.after_update()
 
     def evaluated(self, score: float) -> None:
-        """With the value of `best_metric`."""
+        """Hand the value of `best_metric` to any scheduler that watches it."""
         for rates in self._rates:
             rates.evaluated(score)
 
@@ -80,14 +84,16 @@ class Schedule:
         self._saved = saved["schedules"]
 
     def _build_rates(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> Rates:
-        state, config, groups = self._state, self._state.config, optimizer.inner.param_groups
+        state = self._state
+        config = self._state.config
+        groups = optimizer.inner.param_groups
         if optimizer.came_with_a_scheduler:
             raise UsageError(
                 "build_optimizer makes a torch scheduler, which the trainer could neither step nor checkpoint. Return "
                 "it from the recipe's build_schedule(self, optimizer, steps), and do not step it yourself."
             )
         resumed = [dict(group) for group in groups]
-        for group, peak in zip(groups, optimizer.peak_rates, strict=False):  # a scheduler takes these for its start
+        for group, peak in zip(groups, optimizer.peak_rates, strict=False):  # A scheduler takes these for its start.
             group["lr"] = peak
             if "scheduler" in saved:
                 group.pop("initial_lr", None)

@@ -36,7 +36,8 @@ def step_with_sparse(optimizer: optim.Optimizer) -> None:
 def _substitute_rows(optimizer: optim.Optimizer, parameters: list[Any], place: int) -> Callable[[], None]:
     """Put a copy of the touched rows in the table's place, and return the function that writes them back."""
     table = parameters[place]
-    rows, state = table.grad.indices()[0], optimizer.state[table]
+    rows = table.grad.indices()[0]
+    state = optimizer.state[table]
     before = table.detach().index_select(0, rows)
     part = parameters[place] = before.clone()
     part.grad = table.grad.values()
@@ -46,7 +47,7 @@ def _substitute_rows(optimizer: optim.Optimizer, parameters: list[Any], place: i
 
     def write_back() -> None:
         parameters[place] = table
-        table.detach().index_add_(0, rows, part - before)  # adding keeps what another Hogwild worker did meanwhile
+        table.detach().index_add_(0, rows, part - before)  # Adding keeps what another Hogwild worker did meanwhile.
         for key, value in optimizer.state.pop(part).items():
             if _by_row(value):
                 if key not in state:

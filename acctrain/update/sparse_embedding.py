@@ -1,4 +1,4 @@
-"""AdamW on a word table, of whose rows a dataset uses few.
+"""AdamW on a large embedding, of whose rows a dataset uses few.
 
 A row that has never had a gradient has no moments either, so all that AdamW does to it is to decay it. The table's
 gradient is therefore made sparse, and the optimizer is given only the rows that have ever had one. Unlike with
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from acctrain.update.state import TrainState
 
 _FEWEST_WEIGHTS = 1 << 22
-_MOST_USED = 0.3  # of the rows; copying more of them out and back takes longer than stepping them all
+_MOST_USED = 0.3  # Copying a larger share of the rows out and back takes longer than stepping them all.
 # The fused kernel rounds otherwise in what is left over from its vectors. No weight may ever lie there, since a resumed
 # run no longer counts the rows whose gradients were all zero, and so has the others in other places.
 _VECTOR = 16
@@ -23,7 +23,10 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def find_sparse_embedding(state: TrainState) -> "SparseEmbedding | None":
-    """The recipe's, if it gains by this. A GPU steps a whole table at once, and would have to be waited for."""
+    """Return the recipe's `sparse_embedding`, if it gains by this.
+
+    It does not on a GPU, which steps a whole table at once, and would have to be waited for.
+    """
     if state.group.device.type != "cpu" or state.optimizers.takes_turns or not state.strategy.takes_sparse_gradients:
         return None
     module = state.recipe.sparse_embedding(state.model)
@@ -40,9 +43,13 @@ def find_sparse_embedding(state: TrainState) -> "SparseEmbedding | None":
 
 
 class SparseEmbedding:
+    """Gives AdamW only those rows of an embedding that have ever had a gradient."""
+
     def __init__(self, module: nn.Embedding, optimizer: torch.optim.AdamW, group: dict[str, Any]) -> None:
-        """Once the optimizer has its state back."""
-        self._module, self._states, self._group = module, optimizer.state, group
+        """Find the rows that have been used, so the optimizer must have its state back already."""
+        self._module = module
+        self._states = optimizer.state
+        self._group = group
         self._used = torch.zeros(len(module.weight), dtype=torch.bool)
         if self._states.get(module.weight):
             for name in _MOMENTS:
@@ -50,7 +57,7 @@ class SparseEmbedding:
 
     @contextmanager
     def sparse(self) -> Iterator[None]:
-        """Around an update. Outside it, the model is as it was built."""
+        """Make the embedding's gradient sparse for one update. Outside it, the model is as it was built."""
         self._module.sparse = True
         try:
             yield
@@ -58,7 +65,7 @@ class SparseEmbedding:
             self._module.sparse = False
 
     def stepping(self) -> AbstractContextManager[None]:
-        """Around the optimizer's step, with the gradient coalesced."""
+        """Return the context for the optimizer's step. The gradient must be coalesced."""
         weight = self._module.weight
         if (gradient := weight.grad) is None:
             return nullcontext()
@@ -71,9 +78,13 @@ class SparseEmbedding:
 
     @contextmanager
     def _substituting(self, rows: Tensor, gradient: Tensor) -> Iterator[None]:
-        weight, group, states = self._module.weight, self._group, self._states
+        """Put a copy of the used rows in the weight's place for a step, and then write them back."""
+        weight = self._module.weight
+        group = self._group
+        states = self._states
         padded = torch.cat([rows, rows.new_zeros(-len(rows) % _VECTOR)])
-        part, state = weight.detach().index_select(0, padded), states[weight]
+        part = weight.detach().index_select(0, padded)
+        state = states[weight]
         places = torch.searchsorted(rows, gradient.indices()[0])
         part.grad = torch.zeros_like(part).index_copy_(0, places, gradient.values())
         states[part] = {name: one.index_select(0, padded) if name in _MOMENTS else one for name, one in state.items()}
@@ -82,7 +93,8 @@ class SparseEmbedding:
         try:
             yield
         finally:
-            group["params"][place], stepped = weight, states.pop(part)
+            group["params"][place] = weight
+            stepped = states.pop(part)
         if group["weight_decay"]:
             weight.detach().mul_(1 - group["lr"] * group["weight_decay"])
         weight.detach().index_copy_(0, rows, part[: len(rows)])

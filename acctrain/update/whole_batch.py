@@ -29,11 +29,12 @@ class Rows(NamedTuple):
     tensors: Sequence[Tensor]
 
     def on_cpu(self) -> "Rows":
+        """Return a detached copy on the CPU."""
         return Rows(self.places, [tensor.detach().to("cpu", copy=True) for tensor in self.tensors])
 
 
 def rows_of(name: str, score: WholeBatch, places: Sequence[int], *, is_rollout: bool = False) -> Rows:
-    """A rollout counts as one example, and may have any number of rows."""
+    """Return a `WholeBatch`'s rows with their places. A rollout counts as one example, and may have any number."""
     if is_rollout:
         places = [places[0]] * len(score.tensors[0])
     if shapes := [tuple(tensor.shape) for tensor in score.tensors if len(tensor) != len(places)]:
@@ -45,7 +46,7 @@ def rows_of(name: str, score: WholeBatch, places: Sequence[int], *, is_rollout: 
 
 
 def joined(name: str, parts: Sequence[Rows], device: torch.device) -> list[Tensor]:
-    """Each tensor with all its rows, in the order of their places."""
+    """Return each tensor with all its rows, in the order of their places."""
     shapes = {tuple(tuple(tensor.shape[1:]) for tensor in part.tensors) for part in parts}
     if len(shapes) > 1:
         raise UsageError(
@@ -59,6 +60,7 @@ def joined(name: str, parts: Sequence[Rows], device: torch.device) -> list[Tenso
 
 
 def compare(name: str, score: WholeBatch, tensors: Sequence[Tensor], examples: int) -> Mean:
+    """Apply a `WholeBatch`'s function to the rows of the whole batch."""
     try:
         return read_mean(name, score.function(*tensors), examples)
     except (RuntimeError, IndexError, ValueError) as error:
@@ -184,7 +186,7 @@ class GradientCache:
         return {name: mean.detached() for name, mean in scores.items() if isinstance(mean, Mean) and name != "loss"}
 
     def second_pass(self, leaves: Sequence[Tensor], scores: Scores) -> Scores:
-        """A stand-in for the loss, whose gradient with respect to the rows is the one that was cached."""
+        """Return a stand-in for the loss, whose gradient with respect to the rows is the cached one."""
         score = scores["loss"]
         if not isinstance(score, WholeBatch):
             raise _inconsistent("loss")
@@ -197,6 +199,7 @@ class GradientCache:
         return {"loss": Mean(total, int(isinstance(total, Tensor)))}
 
     def check_second_passes(self) -> None:
+        """Refuse a loss whose second passes gave other rows than its first."""
         if self._drift and torch.stack(self._drift).any():
             raise UsageError(
                 "The loss gave other rows to WholeBatch when it ran again on the same examples, so their gradient "
@@ -205,7 +208,9 @@ class GradientCache:
             )
 
     def _compare(self, wholes: dict[str, WholeBatch]) -> Scores:
-        group, batch = self._group, self._batch
+        """Exchange the rows, apply each function to all of them, and return this rank's share of the loss."""
+        group = self._group
+        batch = self._batch
         everyone = self._exchange(self._rows)
         # Each rank's gradient for what the function itself uses, such as a temperature, is the whole one.
         sharers = sum(map(bool, everyone))
@@ -226,7 +231,10 @@ class GradientCache:
         return loss
 
     def _anchor(self, tensors: Iterable[Tensor]) -> Tensor | float:
-        """In lockstep, every rank's backward pass has to reach the same parameters, whatever the function uses."""
+        """Return a zero to add to the loss.
+
+        In lockstep, it makes every rank's backward pass reach the same parameters, whatever the function uses.
+        """
         return _zero_through(tensors) if self._lockstep else 0.0
 
 
@@ -236,7 +244,7 @@ def _zero_through(tensors: Iterable[Tensor]) -> Tensor | float:
 
 
 def _amplified(rows: Rows, factor: int) -> Rows:
-    """The same rows, whose gradient is multiplied on its way back."""
+    """Return the same rows, with their gradient multiplied by `factor` on its way back."""
     tensors = [tensor.view_as(tensor) for tensor in rows.tensors]
     for tensor in tensors:
         if tensor.requires_grad and factor > 1:

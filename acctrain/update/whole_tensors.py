@@ -12,6 +12,7 @@ _BY_MATRIX = ("torch.optim.Muon", "torch.optim.Adafactor", "transformers.optimiz
 
 
 def needs_whole_tensors(optimizer: Any) -> bool:
+    """Return whether the optimizer is one of those whose rule needs all of a matrix at once."""
     return any(f"{kind.__module__}.{kind.__name__}" in _BY_MATRIX for kind in type(optimizer).__mro__)
 
 
@@ -31,8 +32,10 @@ def step_on_whole_tensors(optimizer: Any) -> None:
 
 
 def _step_one(optimizer: Any, group: dict[str, Any], parameter: Any) -> None:
-    gathered, state = whole(parameter), optimizer.state[parameter]
-    gathered.grad, group["params"] = whole(parameter.grad), [gathered]
+    gathered = whole(parameter)
+    state = optimizer.state[parameter]
+    gathered.grad = whole(parameter.grad)
+    group["params"] = [gathered]
     optimizer.state[gathered] = {key: whole(value) if is_distributed(value) else value for key, value in state.items()}
     optimizer.step()
     group["params"] = []
