@@ -118,8 +118,8 @@ class Forecast:
                 continue
             peak = self._peak(tried, self._topology.shards, replace(self._config, **settings | more_settings))
             if peak < 0.97 * least or peak <= self.limit:
-                settings = settings | more_settings
-                fields = fields | more_fields
+                settings |= more_settings
+                fields |= more_fields
                 parts = tried
                 least = peak
                 words = [f"--{name.replace('_', '-')} {value}".lower() for name, value in settings.items()]

@@ -54,7 +54,7 @@ def step_directly(optimizer: Any, divisor: Tensor) -> bool:
     with torch.no_grad():
         for group, parameters, states in work:
             steps = [state["step"] for state in states]
-            (beta1, beta2) = group["betas"]
+            beta1, beta2 = group["betas"]
             torch._foreach_add_(steps, 1)
             torch._fused_adamw_(
                 parameters,

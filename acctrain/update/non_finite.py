@@ -58,8 +58,8 @@ class Skips:
         if not math.isnan(grad_norm):
             self._in_a_row = 0
             return
-        self.total = self.total + 1
-        self._in_a_row = self._in_a_row + 1
+        self.total += 1
+        self._in_a_row += 1
         logger.warning("Skipped the update of step %d: its loss or gradient is non-finite.", step)
         if self._in_a_row >= min(_MOST_SKIPS_IN_A_ROW, steps_in_run):
             raise RunFailed(
