@@ -1,4 +1,4 @@
-"""Whether code that runs between two updates, as a callback does, has changed what the next batch is made from."""
+"""Detect whether code that runs between two updates, such as a callback, has changed the next batch's sources."""
 
 import gc
 import logging
@@ -11,10 +11,14 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 _MOST_OBJECTS = 3000
-_FEW_ITEMS, _FEW_NUMBERS = 256, 8192  # Of a larger container, only the batch's own places are looked at.
+# Of a container larger than these, only the items at the batch's own indices are looked at.
+_FEW_ITEMS = 256
+_FEW_NUMBERS = 8192
 _VALUES = {bool, int, float, str, bytes, type(None)}
 
 
@@ -24,7 +28,9 @@ def snapshot(sources: Iterable[Any], indices: Sequence[int], skipping: Any) -> l
     It follows attributes, containers, closures, and the globals that the user's functions name.
     """
     found: list[Any] = []
-    seen, waiting = {id(skipping): skipping}, deque(sources)  # Holding each keeps its id from being used again.
+    seen = {id(skipping): skipping}  # Holding each keeps its id from being used again.
+    waiting = deque(sources)
+    indices = list(indices)
     while waiting and len(seen) <= _MOST_OBJECTS:
         value = waiting.popleft()
         if type(value) in _VALUES:
@@ -34,31 +40,45 @@ def snapshot(sources: Iterable[Any], indices: Sequence[int], skipping: Any) -> l
         elif id(value) not in seen:
             seen[id(value)] = value
             found.append(id(value))
-            waiting.extend(_parts(value, indices))
+            if isinstance(value, Subset):  # Its dataset knows the batch by other indices.
+                indices += [int(value.indices[index]) for index in _within(indices, value)]
+            if (parts := _parts(value, indices)) is None:
+                return None
+            waiting.extend(parts)
     return None if waiting else found
 
 
-def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any]:
+def _parts(value: Any, indices: Sequence[int]) -> Iterable[Any] | None:
+    """Return what to look at in a value, or None if it is large and the batch may come from any part of it."""
     match value:
         case Tensor():
-            return [] if value.is_inference() else [value._version]
+            return [value.is_inference() or value._version, _bytes_of(value, indices)]
         case np.generic():
             return [value.tobytes()]
         case np.ndarray():
             return [(value if value.size <= _FEW_NUMBERS else value[_within(indices, value)]).tobytes()]
         case list() | tuple() if len(value) > _FEW_ITEMS:
             return [len(value), *(value[index] for index in _within(indices, value))]
-        case dict() if len(value) > _FEW_ITEMS:
+        case dict() if len(value) > _FEW_ITEMS and any(index in value for index in indices):
             return [len(value), *map(value.get, indices)]
-        case set() | deque() if len(value) > _FEW_ITEMS:
-            return [len(value)]
+        case dict() | set() | deque() if len(value) > _FEW_ITEMS:
+            items = (*value, *value.values()) if isinstance(value, dict) else tuple(value)
+            return [items] if len(items) <= _FEW_NUMBERS else None
         case FunctionType():
-            return [*(value.__closure__ or ()), *(_globals_named(value) if _is_users(value.__module__) else ())]
+            return [*(value.__closure__ or ()), *(_globals_named(value) if _is_user_module(value.__module__) else ())]
         case type():
-            return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else []
+            return [*vars(value).values(), *value.__bases__] if _is_user_module(value.__module__) else []
         case ModuleType() | logging.Logger():
             return []
     return gc.get_referents(value)
+
+
+def _bytes_of(tensor: Tensor, indices: Sequence[int]) -> bytes:
+    """Return the values of a tensor on the host, since an edit through `.data` leaves its version as it was."""
+    if not (type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided):
+        return b""
+    part = tensor.detach() if tensor.numel() <= _FEW_NUMBERS else tensor.detach()[_within(indices, tensor)]
+    return part.flatten().clone().view(torch.uint8).numpy().tobytes()
 
 
 def _within(indices: Sequence[int], values: Any) -> list[int]:
@@ -66,11 +86,11 @@ def _within(indices: Sequence[int], values: Any) -> list[int]:
 
 
 def _globals_named(function: FunctionType) -> Iterator[Any]:
-    """Yield those of its own module, and those of any module of the user's that it names."""
+    """Yield the globals that a function names, in its own module and in any module of the user's that it names."""
     names = _names(function.__code__)
     for value in map(function.__globals__.get, names):
         yield value
-        if isinstance(value, ModuleType) and _is_users(value.__name__):
+        if isinstance(value, ModuleType) and _is_user_module(value.__name__):
             yield from map(vars(value).get, names)
 
 
@@ -81,7 +101,7 @@ def _names(code: CodeType) -> list[str]:
 
 
 @cache
-def _is_users(module: str | None) -> bool:
+def _is_user_module(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_installed = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))

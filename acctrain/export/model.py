@@ -1,4 +1,4 @@
-"""Writing the model that a run is for."""
+"""This module exports a run's final model."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import nn
 
 from acctrain.data.order import seed_generators
-from acctrain.errors import RunFailed, UsageError
+from acctrain.errors import RunFailed, UsageError, silenced
 from acctrain.folder.atomic import follow_umask
 from acctrain.update.building import build_model
 from acctrain.update.state import TrainState
@@ -24,13 +24,15 @@ Staging = Callable[[Path], AbstractContextManager[Path]]
 def export_model(state: TrainState, path: Path, staging: Staging, seconds: float = math.inf) -> bool:
     """Export the best weights, else the averaged, else the current. Every rank must call it.
 
-    False means that `seconds` ran out, and that `path` is as it was.
+    Return False if `seconds` ran out, in which case `path` is unchanged.
     """
-    group, end = state.group, monotonic() + seconds
+    group = state.group
+    end = monotonic() + seconds
 
     def build() -> nn.Module:
         seed_generators(state.config.seed)
-        return build_model(state.recipe)
+        with silenced("acctrain"):  # It has all been said when the job built its own.
+            return build_model(state.recipe)
 
     def write(whole_model: AbstractContextManager[nn.Module]) -> bool | UsageError:
         try:

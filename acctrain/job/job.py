@@ -76,10 +76,13 @@ class Job:
     def decide(self) -> Decision:
         """Return the next action. Only rank 0 reads the clock and the STOP file, so no two ranks can disagree."""
         orders: Any = None
+        can_rescue = self.scheduler.progressed and self.state.strategy.checkpoint_writers == 1
         if self.group.is_main:
-            orders = self._choose(), self.writer.take_committed(), self.scheduler.seconds_until_saving()
+            decision = self._choose()
+            orders = decision, self.writer.take_committed(), self.scheduler.seconds_until_giving_up(saves=can_rescue)
         decision, committed, seconds = self.group.broadcast(orders)
         self.group.heartbeat.rescue_by = monotonic() + seconds
+        self.group.heartbeat.can_rescue = can_rescue
         if decision.budget_used:  # Any rank may have to save it.
             self.progress.spend_budget_to(decision.budget_used)
         self._announce(committed)

@@ -23,11 +23,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from acctrain import Callback, HogwildConfig, TrainConfig, Trainer, UsageError
 from acctrain.cli import main
+from acctrain.cli.predict import predict
 from acctrain.errors import collecting_warnings
-from acctrain.files.predicting import predict
 from acctrain.hf.losses import chunked_loss
-from acctrain.recipes.causal_lm import CausalLM
-from acctrain.recipes.preference import Preference
+from acctrain.recipes import CausalLM, Preference
 from acctrain.recipes.preference.loss import train_as_evaluated
 from acctrain.reference import scoring
 
