@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from acctrain.check.forecast import Forecast, Layout
+from acctrain.check.forecast import Forecast, Topology
 from acctrain.check.steps import first_updates, plan_without_deadline
 from acctrain.config.settings import TrainConfig, given
 from acctrain.config.units import parse_duration
@@ -16,7 +16,6 @@ from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.loaders import Loader
 from acctrain.errors import collecting_warnings
 from acctrain.job.building import Builder
-from acctrain.job.scoring import Scoring
 from acctrain.job.splitting import check_splitting
 from acctrain.launching.cpu import reusing_memory
 from acctrain.launching.fork import ForkFailed
@@ -26,32 +25,39 @@ from acctrain.parallel.choice import choose_strategy
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, has_trusted_loss
+from acctrain.reference.scoring import score_first_batch
 from acctrain.update.evaluation import Evaluator
-from acctrain.update.state import TrainState
+from acctrain.update.state import TrainState, has_batch_norm
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_STEPS, _TRIAL_SECONDS = 20, 5.0
-_LEAN_ABOVE = 10**9  # bytes of gradients and optimizer state
-_LARGE_MODEL = 2 * 10**8  # parameters
+_TRIAL_STEPS = 20
+_TRIAL_SECONDS = 5.0
+_LEAN_ABOVE = 10**9  # A trial drops its gradients if those and the optimizer's state take more bytes.
+_LARGE_MODEL = 2 * 10**8  # With this many parameters, the check for splitting compares losses and not gradients.
 _UNTRIED = dict.fromkeys(["evaluation_seconds", "first_loss", "seconds_per_step", "steps", "estimated_seconds"])
 
 
 def try_out(
     recipe: Recipe, config: TrainConfig, *, processes: int | None, sharded: bool, memory: float | None
 ) -> dict[str, Any]:
-    """The keywords describe the job whose memory is forecast."""
+    """Build a recipe, train it for a few steps, and return the facts that this shows.
+
+    The keywords describe the job whose memory is forecast.
+    """
     with collecting_warnings("acctrain") as warnings, reusing_memory():
         group = ProcessGroup(connect(None))
         builder = Builder(recipe, config, group, None, math.inf)
         data = builder.build_data()
         check_trackers(builder.config.log_with or ())
-        strategy, size = choose_strategy(builder.config, group), processes or group.size
-        layout = Layout(size, size if sharded else strategy.checkpoint_writers, processes or group.local_size)
+        strategy = choose_strategy(builder.config, group)
+        size = processes or group.size
+        topology = Topology(size, size if sharded else strategy.checkpoint_writers, processes or group.local_size)
         try:
-            forecast = Forecast(recipe, builder.config, data, group, layout, memory)
-        except ForkFailed as error:  # the trial will raise the recipe's own errors
-            forecast, cause = None, str(error)
+            forecast = Forecast(recipe, builder.config, data, group, topology, memory)
+        except ForkFailed as error:  # The trial will raise the recipe's own errors.
+            forecast = None
+            cause = str(error)
         needs: dict[str, Any] = forecast.facts() if forecast else {"peak_memory": None, "memory_limit": None}
 
         # Under a launcher with several processes, the trial is the job as it would be.
@@ -91,13 +97,13 @@ def _trial(state: TrainState, chosen: Collection[str], *, is_lean: bool) -> dict
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
     facts["evaluation_seconds"] = _trial_evaluation(state) if state.eval_sets else None
-    with closing(state.make_loader()) as loader, state.reference.doing_without():
+    with closing(state.make_loader()) as loader:
         loader.open(None)
         return facts | _trial_steps(state, loader, chosen, is_lean=is_lean)
 
 
 def _trial_evaluation(state: TrainState) -> float:
-    """A sample of the evaluation, for its errors and its time."""
+    """Run a sample of the evaluation for its errors, and return the seconds that the whole would take."""
     evaluator = Evaluator(state)
     if evaluation := evaluator.run(0, sample=True):
         state.best.check(evaluation)
@@ -105,9 +111,13 @@ def _trial_evaluation(state: TrainState) -> float:
 
 
 def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, is_lean: bool) -> dict[str, Any]:
-    config, progress, plan = state.config, state.progress, plan_without_deadline(state, loader)
+    """Make a few updates, warn of what is wrong with them, and return the first loss and the times."""
+    config = state.config
+    progress = state.progress
+    plan = plan_without_deadline(state, loader)
     state.ema.warn_of_initial_weights(plan.length)
-    (scoring := Scoring(state, loader, plan)).score_next_batch()  # for the first loss, and the time
+    # The first loss needs its reference scores. The later ones are only timed.
+    scoring_seconds = score_first_batch(state.reference, loader) if state.reference else None
     seconds: list[float] = []
     updates: list[Update] = []
     for update, took in first_updates(state, loader, plan, _TRIAL_STEPS, chosen):
@@ -118,17 +128,17 @@ def _trial_steps(state: TrainState, loader: Loader, chosen: Collection[str], *, 
     if any(math.isnan(update.grad_norm) for update in updates):
         logger.warning("A trial step had a non-finite loss or gradient. Check the data and the loss, or lower lr.")
     if state.data.train is not None and not progress.exhausted:
-        if state.has_batch_norm:
+        if has_batch_norm(state.model):
             logger.info(
                 "The model has BatchNorm, so its updates depend on the number of processes and the micro-batch size."
             )
         if not has_trusted_loss(state.recipe):
             check_splitting(state, loader.examples(), by_gradient=not is_lean and state.weights.count() < _LARGE_MODEL)
 
-    timed = seconds[1:] or seconds  # the first step warms up
+    timed = seconds[1:] or seconds  # The first step warms up.
     step = sum(timed) / len(timed)
     steps = plan.length
-    scored = min(steps, loader.steps_per_epoch) * scoring.passes.batch_seconds if scoring else 0.0
+    scored = min(steps, loader.steps_per_epoch) * scoring_seconds if scoring_seconds else 0.0
     total = min(steps * step + scored, parse_duration(config.time_budget) if config.time_budget else math.inf)
     return {
         "first_loss": updates[0].totals.means().get("loss"),

@@ -11,7 +11,7 @@ from typing import Any
 from acctrain.data.batches import MicroBatch
 from acctrain.data.digest import digest
 from acctrain.data.order import shuffled
-from acctrain.job.splitting import leaving_no_mark
+from acctrain.job.splitting import undoing_side_effects
 from acctrain.metrics import Totals, WholeBatch
 from acctrain.update.state import TrainState
 from acctrain.weights import evaluating
@@ -45,7 +45,7 @@ def order_matters(state: TrainState, attribute: str, examples: Any) -> bool:
     """Return whether the loss changes with an attribute's order, or might. Every rank must call it."""
     if not examples or state.optimizers.takes_turns:
         return True
-    with leaving_no_mark(state), state.strategy.reading_weights(), evaluating(state.model):
+    with undoing_side_effects(state), state.strategy.reading_weights(), evaluating(state.model):
         before = _loss(state, examples)
         with _rotated(state.recipe, attribute):
             after = _loss(state, examples)
@@ -54,16 +54,16 @@ def order_matters(state: TrainState, attribute: str, examples: Any) -> bool:
 
 def _loss(state: TrainState, examples: Any) -> float:
     """Return the loss of a few examples, or NaN if it cannot be had."""
-    indices = shuffled(
-        0, 0, len(examples), 0, min(len(examples), state.config.micro_batch_size or _EXAMPLES, _EXAMPLES)
-    )
+    size = min(len(examples), state.config.micro_batch_size or _EXAMPLES, _EXAMPLES)
+    indices = shuffled(0, 0, len(examples), 0, size)
     try:
         scores = state.forward(examples, MicroBatch(indices, seed=0), state.recipe.loss)
     except Exception:  # It may need training mode or gradients, and training will raise any real error.
         return math.nan
     if isinstance(scores["loss"], WholeBatch):
         return sum(float(tensor.double().sum()) for tensor in scores["loss"].tensors)
-    (totals := Totals()).add_scores(scores)
+    totals = Totals()
+    totals.add_scores(scores)
     return totals.means().get("loss", math.nan)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from acctrain.checkpoint.identity import TRUST_DATA, changed_data
+from acctrain.checkpoint.upgrade import differs_from_unsampled_data
 from acctrain.data import sample
 from acctrain.data.datasets import is_stream, size_of
 from acctrain.errors import Refusal, UsageError
@@ -21,7 +22,9 @@ from acctrain.update.state import TrainState
 
 logger = logging.getLogger(__name__)
 
-_TRAIN_SECONDS, _EVAL_SECONDS, _STREAM_PATIENCE, _LONG_LOOK = 0.2, 0.1, 1.0, 2.0
+_TRAIN_SECONDS = 0.2
+_EVAL_SECONDS = 0.1
+_STREAM_TIMEOUT = 1.0
 _NUMBERING = (
     "labels or words numbered in the order of a set, which differs in each Python process (use sorted(set(...)))"
 )
@@ -32,11 +35,12 @@ _SPLITTING = (
 
 
 class DataCheck:
-    def __init__(
-        self, state: TrainState, saved: Mapping[str, Any] | None, *, callbacks_have_state: bool = False
-    ) -> None:
-        self._state, self._saved = state, saved
-        self._then: dict[str, Any] = saved["samples"] if saved else {}
+    """Takes samples of the data, and compares them with the other ranks' and with the checkpoint's."""
+
+    def __init__(self, state: TrainState, *, callbacks_have_state: bool = False) -> None:
+        self._state = state
+        self._saved: Mapping[str, Any] | None = None
+        self._then: dict[str, Any] = {}  # These are the checkpoint's samples, and `_now` has this job's.
         self._now: dict[str, Any] = {}
         self._strict = state.config.check_data is not False
         # State that a resume has restored may steer the collate function, as a curriculum's does.
@@ -46,8 +50,15 @@ class DataCheck:
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self._now}
 
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._saved = saved
+        self._then = saved["samples"]
+
     def run(self, examples: Any, seconds: float, *, training: bool) -> bool:
-        """False if a signal or `seconds` cut it short. `examples` are training examples. Every rank must call it."""
+        """Check the data, and return False if a signal or `seconds` cut that short. Every rank must call it.
+
+        `examples` are training examples that can be looked at by index.
+        """
         group = self._state.group
         move_to(Position(0, 0.0))  # Data that follows `progress()` then looks the same to every job.
         look = partial(self._look, examples, training=training)
@@ -69,13 +80,15 @@ class DataCheck:
         if self._saved:
             self.same_eval_data = self._compare_eval_data()
             if self._strict and self._state.data.fingerprint is None:
-                group.on_main(lambda: self._compare_training_data(training=training))
+                group.on_main(partial(self._compare_training_data, self._saved, training=training))
             if self._strict and self._then:
                 self._compare_numberings(self._then, "from the checkpoint's", examples)
         return True
 
     def _look(self, examples: Any, *, training: bool) -> dict[str, Any]:
-        state, sets = self._state, self._state.eval_sets
+        """Return this rank's samples of the training and evaluation data, and the recipe's numberings."""
+        state = self._state
+        sets = self._state.eval_sets
         unknown: dict[str, Any] = {"size": None, "examples": {}, "batches": {}}
 
         def describe(dataset: Any, seconds: float, then: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +100,7 @@ class DataCheck:
             except Exception:
                 if training:
                     raise
-                return unknown  # to score or export a model, not all of its data need be there
+                return unknown  # To score or export a model, not all of its data need be there.
             collate = state.data.collate
             is_plain = getattr(collate, "only_lays_out", False)
             batches = sample.sample_batches(blocks, collate, seconds / 8) if collate and not is_plain else {}
@@ -107,17 +120,20 @@ class DataCheck:
         found: dict[str, Any] = without_a_mark(indexed) | {"numberings": find_numberings(state.recipe)}
         for name in sets.keys() - found["eval"].keys():
             found["eval"][name] = unknown
-            with suppress(ForkFailed):  # a stream that is slow to start is not worth starting twice
-                found["eval"][name] = in_a_fork(partial(describe_eval, name), _STREAM_PATIENCE)
+            with suppress(ForkFailed):  # A stream that is slow to start is not worth starting twice.
+                found["eval"][name] = in_a_fork(partial(describe_eval, name), _STREAM_TIMEOUT)
         return found
 
     def _compare_ranks(self, rank: int, theirs: dict[str, Any]) -> None:
-        ours, where = self._now, f"between ranks 0 and {rank}"
+        ours = self._now
+        where = f"between ranks 0 and {rank}"
         pairs = {"training data": (ours["train"], theirs["train"])}
         for name, own in ours["eval"].items():
             pairs[f"evaluation data {name!r}" if name else "evaluation data"] = own, theirs["eval"].get(name)
         for role, (one, other) in pairs.items():
-            for kind in ("examples", "batches") if one and other else ():
+            if not (one and other):
+                continue
+            for kind in ("examples", "batches"):
                 if causes := _explain(kind, one[kind], other[kind]):
                     raise UsageError(
                         f"The {role} differs {where}. {causes}Every process must build the same, whole data; the "
@@ -134,16 +150,20 @@ class DataCheck:
                 )
             logger.warning("%s, though the loss does not change with it. Use sorted(set(...)).", difference)
 
-    def _compare_training_data(self, *, training: bool) -> None:
-        train, now, then = self._state.data.train, self._now["train"], self._then.get("train")
-        if now is None or is_stream(train):  # its loader knows a stream by the batch at its place
+    def _compare_training_data(self, saved: Mapping[str, Any], *, training: bool) -> None:
+        train = self._state.data.train
+        now = self._now["train"]
+        then = self._then.get("train")
+        if now is None or is_stream(train):  # Its loader knows a stream by the batch at its place.
             return
         if not then:
-            if training:
-                self._compare_whole_digest(train)
+            if training and differs_from_unsampled_data(saved, train):
+                raise changed_data()
             return
         # A script that only scores may bring any training data, but not the same with other labels.
-        for kind in ("examples", "batches") if training or now["size"] == then["size"] else ():
+        if not training and now["size"] != then["size"]:
+            return
+        for kind in ("examples", "batches"):
             if causes := _explain(kind, now[kind], then[kind]):
                 is_excused = kind == "batches" and self._collate_may_change
                 if not is_excused and (training or _differ_in_some_fields(now[kind], then[kind])):
@@ -153,21 +173,12 @@ class DataCheck:
                 )
                 return
 
-    def _compare_whole_digest(self, train: Any) -> None:
-        assert self._saved is not None
-        then = self._saved["feed"]
-
-        def is_same() -> bool:
-            same = sample.whole_digest(train, then["examples"]) == then["digest"]
-            return same or bool(sample.find_random_fields(train, _LONG_LOOK))
-
-        if "digest" in then and not without_a_mark(is_same):
-            raise changed_data()
-
     def _compare_eval_data(self) -> bool | None:
+        """Return whether the evaluation data is the checkpoint's, or None if that cannot be told."""
         if not self._then:
             return None
-        now, then = self._now["eval"], self._then["eval"]
+        now = self._now["eval"]
+        then = self._then["eval"]
         if now.keys() != then.keys() or any(now[name]["size"] != then[name]["size"] for name in now):
             return False
         if any(
@@ -176,7 +187,7 @@ class DataCheck:
             return False
         sets = [*now.values(), *then.values()]
         is_whole = all(sample.length(found["examples"]) >= (found["size"] or math.inf) for found in sets)
-        return (is_whole and all(sample.is_telling(found["examples"]) for found in sets)) or None
+        return True if is_whole and all(sample.is_telling(found["examples"]) for found in sets) else None
 
 
 def _differ_in_some_fields(ours: sample.Sample, theirs: sample.Sample) -> bool:
@@ -184,11 +195,14 @@ def _differ_in_some_fields(ours: sample.Sample, theirs: sample.Sample) -> bool:
 
 
 def _explain(kind: str, ours: sample.Sample, theirs: sample.Sample) -> str:
-    """How two samples differ and why they might, or "" if they do not."""
-    if not (shares := sample.differences(ours, theirs)):
+    """Return sentences on how two samples differ and why they might, or "" if they do not."""
+    shares = sample.differences(ours, theirs)
+    if not shares:
         return ""
     some = _differ_in_some_fields(ours, theirs)
     what = f"In a sample of its {kind if kind == 'examples' else 'collated batches'}, {max(shares.values()):.0%} differ"
-    what += f", in the field{'s' * (len(shares) > 1)} {', '.join(shares)} alone" if some else ""
+    if some:
+        noun = "fields" if len(shares) > 1 else "field"
+        what += f", in the {noun} {', '.join(shares)} alone"
     causes = (_NUMBERING, _SPLITTING) if some or kind == "batches" else (_SPLITTING, _NUMBERING)
     return f"{what}. Likely causes: {'; '.join(causes)}. "

@@ -46,14 +46,19 @@ def kept_settings(saved: Mapping[str, Any] | None, recipe_defaults: Mapping[str,
     return {name: saved["settings"].get(name) for name in names}
 
 
-def defaults_entry(recipe_defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the entry by which a later job tells a user's edit of a recipe's defaults from a new release's."""
-    return {"recipe defaults": {"release": __version__, "values": _plain_defaults(recipe_defaults)}}
+def settings_entries(settings: Mapping[str, Any], recipe_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's record of the settings.
+
+    By the recipe's defaults in it, a later job tells a user's edit of them from a new release's.
+    """
+    defaults = {"release": __version__, "values": _plain_defaults(recipe_defaults)}
+    return {"settings": settings, "recipe defaults": defaults}
 
 
 def ignored_defaults(saved: Mapping[str, Any], recipe_defaults: Mapping[str, Any], config: TrainConfig) -> Changes:
     """Return the defaults that the user has edited in the recipe, and that the run's own settings override."""
-    chosen, edited = given(config), _edited_defaults(saved, recipe_defaults)
+    chosen = given(config)
+    edited = _edited_defaults(saved, recipe_defaults)
     pairs = {name: (saved["settings"].get(name), new) for name, new in edited.items() if name in _OF_THE_RESULT}
     return {name: (old, new) for name, (old, new) in pairs.items() if old != new and name not in (*chosen, *LENGTHS)}
 
@@ -81,6 +86,7 @@ def changes_to_a_finished_run(then: Mapping[str, Any], now: Mapping[str, Any], r
 
 
 def already_finished(changes: Changes, folder: RunFolder) -> Refusal:
+    """Return the refusal of a job that brings `changes` to a finished run."""
     return Refusal(
         f"{folder.shown} holds a run that has finished with other settings: {_describe(changes)}. Nothing was trained "
         f"or changed. {_ways_on(folder)}"
@@ -94,11 +100,14 @@ def check_starting_point(
 
     `checksum` is that of the model as this job has built it.
     """
-    then, began_with = saved["settings"], saved["identity"]["starting model"]
-    others, changes = _other_source(then, settings), _changes(then, settings, ())
+    then = saved["settings"]
+    began_with = saved["identity"]["starting model"]
+    others = _other_source(then, settings)
+    changes = _changes(then, settings, ())
     if began_with is None and "recipe.model" in changes:  # Without a checksum, only the name can tell.
         old, new = changes["recipe.model"]
-        others |= {} if _is_gone(old) else {"recipe.model": (old, new)}
+        if not _is_gone(old):
+            others["recipe.model"] = old, new
     elif began_with and checksum and not same_weights(began_with, checksum):
         pairs = {f"recipe.{name}": (then["recipe"].get(name, new), new) for name, new in settings["recipe"].items()}
         others |= {name: (old, new) for name, (old, new) in pairs.items() if isinstance(new, str) and old != new}
@@ -116,7 +125,10 @@ def naming_changes(saved: Mapping[str, Any] | None, settings: Mapping[str, Any],
     try:
         yield
     except Refusal as refusal:
-        if type(refusal) is not Refusal or not saved or not (changes := _changes(saved["settings"], settings, ())):
+        if type(refusal) is not Refusal or not saved:
+            raise
+        changes = _changes(saved["settings"], settings, ())
+        if not changes:
             raise
         reason = str(refusal).removesuffix(START_AFRESH)
         raise Refusal(f"{reason}This job differs in {_describe(changes)}. {_ways_on(folder)}") from None
@@ -130,7 +142,8 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[st
 
 def _other_source(then: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
     """Return a change of `init_from`. Only a run's first job needs it, so it may have moved or been left out."""
-    old, new = then.get("init_from"), now.get("init_from")
+    old = then.get("init_from")
+    new = now.get("init_from")
     return {} if not new or same_value(old, new) or _is_gone(old) or _is_gone(new) else {"init_from": (old, new)}
 
 

@@ -19,11 +19,12 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TRIMMED_FROM = 250_000_000  # parameters; in a smaller model, faulting the pages in again would slow a step down
-_TOKENS_KEPT = 0.75  # of a pass that did not fit. With a half, the larger half of that pass would be cut again.
+_TRIMMED_FROM = 250_000_000  # With fewer parameters, faulting the pages in again would slow a step down.
+_TOKENS_KEPT = 0.75  # If only half the tokens of a pass that did not fit were kept, its larger half would be cut again.
 
 
 def layers_to_trim(weights: Weights, device: torch.device) -> list[nn.Module]:
+    """Return the layers after which `trimming` pays off: the repeated ones of a large model on a CPU."""
     if device.type != "cpu" or weights.count() < _TRIMMED_FROM:
         return []
     return [layer for layer in repeated_layers(weights.model) if not isinstance(layer, torch.jit.ScriptModule)]
@@ -31,7 +32,7 @@ def layers_to_trim(weights: Weights, device: torch.device) -> list[nn.Module]:
 
 @contextmanager
 def trimming(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """Each layer gives back the pages of the holes that it leaves in the heap, which can double the activations.
+    """Make each layer give back the pages of the holes that it leaves in the heap, which can double the activations.
 
     Torch asks for aligned blocks, and before glibc 2.38 a freed one is too small for the next request of its size.
     """
@@ -56,36 +57,46 @@ class MemoryGuard:
     def run(
         self, work: Callable[[Iterable[MicroBatch]], T], micro_batches: list[MicroBatch], undo: Callable[[], bool]
     ) -> T:
-        """`undo` takes back what a failed try has done, or returns False if that cannot be."""
+        """Call `work` with the micro-batches until they fit in memory. `undo` is as for `shrink`."""
         while True:
             try:
-                return work(self._fitting(micro_batches))
+                return work(self.fitting(micro_batches))
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
-                examples = len(self.current.indices) if self.current else 0
-                if not self.current or examples <= 1 or not undo():
-                    advice = "Lower micro_batch_size" if examples > 1 else "Use shorter examples or a smaller model"
-                    raise RunFailed(
-                        f"Out of memory with {examples} example(s) in a pass. {advice}. ({error})"
-                    ) from error
-                failed = self.current
-            # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
-            self._most = int(failed.size * _TOKENS_KEPT) if failed.lengths else (failed.size + 1) // 2
-            unit = " tokens" if failed.lengths else ""
-            message = "Out of memory: going on with micro-batches of at most %d%s."
-            logger.warning(message, self._most, unit, extra={"any_rank": True})
+                self.shrink(error, undo)
 
-    def _fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
+    def shrink(self, error: Exception, undo: Callable[[], bool]) -> None:
+        """Lower the size below that of the pass that ran out of memory, or fail the run if that cannot help.
+
+        `undo` takes back what the failed try has done, or returns False if it cannot. Try again only outside the
+        exception's handler, where its traceback has let go of the failed pass's tensors.
+        """
+        failed = self.current
+        examples = len(failed.indices) if failed else 0
+        if not failed or examples <= 1 or not undo():
+            advice = "Lower micro_batch_size" if examples > 1 else "Use shorter examples or a smaller model"
+            raise RunFailed(f"Out of memory with {examples} example(s) in a pass. {advice}. ({error})") from error
+        self._most = int(failed.size * _TOKENS_KEPT) if failed.lengths else (failed.size + 1) // 2
+        unit = " tokens" if failed.lengths else ""
+        message = "Out of memory: going on with micro-batches of at most %d%s."
+        logger.warning(message, self._most, unit, extra={"any_rank": True})
+
+    def fitting(self, micro_batches: list[MicroBatch]) -> Iterable[MicroBatch]:
+        """Yield the micro-batches, halved as often as needed, and keep the latest in `current`."""
         for micro in micro_batches:
             if micro.size > self._most and len(micro.indices) > 1:
-                yield from self._fitting(micro.halves())
+                yield from self.fitting(micro.halves())
             else:
                 self.current = micro
                 yield micro
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an allocation has failed.
+
+    Accelerate's `should_reduce_batch_size` misses a `MemoryError` and CUDA's own error, and counts one of cuDNN's.
+    """
     text = str(error).lower()
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "allocate memory" in text

@@ -19,11 +19,11 @@ _WSD_DECAY = 0.2
 
 
 def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float:
-    """The share of the peak rate for the update that takes the run's progress from `start` to `end`.
+    """Return the share of the peak rate for the update that takes the run's progress from `start` to `end`.
 
     Warm-up is read at the update's end and decay at its start, so neither the first update nor the last is wasted.
     """
-    if not end:  # the run's length is unknown
+    if not end:  # The run's length is unknown.
         return 1.0
     if start < warmup:
         return min(end / warmup, 1.0)
@@ -39,46 +39,61 @@ def rate_factor(schedule: str, warmup: float, start: float, end: float) -> float
 
 
 class Schedule:
-    """Of all the optimizers."""
+    """Sets the learning rates of all the optimizers."""
 
-    def __init__(
-        self, state: TrainState, length: float, saved: Mapping[str, Any] | None, given: Collection[str]
-    ) -> None:
-        """Once the optimizers have their state back. `given` names the settings that the user chose."""
-        self._state, self._steps = state, math.ceil(length) if length < math.inf else None
+    def __init__(self, state: TrainState, length: float, given: Collection[str]) -> None:
+        """Prepare for a run of `length` steps. `given` names the settings that the user chose. `build` follows."""
+        self._state = state
+        self._steps = math.ceil(length) if length < math.inf else None
         self._given = [name for name in ("schedule", "warmup") if name in given]
-        then = saved["schedules"] if saved else {}
-        self._rates = [self._build(one, then.get(number, {})) for number, one in enumerate(state.optimizers.all)]
+        self._saved: Mapping[int, Mapping[str, Any]] = {}
+        self._rates: list[Rates] = []
+
+    def build(self) -> None:
+        """Build each optimizer's schedule, once they and this have their state back. That decides how it is built."""
+        state = self._state
+        for number, optimizer in enumerate(state.optimizers.all):
+            self._rates.append(self._build_rates(optimizer, self._saved.get(number, {})))
+        self._saved = {}
         if any(isinstance(rates, Scheduled) for rates in self._rates):
             state.strategy.check(state.workload()._replace(has_lr_scheduler=True))
 
     def set_rates(self, start: float, end: float) -> float:
-        """For the update that takes the run's progress from `start` to `end`. Returns the first group's."""
+        """Set the rates for the update that takes the run's progress from `start` to `end`.
+
+        Return the rate of the first optimizer's first group.
+        """
         for rates in self._rates:
             rates.before_update(start, end)
         return float(self._state.optimizers.all[0].inner.param_groups[0]["lr"])
 
     def updated(self) -> None:
+        """Step any torch scheduler, after all of a step's turns."""
         for rates in self._rates:
             rates.after_update()
 
     def evaluated(self, score: float) -> None:
-        """With the value of `best_metric`."""
+        """Hand the value of `best_metric` to any scheduler that watches it."""
         for rates in self._rates:
             rates.evaluated(score)
 
     def state_dict(self) -> dict[str, Any]:
         return {"schedules": {number: rate.state_dict() for number, rate in enumerate(self._rates)}}
 
-    def _build(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> Rates:
-        state, config, groups = self._state, self._state.config, optimizer.inner.param_groups
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._saved = saved["schedules"]
+
+    def _build_rates(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> Rates:
+        state = self._state
+        config = self._state.config
+        groups = optimizer.inner.param_groups
         if optimizer.came_with_a_scheduler:
             raise UsageError(
                 "build_optimizer makes a torch scheduler, which the trainer could neither step nor checkpoint. Return "
                 "it from the recipe's build_schedule(self, optimizer, steps), and do not step it yourself."
             )
         resumed = [dict(group) for group in groups]
-        for group, peak in zip(groups, optimizer.peak_rates, strict=False):  # a scheduler takes these for its start
+        for group, peak in zip(groups, optimizer.peak_rates, strict=False):  # A scheduler takes these for its start.
             group["lr"] = peak
             if "scheduler" in saved:
                 group.pop("initial_lr", None)
@@ -124,7 +139,8 @@ class Schedule:
 
 
 def _users_factor(function: Callable[[float], float], start: float, _end: float) -> float:
-    if not 0 <= (factor := float(function(min(start, 1.0)))) < math.inf:
+    factor = float(function(min(start, 1.0)))
+    if not 0 <= factor < math.inf:
         raise UsageError(
             f"The function from build_schedule gave {factor} at the progress {start:g}. It must be 0 or more."
         )

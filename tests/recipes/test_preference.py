@@ -26,9 +26,9 @@ from acctrain.cli import main
 from acctrain.cli.predict import predict
 from acctrain.errors import collecting_warnings
 from acctrain.hf.losses import chunked_loss
-from acctrain.job import scoring
 from acctrain.recipes import CausalLM, Preference
 from acctrain.recipes.preference.loss import train_as_evaluated
+from acctrain.reference import scoring
 
 PAIRS = [
     {"prompt": f"{a}+{b}" + "?" * a, "chosen": f"is {a + b}", "rejected": ("is " if b % 2 else "") + "no" * (b + 1)}
