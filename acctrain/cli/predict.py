@@ -87,10 +87,10 @@ def predict(run: Path | str, source: str, output: Path | None, *, trusted: bool 
     folder = view_folder(run)
     if not folder.exists() or folder.path.is_file():
         raise UsageError(f"{run} is not a folder. Give the run folder first, then the file to predict.")
-    from acctrain.files import Request, read_task_file
+    from acctrain.files import Request
 
     model_dir = folder.fetch_model()
-    task = read_task_file(model_dir)
+    task = Request.read_facts(model_dir)
     recipe = load_recipe_class(_recipe_of(folder, task.get("task"), trusted=trusted))
     named = {name.removesuffix("_column"): options.pop(name) for name in list(options) if name.endswith("_column")}
     given = {role: column for role, column in named.items() if column is not None}

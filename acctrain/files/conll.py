@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from acctrain.errors import UsageError
-from acctrain.files.rows import MAX_ROW_CHARACTERS, Options, Part, as_text, fold, list_columns, refuse_long_row
+from acctrain.files.rows import (
+    MAX_ROW_CHARACTERS,
+    Options,
+    Part,
+    as_text,
+    list_columns,
+    normalize_name,
+    refuse_long_row,
+)
 from acctrain.files.text import HEAD_CHARACTERS, read_head, read_lines
 
 log = logging.getLogger(__name__)
@@ -98,7 +106,7 @@ def are_tags(cells: Sequence[str]) -> bool:
 
 def sentence_columns(names: Sequence[str]) -> list[int]:
     """Return the columns whose names say that they tell one sentence or document from the next."""
-    return [column for column, name in enumerate(names) if _SENTENCE.fullmatch(fold(name))]
+    return [column for column, name in enumerate(names) if _SENTENCE.fullmatch(normalize_name(name))]
 
 
 def looks_like_conll(path: Path, encoding: str | None = None) -> bool:

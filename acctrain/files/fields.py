@@ -1,15 +1,17 @@
 """Resolve what a flag such as `--recipe.text_column` names: a column, a path into one, or a template of several."""
 
+import json
 import re
 import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from acctrain.errors import UsageError, silenced
-from acctrain.files.literals import structured
-from acctrain.files.rows import Row, fold
+from acctrain.files.conll import TokenCells
+from acctrain.files.literals import parse_literal, texts_within
+from acctrain.files.rows import Row, normalize_name
 from acctrain.files.table import Table
 
 
@@ -24,11 +26,13 @@ class Reference(NamedTuple):
         """Return the row's value at this reference, or None if the path leads nowhere."""
         value = row.values[self.column]
         for key in self.path:
-            value = structured(value)
+            value = parse_literal(value)
             if isinstance(value, dict) and key in value:
                 value = value[key]
             elif isinstance(value, dict):
-                value = next((item for name, item in value.items() if fold(str(name)) == fold(key)), None)
+                value = next(
+                    (item for name, item in value.items() if normalize_name(str(name)) == normalize_name(key)), None
+                )
             elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key) and -len(value) <= int(key) < len(value):
                 value = value[int(key)]
             else:
@@ -43,9 +47,30 @@ class Field:
     name: str
     parts: tuple[Reference | str, ...]
 
+    LIST_PREFIX: ClassVar[str] = "\0"
+    """A label starts with this where the file had a real list, and not a text that spells one."""
+    holds_messages: ClassVar[bool] = False
+    """This is true of a preference pair's column that is read as a conversation."""
+
     @staticmethod
     def of(table: Table, column: int) -> "Field":
+        """Return the field that reads one whole column."""
         return Field(table.columns[column], (Reference(column),))
+
+    @staticmethod
+    def find(table: Table, role: str, usual: Sequence[str] = (), given: str | int | None = None) -> "Field":
+        """Return the field that `given` names, or else the only column that has a `usual` name."""
+        field = find_field(table, role, usual, None if given is None else str(given), table.column_flag(role))
+        assert field is not None
+        return field
+
+    @staticmethod
+    def find_optional(
+        table: Table, role: str, usual: Sequence[str] = (), given: str | int | None = None
+    ) -> "Field | None":
+        """Find a field as `find` does, but return None if nothing is given and no column has a usual name."""
+        name = None if given is None else str(given)
+        return find_field(table, role, usual, name, table.column_flag(role), required=False)
 
     @property
     def columns(self) -> set[int]:
@@ -79,6 +104,27 @@ class Field:
         if self.is_template and not any(map(str.strip, values.values())):
             return ""
         return "".join(part if isinstance(part, str) else values[part] for part in self.parts)
+
+    def all_texts(self, row: Row) -> list[str]:
+        """Return the texts in the row's value, at any depth of its lists and objects."""
+        return texts_within(self.value(row))
+
+    def label(self, row: Row) -> str:
+        """Return the row's label as it was typed.
+
+        A list, or an object that says which labels apply, becomes JSON behind `LIST_PREFIX`.
+        """
+        value = self.value(row)
+        if isinstance(value, dict) and all(tick in (0, 1, None) for tick in value.values()):
+            value = [name for name, tick in value.items() if tick]
+        if isinstance(value, list):
+            return self.LIST_PREFIX + json.dumps([row.spell(item, self.name) for item in value])
+        return row.spell(value, self.name)
+
+    def where_token(self, row: Row, index: int) -> str:
+        """Return the place of one of a row's tokens, for a message. In a CoNLL file, that is the token's own line."""
+        cells = self.value(row)
+        return cells.where(index) if isinstance(cells, TokenCells) else f"{row.where}, token {index + 1}"
 
 
 def find_field(

@@ -16,7 +16,7 @@ _TOKEN = re.compile(
 )
 
 
-def structured(value: Any) -> Any:
+def parse_literal(value: Any) -> Any:
     """Parse a cell that holds JSON, or what Python, pandas or NumPy print. Return any other value as it is."""
     if not isinstance(value, str):
         return value
@@ -58,3 +58,11 @@ def _as_python(text: str) -> Iterator[str]:
             yield ","
         yield "None" if token == "nan" else token
         after_value = token not in ("[", "{", "(", ",", ":")
+
+
+def texts_within(value: Any) -> list[str]:
+    """Return the texts in a cell, at any depth of its lists and objects."""
+    value = parse_literal(value)
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_within(item)]
+    return [value.strip()] if isinstance(value, str) and value.strip() else []

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
@@ -17,10 +17,11 @@ from acctrain.files.arrow import read_hub_dataset, read_parquet, read_saved_data
 from acctrain.files.brat import read_brat
 from acctrain.files.conll import CONLL_SUFFIXES, is_conll, read_conll
 from acctrain.files.delimited import read_delimited, read_text_or_delimited
+from acctrain.files.fields import names_in
 from acctrain.files.json_records import read_json
 from acctrain.files.labelled import is_document, is_fasttext, read_documents, read_fasttext
 from acctrain.files.retrieval import is_beir, read_beir
-from acctrain.files.rows import UNLABELLED, Options, Part, fold
+from acctrain.files.rows import UNLABELLED, Options, Part, normalize_name
 from acctrain.files.splits import Chosen, choose
 from acctrain.files.table import Table
 from acctrain.files.text import read_plain
@@ -65,17 +66,21 @@ def open_table(
     all_parts: bool = True,
     keep_totals: bool = False,
 ) -> Table:
-    """Open a file, a glob, a folder, a `save_to_disk` folder or a Hugging Face dataset.
+    """Open a file, a glob, a folder, a `save_to_disk` folder, an s3:// or gs:// URL, or a Hugging Face dataset.
 
-    `known` lists the column names that the caller will look for, which helps to find a header under a title.
+    `known` lists the columns that the caller will look for, which helps to find a header under a title.
     `flag_prefix` is how messages spell the flags `encoding` and `header`. With `labelled`, fastText's prefixes are
     labels. With `documents`, each text file in a folder is one row; None means so if it has a subfolder for each class.
     With `tagged`, CoNLL files and tables with a row for each token give a row of lists for each sentence.
     Of a source that holds several splits, `split` is read: "train", "eval" for its validation data, or "test".
     """
-    known = frozenset(map(fold, known))
+    known = frozenset(map(normalize_name, names_in(known)))
     options = Options(encoding, header, split, known, flag_prefix, labelled, all_parts, keep_totals)
     name = str(source)
+    if "://" in name:
+        from acctrain.files.prepared.remote import local_source  # A local file needs neither the cache nor a bucket.
+
+        name = local_source(name)
     path = Path(os.path.expanduser(name))
     try:
         if not name.strip():
@@ -128,7 +133,7 @@ def _folder_of_split(path: Path, split: str) -> tuple[Path, bool]:
 def _are_like_files(folder: Path, options: Options, tagged: bool, *names: str) -> bool:
     one, other = (folder / name for name in names)
     with suppress(UsageError), silenced(__package__):
-        columns = ({*map(fold, _parts_of(file, options, tagged=tagged)[0].columns)} for file in (one, other))
+        columns = ({*map(normalize_name, _parts_of(file, options, tagged=tagged)[0].columns)} for file in (one, other))
         return _suffix(one) == _suffix(other) and next(columns) == next(columns)
     return False
 
@@ -235,8 +240,3 @@ def _files_under(folder: Path) -> list[Path]:
     """Return the sorted relative paths of a folder's files, without hidden ones. A path that is no folder has none."""
     names = glob.glob("**/*", root_dir=folder, recursive=True) if folder.is_dir() else []
     return [name for name in sorted(map(Path, names)) if (folder / name).is_file()]
-
-
-def quiet_reading() -> AbstractContextManager[None]:
-    """Return a context in which the readers give no warnings, for a second pass over a table."""
-    return silenced("acctrain.files")

@@ -14,21 +14,18 @@ import torch
 from acctrain import UsageError
 from acctrain.checkpoint.upgrade import upgrade_export
 from acctrain.errors import first_few
-from acctrain.files.fields import Field, find_field, is_compound, names_in
+from acctrain.files.fields import Field, find_field, is_compound
 from acctrain.files.opening import open_table
-from acctrain.files.prepared.encoding import in_chunks
-from acctrain.files.prepared.remote import local_source
+from acctrain.files.prepared.encoding import Encoder
 from acctrain.files.rows import Row
-from acctrain.files.simple import named_field
 from acctrain.files.table import Table
-from acctrain.files.writing import write_table
+from acctrain.files.writing import write_matrix, write_table
 from acctrain.folder.provenance import may_replace_file
 
 log = logging.getLogger(__name__)
 
-TASK_FILE = "acctrain.json"
+_FACTS_FILE = "acctrain.json"
 """Beside an exported model: the recipe and the columns that it was trained with."""
-FLAG = "--{}-column"
 _TOKENS_AT_ONCE = 2048
 _ROWS_AT_ONCE = 16
 
@@ -41,7 +38,8 @@ class Request:
     """What `acctrain predict` was asked."""
 
     model_dir: Path
-    task: dict[str, Any]
+    facts: dict[str, Any]
+    """These are what the recipe has noted beside its export."""
     source: str
     output: Path | None
     given: dict[str, str]
@@ -55,12 +53,12 @@ class Request:
     @property
     def trained_columns(self) -> dict[str, str]:
         """Return the training file's column for each role, where the export has noted those."""
-        return self.task.get("columns", {})
+        return self.facts.get("columns", {})
 
     def open(self, known: Iterable[str], opener: Callable[..., Table] = open_table, **forms: Any) -> Table:
-        known = [*known, *names_in([*self.trained_columns.values(), *self.given.values()])]
+        known = [*known, *self.trained_columns.values(), *self.given.values()]
         options = {"encoding": self.encoding, "header": self.header, "split": "test", "flag_prefix": "--"}
-        table = opener(local_source(self.source), known=known, **options, **forms)
+        table = opener(self.source, known=known, **options, **forms)
         if self.output is not None and self.output.exists() and any(map(self.output.samefile, table.files)):
             raise UsageError(f"{self.output} is the input. Give --output another name.")
         if self.output is not None and not (self.overwrite or may_replace_file(self.output)):
@@ -73,7 +71,7 @@ class Request:
     def as_trained(self, table: Table, roles: Collection[str]) -> dict[str, str]:
         """Return the columns of training, of these roles, that the table has too. Refuse a flag for another role."""
         if extra := self.given.keys() - roles:
-            raise UsageError(f"This model has no use for {FLAG.format(min(extra))}. Leave it out.")
+            raise UsageError(f"This model has no use for {table.column_flag(min(extra))}. Leave it out.")
         return {role: name for role, name in self.trained_columns.items() if role in roles and _has(table, name)}
 
     def refuse_other_input(self, table: Table, columns: Mapping[str, Field]) -> None:
@@ -85,7 +83,7 @@ class Request:
                 raise UsageError(
                     f"The model was trained on the {role} {name!r}, and {table.name} has no column "
                     f"{first_few(map(repr, missing), 3)}. Add it, or say what the model is to see, as in "
-                    f"{FLAG.format(role)} {columns[role].name!r}."
+                    f"{table.column_flag(role)} {columns[role].name!r}."
                 )
 
     def answer(self, roles: Sequence[str], added: Sequence[str], answer: Callable[[list[Any]], Iterable[Any]]) -> None:
@@ -96,7 +94,7 @@ class Request:
         """
         table = self.open(roles)
         self.as_trained(table, roles)
-        fields = [named_field(table, self.given.get(role, role), FLAG.format(role)) for role in roles]
+        fields = [Field.find(table, role, given=self.given.get(role, role)) for role in roles]
 
         def answer_rows(rows: list[Row]) -> list[list[Any]]:
             texts = [tuple(field.text(row) for field in fields) for row in rows]
@@ -113,38 +111,45 @@ class Request:
             while name in names:
                 name += "_"
             names.append(name)
-        write_table(self.output, names, (row.values + values for row, values in answered(table, answerer)))
+        write_table(self.output, names, (row.values + values for row, values in _answered(table, answerer)))
+
+    def write_vectors(self, table: Table, answerer: Callable[[], Answerer]) -> None:
+        """Write each row's one answer, which is a vector or None, as the column `embedding` or into a .npy file."""
+        if self.output is None or self.output.suffix.lower() != ".npy":
+            self.write(table, ["embedding"], answerer)
+        else:
+            write_matrix(self.output, (vector for _, (vector,) in _answered(table, answerer)))
+
+    @staticmethod
+    def batch_by_length(lengths: Mapping[int, int]) -> Iterator[list[int]]:
+        """The keys, in batches of like lengths and of a bounded number of tokens."""
+        waiting = sorted(lengths, key=lambda index: -lengths[index])
+        while waiting:
+            size = max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)
+            yield waiting[:size]
+            del waiting[:size]
+
+    @staticmethod
+    def warn_of_rows(rows: list[Row], problem: str) -> None:
+        if rows:
+            log.warning("%s: %s.", first_few((row.where for row in rows), 1), problem)
+
+    @staticmethod
+    def read_facts(model_dir: Path) -> dict[str, Any]:
+        """Return what a built-in recipe has noted beside its export, or nothing for any other folder."""
+        file = model_dir / _FACTS_FILE
+        return upgrade_export(json.loads(file.read_text())) if file.is_file() else {}
+
+    @staticmethod
+    def write_facts(model_dir: Path, facts: Mapping[str, Any]) -> None:
+        (model_dir / _FACTS_FILE).write_text(json.dumps(facts, indent=2) + "\n")
 
 
-def read_task_file(model_dir: Path) -> dict[str, Any]:
-    """Return what a built-in recipe has noted beside its export, or nothing for any other folder."""
-    file = model_dir / TASK_FILE
-    return upgrade_export(json.loads(file.read_text())) if file.is_file() else {}
-
-
-def write_task_file(model_dir: Path, task: Mapping[str, Any]) -> None:
-    (model_dir / TASK_FILE).write_text(json.dumps(task, indent=2) + "\n")
-
-
-def answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[Row, list[Any]]]:
+def _answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[Row, list[Any]]]:
     """Each row, blank ones too, with the values to add to it. The model is loaded when the first is asked for."""
     answer = answerer()
-    for chunk in in_chunks(table.rows(blank=True), lambda row: sum(len(str(value)) for value in row.values)):
+    for chunk in Encoder.in_chunks(table.rows(blank=True), lambda row: sum(len(str(value)) for value in row.values)):
         yield from zip(chunk, answer(chunk), strict=True)
-
-
-def by_length(lengths: Mapping[int, int]) -> Iterator[list[int]]:
-    """The keys, in batches of like lengths and of a bounded number of tokens."""
-    waiting = sorted(lengths, key=lambda index: -lengths[index])
-    while waiting:
-        size = max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)
-        yield waiting[:size]
-        del waiting[:size]
-
-
-def warn_of_rows(rows: list[Row], problem: str) -> None:
-    if rows:
-        log.warning("%s: %s.", first_few((row.where for row in rows), 1), problem)
 
 
 def _has(table: Table, name: str) -> bool:

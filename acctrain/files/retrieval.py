@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from acctrain.errors import UsageError
-from acctrain.files.rows import Blank, Options, Part, as_text, fold
+from acctrain.files.rows import Blank, Options, Part, as_text, normalize_name
 from acctrain.files.splits import VALIDATION, preferred
 
 Record = dict[str, Any]
@@ -41,8 +41,8 @@ def read_beir(path: Path, options: Options, read: Callable[[Path, Options], Part
 
     def records(file: Path, *names: str) -> Iterator[Record]:
         part = read(file, options)
-        columns = [fold(name) for name in part.columns]
-        if missing := [name for name in names if fold(name) not in columns]:
+        columns = [normalize_name(name) for name in part.columns]
+        if missing := [name for name in names if normalize_name(name) not in columns]:
             raise UsageError(f"{file} lacks the column {missing[0]}. In BEIR's layout it has {', '.join(names)}.")
         return (dict(zip(columns, row, strict=True)) for _, row in part.records() if not isinstance(row, Blank))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from acctrain.errors import UsageError, first_few
+from acctrain.files.literals import parse_literal
 
 MAX_ROW_CHARACTERS = 10_000_000
 UNLABELLED = {"unsup", "unlabeled", "unlabelled"}
@@ -25,8 +26,12 @@ class Options:
     all_parts: bool = True  # whether to join like sheets of a workbook, and like lists of a JSON document
     keep_totals: bool = False
 
+    def column_flag(self, role: str) -> str:
+        """Return the flag that names a role's column, as training or as `acctrain predict` spells it."""
+        return f"--{role}-column" if self.flag_prefix == "--" else f"{self.flag_prefix}{role}_column"
+
     def count_known(self, names: Iterable[str]) -> int:
-        return len(self.known.intersection(map(fold, names)))
+        return len(self.known.intersection(map(normalize_name, names)))
 
 
 class Blank(list[Any]):
@@ -85,6 +90,11 @@ class Row:
         """Return a column's value as it was typed, or "" where it is missing."""
         return self.spell(self.values[column], self._part.columns[column])
 
+    def items(self, column: int) -> list[Any]:
+        """Return the items of a column's list, or else the words of its text."""
+        value = parse_literal(self.values[column])
+        return value if isinstance(value, list) else as_text(self.values[column]).split()
+
     def spell(self, value: Any, column: str) -> str:
         if isinstance(value, str):
             if len(value) > MAX_ROW_CHARACTERS:
@@ -111,7 +121,7 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def fold(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Return the form in which column names are compared, so that `Label Text` matches `label_text`."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name)).casefold()
 

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from acctrain.files.fields import Field, find_field, names_in
+from acctrain.files.fields import find_field
 from acctrain.files.opening import open_table
-from acctrain.files.prepared.remote import local_source
-from acctrain.files.table import Table
 
 
 def read_columns(source: str, *names: str, **options: Any) -> list[tuple[str, ...]]:
@@ -13,13 +11,6 @@ def read_columns(source: str, *names: str, **options: Any) -> list[tuple[str, ..
 
     `source` is a file, a glob, a folder, a URL or a Hugging Face dataset. `options` go to `open_table`.
     """
-    table = open_table(local_source(str(source)), known=names_in(names), **options)
-    fields = [named_field(table, name, "the recipe") for name in names]
-    return [tuple(field.text(row) for field in fields) for row in table.rows()]
-
-
-def named_field(table: Table, name: str, flag: str) -> Field:
-    """Return the column of that name. If there is none, the error says that `flag` has named it."""
-    field = find_field(table, name, (), name, flag)
-    assert field is not None
-    return field
+    table = open_table(source, known=names, **options)
+    fields = [find_field(table, name, (), name, "the recipe") for name in names]
+    return [tuple(field.text(row) for field in fields if field) for row in table.rows()]

@@ -4,15 +4,18 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from acctrain.errors import UsageError, silenced
-from acctrain.files.rows import Blank, Options, Part, Row, fold, list_columns
+from acctrain.files.conll import are_tags
+from acctrain.files.rows import Blank, Options, Part, Row, list_columns, normalize_name
 from acctrain.files.text import open_text
 
 log = logging.getLogger(__name__)
@@ -21,6 +24,8 @@ _SAMPLE_ROWS = 500
 _SAMPLE_CHARACTERS = 20_000_000
 _PIECE = 100_000  # characters
 _REST_OF_LINE = 10_000
+# A word, or two characters of a script that is written without spaces or with combining vowels.
+WORD = re.compile(r"[\u0900-\u109f\u1780-\u17ff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.!?:;]|$)")
 
 
 class Survey(NamedTuple):
@@ -171,8 +176,49 @@ class Table:
         return int(given) - 1
 
     def matching(self, names: Sequence[str]) -> list[int]:
-        folded = set(map(fold, names))
-        return [index for index, name in enumerate(self.columns) if fold(name) in folded]
+        folded = set(map(normalize_name, names))
+        return [index for index, name in enumerate(self.columns) if normalize_name(name) in folded]
+
+    def only_text_column(self, usual: Sequence[str], taken: Collection[int] = ()) -> str | None:
+        """Return the only column besides those `taken` that holds words, unless one has a `usual` name."""
+
+        def holds_words(column: int) -> bool:
+            values = [value for row in self.sample if (value := row.values[column])]
+            return 2 * sum(isinstance(value, str) and bool(WORD.search(value[:500])) for value in values) > len(values)
+
+        def spaces(column: int) -> int:
+            return sum(value.count(" ") for row in self.sample if isinstance(value := row.values[column], str))
+
+        if self.matching(usual) or self.header_may_be_data:
+            return None
+        free = [column for column in range(len(self.columns)) if column not in taken]
+        found = [self.columns[column] for column in free if holds_words(column)]
+        if len(found) != 1 or not found[0]:
+            return None
+        if self.columns[max(free, key=spaces)] != found[0] and max(map(spaces, free)):
+            return None
+        log.info("%s: %r is the only column that can be the text, and is read as that.", self.name, found[0])
+        return found[0]
+
+    def holds_iob_tags(self, column: int) -> bool:
+        """Return whether a column's first rows hold tags beyond doubt: some are O, and some start with B- or I-."""
+        return are_tags([str(tag) for row in self.sample for tag in row.items(column)])
+
+    def column_flag(self, role: str) -> str:
+        """Return the flag that names a role's column, for a message."""
+        return self._options.column_flag(role)
+
+    def role_conflict(self, column: str, role: str, other: str) -> UsageError:
+        """Return the error for a column that was found for two roles."""
+        return UsageError(
+            f"{self.name}: the column {column!r} cannot be both the {role} and the {other}. "
+            f"Set {self.column_flag(role)} and {self.column_flag(other)} to different columns."
+        )
+
+    @staticmethod
+    def quietly() -> AbstractContextManager[None]:
+        """Return a context in which the readers give no warnings, for a second pass over a table."""
+        return silenced("acctrain.files")
 
     @property
     def header_may_be_data(self) -> bool:
@@ -209,8 +255,8 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 def _align(part: Part, first: Part) -> Part:
     """Put a later file's columns in the order of the first."""
-    names = [fold(name) for name in part.columns]
-    wanted = [fold(name) for name in first.columns]
+    names = [normalize_name(name) for name in part.columns]
+    wanted = [normalize_name(name) for name in first.columns]
     if names == wanted:
         return part
     if sorted(names) != sorted(wanted) or len(set(names)) < len(names):

@@ -7,8 +7,8 @@ from typing import Any
 
 from acctrain.errors import silenced
 from acctrain.files.conll import are_numbers, are_tags, sentence_columns, sentences
-from acctrain.files.literals import structured
-from acctrain.files.rows import Blank, Part, as_text, fold
+from acctrain.files.literals import parse_literal
+from acctrain.files.rows import Blank, Part, as_text, normalize_name
 
 _TOKEN = re.compile(r"(word|token)s?")
 _TEXT = re.compile(r"text|sentence|content|document|body")
@@ -21,7 +21,7 @@ def by_sentence(part: Part) -> Part:
 
     A sentence ends where its number changes or, without one, at a blank row.
     """
-    names = [fold(name) for name in part.columns]
+    names = [normalize_name(name) for name in part.columns]
     with silenced(__package__):
         sample = [values for _, values in islice(part.records(), _SAMPLE_ROWS)]
     rows = [[as_text(value).strip() for value in values] for values in sample if not isinstance(values, Blank)]
@@ -56,7 +56,7 @@ def _has_a_row_for_each_token(names: list[str], columns: list[tuple[str, ...]]) 
 
 
 def _are_single_words(cells: Sequence[str]) -> bool:
-    return 4 * sum(" " in cell or isinstance(structured(cell), list) for cell in cells) < len(cells)
+    return 4 * sum(" " in cell or isinstance(parse_literal(cell), list) for cell in cells) < len(cells)
 
 
 def _come_in_runs(cells: Sequence[str]) -> bool:

@@ -14,7 +14,7 @@ from zipfile import BadZipFile
 
 from acctrain.errors import UsageError, first_few, require
 from acctrain.files.grid import Cells, find_header, is_blank, read_grid, sample_rows, typical_row, used_width
-from acctrain.files.rows import Cell, Options, Part, as_text, fold
+from acctrain.files.rows import Cell, Options, Part, as_text, normalize_name
 from acctrain.files.splits import choose
 
 log = logging.getLogger(__name__)
@@ -56,16 +56,18 @@ def _are_like(rows: list[list[str]], best: list[list[str]], options: Options) ->
     """Return whether a sheet has two of the best sheet's columns and of its familiar ones, or else its width."""
     if not options.header:
         return used_width(typical_row(rows)) == used_width(typical_row(best))
-    own, wanted = ({fold(name) for name in one[find_header(one, options)] if name.strip()} for one in (rows, best))
+    own, wanted = (
+        {normalize_name(name) for name in one[find_header(one, options)] if name.strip()} for one in (rows, best)
+    )
     return all(len(own & names) >= min(2, len(names)) for names in (wanted, wanted & options.known))
 
 
 def _with_all_columns(sheets: list[Part]) -> list[Part]:
     """Give each sheet the columns that only others have, such as one for notes."""
-    names = {fold(name): name for sheet in sheets for name in sheet.columns}
+    names = {normalize_name(name): name for sheet in sheets for name in sheet.columns}
 
     def widened(sheet: Part) -> Part:
-        own = set(map(fold, sheet.columns))
+        own = set(map(normalize_name, sheet.columns))
         missing = [name for folded, name in names.items() if folded not in own]
 
         def records() -> Cells:

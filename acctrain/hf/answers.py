@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from acctrain import UsageError
 from acctrain.errors import require
-from acctrain.files.predicting import Answerer, by_length, warn_of_rows
+from acctrain.files.predicting import Answerer, Request
+from acctrain.files.prepared.splits import Example
 from acctrain.files.roles.columns import Columns
 from acctrain.files.roles.conversation import read_conversation
 from acctrain.files.rows import Row
@@ -26,7 +27,6 @@ from acctrain.hf.lengths import CHARACTERS_A_TOKEN, context_length
 from acctrain.hf.loading import load, load_exported, quietly
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, find_base
 from acctrain.hf.losses.passes import class_logits
-from acctrain.hf.packing.batches import Example
 from acctrain.hf.packing.fitting import fit_out
 from acctrain.launching.cpu import reusing_memory
 
@@ -38,12 +38,12 @@ ADDED = {
 _GENERATED_AT_ONCE = 8
 
 
-def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answerer:
+def classifier(model_dir: Path, columns: Columns, facts: dict[str, Any]) -> Answerer:
     model, tokenizer = load_exported(AutoModelForSequenceClassification, model_dir), load(AutoTokenizer, str(model_dir))
     collate = classifier_collator(model.config, tokenizer)
     fit_out(model, packed=collate.packed)
-    max_length, problem, names = task["max_length"], model.config.problem_type, model.config.id2label
-    both_ends = task["long_texts"] == "fit"
+    max_length, problem, names = facts["max_length"], model.config.problem_type, model.config.id2label
+    both_ends = facts["long_texts"] == "fit"
 
     def read_off(logits: torch.Tensor) -> list[list[Any]]:
         if problem == "regression":
@@ -54,11 +54,11 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
         return [labels_of(scores) for scores in logits.sigmoid()]
 
     def labels_of(scores: torch.Tensor) -> list[Any]:
-        chosen = (scores > torch.tensor(task.get("thresholds", 0.5))).nonzero()[:, 0].tolist()
+        chosen = (scores > torch.tensor(facts.get("thresholds", 0.5))).nonzero()[:, 0].tolist()
         chosen.sort(key=lambda label: -scores[label])
         labels = [names[label] for label in chosen]
         return [
-            task["separator"].join(labels) if task["separator"] else labels,
+            facts["separator"].join(labels) if facts["separator"] else labels,
             [round(scores[n].item(), 4) for n in chosen],
         ]
 
@@ -70,10 +70,12 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
         encoded = dict(
             zip(texts, tokenize(tokenizer, list(texts.values()), max_length, both_ends=both_ends), strict=True)
         )
-        warn_of_rows([row for index, row in enumerate(rows) if index not in texts], "blank, so left without a label")
+        Request.warn_of_rows(
+            [row for index, row in enumerate(rows) if index not in texts], "blank, so left without a label"
+        )
         cut = [rows[index] for index in encoded if encoded[index].is_truncated]
-        warn_of_rows(cut, f"judged on {max_length} tokens from {'both ends' if both_ends else 'the start'}")
-        for batch in by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
+        Request.warn_of_rows(cut, f"judged on {max_length} tokens from {'both ends' if both_ends else 'the start'}")
+        for batch in Request.batch_by_length({index: len(ids) for index, (ids, _, _) in encoded.items()}):
             examples = [Example(np.array(encoded[index][0]), np.array(encoded[index][1])) for index in batch]
             logits = class_logits(model, send_to_device(collate(examples), model.device)).cpu()
             for index, own in zip(batch, read_off(logits), strict=True):
@@ -83,14 +85,14 @@ def classifier(model_dir: Path, columns: Columns, task: dict[str, Any]) -> Answe
     return answer
 
 
-def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_tokens: int) -> Answerer:
+def generator(model_dir: Path, columns: Columns, facts: dict[str, Any], max_new_tokens: int) -> Answerer:
     model, tokenizer = _load_language_model(model_dir), load(AutoTokenizer, str(model_dir))
     limit = context_length(model.config, tokenizer)
     chat = None if "text" in columns else Chat(tokenizer)
     ends = stop_ids(model, tokenizer, chat)
     # transformers takes whatever a call leaves unset from the model's own settings, such as a repetition penalty.
     model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=tokenizer.pad_token_id)
-    control, control_tokens = chat.control if chat else ControlTokens(tokenizer), task["control_tokens"]
+    control, control_tokens = chat.control if chat else ControlTokens(tokenizer), facts["control_tokens"]
     opening = Scorer(chat).opening() if chat else ""
     opening_ids = control.encode([opening])[0][0] if opening.strip() else []
 
@@ -127,7 +129,7 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
         answers: list[list[Any]] = [[None] for _ in rows]
         prompts = {index: ids for index, row in enumerate(rows) if 0 < len(ids := prompt_of(row)) < limit}
         unanswered = [row for index, row in enumerate(rows) if index not in prompts]
-        warn_of_rows(unanswered, f"blank or beyond the model's {limit} tokens, so left without a response")
+        Request.warn_of_rows(unanswered, f"blank or beyond the model's {limit} tokens, so left without a response")
         cut_off: list[Row] = []
         for batch in _similar_lengths(prompts):
             # A prompt near the model's limit has less room to answer in, and must not shorten its neighbours.
@@ -138,7 +140,7 @@ def generator(model_dir: Path, columns: Columns, task: dict[str, Any], max_new_t
                 ):
                     answers[index] = [text]
                     cut_off += [] if ended else [rows[index]]
-        warn_of_rows(cut_off, "the response was cut off by --max-new-tokens or the model's limit")
+        Request.warn_of_rows(cut_off, "the response was cut off by --max-new-tokens or the model's limit")
         return answers
 
     return answer

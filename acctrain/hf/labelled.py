@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files.prepared.groups import pair_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
-from acctrain.files.roles.cells import label_of
+from acctrain.files.prepared.records import Notes, Record
 from acctrain.files.roles.columns import Columns
 from acctrain.files.rows import Row
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN, POSITIONS_FOLLOW_PADDING
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import packs_for_classifying
 
-CHARACTERS_SHOWN = 500
+_CHARACTERS_SHOWN = 500
 
 
 class Tokens(NamedTuple):
@@ -68,31 +66,23 @@ def _truncated(encoding: Any, max_length: int, kept_end: str) -> Tokens:
     return Tokens(np.array(encoding.ids)[is_kept].tolist(), np.array(encoding.type_ids)[is_kept].tolist(), True)
 
 
-def lose_unlabelled(row: Row, label: str, has_text: bool, notes: Notes) -> None:
-    """Note a row that lacks its text or its label. A file in a folder such as `unsup` is meant to have no label."""
-    if has_text and row.is_unlabelled:
-        notes.leave_out("with a blank label", row.where)
-    else:
-        notes.lose("with a blank label" if has_text else "with a blank text", row.where, label)
-
-
 def encode_labelled(
     rows: list[Row], notes: Notes, *, columns: Columns, tokenizer: Any, max_length: int, both_ends: bool
 ) -> Iterator[Record]:
     usable = []
     for row in rows:
-        texts, label = texts_of(row, columns), label_of(row, columns)
+        texts, label = texts_of(row, columns), columns["label"].label(row)
         if texts and label.strip():
             usable.append((texts, label, row))
         else:
-            lose_unlabelled(row, label, bool(texts), notes)
+            notes.lose_unlabelled(row, label, has_text=bool(texts))
     encoded = tokenize(tokenizer, [texts for texts, _, _ in usable], max_length, both_ends=both_ends)
     kept = f"{max_length} tokens" + ", half from each end, where truncation=True keeps only the start" * both_ends
     for (texts, label, row), (ids, types, truncated) in zip(usable, encoded, strict=True):
         if truncated:
             notes.add("truncated", f"to {kept} (see --recipe.max_length)", row.where)
-        shown = " | ".join(texts)[:CHARACTERS_SHOWN]
-        yield Record(ids, types, digest_of(texts), label, shown, copy_key=pair_key(*texts), row=row)
+        shown = " | ".join(texts)[:_CHARACTERS_SHOWN]
+        yield Record(ids, types, Record.digest_of(texts), label, shown, copy_key=Record.pair_key(*texts), row=row)
 
 
 def classifier_collator(config: Any, tokenizer: Any) -> Collator:

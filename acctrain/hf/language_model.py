@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from acctrain.hf.chat.markers import (
     has_learnt_as_text,
     missing_markers,
 )
+from acctrain.hf.chat.pair_texts import ChatReader, PlainReader
+from acctrain.hf.chat.pairs import PairCollator, encode_pairs, padded_size
 from acctrain.hf.chat.sequences import ChatEncoder
 from acctrain.hf.chat.template import PLAIN_TEMPLATE, Chat, Template, read_template, stop_ids
 from acctrain.hf.exporting.exported import Export, plan_export, save_model
@@ -123,6 +126,30 @@ class LanguageModel:
         )
         return Encoder(encode)
 
+    def pair_encoder(self, table: Table, columns: Columns) -> Encoder:
+        """Return the encoder of a table of chosen and rejected answers. A `PairSplit` reads its records."""
+        tokenizer = self.text.tokenizer
+        reader: ChatReader | PlainReader
+        if self.is_chat:
+            reader = ChatReader(tokenizer, self.fields.control_tokens, self.fields.date)
+        else:
+            reader = PlainReader(tokenizer, self.fields.control_tokens)
+        encode = partial(
+            encode_pairs,
+            columns=columns,
+            reader=reader,
+            max_length=self.text.max_length,
+            whole_answers=self.fields.long_texts == "fit",
+            end_id=tokenizer.eos_token_id,
+        )
+        return Encoder(encode)
+
+    def pair_batching(self) -> dict[str, Any]:
+        """Return the arguments `collate`, `length` and `packed` of `Data`, for a `PairSplit`."""
+        packed = self.text.packed
+        collate = PairCollator(packed=packed, pad_id=self.text.tokenizer.pad_token_id)
+        return {"collate": collate, "length": self.text.token_count if packed else padded_size, "packed": packed}
+
     def fitted_to(self, train: Split, origin: Origin | None = None) -> "LanguageModel":
         """Return the model for this training data, with the adapters' shape of the run that it starts from."""
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -200,6 +227,11 @@ class LanguageModel:
     def narrowed_parameters(model: nn.Module) -> set[nn.Parameter]:
         """Return the frozen weights that are held in 16 or 4 bits."""
         return narrowed(model)
+
+    @staticmethod
+    def unwrap(model: Any) -> Any:
+        """Return a loaded model without peft's wrapper. Any adapters are still in its layers."""
+        return adapters.base_of(model)
 
     def memory_savers(self) -> list[dict[str, Any]]:
         """Return values of the fields that would save memory, the mildest first."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from acctrain.errors import Refusal, UsageError
+from acctrain.files.roles.columns import BESIDES
 from acctrain.hf.lora.frozen import FrozenType
 
 _LORA_FIELDS = ("lora_alpha", "lora_dropout", "lora_targets", "lora_tokens")
@@ -57,6 +58,8 @@ class LanguageModelFields:
     date: str | None = None
     """What a chat template takes for today, such as 2026-03-01. Unset, the day on which the run began."""
 
+    extra_roles: ClassVar[tuple[str, ...]] = tuple(BESIDES)
+    """These roles may add to a conversation, and each has a field `ROLE_column` above."""
     kept_fields: ClassVar[tuple[str, ...]] = (
         *("model", "max_length", "long_texts", "add_tokens", "date"),
         *(*_LORA_FIELDS, "frozen_dtype", "activation_checkpointing"),

@@ -1,23 +1,17 @@
 """`acctrain predict` for classifiers and language models."""
 
 import logging
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from transformers import AutoConfig
 
 from acctrain import UsageError
 from acctrain.files.fields import Field
-from acctrain.files.predicting import FLAG, Request
-from acctrain.files.roles.columns import (
-    BESIDES,
-    CLASSIFYING,
-    GENERATING,
-    Columns,
-    for_classifying,
-    for_generating,
-    known_names,
-)
+from acctrain.files.predicting import Request
+from acctrain.files.roles.columns import BESIDES, GENERATING, Columns, for_classifying, for_generating
+from acctrain.files.roles.preferences import ConversationField, is_whole
+from acctrain.files.roles.schemas import CHAT_SCHEMA, CLASSIFICATION_SCHEMA
 from acctrain.files.roles.unused import warn_of_unused
 from acctrain.files.table import Table
 from acctrain.hf.answers import ADDED, classifier, generator
@@ -28,25 +22,58 @@ log = logging.getLogger(__name__)
 
 
 def predict_labels(request: Request) -> None:
-    task = request.task
-    forms = {"labelled": request.header, "documents": task["documents"]}
-    table = request.open(known_names(CLASSIFYING), **forms)
+    facts = request.facts
+    forms = {"labelled": request.header, "documents": facts["documents"]}
+    table = request.open(CLASSIFICATION_SCHEMA.names, **forms)
     columns = _find_columns(table, request, classifying=True)
     added = ADDED[load(AutoConfig, str(request.model_dir)).problem_type]
-    request.write(table, added, lambda: classifier(request.model_dir, columns, task))
+    request.write(table, added, lambda: classifier(request.model_dir, columns, facts))
 
 
-def predict_responses(request: Request, adapt: Callable[[Table, Columns], Columns] = lambda _, found: found) -> None:
-    """`adapt` is for a recipe that reads the columns in a way of its own."""
-    table = request.open(known_names(GENERATING))
-    columns = adapt(table, _find_columns(table, request, classifying=False))
-    answerer = partial(generator, request.model_dir, columns, request.task, request.max_new_tokens)
+def predict_responses(request: Request) -> None:
+    """Write the file with the response of a language model that `causal-lm` or `preference` has exported."""
+    has_learnt_pairs = "chosen" in request.trained_columns
+    if has_learnt_pairs:
+        request = _with_prompts_of_pairs(request)
+    table = request.open(CHAT_SCHEMA.names)
+    columns = _find_columns(table, request, classifying=False)
+    if has_learnt_pairs:
+        columns = _as_pairs_were_read(request, table, columns)
+    answerer = partial(generator, request.model_dir, columns, request.facts, request.max_new_tokens)
     request.write(table, ["generated_response"], answerer)
+
+
+def _with_prompts_of_pairs(request: Request) -> Request:
+    """Return the request to a model that has learnt preferences, which answers each pair's prompt."""
+    trained = dict(request.facts["columns"])
+    given = dict(request.given)
+    # A chosen conversation holds its prompt, and its last answer is not shown to the model.
+    if request.facts["chat"] and "prompt" not in trained:
+        trained["messages"] = trained["chosen"]
+    if request.facts["chat"] and "chosen" in given:
+        given["messages"] = given.pop("chosen")
+    return replace(request, facts=request.facts | {"columns": trained}, given=given)
+
+
+def _as_pairs_were_read(request: Request, table: Table, columns: Columns) -> Columns:
+    """Return the columns as they were read from the pairs of training."""
+    if not request.facts["chat"]:
+        if "prompt" not in columns:
+            raise UsageError("This model was trained on plain text, and takes no messages. Give --prompt-column.")
+        return {"text": columns["prompt"]}
+    name = request.facts["columns"]["chosen"]
+    if "prompt" in columns.keys() - request.given.keys() and table.has(name):
+        chosen = ConversationField.within(Field.of(table, table.find_named(name, "")))
+        if all(is_whole(chosen, row) for row in table.sample):  # The prompt may be just one of its turns.
+            return {"messages": chosen} | {role: columns[role] for role in columns.keys() & {"system", "tools"}}
+    return columns | {role: ConversationField.within(columns[role]) for role in columns.keys() & {*GENERATING}}
 
 
 def _find_columns(table: Table, request: Request, *, classifying: bool) -> Columns:
     """A column comes from its flag, or else has the name that it had in training, or else a usual one."""
-    task, given, trained = request.task, request.given, request.task["columns"]
+    facts = request.facts
+    given = request.given
+    trained = request.facts["columns"]
     besides = [] if classifying else list(BESIDES)
     roles = [role for role in trained if role != "label"] if classifying else ["messages", "prompt", "text", *besides]
     as_trained = {
@@ -56,12 +83,12 @@ def _find_columns(table: Table, request: Request, *, classifying: bool) -> Colum
     }
     if not classifying and not (given | as_trained).keys() & {"prompt"}:  # they go with the form that was trained on
         as_trained = {role: name for role, name in as_trained.items() if role not in ("context", "history")}
-    as_trained |= dict.fromkeys(task.get("left_out", ()), "none")
+    as_trained |= dict.fromkeys(facts.get("left_out", ()), "none")
     names = {role: given.get(role, as_trained.get(role)) for role in roles}
     if classifying:
-        columns = for_classifying(table, names, FLAG, pairs="pair" in roles)
+        columns = for_classifying(table, names, pairs="pair" in roles)
     else:
-        columns = for_generating(table, names, FLAG)
+        columns = for_generating(table, names)
         if "text" in columns and "text" not in trained:  # it is asked a question even by a line of a text file
             columns = {"prompt": columns["text"]}
     request.refuse_other_input(table, columns)
@@ -69,17 +96,18 @@ def _find_columns(table: Table, request: Request, *, classifying: bool) -> Colum
         # In OpenAI's files, the prompt's own column has a place for tools, which may well be empty.
         is_within = "prompt" in columns and trained.get(role) == f"{columns['prompt'].name}.tools"
         if role in trained and role not in columns and role not in given and not is_within:
-            if role in task["always_filled"]:
+            flag = table.column_flag(role)
+            if role in facts["always_filled"]:
                 raise UsageError(
                     f"Every training row had a {role}, in the column {trained[role]!r}, and {table.name} has none. "
-                    f"Add the column, or name it with {FLAG.format(role)}. To do without, add {FLAG.format(role)} none."
+                    f"Add the column, or name it with {flag}. To do without, add {flag} none."
                 )
-            log.info("Some training rows had a %s, and %s has none. See %s.", role, table.name, FLAG.format(role))
+            log.info("Some training rows had a %s, and %s has none. See %s.", role, table.name, flag)
     answers = {
         role: Field.of(table, table.find_named(name, ""))
         for role in ("response", "label")
         if table.has(name := trained.get(role, ""))
     }
-    warn_of_unused(table, columns | answers, FLAG, left_out=task.get("left_out", ()), known=True)
+    warn_of_unused(table, columns | answers, left_out=facts.get("left_out", ()), known=True)
     refuse_unspelt_input(request, table, columns)
     return columns

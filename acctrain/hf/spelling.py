@@ -6,9 +6,10 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from acctrain import UsageError
+from acctrain.files.literals import texts_within
 from acctrain.files.predicting import Request
 from acctrain.files.prepared.lost_rows import accepting, is_too_much
-from acctrain.files.roles.columns import Columns, texts_within
+from acctrain.files.roles.columns import Columns
 from acctrain.files.rows import Row
 from acctrain.files.table import Table
 from acctrain.hf.loading import load

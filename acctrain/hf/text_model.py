@@ -1,37 +1,42 @@
 """A pretrained text model before its weights are loaded, which is all that reading the data needs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from acctrain.errors import UsageError
-from acctrain.files.prepared.records import digest_of
-from acctrain.files.prepared.splits import Example
+from acctrain.files.predicting import Request
+from acctrain.files.prepared.encoding import Encoder
+from acctrain.files.prepared.records import Record
+from acctrain.files.prepared.splits import Example, Split
 from acctrain.files.roles.columns import Columns
 from acctrain.files.roles.conversation import conversation_of
 from acctrain.files.table import Table
-from acctrain.hf.chat.sequences import encode_conversation
+from acctrain.hf.chat.sequences import encode_conversation, show_scored
 from acctrain.hf.exporting.exported import save_model
 from acctrain.hf.exporting.portable import save_tokenizer
-from acctrain.hf.labelled import classifier_collator, plain_backend
-from acctrain.hf.lengths import context_length
-from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained
-from acctrain.hf.losses.passes import class_logits
-from acctrain.hf.packing.batches import Collator
+from acctrain.hf.heads import clear_loaded_head, is_classifier
+from acctrain.hf.labelled import Tokens, classifier_collator, encode_labelled, plain_backend, tokenize
+from acctrain.hf.lengths import CHARACTERS_A_TOKEN, context_length
+from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained, quietly
+from acctrain.hf.losses.passes import class_logits, logits_by_batch
+from acctrain.hf.packing.batches import Collator, token_count
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_embedding, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
 from acctrain.hf.packing.token_cap import longest_example, token_cap
-from acctrain.hf.spelling import refuse_unspelt, why_not_english
+from acctrain.hf.spelling import refuse_unspelt, refuse_unspelt_input, why_not_english
 from acctrain.hf.stored import load_weights
 
-Task = Literal["classification", "embedding", "generation"]
+Purpose = Literal["classification", "embedding", "generation"]
 
 _PACKS = {"classification": packs_for_classifying, "embedding": packs_for_embedding, "generation": packs_for_generating}
 
@@ -45,11 +50,11 @@ class TextModel:
     tokenizer: Any
     max_length: int
     """An example has at most this many tokens."""
-    task: Task | None = None
-    """With a task, examples are packed only for the families in which the built-in recipes pack them."""
+    purpose: Purpose | None = None
+    """With a purpose, examples are packed only for the families in which the built-in recipes pack them."""
 
     @staticmethod
-    def open(name: str | Path, max_length: int = 512, task: Task | None = None) -> "TextModel":
+    def open(name: str | Path, max_length: int = 512, purpose: Purpose | None = None) -> "TextModel":
         """Read a model's config and tokenizer. `max_length` is lowered to what the model takes."""
         config = load(AutoConfig, str(name))
         tokenizer = load(AutoTokenizer, str(name))
@@ -57,7 +62,7 @@ class TextModel:
             raise UsageError(f"{name} has no tokenizer.json. Save its tokenizer there, or choose another model.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
-        return TextModel(str(name), config, tokenizer, min(max_length, context_length(config, tokenizer)), task)
+        return TextModel(str(name), config, tokenizer, min(max_length, context_length(config, tokenizer)), purpose)
 
     # Sizes
 
@@ -70,6 +75,16 @@ class TextModel:
     def size(self) -> int:
         """Return the layers times the width, or BERT-base's where the config does not say."""
         return getattr(self.config, "num_hidden_layers", 12) * getattr(self.config, "hidden_size", 768)
+
+    @property
+    def max_characters(self) -> int:
+        """Return the most characters of a text that `max_length` tokens are taken to hold."""
+        return CHARACTERS_A_TOKEN * self.max_length
+
+    @property
+    def is_classifier(self) -> bool:
+        """Return whether the model was saved with an output layer for classes or a score."""
+        return is_classifier(self.config)
 
     def with_longest_length(self, *, checkpointed: bool = False) -> "TextModel":
         """Return this model with `max_length` raised as far as the model and the memory allow."""
@@ -85,17 +100,17 @@ class TextModel:
     @property
     def packed(self) -> bool:
         """Return whether a batch's examples are laid end to end, without padding."""
-        if self.task:
-            return _PACKS[self.task](self.config)
+        if self.purpose:
+            return _PACKS[self.purpose](self.config)
         return packs_for_classifying(self.config) or packs_for_generating(self.config)
 
     @property
     def collator(self) -> Collator:
         """Return the function that makes a batch from a list of `Example`s."""
-        if self.task == "generation":
+        if self.purpose == "generation":
             return Collator(packed=self.packed, pad_id=self.tokenizer.pad_token_id, causal=True)
         collator = replace(classifier_collator(self.config, self.tokenizer), packed=self.packed)
-        if self.task == "embedding":
+        if self.purpose == "embedding":
             return replace(collator, pad_left=False)
         return replace(collator, token_types=False) if self.packed and packs_for_generating(self.config) else collator
 
@@ -118,13 +133,38 @@ class TextModel:
         marks[0] = 0  # Nothing predicts the first token.
         return Example(np.array(ids[-self.max_length :]), np.zeros_like(marks) if self.collator.token_types else marks)
 
+    def tokenize(self, texts: Sequence[tuple[str, ...]]) -> list[Tokens]:
+        """Return the `ids`, `types` and `is_truncated` of each text or pair, cut to `max_length`."""
+        return tokenize(self.tokenizer, texts, self.max_length)
+
+    def labelled_encoder(self, table: Table, columns: Columns, *, both_ends: bool = False) -> Encoder:
+        """Return the encoder of a table of labelled texts. With `both_ends`, a long text loses its middle."""
+        encode = partial(
+            encode_labelled, columns=columns, tokenizer=self.tokenizer, max_length=self.max_length, both_ends=both_ends
+        )
+        return Encoder(encode)
+
+    @staticmethod
+    def token_count(example: Example) -> int:
+        """Return an example's length, as `Data(length=...)` takes it."""
+        return token_count(example)
+
+    def show_scored(self, example: Example) -> str:
+        """Return an example's text, with the marked tokens between double brackets."""
+        return show_scored(example, self.tokenizer)
+
     def tokenizer_digest(self) -> int:
         """Return a number that changes whenever the tokenizer would give other tokens."""
-        return digest_of(self.tokenizer.truncation_side, plain_backend(self.tokenizer).to_str())
+        return Record.digest_of(self.tokenizer.truncation_side, plain_backend(self.tokenizer).to_str())
 
     def refuse_unspelt(self, table: Table, columns: Columns, max_lost: float | None, advice: str) -> None:
         """Refuse a table of which the tokenizer would turn too many rows into unknown tokens."""
         refuse_unspelt(self.tokenizer, self.name, table, columns, max_lost, advice, "--recipe.max_lost")
+
+    @staticmethod
+    def refuse_unspelt_input(request: Request, table: Table, columns: Columns) -> None:
+        """Refuse to predict for texts that the exported model cannot spell."""
+        refuse_unspelt_input(request, table, columns)
 
     @staticmethod
     def why_not_english(name: str, files: Iterable[tuple[Table, Columns]]) -> str | None:
@@ -150,6 +190,19 @@ class TextModel:
     def load_for_prediction(self, kind: Any) -> Any:
         """Load an exported model onto the GPU if there is one, in evaluation mode."""
         return fit_out(load_exported(kind, Path(self.name)), packed=self.packed)
+
+    def build_empty(self, kind: Any) -> Any:
+        """Return the model on the meta device, to look at its layers without loading any weight."""
+        with torch.device("meta"), quietly():
+            return kind.from_config(deepcopy(self.config))
+
+    def reset_output_layer(self, model: Any) -> None:
+        """Start the output layer anew if it came from the files, as one of the same size does for any labels."""
+        clear_loaded_head(model, self.config)
+
+    def logits_by_batch(self, model: Any, examples: Split) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield a classifier's logits and the labels, for batches of examples of like lengths."""
+        return logits_by_batch(model, examples, self.collator)
 
     def classify(self, model: Any, chats: Iterable[Sequence[Mapping[str, Any] | str]]) -> Tensor:
         """Return a sequence classifier's logits for a few conversations, on the CPU."""

@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from acctrain import Data, Origin, Recipe, UsageError, hf
-from acctrain.files import Columns, Table, write_task_file
+from acctrain.files import Request, Table
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.detection import advising_on_errors
 from acctrain.recipes.common.examples import Examples
 
@@ -182,7 +183,7 @@ class FileRecipe(Recipe, Generic[R]):
         self.origin = origin
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        return hf.in_model_layout(model, tensors, origin)
+        return hf.StoredWeights(model).convert(tensors, origin)
 
     @property
     def starts_from_base(self) -> bool:
@@ -192,15 +193,15 @@ class FileRecipe(Recipe, Generic[R]):
     # The model
 
     def build_model(self) -> nn.Module:
-        return hf.load_weights(self.load_model())
+        return hf.StoredWeights(self.load_model()).load()
 
     def build_empty_model(self) -> nn.Module:
         if getattr(self.build_model, "__func__", None) is not FileRecipe.build_model:
             return self.build_model()  # A subclass's own may read the weights.
-        return hf.to_meta(self.load_model())
+        return hf.StoredWeights(self.load_model()).to_meta()
 
     def build_weights(self, model: Any) -> Iterable[tuple[str, Tensor]]:
-        return hf.stored_weights(model)
+        return hf.StoredWeights(model).read()
 
     def evaluation_context(self, model: Any) -> AbstractContextManager[None]:
         return hf.as_exported(model)
@@ -211,4 +212,4 @@ class FileRecipe(Recipe, Generic[R]):
         # An export that names a built-in recipe can be used without its run folder, and without trust.
         predictor = next(kind for kind in type(self).__mro__ if "predict_file" in vars(kind))
         task = vars(predictor).get("command_name")
-        write_task_file(path, {"task": task, "columns": self.reading.examples.columns, **facts})
+        Request.write_facts(path, {"task": task, "columns": self.reading.examples.columns, **facts})

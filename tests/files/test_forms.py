@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from acctrain import UsageError
 from acctrain.errors import collecting_warnings
 from acctrain.files import json_values, table
-from acctrain.files.literals import structured
+from acctrain.files.literals import parse_literal
 from acctrain.files.opening import open_table
 from acctrain.files.table import pieces_of
 from acctrain.files.writing import write_table
@@ -264,7 +264,7 @@ def test_json_may_be_nested_to_a_stated_depth(tmp_path, form):
     assert len(rows(write(tmp_path / "a.json", nested(95)))) == 2
     with pytest.raises(UsageError, match=r"a.json, line [12]: JSON may be nested 100 deep"):
         rows(write(tmp_path / "a.json", nested(900)))
-    assert isinstance(structured("[" * 900 + "]" * 900), str)
+    assert isinstance(parse_literal("[" * 900 + "]" * 900), str)
 
 
 @given(st.text("ab\n", max_size=40))

@@ -21,7 +21,7 @@ from acctrain.errors import collecting_warnings
 from acctrain.files import Field, write_table
 from acctrain.files.class_folders import class_names, has_held_out_folder
 from acctrain.files.pictures import Album, Unreadable, holds_pictures, open_picture, open_pictures, stamp_of
-from acctrain.files.pixels.decoding import Decoding, as_array, decode_rows, usual_side
+from acctrain.files.pixels.decoding import ImageDecoding, as_array, decode_rows, usual_side
 
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [128, 128, 128]]], np.uint8)
 UPRIGHT = Image.fromarray(COLOURS.repeat(16, 0).repeat(16, 1))
@@ -58,7 +58,9 @@ def saved(image, kind="PNG", **options):
 def decoded(folder, *files):
     table = open_pictures(write(folder, {f"{n:03}.png": file for n, file in enumerate(files)}), split="test")
     return [
-        found for chunk in decode_rows(table, table.rows(), Field.of(table, 0), Decoding(32, 16)) for _, found in chunk
+        found
+        for chunk in decode_rows(table, table.rows(), Field.of(table, 0), ImageDecoding(32, 16))
+        for _, found in chunk
     ]
 
 

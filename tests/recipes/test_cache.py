@@ -52,7 +52,7 @@ def on_each_block(monkeypatch):
             function(rows[0].values[0])
             return encode_labelled(rows, notes, **options)
 
-        monkeypatch.setattr("acctrain.hf.encode_labelled", encode)
+        monkeypatch.setattr("acctrain.hf.text_model.encode_labelled", encode)
 
     monkeypatch.setattr(encoding, "usable_cores", lambda: 1)
     return install

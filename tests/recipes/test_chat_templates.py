@@ -8,7 +8,7 @@ import pytest
 from tiny_models import _tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from acctrain.files.roles.conversation import Call, Conversation, Turn
+from acctrain.files.roles.conversation import Call, Conversation, Message
 from acctrain.hf.chat.scoring import Scorer
 from acctrain.hf.chat.template import Chat, TemplateRefuses
 
@@ -22,11 +22,11 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "SC
 
 
 def user(number):
-    return Turn("user", f"USER{number}")
+    return Message("user", f"USER{number}")
 
 
 def answer(number, **fields):
-    return Turn("assistant", f"ANSWER{number}", **fields)
+    return Message("assistant", f"ANSWER{number}", **fields)
 
 
 def call(number):
@@ -34,23 +34,23 @@ def call(number):
 
 
 def result(number):
-    return Turn("tool", f"RESULT{number}", extras={"tool_call_id": f"call0000{number}", "name": "look_up"})
+    return Message("tool", f"RESULT{number}", extras={"tool_call_id": f"call0000{number}", "name": "look_up"})
 
 
 def inline(number):
-    return Turn("assistant", f"<think>\nTHOUGHT{number}\n</think>\n\nANSWER{number}")
+    return Message("assistant", f"<think>\nTHOUGHT{number}\n</think>\n\nANSWER{number}")
 
 
 CONVERSATIONS = {
     "turns": Conversation((user(1), answer(1), user(2), answer(2), user(3), answer(3))),
-    "system": Conversation((Turn("system", "SYSTEM1"), user(1), answer(1), user(2), answer(2))),
+    "system": Conversation((Message("system", "SYSTEM1"), user(1), answer(1), user(2), answer(2))),
     "thoughts": Conversation((user(1), answer(1, thought="THOUGHT1"), user(2), answer(2, thought="THOUGHT2"))),
     "inline thoughts": Conversation((user(1), inline(1), user(2), inline(2))),
     "tools": Conversation(
-        (user(1), Turn("assistant", calls=(call(1),)), result(1), answer(1), user(2), answer(2)), TOOLS
+        (user(1), Message("assistant", calls=(call(1),)), result(1), answer(1), user(2), answer(2)), TOOLS
     ),
     "two calls": Conversation((user(1), answer(0, calls=(call(1), call(2))), result(1), result(2), answer(1)), TOOLS),
-    "weight 0": Conversation((user(1), Turn("assistant", "WRONG1", scored=False), user(2), answer(2))),
+    "weight 0": Conversation((user(1), Message("assistant", "WRONG1", scored=False), user(2), answer(2))),
 }
 # Where a twin renders otherwise than its original, on purpose: what it has, and what the original has in its place.
 TWINS_DIFFER = {
@@ -163,7 +163,7 @@ def test_a_conversation_is_split_only_where_its_template_rewrites_earlier_turns(
 @pytest.mark.parametrize("name", NAMES)
 def test_an_answer_that_repeats_the_question_or_the_template_s_words_is_found_in_its_place(name):
     texts = ["assistant", "assistant", "Say it: user\nassistant\nmodel, final", "Say it: user\nassistant\nmodel, final"]
-    turns = tuple(Turn(("user", "assistant")[number % 2], text) for number, text in enumerate(texts))
+    turns = tuple(Message(("user", "assistant")[number % 2], text) for number, text in enumerate(texts))
     scorer = Scorer(chat_of(name))
     ours, plain = (
         [example.text[start:stop] for example in scorer.examples(conversation)[0] for start, stop in example.scored]

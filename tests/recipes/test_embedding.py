@@ -30,7 +30,7 @@ from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.cli.predict import predict
 from acctrain.recipes import Embedding
-from acctrain.recipes.embedding import layout, search
+from acctrain.recipes.embedding import search, sentence_config
 from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 
 QUICK = {"steps": 2, "batch_size": 6, "lr": 1e-3, "precision": "fp32"}
@@ -341,14 +341,14 @@ def test_a_file_that_a_hub_lacks_is_told_from_one_that_cannot_be_fetched(tmp_pat
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
         Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         options = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path, "token": False}
-        monkeypatch.setattr(layout, "hf_hub_download", partial(hf_hub_download, **options))
+        monkeypatch.setattr(sentence_config, "hf_hub_download", partial(hf_hub_download, **options))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        assert layout.find_file("someone/plain", "modules.json") is None
+        assert sentence_config.find_file("someone/plain", "modules.json") is None
         with pytest.raises(UsageError, match=r"Cannot fetch modules\.json"):
-            layout.find_file("someone/barred", "modules.json")
+            sentence_config.find_file("someone/barred", "modules.json")
         hub.shutdown()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert layout.find_file("someone/barred", "modules.json") is None
+    assert sentence_config.find_file("someone/barred", "modules.json") is None
     assert "taken to have none" in caplog.text
 
 
@@ -361,7 +361,7 @@ def test_a_model_without_states_of_its_tokens_is_refused(tmp_path):
 def test_a_new_document_prompt_replaces_the_old_one_under_its_own_name_too(encoder, tmp_path):
     base = stack(encoder, tmp_path / "base", prompts={"query": "q ", "passage": "p ", "title": "p "})
     recipe, _ = read(base, tmp_path / "a.jsonl", pairs(3), document_prompt="d ")
-    assert recipe.reading.layout.prompts == {"query": "q ", "document": "d ", "passage": "d ", "title": "p "}
+    assert recipe.reading.sentence_config.prompts == {"query": "q ", "document": "d ", "passage": "d ", "title": "p "}
 
 
 # Evaluation

@@ -16,7 +16,7 @@ from toys import StopAt, fit
 from acctrain import UsageError
 from acctrain.cli import main
 from acctrain.files.pixels.copies import SIDE, find_copies
-from acctrain.files.prepared.splits import Split, hold_out
+from acctrain.files.prepared.splits import Split
 from acctrain.recipes import (
     CausalLM,
     Embedding,
@@ -154,11 +154,11 @@ def split_of(strata):
 def test_groups_are_held_out_whole_and_every_class_is_still_trained_on(examples, size):
     strata, groups = np.array(examples).T
     whole = split_of(strata)
-    held = hold_out(whole, strata, size, groups)
+    held = whole.hold_out(strata, size, groups)
     assert not {*groups[held]} & {*groups[~held]}
     assert {*strata[~held]} == {*strata}
     assert held.sum() <= (size and size + (1 + len({*strata})) * np.bincount(groups).max())
-    assert hold_out(whole, strata, size, whole.rows).sum() == min(size, len(strata) - len({*strata}))
+    assert whole.hold_out(strata, size, whole.rows).sum() == min(size, len(strata) - len({*strata}))
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_groups_are_held_out_whole_and_every_class_is_still_trained_on(examples,
 )
 def test_large_groups_still_give_each_class_a_score(sizes, classes, expected):
     groups, strata = np.repeat(np.arange(len(sizes)), sizes), np.repeat(classes, sizes)
-    held = hold_out(split_of(strata), strata, min(len(groups) // 10, 500), groups)
+    held = split_of(strata).hold_out(strata, min(len(groups) // 10, 500), groups)
     assert np.bincount(strata[held]).tolist() == expected
 
 

@@ -175,7 +175,7 @@ def test_every_row_is_accounted_for_and_a_cache_hit_warns_again(read, caplog, mo
         assert (len(data.train[1].ids), data.train[1].ids[-1]) == (20, 2)
         for words in ("blank label", "line 4", "line 5", "to 20 tokens", "under 2 fields", "too few examples"):
             assert words in caplog.text
-        monkeypatch.setattr("acctrain.hf.encode_labelled", None)
+        monkeypatch.setattr("acctrain.hf.text_model.encode_labelled", None)
 
 
 def test_the_split_is_stratified_and_keeps_repeats_and_lone_examples_for_training(read):

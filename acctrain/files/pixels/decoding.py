@@ -45,7 +45,7 @@ class Decoded(NamedTuple):
     """A few grey pixels, by which its copies are found."""
 
 
-class Decoding(NamedTuple):
+class ImageDecoding(NamedTuple):
     """A decoding says how a picture's file becomes a square of pixels."""
 
     size: int
@@ -71,7 +71,7 @@ def pillow(module: str = "Image") -> Any:
 
 
 def decode_rows(
-    table: Table, rows: Iterable[Row], field: Field, decoding: Decoding
+    table: Table, rows: Iterable[Row], field: Field, decoding: ImageDecoding
 ) -> Iterator[list[tuple[Row, Decoded | Unreadable]]]:
     """Some rows at a time, in order. Pillow lets go of the interpreter's lock, so threads help."""
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,16 +12,22 @@ import xxhash
 
 from acctrain import UsageError
 from acctrain.files.class_folders import has_held_out_folder
-from acctrain.files.opening import quiet_reading
-from acctrain.files.pictures import PictureFolder, Unreadable, open_pictures, stamp_of, without_bytes
+from acctrain.files.fields import Field
+from acctrain.files.pictures import (
+    SUFFIXES,
+    PictureFolder,
+    Unreadable,
+    holds_pictures,
+    open_pictures,
+    stamp_of,
+    without_bytes,
+)
 from acctrain.files.pixels.copies import find_copies
-from acctrain.files.pixels.decoding import AT_ONCE, Decoding, decode_rows, pillow, usual_bit_depth, usual_side
+from acctrain.files.pixels.decoding import AT_ONCE, ImageDecoding, decode_rows, pillow, usual_bit_depth, usual_side
 from acctrain.files.prepared.encoding import Encoder
-from acctrain.files.prepared.groups import find_groups
 from acctrain.files.prepared.records import Notes, Record, Records
-from acctrain.files.prepared.remote import is_url
-from acctrain.files.roles.cells import label_of
-from acctrain.files.roles.columns import CLASSIFYING, COLUMN_FLAG, Columns, Given, find_required
+from acctrain.files.prepared.remote import is_url, local_source
+from acctrain.files.roles.columns import CLASSIFYING, Columns, Given
 from acctrain.files.rows import Row
 from acctrain.files.table import Table
 
@@ -32,7 +39,7 @@ _PATHS = ("path", "file", "file_name", "file_path", "paths", "files", "file_path
 
 
 @dataclass(frozen=True)
-class PictureTable:
+class ImageTable:
     """A picture table is a folder, a zip or a table of pictures, with its columns `image` and perhaps `label`."""
 
     table: Table
@@ -45,10 +52,22 @@ class PictureTable:
     def open(source: str, **options: Any) -> Table:
         """Open a source of pictures. It takes the options of `open_table`."""
         pillow()
-        return open_pictures(source, **options)
+        return open_pictures(local_source(source), **options)
 
     @staticmethod
-    def find_columns(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Columns:
+    def holds_images(source: str | Path) -> bool:
+        """Return whether most files of a folder, a zip or a pattern are pictures, or the one file is."""
+        return holds_pictures(source)
+
+    @staticmethod
+    def is_image(cell: Any) -> bool:
+        """Return whether a cell holds a picture, or the path of one."""
+        if isinstance(cell, dict):
+            return cell.keys() == {"bytes", "path"} and ImageTable.is_image(cell["path"] or ".png")
+        return isinstance(cell, str) and cell.strip().lower().endswith(tuple(SUFFIXES))
+
+    @staticmethod
+    def find_columns(table: Table, given: Given) -> Columns:
         """Find the roles that are keys of `given`. The names that it gives are for tables, as a folder has its own."""
         usual = dict(USUAL)
         if not table.matching(USUAL["image"]):
@@ -56,13 +75,13 @@ class PictureTable:
         if table.has("label"):
             usual["label"] = ("label",)
         found = {
-            role: find_required(table, role, usual[role], None if isinstance(table, PictureFolder) else name, flag)
+            role: Field.find(table, role, usual[role], None if isinstance(table, PictureFolder) else name)
             for role, name in given.items()
         }
         if "label" in found and found["label"].places & found["image"].places and not found["image"].is_template:
             raise UsageError(
                 f"{table.name}: the column {found['label'].name!r} cannot be both the picture and the label. "
-                f"Set {flag.format('image')} and {flag.format('label')} to different columns."
+                f"Set {table.column_flag('image')} and {table.column_flag('label')} to different columns."
             )
         return found
 
@@ -94,15 +113,15 @@ class PictureTable:
     def group_copies(records: Records) -> np.ndarray:
         """Return a number for each picture, which is equal for those that were saved twice."""
         copies = find_copies(records.all_marks(), records.keys("copy"), records.labels()[1])
-        return find_groups(records, copies, are_copies=True)
+        return records.groups(copies, are_copies=True)
 
     @property
     def is_folder(self) -> bool:
         return isinstance(self.table, PictureFolder)
 
     def labels(self) -> set[str]:
-        with quiet_reading():
-            return {label_of(row, self.columns) for row in self.table.rows()}
+        with Table.quietly():
+            return {self.columns["label"].label(row) for row in self.table.rows()}
 
     def name_classes(self, known: Collection[str]) -> None:
         """Let a folder's subfolders stand for these classes, where they can. A table's labels stay as they are."""
@@ -111,7 +130,7 @@ class PictureTable:
 
     def stamp(self) -> None:
         """Make the table's fingerprint follow the files of its pictures too."""
-        with quiet_reading():
+        with Table.quietly():
             self.table.fingerprint += stamp_of(self.table, self.columns["image"])
 
     def usual_side(self, *, heic: bool) -> int:
@@ -120,11 +139,11 @@ class PictureTable:
     def usual_bit_depth(self) -> int | None:
         return usual_bit_depth(self.table, self.columns["image"])
 
-    def encoder(self, decoding: Decoding) -> Encoder:
+    def encoder(self, decoding: ImageDecoding) -> Encoder:
         encode = partial(_encode_pictures, table=self.table, columns=self.columns, decoding=decoding)
         return Encoder(encode, block_rows=AT_ONCE, bytes_a_character=500, has_threads=True)
 
-    def decode(self, rows: list[Row], decoding: Decoding) -> Iterator[list[tuple[Row, np.ndarray | str]]]:
+    def decode(self, rows: list[Row], decoding: ImageDecoding) -> Iterator[list[tuple[Row, np.ndarray | str]]]:
         """Yield a few rows at a time, each with its pixels or with why it has none. The rows lose their raw bytes."""
         for chunk in decode_rows(self.table, rows, self.columns["image"], decoding):
             for row, _ in chunk:
@@ -136,18 +155,18 @@ class PictureTable:
 
 
 def _encode_pictures(
-    rows: list[Row], notes: Notes, *, table: Table, columns: Columns, decoding: Decoding
+    rows: list[Row], notes: Notes, *, table: Table, columns: Columns, decoding: ImageDecoding
 ) -> Iterator[Record]:
     labelled = []
     for row in rows:
-        if label_of(row, columns).strip():
+        if columns["label"].label(row).strip():
             labelled.append(row)
         else:
             note = notes.leave_out if row.is_unlabelled else notes.lose
             note("in no class's folder" if table.has_documents else "with a blank label", row.where)
 
     for row, picture in chain.from_iterable(decode_rows(table, labelled, columns["image"], decoding)):
-        name, label = str(without_bytes(columns["image"].value(row)) or "")[-200:], label_of(row, columns)
+        name, label = str(without_bytes(columns["image"].value(row)) or "")[-200:], columns["label"].label(row)
         where = f"{row.where} ({name})" if name and not table.has_documents else row.where
         if isinstance(picture, Unreadable):
             notes.lose(str(picture), where, label)

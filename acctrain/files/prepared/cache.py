@@ -13,16 +13,12 @@ import pyarrow as pa
 from filelock import FileLock
 
 from acctrain import UsageError
-from acctrain.files.fields import Field
 from acctrain.files.prepared.cache_limit import prune, size_limit
-from acctrain.files.prepared.encoding import Encoder, encode_table
 from acctrain.files.prepared.records import Records
-from acctrain.files.roles.columns import Columns
-from acctrain.files.table import Table
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = 4  # Raise it when a file would be written otherwise from the same key.
+_FORMAT_VERSION = 4  # Raise it when a file would be written otherwise from the same key.
 _PLACES_SHOWN = 5
 
 
@@ -32,27 +28,11 @@ def cache_entry(key: Any) -> Iterator[Path]:
     hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = Path(hub_home, "acctrain").expanduser().absolute()
     try:
-        yield folder / hashlib.sha256(json.dumps([_LAYOUT, key]).encode()).hexdigest()[:32]
+        yield folder / hashlib.sha256(json.dumps([_FORMAT_VERSION, key]).encode()).hexdigest()[:32]
     except OSError as error:
         raise UsageError(
             f"Cannot cache the prepared data in {folder}: {error}. Set HF_HOME to a writable folder with room."
         ) from error
-
-
-def prepare_records(
-    table: Table, columns: Columns, make_encoder: Callable[[Table, Columns], Encoder], key: Any, group: Field | None
-) -> Records:
-    """Return a table's records, which are encoded only if the cache has none for this table, columns and `key`.
-
-    `group` is the column of the rows that are held out together.
-    """
-    places = {role: field.key for role, field in columns.items()}
-    # The name is in the key because the stored warnings quote it.
-    whole_key = [table.fingerprint, table.name, places, group and group.key, key]
-    records = cached_records(whole_key, lambda path: encode_table(table, make_encoder(table, columns), group, path))
-    if not len(records):
-        raise UsageError(f"{table.name} has no usable row. Check its columns, and any warning above.")
-    return records
 
 
 def cached_records(key: Any, write: Callable[[Path], None]) -> Records:

@@ -46,24 +46,24 @@ class Encoder(NamedTuple):
     has_threads: bool = False
     """Whether it uses all cores by itself."""
 
+    @staticmethod
+    def in_chunks(items: Iterable[T], characters: Callable[[T], int], most: int = 1024) -> Iterator[list[T]]:
+        """Yield lists long enough for a tokenizer to use its threads, and short enough to keep its memory flat."""
+        chunk: list[T] = []
+        size = 0
+        for item in items:
+            chunk.append(item)
+            size += characters(item)
+            if len(chunk) == most or size > _BLOCK_CHARACTERS:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
 
 class _Block(NamedTuple):
     path: Path
     rows: list[Any]
-
-
-def in_chunks(items: Iterable[T], characters: Callable[[T], int], most: int = 1024) -> Iterator[list[T]]:
-    """Yield lists long enough for a tokenizer to use its threads, and short enough to keep its memory flat."""
-    chunk: list[T] = []
-    size = 0
-    for item in items:
-        chunk.append(item)
-        size += characters(item)
-        if len(chunk) == most or size > _BLOCK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def encode_table(table: Table, encoder: Encoder, group: Field | None, path: Path) -> None:
@@ -160,7 +160,7 @@ class _Blocks:
             return row, len(spelt) // self._encoder.bytes_a_character, xxhash.xxh3_64_digest(spelt)
 
         items = map(measured, (self._encoder.items or self._table.rows)())
-        for number, chunk in enumerate(in_chunks(items, itemgetter(1), self._encoder.block_rows)):
+        for number, chunk in enumerate(Encoder.in_chunks(items, itemgetter(1), self._encoder.block_rows)):
             rows, _, digests = zip(*chunk, strict=True)
             content = xxhash.xxh3_64_hexdigest(b"".join(digests))
             yield _Block(self._path.with_suffix(f".{number}-{content}.part"), list(rows))

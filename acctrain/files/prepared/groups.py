@@ -2,26 +2,19 @@
 
 import re
 import unicodedata
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
 from acctrain.files.fields import Field
-from acctrain.files.prepared.records import Records
 from acctrain.files.rows import Row, as_text
+
+if TYPE_CHECKING:
+    from acctrain.files.prepared.records import Records
 
 _NO_LETTERS = re.compile(r"[\W_]+")
 _MOST_RELATED = 0.1  # of a file's examples
-
-
-def text_key(*texts: str) -> int:
-    """Return a number that is equal for texts that differ only in case, accents, spaces or punctuation."""
-    return _hashed("\0".join(map(_letters, texts)))
-
-
-def pair_key(*texts: str) -> int:
-    """Return a number that is equal for the same texts in any order, and in any spelling."""
-    return _hashed("\0".join(sorted(map(_letters, texts))))
 
 
 def group_key(field: Field, row: Row) -> int:
@@ -30,14 +23,11 @@ def group_key(field: Field, row: Row) -> int:
     if isinstance(value, list):  # A table with a row for each token has the sentence's group in each.
         value = next(filter(as_text, value), None)
     name = row.spell(value, field.name).strip().casefold().removesuffix(".0")
-    return _hashed(name) if name else 0
+    return hash_text(name) if name else 0
 
 
-def find_groups(records: Records, related: np.ndarray, *, are_copies: bool = False) -> np.ndarray:
-    """Return a number for each record, which is equal for those that any chain of shared keys joins.
-
-    Unless its examples `are_copies`, a `related` key that much of the file has is ignored: it is a fixed opening.
-    """
+def find_groups(records: "Records", related: np.ndarray, *, are_copies: bool = False) -> np.ndarray:
+    """Return each record's group, as `Records.groups` describes it."""
     followers, named = np.flatnonzero(records.follows), records.keys("group")
     most_related = len(records) if are_copies else max(_MOST_RELATED * (len(records) - len(followers)), 2)
     links = [np.stack([followers, followers - 1]), _links(named, len(records))]
@@ -62,10 +52,10 @@ def _links(keys: np.ndarray, most: float) -> np.ndarray:
     return np.stack([keyed, keyed[firsts[numbers]]])[:, counts[numbers] <= most]
 
 
-def _hashed(text: str) -> int:
+def hash_text(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
 
 
-def _letters(text: str) -> str:
+def letters_of(text: str) -> str:
     """A text without any letter or digit, such as an emoji, stays as it is."""
     return _NO_LETTERS.sub("", unicodedata.normalize("NFKD", text).casefold()) or text.strip()

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from acctrain.files.prepared.cache_limit import hold
+from acctrain.files.prepared.groups import find_groups, hash_text, letters_of
 from acctrain.files.rows import Row
 
 _SCHEMA = pa.schema(
@@ -54,6 +55,21 @@ class Record(NamedTuple):
     row: Row | None = None
     """Where it came from. Only its group is stored."""
 
+    @staticmethod
+    def digest_of(*parts: Any) -> int:
+        """Return a 64-bit hash of any values that JSON can hold."""
+        return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest())
+
+    @staticmethod
+    def text_key(*texts: str) -> int:
+        """Return a number that is equal for texts that differ only in case, accents, spaces or punctuation."""
+        return hash_text("\0".join(map(letters_of, texts)))
+
+    @staticmethod
+    def pair_key(*texts: str) -> int:
+        """Return a number that is equal for the same texts in any order, and in any spelling."""
+        return hash_text("\0".join(sorted(map(letters_of, texts))))
+
 
 class Notes(dict[str, Any]):
     """How many rows were read, and which were dropped, truncated or otherwise noted. It is stored with the records."""
@@ -75,6 +91,13 @@ class Notes(dict[str, Any]):
         """Note a row that the file itself marks as no example."""
         self.add("dropped", reason, where)
 
+    def lose_unlabelled(self, row: Row, label: str, *, has_text: bool) -> None:
+        """Note a row that lacks its text or its label. A file in a folder such as `unsup` is meant to have no label."""
+        if has_text and row.is_unlabelled:
+            self.leave_out("with a blank label", row.where)
+        else:
+            self.lose("with a blank label" if has_text else "with a blank text", row.where, label)
+
     def merge(self, later: Mapping[str, Any]) -> None:
         self["rows"] += later["rows"]
         for label, count in later["lost_labels"].items():
@@ -87,10 +110,6 @@ class Notes(dict[str, Any]):
         note = self[fate].setdefault(reason, {"count": 0, "where": []})
         note["count"] += count
         note["where"] += places[: _PLACES_KEPT - len(note["where"])]
-
-
-def digest_of(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest())
 
 
 class Records:
@@ -123,6 +142,14 @@ class Records:
     def keys(self, kind: str) -> np.ndarray:
         """Return each record's key of a kind: copy, related or group."""
         return self._table[f"{kind}_key"].to_numpy()
+
+    def groups(self, related: np.ndarray | None = None, *, are_copies: bool = False) -> np.ndarray:
+        """Return a number for each record, which is equal for those that any chain of shared keys joins.
+
+        `related` replaces the records' own related keys. Unless its examples `are_copies`, such a key that much of
+        the file has is ignored: it is a fixed opening.
+        """
+        return find_groups(self, self.keys("related") if related is None else related, are_copies=are_copies)
 
     def all_marks(self) -> np.ndarray:
         """Return the marks of all records, end to end."""
@@ -182,15 +209,3 @@ def write_records(path: Path, batches: Iterable[pa.RecordBatch], notes: Notes) -
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-class Fingerprint(str):
-    """A fingerprint is a digest that remembers its parts, so that an earlier release's can be compared with it."""
-
-    parts: list[Any]
-
-    @staticmethod
-    def of(parts: list[Any], meaning: list[Any]) -> "Fingerprint":
-        fingerprint = Fingerprint(f"{digest_of(*parts, meaning):016x}")
-        fingerprint.parts = parts
-        return fingerprint

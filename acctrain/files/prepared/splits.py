@@ -51,35 +51,36 @@ class Split:
     def digests(self) -> np.ndarray:
         return self.records.digests[self.rows]
 
+    def hold_out(self, strata: np.ndarray, size: int, groups: np.ndarray) -> np.ndarray:
+        """Return a mask of about `size` rows, in whole groups and from each class in proportion.
 
-def hold_out(whole: Split, strata: np.ndarray, size: int, groups: np.ndarray) -> np.ndarray:
-    """Return a mask of about `size` rows, in whole groups and from each class in proportion.
+        `groups` has a number for each of the cache's records. Every class keeps a training example. The choice is a
+        hash of the data alone, so it is the same for every seed, model and number of processes.
+        """
+        starts = ~self.follows
+        if not starts.all():  # A conversation counts once, however many exchanges it has.
+            held = self.where(starts).hold_out(strata[starts], math.ceil(size * starts.mean()), groups)
+            return held[starts.cumsum() - 1]
+        numbers = groups[self.rows]
+        _, firsts, members, sizes = np.unique(numbers, return_index=True, return_inverse=True, return_counts=True)
+        shuffled = self.digests[firsts] + firsts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        _, texts, copies = np.unique(self.digests[firsts], return_inverse=True, return_counts=True)
+        is_repeated = copies[texts] > 1  # in another group, and so it goes last
 
-    `groups` has a number for each of the cache's records. Every class keeps a training example. The choice is a hash of
-    the data alone, so it is the same for every seed, model and number of processes.
-    """
-    if not (starts := ~whole.follows).all():  # A conversation counts once, however many exchanges it has.
-        held = hold_out(whole.where(starts), strata[starts], math.ceil(size * starts.mean()), groups)
-        return held[starts.cumsum() - 1]
-    numbers = groups[whole.rows]
-    _, firsts, members, sizes = np.unique(numbers, return_index=True, return_inverse=True, return_counts=True)
-    shuffled = whole.digests[firsts] + firsts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    _, texts, copies = np.unique(whole.digests[firsts], return_inverse=True, return_counts=True)
-    is_repeated = copies[texts] > 1  # in another group, and so it goes last
+        # Each class keeps its largest group.
+        by_class = np.lexsort((shuffled[members], is_repeated[members], sizes[members], strata))
+        is_spare = np.full(len(sizes), size > 0)
+        is_spare[members[by_class[np.append(np.diff(strata[by_class]) != 0, True)]]] = False
 
-    # Each class keeps its largest group.
-    by_class = np.lexsort((shuffled[members], is_repeated[members], sizes[members], strata))
-    is_spare = np.full(len(sizes), size > 0)
-    is_spare[members[by_class[np.append(np.diff(strata[by_class]) != 0, True)]]] = False
-
-    # A group counts for its rarest class, and its turn is how far into that class it lies.
-    by_group = np.lexsort((np.bincount(strata)[strata], members))
-    classes = strata[by_group[sizes.cumsum() - sizes]]
-    order = np.lexsort((shuffled, is_repeated, classes))
-    before, class_sizes = sizes[order].cumsum() - sizes[order], np.bincount(classes, sizes)[classes[order]]
-    turns = (before - before[classes[order].searchsorted(classes[order])] + sizes[order] / 2) / class_sizes
-    waiting = order[turns.argsort(kind="stable")]
-    return np.isin(members, _take(waiting[is_spare[waiting]], sizes, classes, size))
+        # A group counts for its rarest class, and its rank is how far into that class it lies.
+        by_group = np.lexsort((np.bincount(strata)[strata], members))
+        classes = strata[by_group[sizes.cumsum() - sizes]]
+        order = np.lexsort((shuffled, is_repeated, classes))
+        before = sizes[order].cumsum() - sizes[order]
+        class_sizes = np.bincount(classes, sizes)[classes[order]]
+        ranks = (before - before[classes[order].searchsorted(classes[order])] + sizes[order] / 2) / class_sizes
+        waiting = order[ranks.argsort(kind="stable")]
+        return np.isin(members, _take(waiting[is_spare[waiting]], sizes, classes, size))
 
 
 def _take(waiting: np.ndarray, sizes: np.ndarray, classes: np.ndarray, size: int) -> np.ndarray:
@@ -97,6 +98,6 @@ def _take(waiting: np.ndarray, sizes: np.ndarray, classes: np.ndarray, size: int
     return np.append(taken, rest[np.unique(classes[rest], return_index=True)[1]])
 
 
-def mixed_order(size: int) -> np.ndarray:
+def fixed_permutation(size: int) -> np.ndarray:
     """Return the numbers below `size` in a shuffled order, which is the same on every machine and in every release."""
     return permuted(0, 0, size, np.arange(size))

@@ -1,82 +1,40 @@
-"""Reading a label cell as several labels, or as a number."""
+"""Parse a cell as a list, as a number, or as yes or no."""
 
 import json
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from acctrain.files.fields import Field
-from acctrain.files.literals import structured
-from acctrain.files.rows import Row, as_text
+from acctrain.files.literals import parse_literal
+from acctrain.files.rows import as_text, normalize_name
 
-LISTED = "\0"
-"""What a list's JSON starts with, where a file had a real list and not a text."""
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?")
 
 
-class BadLabel(Exception):
-    """A cell that the task cannot read. Whoever has the file can say where it is."""
-
-    def __init__(self, cell: str, advice: str) -> None:
-        self.cell, self.advice = cell, advice
-
-
-def listed(cell: str) -> list[str] | None:
+def parse_list(cell: str) -> list[str] | None:
     """The items of a list, whether the file had a real one or spelt it out."""
-    items = json.loads(cell[1:]) if cell.startswith(LISTED) else structured(cell)
+    items = json.loads(cell[1:]) if cell.startswith(Field.LIST_PREFIX) else parse_literal(cell)
     if not isinstance(items, list) or any(isinstance(item, list | dict) for item in items):
         return None
     return [as_text(item) for item in items]
 
 
-def split_all(cells: Collection[str], separator: str | None) -> dict[str, list[str]]:
-    """Each cell's labels. Lists of 0s and 1s, all as long, tick the labels 0, 1, 2 and so on."""
-    lists = {cell: listed(cell) for cell in cells}
-    if (ticked := _ticked(lists)) is not None:
-        return ticked
-    found = {
-        cell: (cell.split(separator) if separator else [cell]) if items is None else items
-        for cell, items in lists.items()
-    }
-    return {cell: [*dict.fromkeys(filter(None, map(str.strip, labels)))] for cell, labels in found.items()}
-
-
-def _ticked(lists: dict[str, list[str] | None]) -> dict[str, list[str]] | None:
-    numbers = {cell: [*map(_truth, items)] for cell, items in lists.items() if items}
-    vectors = {cell: values for cell, values in numbers.items() if all(0 <= value <= 1 for value in values)}
-    widths = Counter(map(len, vectors.values()))
-    # [0, 1] beside [0] names two labels. A list that has a value twice does not.
-    repeats = any(len({*values}) < len(values) for values in vectors.values())
-    filled = sum(items != [] for items in lists.values())
-    if 2 * len(vectors) <= filled or not (repeats or (len(widths) == 1 and len(vectors) == filled and min(widths) > 1)):
-        return None
-    ((width, _),) = widths.most_common(1)
-    for cell, items in lists.items():
-        if items != [] and (len(vectors.get(cell, ())) != width or not {*vectors[cell]} <= {0, 1}):
-            raise BadLabel(
-                cell, f"is not a list of {width} ticks. Give a 0 or a 1 for each label, or list labels by name"
-            )
-    return {cell: [str(place) for place, tick in enumerate(vectors.get(cell, ())) if tick] for cell in lists}
-
-
-def _truth(item: str) -> float:
-    value = {"true": 1.0, "false": 0.0}.get(item, number(item))
-    return -1.0 if value is None else value
-
-
-def number(cell: str) -> float | None:
+def parse_number(cell: str) -> float | None:
     """With a decimal point or a decimal comma."""
     cell = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
     return float(cell.replace(",", ".")) if len(cell) < 100 and _NUMBER.fullmatch(cell) else None
 
 
-def label_of(row: Row, columns: Mapping[str, Field]) -> str:
-    """As typed. A list, or an object that says which labels apply, becomes JSON behind `LISTED`."""
-    field = columns["label"]
-    value = field.value(row)
-    if isinstance(value, dict) and all(tick in (0, 1, None) for tick in value.values()):
-        value = [name for name, tick in value.items() if tick]
-    if isinstance(value, list):
-        return LISTED + json.dumps([row.spell(item, field.name) for item in value])
-    return row.spell(value, field.name)
+def parse_bool(cell: str, *, yes: Collection[str] = (), no: Collection[str] = ()) -> bool | None:
+    """Return whether a cell says yes or no, or None if it says neither.
+
+    It always knows 1 and 0, true and false, and yes and no. `yes` and `no` add words, as `normalize_name` spells them.
+    """
+    value = parse_number(cell)
+    word = normalize_name(cell)
+    if value == 1 or word in ("true", "yes", *yes):
+        return True
+    if value == 0 or word in ("false", "no", *no):
+        return False
+    return None

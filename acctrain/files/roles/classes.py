@@ -17,8 +17,6 @@ _MOST_CLASSES = 50_000
 _ALPHABET = 10  # With more labels of one letter than this, a and A are two.
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")  # as pandas writes it, once its column has a gap
 
-Merge = bool | Literal["auto", "numbers"]
-
 
 @dataclass(frozen=True)
 class Classes:
@@ -27,11 +25,25 @@ class Classes:
     trained: int
     """How many of them the model has outputs for."""
     numbers: dict[str, int]
-    """By each spelling."""
+    """This gives the class of each spelling."""
+
+    @staticmethod
+    def of(
+        files: list[Counter[str]], merge: bool | Literal["auto", "numbers"] = "auto", *, from_folders: bool = False
+    ) -> "Classes":
+        """Number the classes, given how often each file has each label. The first file is the training data.
+
+        `merge` says which spellings are one class, as `--recipe.merge_labels` does.
+        """
+        return _number_classes(files, merge, from_folders)
+
+    @staticmethod
+    def same(label: str, other: str) -> bool:
+        """Return whether two labels differ at most in case or spaces."""
+        return spelling_key(label) == spelling_key(other)
 
 
-def number_classes(files: list[Counter[str]], merge: Merge, *, from_folders: bool = False) -> Classes:
-    """From how often each file has each label. The first file is the training data."""
+def _number_classes(files: list[Counter[str]], merge: bool | str, from_folders: bool) -> Classes:
     if len(files[0]) > _MOST_CLASSES:
         raise UsageError(f"There are more than {_MOST_CLASSES:,} different labels. Check --recipe.label_column.")
 

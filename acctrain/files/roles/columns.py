@@ -1,17 +1,16 @@
 """Which columns of a table hold a recipe's inputs."""
 
 import logging
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files.fields import Field, find_field
-from acctrain.files.literals import structured
-from acctrain.files.roles.cells import number
-from acctrain.files.rows import Row, as_text, fold
+from acctrain.files.fields import Field
+from acctrain.files.literals import parse_literal
+from acctrain.files.roles.cells import parse_bool
+from acctrain.files.rows import Row, as_text, normalize_name
 from acctrain.files.table import Table
 
 log = logging.getLogger(__name__)
@@ -21,8 +20,6 @@ Columns = dict[str, Field]
 Given = Mapping[str, str | int | None]
 """From a role to the name, position, path or template that the user gave for it."""
 
-COLUMN_FLAG = "--recipe.{}_column"
-"""How messages spell the flag of a role in training."""
 
 _FIRST_OF_PAIR = ("sentence1", "premise", "question1", "text1", "text_a")
 CLASSIFYING = {
@@ -53,50 +50,15 @@ BESIDES: dict[str, tuple[tuple[str, ...], Callable[[Any], bool]]] = {
         ("system", "system_prompt", "system_message", "system_instruction"),
         lambda value: isinstance(value, str),
     ),
-    "tools": (("tools", "functions"), lambda value: isinstance(structured(value), list | dict)),
-    "history": (("history", "chat_history"), lambda value: isinstance(structured(value), list)),
+    "tools": (("tools", "functions"), lambda value: isinstance(parse_literal(value), list | dict)),
+    "history": (("history", "chat_history"), lambda value: isinstance(parse_literal(value), list)),
     "context": (("input", "context"), _is_text),
 }
 """What a conversation may have in further columns: their usual names, and what their values are like."""
-# A word, or two characters of a script that is written without spaces or with combining vowels.
-WORD = re.compile(r"[\u0900-\u109f\u1780-\u17ff\u3040-\u9fff]{2}|(?<!\S)[^\W\d_]{2,}(?=[\s,.!?:;]|$)")
-_TICKS = {**dict.fromkeys(("true", "yes", "y", "x"), True), **dict.fromkeys(("false", "no", "n", ""), False)}
-
-
-def known_names(usual: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
-    return tuple(chain(*usual.values()))
 
 
 def used_columns(columns: Columns) -> set[int]:
     return {column for field in columns.values() for column in field.columns}
-
-
-def texts_within(value: Any) -> list[str]:
-    """Return the texts in a cell, at any depth of its lists and objects."""
-    value = structured(value)
-    if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_within(item)]
-    return [value.strip()] if isinstance(value, str) and value.strip() else []
-
-
-def only_text_column(table: Table, usual: Sequence[str], taken: Collection[int] = ()) -> str | None:
-    """Return the one column besides those `taken` that holds words, where no column has a usual name for the text."""
-
-    def holds_words(column: int) -> bool:
-        values = [value for row in table.sample if (value := row.values[column])]
-        return 2 * sum(isinstance(value, str) and bool(WORD.search(value[:500])) for value in values) > len(values)
-
-    def spaces(column: int) -> int:
-        return sum(value.count(" ") for row in table.sample if isinstance(value := row.values[column], str))
-
-    if table.matching(usual) or table.header_may_be_data:
-        return None
-    free = [column for column in range(len(table.columns)) if column not in taken]
-    found = [table.columns[column] for column in free if holds_words(column)]
-    if len(found) != 1 or not found[0] or (table.columns[max(free, key=spaces)] != found[0] and max(map(spaces, free))):
-        return None
-    log.info("%s: %r is the only column that can be the text, and is read as that.", table.name, found[0])
-    return found[0]
 
 
 @dataclass(frozen=True)
@@ -122,41 +84,27 @@ class Ticks(Field):
 
 
 def _tick(cell: str) -> bool | None:
-    return bool(value) if (value := number(cell)) in (0, 1) else _TICKS.get(cell.lower())
+    return parse_bool(cell, yes=("y", "x"), no=("n",)) if cell else False
 
 
-def find_required(table: Table, role: str, usual: Sequence[str], given: str | int | None, flag: str) -> Field:
-    """`flag` has a place for the role."""
-    field = find_field(table, role, usual, None if given is None else str(given), flag.format(role))
-    assert field is not None
-    return field
-
-
-def in_two_roles(table: Table, field: Field, role: str, other: str, flag: str) -> UsageError:
-    return UsageError(
-        f"{table.name}: the column {field.name!r} cannot be both the {role} and the {other}. "
-        f"Set {flag.format(role)} and {flag.format(other)} to different columns."
-    )
-
-
-def for_classifying(table: Table, given: Given, flag: str = COLUMN_FLAG, *, pairs: bool = False) -> Columns:
+def for_classifying(table: Table, given: Given, *, pairs: bool = False) -> Columns:
     """Find the roles that are keys of `given`. Unless `pairs`, a named text gets no second text unasked."""
     roles = [role for role in given if role != "pair" or pairs or given["pair"] is not None or given["text"] is None]
     usual = {
         role: names if table.matching(names) else names + _ELSE.get(role, ()) for role, names in CLASSIFYING.items()
     }
-    ticks = _find_ticks(table, given["label"], flag.format("label")) if "label" in given else None
+    ticks = _find_ticks(table, given["label"], table.column_flag("label")) if "label" in given else None
     if ticks:
         roles.remove("label")
     if given["text"] is None and not table.matching(usual["text"]):
-        others = _find(table, usual, given, [role for role in roles if role != "text"], flag, optional=tuple(roles))
+        others = _find(table, usual, given, [role for role in roles if role != "text"], optional=tuple(roles))
         taken = used_columns(others | ({"label": ticks} if ticks else {})) | {*table.matching(usual["label"])}
-        given = {**given, "text": only_text_column(table, usual["text"], taken)}
-    found = _find(table, usual, given, roles, flag, optional=() if pairs else ("pair",))
+        given = {**given, "text": table.only_text_column(usual["text"], taken)}
+    found = _find(table, usual, given, roles, optional=() if pairs else ("pair",))
     return found | {"label": ticks} if ticks else found
 
 
-def for_generating(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Columns:
+def for_generating(table: Table, given: Given) -> Columns:
     """Find the first form that was named or that the table has (messages, prompt and response, or text).
 
     Then find what goes with it, for those roles of `BESIDES` that are keys of `given`.
@@ -168,18 +116,18 @@ def for_generating(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Colum
     forms = [[role for role in form if role in given] for form in _FORMS]
     named = [form for form in forms if any(given[role] is not None for role in form)]
     if len(named) > 1:
-        raise UsageError(f"Give either {flag.format(named[0][0])} or {flag.format(named[1][0])}, not both.")
-    form = next(chain(named, (f for f in forms if _find(table, usual, given, f, flag, optional=tuple(f)))), None)
+        raise UsageError(f"Give either {table.column_flag(named[0][0])} or {table.column_flag(named[1][0])}, not both.")
+    form = next(chain(named, (f for f in forms if _find(table, usual, given, f, optional=tuple(f)))), None)
     try:
-        found = _find(table, usual, given, form or forms[1], flag)
+        found = _find(table, usual, given, form or forms[1])
     except UsageError as error:
         if table.has("chosen") and table.has("rejected") and "response" in given and given["response"] is None:
-            advice = f"to fine-tune on the chosen answers alone, add {flag.format('response')} chosen."
+            advice = f"to fine-tune on the chosen answers alone, add {table.column_flag('response')} chosen."
             raise UsageError(f"{table.name} has no response column; {advice}") from None
-        others = f" For chats use {flag.format('messages')}, and for plain text {flag.format('text')}."
+        others = f" For chats use {table.column_flag('messages')}, and for plain text {table.column_flag('text')}."
         raise UsageError(f"{error}{'' if form else others}") from None
     for role in [role for role in BESIDES if role in given]:
-        found |= _find_besides(table, role, given[role], found, flag.format(role))
+        found |= _find_besides(table, role, given[role], found, table.column_flag(role))
     return found
 
 
@@ -190,11 +138,11 @@ def _find_besides(table: Table, role: str, given: str | int | None, found: Colum
             return {}
         if not fits:
             raise UsageError(f"{flag} does not go with a {next(iter(found))} column. Leave it out.")
-        field = find_field(table, role, (), str(given), flag)
-        return {role: field} if field else {}
+        return {role: Field.find(table, role, given=given)}
     if not fits or (role == "context" and found["prompt"].is_template):
         return {}
-    (names, is_like), used = BESIDES[role], used_columns(found)
+    names, is_like = BESIDES[role]
+    used = used_columns(found)
     for column in (column for name in names for column in table.matching([name]) if column not in used):
         if all(is_like(value) for row in table.sample if (value := row.values[column]) not in (None, "")):
             return {role: Field.of(table, column)}
@@ -213,7 +161,7 @@ def _find_ticks(table: Table, given: str | int | None, flag: str) -> Ticks | Non
         """A few bad cells do not hide a label's column. They get a message when their rows are read."""
         cells = [as_text(row.values[column]).strip() for row in table.sample]
         bad = sum(_tick(cell) is None for cell in cells)
-        is_id = fold(table.columns[column]) in ("", "id", "index", "unnamed:0")
+        is_id = normalize_name(table.columns[column]) in ("", "id", "index", "unnamed:0")
         return not is_id and bad <= max(len(cells) // 20, len(cells) > 3) and bad <= sum(map(bool, cells)) // 2
 
     ticked = [Field.of(table, column) for column in range(len(table.columns)) if is_ticked(column)]
@@ -226,18 +174,17 @@ def _find(
     usual: Mapping[str, tuple[str, ...]],
     given: Given,
     roles: list[str],
-    flag: str,
     optional: tuple[str, ...] = (),
 ) -> Columns:
     found: Columns = {}
     for role in roles:
-        name = None if given[role] is None else str(given[role])
-        field = find_field(table, role, usual[role], name, flag.format(role), required=role not in optional)
+        find = Field.find_optional if role in optional else Field.find
+        field = find(table, role, usual[role], given[role])
         if field is None:
             continue
         for other in found:
             shared = found[other].places & field.places
             if found[other].parts == field.parts or (role == "label" and shared):
-                raise in_two_roles(table, field, other, role, flag)
+                raise table.role_conflict(field.name, other, role)
         found[role] = field
     return found

@@ -8,7 +8,7 @@ from itertools import cycle
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files.literals import structured
+from acctrain.files.literals import parse_literal
 from acctrain.files.roles.columns import Columns
 from acctrain.files.rows import Row, as_text
 
@@ -39,7 +39,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Message:
     role: str
     content: str = ""
     thought: str = ""
@@ -62,7 +62,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Conversation:
-    turns: tuple[Turn, ...]
+    turns: tuple[Message, ...]
     tools: list[Any] | None = None
 
     def before(self, turn: int) -> "Conversation":
@@ -86,7 +86,7 @@ def _read(row: Row, columns: Columns) -> Conversation:
     turns = _turns(values["messages"]) if "messages" in columns else _exchange(row, columns, values)
     if "system" in columns and (system := columns["system"].text(row)).strip():
         if not turns or turns[0].role != "system":
-            turns.insert(0, Turn("system", system))
+            turns.insert(0, Message("system", system))
         elif system.strip() != turns[0].content.strip():
             raise _Malformed(
                 f"it has a system turn, and another text in the column {columns['system'].name!r}. Keep one, or give "
@@ -98,10 +98,10 @@ def _read(row: Row, columns: Columns) -> Conversation:
     return Conversation(tuple(_linked(turns)), tools)
 
 
-def _exchange(row: Row, columns: Columns, values: dict[str, Any]) -> list[Turn]:
+def _exchange(row: Row, columns: Columns, values: dict[str, Any]) -> list[Message]:
     """From a prompt, and perhaps its history, its context and a response."""
     asked = _spelt_turns(values["prompt"]) or [
-        Turn("user", "" if values["prompt"] == [] else columns["prompt"].text(row))
+        Message("user", "" if values["prompt"] == [] else columns["prompt"].text(row))
     ]
     answered = _spelt_turns(values.get("response"))
     if [turn for turn in answered if turn.role != "system" or turn in asked][: len(asked)] == asked:
@@ -109,7 +109,7 @@ def _exchange(row: Row, columns: Columns, values: dict[str, Any]) -> list[Turn]:
     if "response" in columns and (
         not answered or (isinstance(values["response"], str) and answered[0].role != "assistant")
     ):
-        answered = [Turn("assistant", "" if values["response"] == [] else columns["response"].text(row))]
+        answered = [Message("assistant", "" if values["response"] == [] else columns["response"].text(row))]
     context = values.get("context")
     texts = [row.spell(item, "context") for item in (context if isinstance(context, list) else [context])]
     asked[-1] = replace(asked[-1], content="\n\n".join([text for text in (asked[-1].content, *texts) if text.strip()]))
@@ -122,24 +122,24 @@ def _lists(text: str, tools: list[Any]) -> bool:
     return "parameters" in text and all(f'"{name}"' in text or f"'{name}'" in text for name in names)
 
 
-def _spelt_turns(value: Any) -> list[Turn]:
+def _spelt_turns(value: Any) -> list[Message]:
     """Those of a prompt or a response that is a message or a list of them. Nothing for a text, even one in JSON."""
     if isinstance(value, dict) and _is_message(_fields(value)):
         return _turns([value])
-    items = structured(value)
+    items = parse_literal(value)
     if not isinstance(items, list):
         return []
     has_roles = all(isinstance(item, dict) and _is_message(_fields(item)) for item in items)
     return _turns(items) if has_roles or isinstance(value, list) else []
 
 
-def _turns(value: Any, *, pairs: bool = False) -> list[Turn]:
-    value = structured(value)
+def _turns(value: Any, *, pairs: bool = False) -> list[Message]:
+    value = parse_literal(value)
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
     if not isinstance(value, list):
         raise _Malformed(f"expected a list of messages such as {_EXAMPLE}, but found {value!r:.100}.")
-    turns: list[Turn] = []
+    turns: list[Message] = []
     for item in value:
         if pairs and isinstance(item, list) and len(item) == 2:
             turns += [
@@ -167,12 +167,12 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
     return next((value for value in values if value != ""), values[0] if values else None)
 
 
-def _message(item: Any) -> list[Turn]:
+def _message(item: Any) -> list[Message]:
     fields = _fields(item) if isinstance(item, dict) else {}
     speaker = str(_take(fields, "role", "from", "speaker")).strip().lower()
     content, calls = (
         _take(fields, "content", "value", "text", "parts"),
-        structured(_take(fields, "tool_calls", "function_call")),
+        parse_literal(_take(fields, "tool_calls", "function_call")),
     )
     if speaker not in _ROLES or (content is None and not calls and not (item.keys() & {"content", "value"})):
         raise _Malformed(
@@ -181,14 +181,14 @@ def _message(item: Any) -> list[Turn]:
         )
     role, thought, weight = _ROLES[speaker], _take(fields, *_THOUGHTS) or "", _take(fields, *_WEIGHTS)
     if speaker in ("function_call", "tool_call"):
-        content, calls = None, structured(content)
+        content, calls = None, parse_literal(content)
     weight = {"0": 0, "1": 1}.get(weight, weight) if isinstance(weight, str) else weight
     if role == "assistant" and weight not in (None, 0, 1):
         raise _Malformed(f"a turn has the weight {weight!r:.20}. Give 1 to score it, or 0 only to show it.")
     if not isinstance(thought, str) or ((calls or thought) and role != "assistant"):
         raise _Malformed(f"only the assistant has tool calls and thoughts, which are text, but found {item!r:.100}.")
     calls = [] if not calls else calls if isinstance(calls, list) else [calls]
-    turn = Turn(role, "", thought, tuple(map(_call, calls)), weight != 0, fields)
+    turn = Message(role, "", thought, tuple(map(_call, calls)), weight != 0, fields)
     is_data = isinstance(content, dict) or (isinstance(content, list) and not all(map(_is_part, content)))
     if is_data and role == "tool":
         return [replace(turn, content=json.dumps(content, ensure_ascii=False, default=str))]
@@ -201,7 +201,7 @@ def _is_part(part: Any) -> bool:
     return isinstance(part, dict) and (part.get("type") in ("text", "image", "image_url") or part.keys() == {"text"})
 
 
-def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
+def _with_parts(turn: Message, parts: list[Any]) -> list[Message]:
     """Content as a list. In Anthropic's form, tools' results are parts of the user's turn."""
     texts, results = [], []
     for part in parts:
@@ -213,7 +213,7 @@ def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
         elif kind in ("thinking", "reasoning") and isinstance(text, str):
             turn = replace(turn, thought=turn.thought + text)
         elif kind == "tool_call" and isinstance(text, str):
-            turn = replace(turn, calls=(*turn.calls, _call(structured(text))))
+            turn = replace(turn, calls=(*turn.calls, _call(parse_literal(text))))
         elif kind == "tool_use":
             turn = replace(turn, calls=(*turn.calls, _call(fields)))
         elif kind == "tool_result":
@@ -231,7 +231,7 @@ def _call(item: Any) -> Call:
     fields = _fields(item) if isinstance(item, dict) else {}
     function = _fields(fields["function"]) if isinstance(fields.get("function"), dict) else fields
     given: Any = _take(function, "arguments", "parameters", "input", "args") or {}
-    arguments = structured(json.loads(given, strict=False) if _is_json_text(given) else given)
+    arguments = parse_literal(json.loads(given, strict=False) if _is_json_text(given) else given)
     if not (isinstance(function.get("name"), str) and function["name"] and isinstance(arguments, dict)):
         raise _Malformed(f"a tool call needs a name, and arguments that are a JSON object, but found {item!r:.150}.")
     return Call(function["name"], arguments, as_text(fields.get("id")))
@@ -239,14 +239,14 @@ def _call(item: Any) -> Call:
 
 def _is_json_text(value: Any) -> bool:
     """Whether it is a text in JSON's quotes, as arguments are that have been encoded twice."""
-    return isinstance(value, str) and value.startswith('"{') and structured(f"[{value}]") != f"[{value}]"
+    return isinstance(value, str) and value.startswith('"{') and parse_literal(f"[{value}]") != f"[{value}]"
 
 
 def _tools(value: Any) -> list[Any] | None:
-    value = structured(value)
+    value = parse_literal(value)
     if not value or (isinstance(value, str) and not value.strip()):
         return None
-    tools = [structured(tool) for tool in (value if isinstance(value, list) else [value])]
+    tools = [parse_literal(tool) for tool in (value if isinstance(value, list) else [value])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise _Malformed(f"expected the tools as a list of JSON schemas, but found {value!r:.100}.")
     return [*map(_tool, tools)]
@@ -266,7 +266,7 @@ def _without_padding(value: Any) -> Any:
     return [*map(_without_padding, value)] if isinstance(value, list) else value
 
 
-def _linked(turns: list[Turn]) -> Iterator[Turn]:
+def _linked(turns: list[Message]) -> Iterator[Message]:
     """Give each call an id, and each result the id and the name of its call. Some templates need them."""
     waiting: list[Call] = []
     for number, turn in enumerate(turns):

@@ -6,15 +6,16 @@ from collections.abc import Collection
 
 from acctrain import UsageError
 from acctrain.errors import silenced
-from acctrain.files.roles.columns import BESIDES, COLUMN_FLAG, WORD, Columns, texts_within, used_columns
+from acctrain.files.literals import texts_within
+from acctrain.files.roles.columns import BESIDES, Columns, used_columns
 from acctrain.files.roles.conversation import read_conversation
-from acctrain.files.rows import Row, fold
-from acctrain.files.table import Table
+from acctrain.files.rows import Row, normalize_name
+from acctrain.files.table import WORD, Table
 
 log = logging.getLogger(__name__)
 
 _INPUTS = {
-    *(fold(name) for names, _ in BESIDES.values() for name in names),
+    *(normalize_name(name) for names, _ in BESIDES.values() for name in names),
     *("title", "subject", "headline", "summary", "description", "abstract", "body", "text", "passage"),
     *("instruction", "prompt", "question", "choices", "options", "reasoning", "thinking"),
 }
@@ -55,7 +56,7 @@ def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collecti
             raise UsageError(
                 f"{table.name}: the column {name!r} is not shown to the model, but it decides the answer. Without it, "
                 f"{len(places):,} rows have an earlier row's input and another answer, such as {places[0]}. "
-                f"{_advice(name, columns, COLUMN_FLAG)} To do without it, give {COLUMN_FLAG.format(role)} "
+                f"{_advice(table, name, columns)} To do without it, give {table.column_flag(role)} "
                 f"'{{{columns[role].name}}}'."
             )
 
@@ -64,7 +65,7 @@ def _candidates(table: Table, columns: Columns, left_out: Collection[str]) -> di
     """Return the unused columns that could decide the answer, each with the share of rows that would show it."""
     inputs, used, limits = _unused(table, columns, left_out, (), known=False), used_columns(columns), {}
     turned_off = {column for role in left_out for column in table.matching(BESIDES[role][0])}
-    for column, name in enumerate(map(fold, table.columns)):
+    for column, name in enumerate(map(normalize_name, table.columns)):
         if column in used | turned_off or _THOUGHTS.search(name) or name == "rejected" or _repeats(table, column, used):
             continue
         texts = [" ".join(texts_within(row.values[column])) for row in table.sample]
@@ -87,7 +88,6 @@ def _seen_and_answer(row: Row, columns: Columns) -> tuple[str, str]:
 def warn_of_unused(
     table: Table,
     columns: Columns,
-    flag: str = COLUMN_FLAG,
     *,
     left_out: Collection[str] = (),
     named: Collection[str] = (),
@@ -104,7 +104,7 @@ def warn_of_unused(
             table.name,
             "s" * (len(unused) > 1),
             ", ".join(map(repr, unused)) + (" are" if len(unused) > 1 else " is"),
-            _advice(unused[0], columns, flag),
+            _advice(table, unused[0], columns),
         )
     return set(unused)
 
@@ -122,25 +122,30 @@ def _unused(
     ]
 
 
-def _advice(name: str, columns: Columns, flag: str) -> str:
+def _advice(table: Table, name: str, columns: Columns) -> str:
     def inside(role: str) -> str:
         return columns[role].name if "{" in columns[role].name else f"{{{columns[role].name}}}"
 
-    if fold(name) in _MEDIA:
+    if normalize_name(name) in _MEDIA:
         return "This recipe trains on text alone."
-    if "response" in columns and _THOUGHTS.search(fold(name)):
+    if "response" in columns and _THOUGHTS.search(normalize_name(name)):
         template = rf"<think>\n{{{name}}}\n</think>\n\n{inside('response')}"
-        return f"To train on thoughts, add {flag.format('response')} '{template}'."
+        return f"To train on thoughts, add {table.column_flag('response')} '{template}'."
     if "chosen" in columns and "prompt" not in columns:
-        return f"If it is the prompt, add {flag.format('prompt')} {name!r}."
+        return f"If it is the prompt, add {table.column_flag('prompt')} {name!r}."
     if "messages" in columns:
-        return f"What it is to see belongs in the conversation, or in the column that {flag.format('system')} names."
+        return (
+            f"What it is to see belongs in the conversation, or in the column that {table.column_flag('system')} names."
+        )
     role = next((role for role in ("text", "positive") if role in columns), "prompt")
-    return f"To use one, join columns with a template, as in {flag.format(role)} '{{{name}}}\\n{inside(role)}'."
+    return f"To use one, join columns with a template, as in {table.column_flag(role)} '{{{name}}}\\n{inside(role)}'."
 
 
 def _is_input(table: Table, column: int, known: bool) -> bool:
-    name, values = fold(table.columns[column]), [value for row in table.sample if (value := row.values[column])]
+    name, values = (
+        normalize_name(table.columns[column]),
+        [value for row in table.sample if (value := row.values[column])],
+    )
     if name in _INPUTS or name in _MEDIA:
         with silenced("acctrain.files"):
             return bool(values) or any(row.values[column] for row in table.rows())

@@ -3,20 +3,18 @@
 import re
 
 from acctrain import UsageError
-from acctrain.files.fields import Field, find_field
-from acctrain.files.roles.cells import number
-from acctrain.files.roles.columns import COLUMN_FLAG, Columns, used_columns
+from acctrain.files.fields import Field
+from acctrain.files.roles.cells import parse_bool, parse_number
+from acctrain.files.roles.columns import Columns, used_columns
 from acctrain.files.roles.conversation import read_conversation
-from acctrain.files.rows import Row, as_text, fold
+from acctrain.files.rows import Row, as_text, normalize_name
 from acctrain.files.table import Table
 
 _USUAL = ("label", "correct", "is_correct", "accepted", "approved", "thumbs_up", "is_good", "desirable")
-_WORDS = {
-    **dict.fromkeys(("true", "yes", "good", "correct", "desirable", "accepted"), True),
-    **dict.fromkeys(("false", "no", "bad", "incorrect", "wrong", "undesirable", "rejected"), False),
-}
+_GOOD = ("good", "correct", "desirable", "accepted")
+_BAD = ("bad", "incorrect", "wrong", "undesirable", "rejected")
 _OPENING = 100  # characters of an answer
-_FLAG = COLUMN_FLAG.format("label")
+_FLAG = "--recipe.label_column"
 
 
 def find_verdicts(table: Table, columns: Columns, given: str | int | None) -> Columns:
@@ -26,8 +24,7 @@ def find_verdicts(table: Table, columns: Columns, given: str | int | None) -> Co
             return {}
         if "text" in columns:
             raise UsageError(f"{_FLAG} marks good and bad answers, and plain text has none. Leave it out.")
-        field = find_field(table, "label", (), str(given), _FLAG)
-        return {"label": field} if field else {}
+        return {"label": Field.find(table, "label", given=given)}
     unused = [] if "text" in columns else sorted({*table.matching(_USUAL)} - used_columns(columns))
     for column in unused:
         rows = [row for row in table.survey.rows if as_text(row.values[column]).strip()]
@@ -35,7 +32,9 @@ def find_verdicts(table: Table, columns: Columns, given: str | int | None) -> Co
         if not rows or None in map(_verdict, cells) or _repeats_the_answer(rows, cells, columns):
             continue
         name = table.columns[column]
-        if fold(name) == "label" and any(number(cell) == 0 or fold(cell) == "no" for cell in cells):
+        if normalize_name(name) == "label" and any(
+            parse_number(cell) == 0 or normalize_name(cell) == "no" for cell in cells
+        ):
             values = " and ".join(sorted(set(cells))[:2])
             raise UsageError(
                 f"{table.name}: the column {name!r} holds {values}, which may be classes, or may mark bad and good "
@@ -57,7 +56,7 @@ def is_marked_bad(row: Row, columns: Columns) -> bool:
 
 
 def _verdict(cell: str) -> bool | None:
-    return bool(value) if (value := number(cell)) in (0, 1) else _WORDS.get(fold(cell))
+    return parse_bool(cell, yes=_GOOD, no=_BAD)
 
 
 def _repeats_the_answer(rows: list[Row], cells: list[str], columns: Columns) -> bool:

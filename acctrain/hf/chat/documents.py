@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files.prepared.encoding import Encoder, in_chunks
-from acctrain.files.prepared.groups import text_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
+from acctrain.files.prepared.encoding import Encoder
+from acctrain.files.prepared.records import Notes, Record
 from acctrain.files.roles.columns import Columns
 from acctrain.files.rows import Row
 from acctrain.files.table import Piece, Table, pieces_of
@@ -49,13 +48,13 @@ def document_encoder(
     def passages_of_rows(rows: list[Row]) -> Iterator[_Passage]:
         for row in rows:
             text = columns["text"].text(row)
-            remark, key = _remark([Piece(text, True, True)], control, control_tokens), text_key(text)
+            remark, key = _remark([Piece(text, True, True)], control, control_tokens), Record.text_key(text)
             for piece in pieces_of(io.StringIO(text, newline="")):
                 yield _Passage(piece, row.where, not text.strip(), remark, row, key)
 
     def encode(passages: Iterable[_Passage], notes: Notes) -> Iterator[Record]:
         notes["rows"] = 0
-        for chunk in in_chunks(_noted(passages, notes), lambda passage: len(passage.piece.text)):
+        for chunk in Encoder.in_chunks(_noted(passages, notes), lambda passage: len(passage.piece.text)):
             texts = [control.escape(one.piece.text) if one.remark == STAYS_TEXT else one.piece.text for one in chunk]
             for passage, (ids, _) in zip(chunk, control.encode(texts, add_special_tokens=True), strict=True):
                 if passage.piece.is_last and ids[-1:] != [tokenizer.eos_token_id]:
@@ -100,6 +99,6 @@ def _windows(passage: _Passage, ids: list[int], max_length: int) -> Iterator[Rec
     is_whole = passage.piece.is_first and passage.piece.is_last and len(ids) <= max_length
     for start in range(0, len(ids) - 1, max_length - 1):
         window = ids[start : start + max_length]
-        marks, digest = np.arange(len(window)).clip(max=1).astype(np.uint8), digest_of(window)
-        copy_key = (is_whole and passage.document_key) or digest_of(passage.document_key, digest)
+        marks, digest = np.arange(len(window)).clip(max=1).astype(np.uint8), Record.digest_of(window)
+        copy_key = (is_whole and passage.document_key) or Record.digest_of(passage.document_key, digest)
         yield Record(window, marks, digest, copy_key=copy_key, related_key=passage.document_key, row=passage.row)

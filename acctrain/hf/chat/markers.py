@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from acctrain import UsageError
 from acctrain.files.prepared.splits import Split
-from acctrain.files.roles.conversation import Conversation, Turn
+from acctrain.files.roles.conversation import Conversation, Message
 from acctrain.hf.chat.template import Chat, Template, TemplateRefuses
 from acctrain.hf.loading import load
 from acctrain.hf.stored import Source, source_of, store
@@ -60,8 +60,8 @@ def missing_markers(tokenizer: Any, template: Template, own_template: Any) -> li
     """
     text = str(template.text)
     chat = Chat(tokenizer)
-    exchange = (Turn("user", "a"), Turn("assistant", "b"))
-    for turns in (exchange, (Turn("system", "c"), *exchange)):  # A template may put a marker together from the role.
+    exchange = (Message("user", "a"), Message("assistant", "b"))
+    for turns in (exchange, (Message("system", "c"), *exchange)):  # A template may put a marker together from the role.
         with suppress(TemplateRefuses):
             text += chat.render(Conversation(turns))
     if template.tokens is None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from acctrain.files.roles.conversation import Conversation, Turn
+from acctrain.files.roles.conversation import Conversation, Message
 from acctrain.hf.chat.template import STAND_IN, Chat, TemplateRefuses, stand_in, stand_in_call, stand_in_tools
 
 
@@ -110,12 +110,12 @@ class Scorer:
         skips_thinking = len(re.findall(r"<[^<>]+>", frame.prefill)) > 1 or frame.prefill.startswith("</")
         return (prompt if skips_thinking else bare), completion
 
-    def _closed(self, completion: str, turn: Turn) -> str:
+    def _closed(self, completion: str, turn: Message) -> str:
         """Up to the token that the model stops with."""
         ending = self.chat.ending(bool(turn.calls))
         return completion.removesuffix(ending.trailer).rstrip() + ending.added
 
-    def _verify(self, earlier: tuple[Turn, ...], turn: Turn, completion: str, frame: _Frame) -> None:
+    def _verify(self, earlier: tuple[Message, ...], turn: Message, completion: str, frame: _Frame) -> None:
         """All that the assistant says has to be scored, and nothing that anybody else does."""
         rest, (thought, answer) = _squeezed(completion), turn.thought_and_answer
         if "</think>" in answer and answer not in completion:  # the template took a mention of it for a thought's end
@@ -171,15 +171,15 @@ class Scorer:
         return _Frame(header, asked[len(header) :], self._closed(own, turn), tuple(unseen))
 
 
-def _shape(turn: Turn) -> _Shape:
+def _shape(turn: Message) -> _Shape:
     thought, answer = turn.thought_and_answer
     return _Shape(turn.role, bool(answer), "apart" if turn.thought else "inline" if thought else "", len(turn.calls))
 
 
-def _twins(shapes: tuple[_Shape, ...]) -> Iterator[Turn]:
+def _twins(shapes: tuple[_Shape, ...]) -> Iterator[Message]:
     waiting: list[Any] = []
     for number, shape in enumerate(shapes):
-        turn = Turn(shape.role, stand_in("answer", number) if shape.has_answer else "")
+        turn = Message(shape.role, stand_in("answer", number) if shape.has_answer else "")
         if shape.thought == "inline":
             turn = replace(turn, content=f"<think>\n{stand_in('thought', number)}\n</think>\n\n{turn.content}")
         elif shape.thought:

@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files.prepared.encoding import in_chunks
-from acctrain.files.prepared.groups import text_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
+from acctrain.files.prepared.encoding import Encoder
+from acctrain.files.prepared.records import Notes, Record
+from acctrain.files.prepared.splits import Example
 from acctrain.files.roles.columns import Columns
-from acctrain.files.roles.conversation import Conversation, Turn, read_conversation
+from acctrain.files.roles.conversation import Conversation, Message, read_conversation
 from acctrain.files.roles.verdicts import is_marked_bad
 from acctrain.files.rows import Row
 from acctrain.hf.chat.control import STAYS_TEXT, ControlTokens, Encoding
 from acctrain.hf.chat.scoring import Exchanges, Scorer, Unverified
 from acctrain.hf.chat.template import PLAIN_TEMPLATE, TEMPLATE_ADVICE, Chat, TemplateRefuses
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN
-from acctrain.hf.packing.batches import Example
 
 _NOTHING_SCORED = "without a response that is to be scored"
 _FEW_ANSWERS = 16  # A conversation with no more is rendered whole, however long it is.
@@ -40,7 +39,7 @@ class _Rendered(NamedTuple):
 
 
 def escaped(conversation: Conversation, control: ControlTokens) -> Conversation:
-    def escape(turn: Turn) -> Turn:
+    def escape(turn: Message) -> Message:
         calls = tuple(replace(call, arguments=control.escape(call.arguments)) for call in turn.calls)
         return replace(turn, content=control.escape(turn.content), thought=control.escape(turn.thought), calls=calls)
 
@@ -78,7 +77,9 @@ class ChatEncoder:
         self._limit = f"{max_length} tokens (see --recipe.max_length)"
 
     def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
-        for chunk in in_chunks(self._usable(rows, notes), lambda one: sum(len(own.text) for own in one.examples)):
+        for chunk in Encoder.in_chunks(
+            self._usable(rows, notes), lambda one: sum(len(own.text) for own in one.examples)
+        ):
             texts = [example.text for one in chunk for example in one.examples]
             encodings = iter(encode_beginnings(self._chat.control, texts, self._max_length))
             for one in chunk:
@@ -136,7 +137,9 @@ class ChatEncoder:
             if marks.any():
                 end = marks.nonzero()[0][-1] + 1  # What follows the last scored token cannot affect the loss.
                 said = [(turn.role, turn.content) for turn in turns[: example.turns]]
-                records.append(Record(ids[:end], marks[:end], digest_of(said), follows=bool(records), row=one.row))
+                records.append(
+                    Record(ids[:end], marks[:end], Record.digest_of(said), follows=bool(records), row=one.row)
+                )
         if not records:
             problem = "whose first answer does not end within" if self._whole_answers else "whose prompt alone fills"
             notes.lose(f"{problem} {self._limit}", one.row.where)
@@ -147,7 +150,7 @@ class ChatEncoder:
             turn.content for turn in takewhile(lambda turn: turn.role != "assistant", turns) if turn.role == "user"
         ]
         everything = [text for turn in turns for text in (turn.content, *(str(call.arguments) for call in turn.calls))]
-        records[0] = records[0]._replace(copy_key=text_key(*everything), related_key=text_key(*opening))
+        records[0] = records[0]._replace(copy_key=Record.text_key(*everything), related_key=Record.text_key(*opening))
         return records
 
 

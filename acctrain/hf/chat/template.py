@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from acctrain import UsageError
-from acctrain.files.roles.conversation import Call, Conversation, Turn
+from acctrain.files.roles.conversation import Call, Conversation, Message
 from acctrain.hf.chat.control import ControlTokens, alternatives
 from acctrain.hf.loading import load
 
@@ -101,7 +101,7 @@ class Chat:
         added = alternatives(token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1)
         self._added, self._units = re.compile(added), re.compile(rf"{added}|<[^<>\s]+>|\w+|.", re.DOTALL)
         self.ending = cache(self._ending)
-        user, answer = Turn("user", stand_in("user")), Turn("assistant", stand_in("answer"))
+        user, answer = Message("user", stand_in("user")), Message("assistant", stand_in("answer"))
         self.style, frame = self._find_style(user, answer)
         self.control = ControlTokens(tokenizer, frame=frame)
         self._source = str(tokenizer.chat_template)
@@ -113,7 +113,7 @@ class Chat:
     def adapted(self, conversation: Conversation) -> Conversation:
         """With what a file spells for one family of models in the form that this template knows."""
 
-        def adapt(turn: Turn) -> Turn:
+        def adapt(turn: Message) -> Message:
             if turn.role == "developer" and "developer" not in self._source:
                 return replace(turn, role="system")
             if (
@@ -176,13 +176,13 @@ class Chat:
 
     def _tails(self, calls: bool) -> tuple[str, str]:
         """What follows the assistant's own text: at the end of a conversation, and before a reply."""
-        own, reply = stand_in("answer"), Turn("user", stand_in("next"))
-        said, tools = Turn("assistant", own), None
+        own, reply = stand_in("answer"), Message("user", stand_in("next"))
+        said, tools = Message("assistant", own), None
         if calls:
             call, tools = stand_in_call(0), stand_in_tools()
-            said, own = Turn("assistant", calls=(call,)), call.arguments["key"]
+            said, own = Message("assistant", calls=(call,)), call.arguments["key"]
             reply = replace(reply, role="tool", extras={"tool_call_id": call.id, "name": call.name})
-        conversation, going_on = Conversation((Turn("user", stand_in("user")), said, reply), tools), ""
+        conversation, going_on = Conversation((Message("user", stand_in("user")), said, reply), tools), ""
         if own not in (finished := self.render(conversation.before(2))):
             raise TemplateRefuses("the chat template leaves out a tool call, so the model would not learn it")
         with suppress(TemplateRefuses):
@@ -192,7 +192,7 @@ class Chat:
     def _has_control_token(self, text: str) -> bool:
         return bool(self.control.pattern.search(text))
 
-    def _find_style(self, user: Turn, answer: Turn) -> tuple[Style, str]:
+    def _find_style(self, user: Message, answer: Message) -> tuple[Style, str]:
         """With the text of a plain exchange."""
         problem: object = "it leaves the user's text or the answer out"
         for parts in (False, True):
@@ -215,7 +215,7 @@ class Chat:
                     return self.style, frame
         return Style(parts), frame
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
+    def _message(self, turn: Message) -> dict[str, Any]:
         content: Any = [{"type": "text", "text": turn.content}] if self.style.parts else turn.content
         message = turn.extras | {"role": turn.role, "content": content}
         if turn.thought:  # templates differ in the name

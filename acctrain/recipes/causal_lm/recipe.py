@@ -10,18 +10,9 @@ import numpy as np
 from torch import nn
 
 from acctrain import Origin, UsageError, hf
-from acctrain.files import (
-    BESIDES,
-    GENERATING,
-    Columns,
-    Request,
-    Split,
-    Table,
-    find_verdicts,
-    for_generating,
-    known_names,
-)
+from acctrain.files import CHAT_SCHEMA, Request, Split, Table
 from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
@@ -68,11 +59,11 @@ class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     # The data
 
     def open_file(self, source: str, split: str) -> Table:
-        return open_source(self, source, split, known_names(GENERATING))
+        return open_source(self, source, split, CHAT_SCHEMA.names)
 
     def find_columns(self, table: Table) -> Columns:
-        columns = for_generating(table, given_columns(self, [*GENERATING, *BESIDES]))
-        return columns | find_verdicts(table, columns, self.label_column)
+        roles = [*CHAT_SCHEMA.usual, *self.extra_roles, "label"]
+        return CHAT_SCHEMA.find(table, given_columns(self, roles))
 
     def read(self) -> LanguageModelReading:
         sources = Sources.open(self)
@@ -89,11 +80,11 @@ class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
         data = sources.as_data(
             examples,
             collate=model.text.collator,
-            length=hf.token_count,
+            length=model.text.token_count,
             packed=model.text.packed,
             max_tokens=model.token_cap(_TOKENS_A_PASS),
             fingerprint=sources.fingerprint(examples, preprocessing),
-            example=_first_row(examples.train, model.text.tokenizer),
+            example=_first_row(examples.train, model.text),
         )
         return LanguageModelReading(
             examples=examples,
@@ -149,8 +140,8 @@ class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
         hf.predict_responses(request)
 
 
-def _first_row(train: Split, tokenizer: Any) -> str:
+def _first_row(train: Split, text: hf.TextModel) -> str:
     """Return the first row as the model sees it. It is several examples where its conversation has been split."""
     starts = np.flatnonzero(~train.follows)
     count = starts[1] if len(starts) > 1 else len(train)
-    return "\n\n".join(hf.show_scored(train[index], tokenizer) for index in range(count))
+    return "\n\n".join(text.show_scored(train[index]) for index in range(count))

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from acctrain import UsageError
-from acctrain.files import LISTED, BadLabel, Records, label_of, quiet_reading
+from acctrain.files import Field, Records, Table
 from acctrain.recipes.common.sources import Sources
+from acctrain.recipes.common.tasks.cells import BadLabel
 from acctrain.recipes.common.tasks.task import Task
 
 
@@ -20,10 +21,10 @@ def read_task(
     try:
         task = make([file.label_counts() for file in records])
     except BadLabel as bad:
-        with quiet_reading():
+        with Table.quietly():
             rows = ((row, found) for table, found in sources.files for row in table.rows())
-            where = next(row.where for row, found in rows if label_of(row, found) == bad.cell)
-        raise UsageError(f"{where}: the label {bad.cell.removeprefix(LISTED)!r:.60} {bad.advice}.") from None
+            where = next(row.where for row, found in rows if found["label"].label(row) == bad.cell)
+        raise UsageError(f"{where}: the label {bad.cell.removeprefix(Field.LIST_PREFIX)!r:.60} {bad.advice}.") from None
     return task, [file.label_codes(task.codes) for file in records]
 
 

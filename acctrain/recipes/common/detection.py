@@ -10,21 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from acctrain import UsageError
 from acctrain.files import (
-    CLASSIFYING,
-    GENERATING,
-    SUFFIXES,
+    CHAT_SCHEMA,
+    CLASSIFICATION_SCHEMA,
+    PREFERENCE_SCHEMA,
+    ImageTable,
     Table,
-    are_tags,
-    as_text,
-    holds_pictures,
-    known_names,
     looks_like_conll,
     open_table,
-    quiet_reading,
-    structured,
+    parse_literal,
 )
 from acctrain.recipes.embedding.columns import USUAL as PAIRS
-from acctrain.recipes.preference.columns import ANSWERS
+from acctrain.recipes.token_classification.columns import SCHEMA as ENTITY_SCHEMA
 from acctrain.recipes.token_classification.columns import USUAL as ENTITIES
 from acctrain.recipes.token_classification.spans import holds_spans
 
@@ -51,7 +47,7 @@ class Kind(NamedTuple):
 _PICTURES = Kind("pictures", ("image-classification",))
 _TAGGED = Kind("tagged tokens", ("token-classification",))
 _WIDEST_CONLL = 4  # Lines that are all this short may be a CoNLL file with faults.
-_KNOWN = [name for usual in (ENTITIES, ANSWERS, CLASSIFYING, GENERATING) for name in known_names(usual)]
+_KNOWN = [*ENTITY_SCHEMA.names, *PREFERENCE_SCHEMA.names, *CLASSIFICATION_SCHEMA.names, *CHAT_SCHEMA.names]
 
 
 @contextmanager
@@ -96,7 +92,7 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
         return chain(*columns(names).values())
 
     def are_lists(names: Iterable[str]) -> bool:
-        return any(isinstance(structured(cell), list) for cell in cells(names))
+        return any(isinstance(parse_literal(cell), list) for cell in cells(names))
 
     if table.plain_text and not table.has_documents:
         if looks_like_conll(table.files[0], encoding):
@@ -104,60 +100,52 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
         elif any(len(row.text(0).split()) > _WIDEST_CONLL for row in table.sample):
             yield Kind("plain texts", ("causal-lm",))
         return
-    words = columns([*ENTITIES["tokens"], *ENTITIES["text"]]).values()
-    tags = {key for key, own in columns(ENTITIES["tags"]).items() if any(_are_tags(own, one) for one in words)}
+    words = columns([*ENTITIES["tokens"], *ENTITIES["text"]])
+    tags = {key for key in columns(ENTITIES["tags"]) if any(_are_tags(table, key, one) for one in words)}
     spans = {key for key, own in columns(ENTITIES["spans"]).items() if any(map(holds_spans, own))}
     # Empty lists may be a text's labels or its spans.
     labelled = any(
-        key not in tags | spans and any(structured(cell) not in (None, "", []) for cell in own)
-        for key, own in columns(CLASSIFYING["label"]).items()
+        key not in tags | spans and any(parse_literal(cell) not in (None, "", []) for cell in own)
+        for key, own in columns(CLASSIFICATION_SCHEMA.usual["label"]).items()
     )
     are_pairs = has(chain(*PAIRS["anchor"]), chain(*PAIRS["positive"][:-1]))
-    if has(*ANSWERS.values()):
+    if has(*PREFERENCE_SCHEMA.usual.values()):
         yield Kind("chosen and rejected answers", ("preference",))
-    if are_lists(GENERATING["messages"]):
+    if are_lists(CHAT_SCHEMA.usual["messages"]):
         yield Kind("conversations", ("causal-lm",))
     if tags or (are_lists(ENTITIES["tokens"]) and are_lists(ENTITIES["tags"])):
         yield _TAGGED
     if spans and has([*ENTITIES["text"], "data"]):
         yield Kind("texts with spans", _TAGGED.recipes)
-    if labelled and has(CLASSIFYING["text"]):
+    if labelled and has(CLASSIFICATION_SCHEMA.usual["text"]):
         yield Kind("labelled texts", ("text-classification", "embedding"))
-    if labelled and any(map(_is_picture, cells(table.columns))):
+    if labelled and any(map(ImageTable.is_image, cells(table.columns))):
         yield _PICTURES
-    if has(GENERATING["prompt"], GENERATING["response"]):
-        yield Kind("prompts and responses", ("causal-lm", "embedding")[: 1 + are_pairs])
+    if has(CHAT_SCHEMA.usual["prompt"], CHAT_SCHEMA.usual["response"]):
+        yield Kind("prompts and responses", ("causal-lm", "embedding") if are_pairs else ("causal-lm",))
     if are_pairs:
-        yield Kind("pairs of texts", ("embedding", "text-classification")[: 1 + has(chain(*PAIRS["label"]))])
+        has_labels = has(chain(*PAIRS["label"]))
+        yield Kind("pairs of texts", ("embedding", "text-classification") if has_labels else ("embedding",))
 
 
-def _are_tags(tags: list[Any], words: list[Any]) -> bool:
-    """By their names, or else by there being one for each word."""
-    if are_tags([str(tag) for cell in tags for tag in _items(cell)]):
+def _are_tags(table: Table, tags: int, words: int) -> bool:
+    """Return whether a column holds tags, by their names or else by there being one for each word of another."""
+    if table.holds_iob_tags(tags):
         return True
-    counts = [(len(_items(own)), len(_items(text))) for own, text in zip(tags, words, strict=True)]
+    counts = [(len(row.items(tags)), len(row.items(words))) for row in table.sample]
     fitting = sum(own == text > 2 for own, text in counts)
-    return fitting > 4 * sum(own != text for own, text in counts) and not any(map(holds_spans, tags))
-
-
-def _items(cell: Any) -> list[Any]:
-    return value if isinstance(value := structured(cell), list) else as_text(cell).split()
+    differing = sum(own != text for own, text in counts)
+    return fitting > 4 * differing and not any(holds_spans(row.values[tags]) for row in table.sample)
 
 
 def _kind_of_source(source: str, encoding: str | None, header: bool) -> Kind | None:
     path = Path(os.path.expanduser(source))
     if not source.strip() or not os.path.exists(path):  # A pattern or a name on the Hub is not worth a second wait.
         return None
-    if holds_pictures(path):
+    if ImageTable.holds_images(path):
         return _PICTURES
-    with suppress(UsageError), quiet_reading():
+    with suppress(UsageError), Table.quietly():
         options: dict[str, Any] = {"encoding": encoding, "header": header, "labelled": header, "documents": None}
         if kind := kind_of(open_table(source, known=_KNOWN, **options), encoding):
             return kind
     return _TAGGED if path.is_file() and looks_like_conll(path, encoding) else None
-
-
-def _is_picture(cell: Any) -> bool:
-    if isinstance(cell, dict):
-        return cell.keys() == {"bytes", "path"} and _is_picture(cell["path"] or ".png")
-    return isinstance(cell, str) and cell.strip().lower().endswith((*SUFFIXES,))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from acctrain.files import Records, Split, hold_out
+from acctrain.files import Records, Split
 
 if TYPE_CHECKING:
     from acctrain.recipes.base import FileRecipe
@@ -51,7 +51,7 @@ def held_out_rows(
         size = 0
     else:
         size = min(len(whole) // 10, max(usual, len(whole) // 100))
-    held = hold_out(whole, whole.labels if strata is None else strata, size, groups)
+    held = whole.hold_out(whole.labels if strata is None else strata, size, groups)
     if not held.any() and recipe.eval_fraction != 0 and not recipe.eval_reader:
         logger.warning(
             "%s has too few examples, or groups of copies, to hold any out, so all %d are trained on and "

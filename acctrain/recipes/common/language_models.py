@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from acctrain.files import BESIDES, Columns, Encoder, Table, texts_within
+from acctrain.files import Encoder, Table
 from acctrain.hf import LanguageModel, LanguageModelFields
 from acctrain.recipes.base import Reading
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.common.text import (
     DefaultModels,
@@ -73,8 +74,8 @@ def language_model_facts(sources: Sources, model: LanguageModel) -> dict[str, An
     table, columns = sources.train
     always_filled = [
         role
-        for role in BESIDES
-        if role in columns and all(texts_within(columns[role].value(row)) for row in table.sample)
+        for role in LanguageModelFields.extra_roles
+        if role in columns and all(columns[role].all_texts(row) for row in table.sample)
     ]
     return {
         **export_facts(model.text, model.fields.long_texts, _MODELS),
@@ -86,5 +87,5 @@ def language_model_facts(sources: Sources, model: LanguageModel) -> dict[str, An
 
 def _left_out(sources: Sources) -> list[str]:
     """Return the roles whose usual columns the user has turned off."""
-    named = [role for role in BESIDES if getattr(sources.recipe, f"{role}_column") is not None]
+    named = [role for role in LanguageModelFields.extra_roles if getattr(sources.recipe, f"{role}_column") is not None]
     return [role for role in named if role not in sources.train.columns]

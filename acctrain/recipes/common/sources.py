@@ -3,40 +3,31 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from acctrain import Data, __version__
-from acctrain.files import (
-    Columns,
-    Encoder,
-    Fingerprint,
-    Records,
-    Split,
-    Table,
-    find_field,
-    find_groups,
-    local_source,
-    names_in,
-    open_table,
-    prepare_records,
-    refuse_lost_rows,
-    same_source,
-)
+from acctrain.files import DataFile, Encoder, Field, Record, Records, Split, Table, open_table, same_source
 from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.detection import warn_of_other_recipe
 from acctrain.recipes.common.examples import Examples
 
 logger = logging.getLogger(__name__)
 
 
-class File(NamedTuple):
-    """A file is an opened table, with its column for each role."""
+class Fingerprint(str):
+    """A fingerprint is a digest that remembers its parts, so that an earlier release's can be compared with it."""
 
-    table: Table
-    columns: Columns
+    parts: list[Any]
+
+    @staticmethod
+    def of(parts: list[Any], meaning: list[Any]) -> "Fingerprint":
+        fingerprint = Fingerprint(f"{Record.digest_of(*parts, meaning):016x}")
+        fingerprint.parts = parts
+        return fingerprint
 
 
 def open_source(
@@ -49,9 +40,9 @@ def open_source(
 ) -> Table:
     """Open a source as the recipe's fields say. `known` lists the usual names of its columns."""
     return opener(
-        local_source(str(source)),
+        str(source),
         split=split,
-        known=[*known, *names_in(_named_columns(recipe))],
+        known=[*known, *_named_columns(recipe)],
         encoding=recipe.encoding,
         header=recipe.header,
         all_parts=recipe.all_parts,
@@ -65,17 +56,12 @@ def given_columns(recipe: FileRecipe[Any], roles: Iterable[str]) -> dict[str, st
     return {role: getattr(recipe, f"{role}_column") for role in roles}
 
 
-def related_groups(records: Records) -> np.ndarray:
-    """Return a number for each record, which is equal for copies and for examples that give one another away."""
-    return find_groups(records, records.keys("related"))
-
-
 @dataclass(frozen=True)
 class Sources:
     """Sources are a recipe's opened files: the training data, and then the evaluation data if there is any."""
 
     recipe: FileRecipe[Any]
-    files: list[File]
+    files: list[DataFile]
     holds_out: bool
     """The run has no evaluation data of its own, so it holds part of the training data out."""
 
@@ -92,15 +78,15 @@ class Sources:
             tables.append((reader, reader.open_file(str(reader.eval), "test")))
         elif own_eval is not None:
             tables.append((recipe, recipe.open_file(own_eval, "eval")))
-        files = [File(table, reader.find_columns(table)) for reader, table in tables]
+        files = [DataFile(table, reader.find_columns(table)) for reader, table in tables]
         return Sources(recipe, files, holds_out=own_eval is None)
 
     @property
-    def train(self) -> File:
+    def train(self) -> DataFile:
         return self.files[0]
 
     @property
-    def last(self) -> File:
+    def last(self) -> DataFile:
         """Return the evaluation's file, or else the training data."""
         return self.files[-1]
 
@@ -114,7 +100,7 @@ class Sources:
         return {role: field.name for role, field in self.train.columns.items()}
 
     @property
-    def unchecked(self) -> list[File]:
+    def unchecked(self) -> list[DataFile]:
         """Return the files that no earlier job of the run has accepted."""
         recipe = self.recipe
         if recipe.eval_reader:
@@ -138,18 +124,15 @@ class Sources:
         recipe = self.recipe
         group = None
         if recipe.group_column is not None:
-            group = find_field(self.train.table, "group", (), str(recipe.group_column), "--recipe.group_column")
+            group = Field.find(self.train.table, "group", given=recipe.group_column)
         key = [recipe.all_parts, recipe.keep_totals, preprocessing, __version__]
-        records = [
-            prepare_records(file.table, file.columns, make_encoder, key, group if file is self.train else None)
-            for file in self.files
-        ]
+        records = [file.encode(make_encoder, key, group if file is self.train else None) for file in self.files]
         unchecked = self.unchecked
         for file, own in zip(self.files, records, strict=True):
             if any(file is other for other in unchecked):
                 lost_labels = file is self.train and own.notes["lost_labels"]
                 keeps_classes = bool(lost_labels) and has_classes(own)
-                refuse_lost_rows(file.table.name, own, self.eval_reader.max_lost, keeps_classes=keeps_classes)
+                file.refuse_lost_rows(own, self.eval_reader.max_lost, keeps_classes=keeps_classes)
         return records
 
     def split(
@@ -158,7 +141,7 @@ class Sources:
         choose_held_out: Callable[[Split, np.ndarray], np.ndarray],
         labels: list[np.ndarray] | None = None,
         *,
-        group: Callable[[Records], np.ndarray] = related_groups,
+        group: Callable[[Records], np.ndarray] = Records.groups,
         select: Callable[[Split], Split] = lambda split: split,
     ) -> Examples:
         """Return the training and the evaluation examples.

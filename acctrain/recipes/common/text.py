@@ -2,21 +2,14 @@
 
 import logging
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files import (
-    Columns,
-    Encoder,
-    Records,
-    Table,
-    read_task_file,
-    refuse_deciding_column,
-    warn_of_unused,
-)
-from acctrain.hf import Task, TextModel
+from acctrain.files import Encoder, Records, Request, Table
+from acctrain.hf import TextModel
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.sources import Sources
 
 logger = logging.getLogger(__name__)
@@ -41,7 +34,7 @@ class DefaultModels(NamedTuple):
             if origin.fields:
                 was_multilingual = origin.fields.get("model") == self.multilingual
             else:
-                was_multilingual = read_task_file(origin.export_folder()).get("multilingual", False)
+                was_multilingual = Request.read_facts(origin.export_folder()).get("multilingual", False)
             return self.multilingual if was_multilingual else self.english
         if reason := TextModel.why_not_english(self.english, sources.files):
             logger.info("The model is the multilingual %s, because %s.", self.multilingual, reason)
@@ -67,15 +60,20 @@ def check_unused_columns(sources: Sources, left_out: Collection[str] = ()) -> No
     recipe = sources.recipe
     files = sources.files[1:] if recipe.eval_reader else sources.files
     if recipe.began_with is None:
-        refuse_deciding_column(*files[0], left_out=left_out)
+        files[0].refuse_deciding_column(left_out=left_out)
     named = set() if recipe.group_column is None else {str(recipe.group_column)}
-    for table, columns in files:
-        named |= warn_of_unused(table, columns, left_out=left_out, named=named)
+    for file in files:
+        named |= file.warn_of_unused_columns(left_out=left_out, named=named)
 
 
-def open_text_model(sources: Sources, task: Task, max_length: int | None, usual_length: int = 512) -> TextModel:
+def open_text_model(
+    sources: Sources,
+    purpose: Literal["classification", "embedding", "generation"],
+    max_length: int | None,
+    usual_length: int = 512,
+) -> TextModel:
     """Return the recipe's model with its tokenizer, and refuse a `max_length` that it cannot take."""
-    text = TextModel.open(sources.recipe.model, max_length or usual_length, task)
+    text = TextModel.open(sources.recipe.model, max_length or usual_length, purpose)
     if max_length is not None and max_length > text.max_length and sources.recipe.began_with is None:
         raise UsageError(f"--recipe.max_length is {max_length}, but {text.name} takes at most {text.max_length}.")
     return text

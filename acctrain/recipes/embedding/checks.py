@@ -6,7 +6,7 @@ import numpy as np
 
 from acctrain import UsageError
 from acctrain.files import Split
-from acctrain.recipes.embedding.examples import Pairs, distinct_matches, identities
+from acctrain.recipes.embedding.examples import AnchorPairs, distinct_matches, identities
 
 log = logging.getLogger(__name__)
 
@@ -41,4 +41,4 @@ def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
 
 
 def _count_candidates(anchors: Split) -> int:
-    return len(np.unique(anchors.records.digests[Pairs(anchors).candidates()[1]]))
+    return len(np.unique(anchors.records.digests[AnchorPairs(anchors).candidates()[1]]))

@@ -8,24 +8,17 @@ from typing import Any
 
 from acctrain import UsageError
 from acctrain.files import (
-    CLASSIFYING,
-    COLUMN_FLAG,
-    Columns,
+    CLASSIFICATION_SCHEMA,
     Field,
-    Given,
     Row,
     Table,
     as_text,
-    find_field,
-    fold,
-    for_classifying,
-    in_two_roles,
-    known_names,
-    number,
-    quiet_reading,
-    structured,
-    used_columns,
+    normalize_name,
+    parse_bool,
+    parse_literal,
+    parse_number,
 )
+from acctrain.recipes.common.aliases import Columns, Given
 
 # Of each role's lists, the first with a name that the table has counts.
 USUAL = {
@@ -45,14 +38,12 @@ USUAL = {
         ("score", "similarity", "relevance", "relevant", "is_duplicate", "duplicate", "match", "rating", "gold_label"),
     ),
 }
-KNOWN = (*chain(*USUAL["anchor"], *USUAL["positive"], *USUAL["label"]), "negative", *known_names(CLASSIFYING))
+KNOWN = (*chain(*USUAL["anchor"], *USUAL["positive"], *USUAL["label"]), "negative", *CLASSIFICATION_SCHEMA.names)
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(passage|document|doc|text|answer)?s?\d*")
 _OF_SCORES = re.compile(r"score|label|similar|relevan|related|grade|rating|stars")
 _OF_IDS = re.compile(r"^$|^unnamed|((?<!val)id|idx|index)$")
-_VERDICTS = {
-    **dict.fromkeys(("true", "yes", "y", "duplicate", "equivalent", "relevant"), True),
-    **dict.fromkeys(("false", "no", "n", "notduplicate", "notequivalent", "notrelevant", "irrelevant"), False),
-}
+_MATCHING = ("y", "duplicate", "equivalent", "relevant")
+_NOT_MATCHING = ("n", "notduplicate", "notequivalent", "notrelevant", "irrelevant")
 # These may as well be classes, such as sentiments, so they are asked about and never taken for verdicts.
 _MAYBE_FOR = {"positive", "pos", "entailment", "correct", "right", "match", "similar", "good", "t"}
 _MAYBE_AGAINST = {
@@ -75,7 +66,7 @@ class Several(Field):
 def texts_in(field: Field, row: Row) -> list[str]:
     """Those that are not blank. A cell that only looks like a list, such as [1], is one text."""
     value = field.value(row)
-    if isinstance(spelt := structured(value), list) and _lists_texts(spelt):
+    if isinstance(spelt := parse_literal(value), list) and _lists_texts(spelt):
         value = spelt
     texts = (row.spell(item, field.name) for item in (value if isinstance(value, list) else [value]))
     return [text for text in texts if text.strip()]
@@ -89,7 +80,7 @@ def _lists_texts(items: list[Any]) -> bool:
 
 def verdict(cell: str) -> bool | None:
     """Whether a pair belongs together, or None if the cell does not say."""
-    return bool(value) if (value := number(cell)) in (0, 1) else _VERDICTS.get(fold(cell))
+    return parse_bool(cell, yes=_MATCHING, no=_NOT_MATCHING)
 
 
 def usual_names(table: Table, role: str) -> Sequence[str]:
@@ -100,16 +91,16 @@ def find_columns(table: Table, given: Given) -> Columns:
     """Pairs if a flag or the columns' names say so, and else labelled texts."""
     of_pairs = [role for role in ("anchor", "positive", "negative") if given[role] is not None]
     if of_pairs and given["text"] is not None:
-        raise UsageError(f"Give either {COLUMN_FLAG.format(of_pairs[0])} or {COLUMN_FLAG.format('text')}, not both.")
+        raise UsageError(f"Give either {table.column_flag(of_pairs[0])} or {table.column_flag('text')}, not both.")
     if given["text"] is None and given["anchor"] is None and table.has("text") and table.has("text_pair"):
         return _of_pairs(table, {**given, "anchor": "text"})
     anchors, positives = (table.matching(usual_names(table, role)) for role in ("anchor", "positive"))
     if of_pairs or (given["text"] is None and anchors and positives):
         return _of_pairs(table, given)
     try:
-        return for_classifying(table, {"text": given["text"], "label": given["label"]})
+        return CLASSIFICATION_SCHEMA.find(table, {"text": given["text"], "label": given["label"]})
     except UsageError as error:
-        advice = f" For pairs, use {COLUMN_FLAG.format('anchor')} and {COLUMN_FLAG.format('positive')}."
+        advice = f" For pairs, use {table.column_flag('anchor')} and {table.column_flag('positive')}."
         raise UsageError(f"{error}{advice if given['text'] is None else ''}") from None
 
 
@@ -117,40 +108,44 @@ def _of_pairs(table: Table, given: Given) -> Columns:
     found: Columns = {}
     for role in ("anchor", "positive", "negative", "label"):
         name = None if given[role] is None else str(given[role])
-        flag, used = COLUMN_FLAG.format(role), used_columns(found)
+        used = _used_columns(found)
         if role in ("negative", "label") and name is not None and name.lower() == "none" and not table.has(name):
             continue
         if role == "negative":
             field = _negatives(table, name, used)
         else:
             free = [usual for usual in usual_names(table, role) if not used & {*table.matching([usual])}]
-            field = find_field(table, role, free, name, flag, required=role != "label")
+            find = Field.find_optional if role == "label" else Field.find
+            field = find(table, role, free, name)
         found |= {role: field} if field else {}
     for (role, field), (other, again) in combinations(found.items(), 2):
         if any(field.parts == one.parts for one in (again.fields if isinstance(again, Several) else [again])):
-            raise in_two_roles(table, field, role, other, COLUMN_FLAG)
+            raise table.role_conflict(field.name, role, other)
     if "label" not in found and given["label"] is None:
-        _refuse_unnamed_scores(table, used_columns(found))
+        _refuse_unnamed_scores(table, _used_columns(found))
     return found
+
+
+def _used_columns(found: Columns) -> set[int]:
+    return {column for field in found.values() for column in field.columns}
 
 
 def _negatives(table: Table, given: str | None, used: set[int]) -> Field | None:
     if given is None:
-        columns = [column for column, name in enumerate(table.columns) if _NEGATIVE.fullmatch(fold(name))]
+        columns = [column for column, name in enumerate(table.columns) if _NEGATIVE.fullmatch(normalize_name(name))]
         fields = [Field.of(table, column) for column in columns if column not in used]
     else:
         names = [given] if table.has(given) or "{" in given else given.split(",")
-        flag = COLUMN_FLAG.format("negative")
-        fields = [*filter(None, (find_field(table, "negative", (), name, flag) for name in names))]
+        fields = [Field.find(table, "negative", given=name) for name in names]
     parts = tuple(part for field in fields for part in field.parts)
     return Several(",".join(field.name for field in fields), parts, tuple(fields)) if fields else None
 
 
 def _refuse_unnamed_scores(table: Table, used: set[int]) -> None:
     """A column of verdicts or of scores may have any name, and without it every pair would count as a match."""
-    flag = COLUMN_FLAG.format("label")
+    flag = table.column_flag("label")
     for column, name in enumerate(table.columns):
-        if column not in used and not _OF_IDS.search(fold(name)) and (row := _first_doubt(table, column)):
+        if column not in used and not _OF_IDS.search(normalize_name(name)) and (row := _first_doubt(table, column)):
             raise UsageError(
                 f"{row.where}: the column {name!r} looks like a verdict on each pair. If it is one, add {flag} "
                 f"{name!r}. If every pair belongs together, add {flag} none."
@@ -159,20 +154,20 @@ def _refuse_unnamed_scores(table: Table, used: set[int]) -> None:
 
 def _first_doubt(table: Table, column: int) -> Row | None:
     """The first row that this column may be speaking against, if it holds verdicts or scores at all."""
-    is_named = bool(_OF_SCORES.search(fold(table.columns[column])))
+    is_named = bool(_OF_SCORES.search(normalize_name(table.columns[column])))
 
     def fits(cell: str) -> bool:
-        if (value := number(cell)) is None:
-            return any(fold(cell) in words for words in (_VERDICTS, _MAYBE_FOR, _MAYBE_AGAINST))
+        if (value := parse_number(cell)) is None:
+            return verdict(cell) is not None or normalize_name(cell) in _MAYBE_FOR | _MAYBE_AGAINST
         return is_named or -1 <= value <= 5
 
     def doubts(cell: str) -> bool:
-        if (value := number(cell)) is None:
-            return verdict(cell) is False or fold(cell) in _MAYBE_AGAINST
+        if (value := parse_number(cell)) is None:
+            return verdict(cell) is False or normalize_name(cell) in _MAYBE_AGAINST
         return value != 1 and (is_named or value not in (2, 3, 4, 5))
 
-    cells = [cell for row in table.sample if fold(cell := as_text(row.values[column])) not in _MISSING]
+    cells = [cell for row in table.sample if normalize_name(cell := as_text(row.values[column])) not in _MISSING]
     if not cells or not all(map(fits, cells)):
         return None
-    with quiet_reading():
+    with Table.quietly():
         return next((row for row in table.rows() if doubts(as_text(row.values[column]))), None)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
 
 from acctrain import UsageError, hf
-from acctrain.recipes.embedding.layout import Layout, Module, find_file, folder_of, refusal
+from acctrain.recipes.embedding.sentence_config import Module, SentenceConfig, find_file, folder_of, refusal
 
-_HEAD = "sentence_head"
+_POOLER = "sentence_head"
 
 
 def auto_class(name: str, config: Any) -> Any:
@@ -31,11 +31,11 @@ def lower_case(tokenizer: Any) -> None:
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
 
 
-def add_head(model: Any, layout: Layout) -> Any:
+def add_pooler(model: Any, sentence_config: SentenceConfig) -> Any:
     """Inside the transformer, whose weights so keep the names that they have in an export."""
     if isinstance(pooler := getattr(model, "pooler", None), nn.Module):
         pooler.requires_grad_(False)  # BERT's own has no part in the vector
-    model.add_module(_HEAD, Head(layout))
+    model.add_module(_POOLER, SentencePooler(sentence_config))
     return model
 
 
@@ -47,25 +47,27 @@ def embed(model: Any, part: dict[str, Any]) -> Tensor:
         raise refusal(model.name_or_path, f"is a {type(model).__name__} and gives no states of its tokens")
     states = output.last_hidden_state.flatten(0, 1)
     with torch.autocast(states.device.type, enabled=False):
-        return getattr(model, _HEAD)(states.float(), part)
+        return getattr(model, _POOLER)(states.float(), part)
 
 
 def save_encoder(model: Any, path: Path) -> None:
-    hf.save_model(model, path, replacing=dict.fromkeys(getattr(model, _HEAD).state_dict(keep_vars=True).values()))
-    for folder, layer in getattr(model, _HEAD).layers.items():
+    hf.save_model(model, path, replacing=dict.fromkeys(getattr(model, _POOLER).state_dict(keep_vars=True).values()))
+    for folder, layer in getattr(model, _POOLER).layers.items():
         if isinstance(layer, Dense):
             (path / folder).mkdir()
             save_file(layer.state_dict(), path / folder / "model.safetensors")
 
 
-class Head(nn.Module):
-    def __init__(self, layout: Layout) -> None:
+class SentencePooler(nn.Module):
+    def __init__(self, sentence_config: SentenceConfig) -> None:
         super().__init__()
-        self._pooling, self._width = layout.pooling, layout.settings.get("truncate_dim")
+        self._pooling, self._width = sentence_config.pooling, sentence_config.settings.get("truncate_dim")
         self.layers = nn.ModuleDict(
             {
-                folder_of(number, module.kind): Dense(layout.source, module) if module.kind == "Dense" else Normalize()
-                for number, module in enumerate(layout.modules[2:], 2)
+                folder_of(number, module.kind): Dense(sentence_config.source, module)
+                if module.kind == "Dense"
+                else Normalize()
+                for number, module in enumerate(sentence_config.modules[2:], 2)
             }
         )
 

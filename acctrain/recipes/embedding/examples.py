@@ -46,7 +46,7 @@ def distinct_matches(anchors: Split) -> np.ndarray:
     return pairs[:, np.unique(pairs[0] * 3 + pairs[1], return_index=True)[1]]  # Identities are random, so sums differ.
 
 
-class Pairs:
+class AnchorPairs:
     """Each anchor with its positive and its negatives."""
 
     def __init__(self, anchors: Split) -> None:

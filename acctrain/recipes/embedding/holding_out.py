@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from acctrain.files import Records, Split, find_groups
+from acctrain.files import Records, Split
 from acctrain.recipes.base import FileRecipe
 from acctrain.recipes.common.examples import held_out_rows
 
@@ -16,8 +16,8 @@ def anchor_groups(records: Records) -> np.ndarray:
     """Join an anchor to the pairs that have it as their positive too, unless that chains most of the file."""
     related = records.keys("related")
     of_anchors = related * ~records.follows
-    groups = find_groups(records, related * np.isin(related, of_anchors))
-    return groups if 2 * np.bincount(groups).max() <= len(groups) else find_groups(records, of_anchors)
+    groups = records.groups(related * np.isin(related, of_anchors))
+    return groups if 2 * np.bincount(groups).max() <= len(groups) else records.groups(of_anchors)
 
 
 def held_out_anchors(recipe: FileRecipe[Any], whole: Split, groups: np.ndarray, *, paired: bool) -> np.ndarray:

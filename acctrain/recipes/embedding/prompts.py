@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from acctrain.recipes.embedding.layout import Layout
+from acctrain.recipes.embedding.sentence_config import SentenceConfig
 
 log = logging.getLogger(__name__)
 
@@ -14,13 +14,15 @@ _E5_PROMPTS = {"query": "query: ", "document": "passage: "}
 _OF_DOCUMENTS = ("document", "passage", "corpus")
 
 
-def with_prompts(layout: Layout, query: str | None, document: str | None, *, paired: bool) -> Layout:
+def with_prompts(
+    sentence_config: SentenceConfig, query: str | None, document: str | None, *, paired: bool
+) -> SentenceConfig:
     """The layout to train and to export, whose prompts `query` and `document` are those that training uses.
 
     Labelled texts are all queries, and that prompt becomes the default, so that a plain `encode` is as in training.
     """
-    own, default = layout.prompts, layout.default_prompt
-    if not own and _E5.search(layout.source):
+    own, default = sentence_config.prompts, sentence_config.default_prompt
+    if not own and _E5.search(sentence_config.source):
         own = _E5_PROMPTS
     usual = [own.get("query", ""), next((own[name] for name in _OF_DOCUMENTS if name in own), "")]
     if not any(usual) or (default and not paired):
@@ -29,21 +31,21 @@ def with_prompts(layout: Layout, query: str | None, document: str | None, *, pai
         log.warning(
             "%s has the prompts %s, and none of them is used. To use one, give its text as --recipe.query_prompt or "
             "--recipe.document_prompt.",
-            layout.source,
+            sentence_config.source,
             ", ".join(own),
         )
     query, document = usual[0] if query is None else query, usual[1] if document is None else document
     changed = not paired and query != default
-    aliases = {name: document for name in _OF_DOCUMENTS if layout.prompts.get(name) == usual[1]}
-    return layout.with_settings(
-        prompts=(layout.settings.get("prompts") or {}) | aliases | {"query": query, "document": document},
-        default_prompt_name="query" if changed else layout.settings.get("default_prompt_name"),
+    aliases = {name: document for name in _OF_DOCUMENTS if sentence_config.prompts.get(name) == usual[1]}
+    return sentence_config.with_settings(
+        prompts=(sentence_config.settings.get("prompts") or {}) | aliases | {"query": query, "document": document},
+        default_prompt_name="query" if changed else sentence_config.settings.get("default_prompt_name"),
     )
 
 
-def unpooled_tokens(layout: Layout, tokenizer: Any, prompt: str) -> int:
+def unpooled_tokens(sentence_config: SentenceConfig, tokenizer: Any, prompt: str) -> int:
     """How many tokens at the start of a text with this prompt are left out of its vector."""
-    if layout.pools_prompts or not prompt:
+    if sentence_config.pools_prompts or not prompt:
         return 0
     ids = tokenizer(prompt)["input_ids"]
     return len(ids) - (ids[-1] in tokenizer.all_special_ids)

@@ -3,28 +3,16 @@
 import heapq
 import unicodedata
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from acctrain import UsageError
-from acctrain.files import (
-    Columns,
-    Notes,
-    Record,
-    Row,
-    Table,
-    digest_of,
-    in_chunks,
-    label_of,
-    listed,
-    pair_key,
-    quiet_reading,
-    text_key,
-    texts_within,
-)
-from acctrain.hf import CHARACTERS_A_TOKEN, CHARACTERS_SHOWN, lose_unlabelled, tokenize
+from acctrain.files import Encoder, Notes, Record, Row, Table, parse_list
+from acctrain.hf import TextModel
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.embedding.columns import texts_in, verdict
 
 _MOST_MEASURED = 64
+_CHARACTERS_SHOWN = 500
 
 
 class _Text(NamedTuple):
@@ -36,15 +24,20 @@ class _Text(NamedTuple):
     related_key: int = 0
 
 
-def has_longer_texts(table: Table, columns: Columns, tokenizer: Any, tokens: int, prompts: tuple[str, str]) -> bool:
-    """Return whether any of the table's longest texts has more tokens."""
+def has_longer_texts(table: Table, columns: Columns, model: TextModel, prompts: tuple[str, str]) -> bool:
+    """Return whether any of the table's longest texts has more tokens than the model's `max_length`."""
     fields = [columns[role] for role in columns if role != "label"]
-    prompt, most = max(prompts, key=len), CHARACTERS_A_TOKEN * tokens
-    with quiet_reading():
-        values = (field.value(row) for row in table.rows() for field in fields)
-        texts = (text[:most] for value in values if len(str(value)) > tokens // 4 for text in texts_within(value))
+    prompt = max(prompts, key=len)
+    with Table.quietly():
+        texts = (
+            text[: model.max_characters]
+            for row in table.rows()
+            for field in fields
+            if len(str(field.value(row))) > model.max_length // 4
+            for text in field.all_texts(row)
+        )
         longest = heapq.nlargest(_MOST_MEASURED, texts, key=lambda text: len(text.encode()))
-    return any(one.is_truncated for one in tokenize(tokenizer, [(prompt + text,) for text in longest], tokens))
+    return any(one.is_truncated for one in model.tokenize([(prompt + text,) for text in longest]))
 
 
 class Reader:
@@ -54,38 +47,43 @@ class Reader:
         self,
         table: Table,
         columns: Columns,
-        tokenizer: Any,
-        max_length: int,
+        model: TextModel,
         max_negatives: int,
         prompts: tuple[str, str],
     ) -> None:
         self._columns = columns
-        self._tokenizer = tokenizer
-        self._max_length = max_length
+        self._model = model
         self._max_negatives = max_negatives
         self._prompts = prompts
-        self._ignores_case = tokenizer.tokenize("Some Text") == tokenizer.tokenize("some text")
+        self._ignores_case = model.tokenizer.tokenize("Some Text") == model.tokenizer.tokenize("some text")
         self._judged = self._judged_wrong(table) if {"anchor", "label"} <= columns.keys() else {}
 
     def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
         texts = self._pairs(rows, notes) if "anchor" in self._columns else _labelled(rows, self._columns, notes)
         noted: Row | None = None
-        for chunk in in_chunks(texts, lambda one: len(one.text)):
+        for chunk in Encoder.in_chunks(texts, lambda one: len(one.text)):
             prompted = [(self._prompts[one.follows] + one.text,) for one in chunk]
-            for one, (ids, types, is_cut) in zip(
-                chunk, tokenize(self._tokenizer, prompted, self._max_length), strict=True
-            ):
+            for one, (ids, types, is_cut) in zip(chunk, self._model.tokenize(prompted), strict=True):
                 if is_cut and one.row is not noted:
                     noted = one.row
                     notes.add(
-                        "truncated", f"to {self._max_length} tokens a text (see --recipe.max_length)", noted.where
+                        "truncated", f"to {self._model.max_length} tokens a text (see --recipe.max_length)", noted.where
                     )
-                shown, keys = one.text[:CHARACTERS_SHOWN], (one.copy_key, one.related_key)
-                yield Record(ids, types, self._identity(one.text), one.label, shown, one.follows, b"", *keys, one.row)
+                yield Record(
+                    ids,
+                    types,
+                    self._identity(one.text),
+                    label=one.label,
+                    text=one.text[:_CHARACTERS_SHOWN],
+                    follows=one.follows,
+                    copy_key=one.copy_key,
+                    related_key=one.related_key,
+                    row=one.row,
+                )
 
     def _identity(self, text: str) -> int:
         text = unicodedata.normalize("NFC", " ".join(text.split()))
-        return digest_of(text.lower() if self._ignores_case else text)
+        return Record.digest_of(text.lower() if self._ignores_case else text)
 
     def _pairs(self, rows: list[Row], notes: Notes) -> Iterator[_Text]:
         columns, most = self._columns, self._max_negatives
@@ -104,15 +102,17 @@ class Reader:
             if len(negatives) > most:
                 notes.add("truncated", f"to {most} negatives (see --recipe.max_negatives)", row.where)
             for positive in positives:
-                yield _Text(row, anchor, copy_key=pair_key(anchor, positive), related_key=text_key(anchor))
-                yield _Text(row, positive, follows=True, related_key=text_key(positive))
+                yield _Text(
+                    row, anchor, copy_key=Record.pair_key(anchor, positive), related_key=Record.text_key(anchor)
+                )
+                yield _Text(row, positive, follows=True, related_key=Record.text_key(positive))
                 yield from (_Text(row, text, follows=True) for text in negatives[:most])
 
     def _judged_wrong(self, table: Table) -> dict[int, list[str]]:
         """For each anchor that has a match: the texts that rows with a label of 0 pair it with."""
         wrong: dict[int, list[str]] = {}
         matched = set()
-        with quiet_reading():
+        with Table.quietly():
             for row in table.rows():
                 anchor, others, matches = _read_pair(row, self._columns)
                 kept = wrong.setdefault(identity := self._identity(anchor), [])
@@ -140,8 +140,8 @@ def _read_pair(row: Row, columns: Columns) -> tuple[str, list[str], bool | None]
 
 def _labelled(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[_Text]:
     for row in rows:
-        text, label = columns["text"].text(row), label_of(row, columns)
-        if (labels := listed(label)) is not None:
+        text, label = columns["text"].text(row), columns["label"].label(row)
+        if (labels := parse_list(label)) is not None:
             if len(labels) > 1:
                 raise UsageError(
                     f"{row.where} has {len(labels)} labels, and this recipe takes one for each text. Keep one, or "
@@ -149,6 +149,6 @@ def _labelled(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[_Text
                 )
             label = "".join(labels)
         if text.strip() and label.strip():
-            yield _Text(row, text, label=label, copy_key=text_key(text))
+            yield _Text(row, text, label=label, copy_key=Record.text_key(text))
         else:
-            lose_unlabelled(row, label, bool(text.strip()), notes)
+            notes.lose_unlabelled(row, label, has_text=bool(text.strip()))

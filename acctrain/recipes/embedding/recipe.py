@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from acctrain import Gather, Mean, TrainConfig, UsageError, WholeBatch, hf
-from acctrain.files import Columns, Encoder, Merge, Records, Request, Split, Table, number_classes
+from acctrain.files import Classes, Encoder, Records, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, Reading
+from acctrain.recipes.common.aliases import Columns, Merge
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
     SENTENCE_ENCODERS,
@@ -28,10 +29,10 @@ from acctrain.recipes.common.text import (
 )
 from acctrain.recipes.embedding.checks import check_labelled, check_pairs
 from acctrain.recipes.embedding.columns import KNOWN, find_columns
-from acctrain.recipes.embedding.encoder import add_head, auto_class, embed, lower_case, save_encoder
+from acctrain.recipes.embedding.encoder import add_pooler, auto_class, embed, lower_case, save_encoder
 from acctrain.recipes.embedding.examples import (
+    AnchorPairs,
     Classmates,
-    Pairs,
     TextCollator,
     anchors_of,
     distinct_matches,
@@ -39,12 +40,12 @@ from acctrain.recipes.embedding.examples import (
     token_count,
 )
 from acctrain.recipes.embedding.holding_out import anchor_groups, held_out_anchors
-from acctrain.recipes.embedding.layout import Layout, read_layout
 from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 from acctrain.recipes.embedding.predict import predict
 from acctrain.recipes.embedding.prompts import unpooled_tokens, with_prompts
 from acctrain.recipes.embedding.reading import Reader, has_longer_texts
 from acctrain.recipes.embedding.search import LabelSearch, PairSearch
+from acctrain.recipes.embedding.sentence_config import SentenceConfig, read_sentence_config
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class MatchedTexts(Reading):
     """This is the reading of `embedding`: pairs, or texts that match by their labels."""
 
     text: hf.TextModel
-    layout: Layout
+    sentence_config: SentenceConfig
     contrast: PairLoss | LabelLoss
     classes: list[str]
     """These are the names of the labels. Pairs have none."""
@@ -133,14 +134,14 @@ class Embedding(FileRecipe[MatchedTexts]):
             raise UsageError("Labelled texts all get --recipe.query_prompt. Leave --recipe.document_prompt out.")
         check_unused_columns(sources)
         self.model = SENTENCE_ENCODERS.choose(sources)
-        text, layout = self._open_model(sources, paired=paired)
-        prompts = _prompts_of(layout)
+        text, sentence_config = self._open_model(sources, paired=paired)
+        prompts = _prompts_of(sentence_config)
         records, preprocessing = tokenize(
             sources,
             text,
             partial(self._encoder, text, prompts),
             SENTENCE_ENCODERS,
-            options=[prompts, self.max_negatives, layout.lowers_case],
+            options=[prompts, self.max_negatives, sentence_config.lowers_case],
         )
         classes, codes = ([], None) if paired else self._number_classes(sources, records)
         held_out = partial(held_out_anchors, self, paired=paired)
@@ -157,12 +158,12 @@ class Embedding(FileRecipe[MatchedTexts]):
 
         def as_dataset(split: Split) -> Any:
             if split is train:
-                return Pairs(split) if paired else Classmates(split)
+                return AnchorPairs(split) if paired else Classmates(split)
             return PairSearch(split) if paired else LabelSearch(split, train, classes)
 
-        slots = int(Pairs(train).sizes.max()) if paired else 2
-        query, document = (unpooled_tokens(layout, text.tokenizer, prompt) for prompt in prompts)
-        meaning = classes[: train.labels.max() + 1], layout.pooling, layout.pools_prompts
+        slots = int(AnchorPairs(train).sizes.max()) if paired else 2
+        query, document = (unpooled_tokens(sentence_config, text.tokenizer, prompt) for prompt in prompts)
+        meaning = classes[: train.labels.max() + 1], sentence_config.pooling, sentence_config.pools_prompts
         # A batch that is cut goes forward twice, which costs a CPU more than a long pass does.
         on_cpu = max(2 ** math.floor(math.log2(_UNITS_A_PASS / text.size)), 512)
         data = sources.as_data(
@@ -180,7 +181,7 @@ class Embedding(FileRecipe[MatchedTexts]):
             data=data,
             base_files=hf.BaseFiles.of(self.model),
             text=text,
-            layout=layout,
+            sentence_config=sentence_config,
             contrast=contrast,
             classes=classes,
         )
@@ -196,42 +197,42 @@ class Embedding(FileRecipe[MatchedTexts]):
 
     def describe(self) -> Mapping[str, Any]:
         reading = self.reading
-        train, layout = reading.examples.train, reading.layout
+        train, sentence_config = reading.examples.train, reading.sentence_config
         roles = ("query", "document") if reading.paired else ("query",)
-        lengths = train.records.lengths[np.append(train.rows, Pairs(train).candidates()[1])]
+        lengths = train.records.lengths[np.append(train.rows, AnchorPairs(train).candidates()[1])]
         facts = {
             "eval_examples": len(reading.examples.eval or ()),
-            "pooling": layout.pooling,
-            "prompts": {role: layout.prompts[role] for role in roles if layout.prompts.get(role)},
+            "pooling": sentence_config.pooling,
+            "prompts": {role: sentence_config.prompts[role] for role in roles if sentence_config.prompts.get(role)},
         }
         shared = {**describe_lengths(lengths, reading.text), **super().describe()}
         if not reading.paired:
             counts = np.bincount(train.labels).tolist()
             return {**facts, "labels": dict(zip(reading.classes, counts, strict=False)), **shared}
         duplicates = len(train) - distinct_matches(train).shape[1]
-        return {**facts, "negatives": int((Pairs(train).sizes - 2).sum()), **shared, "duplicates": duplicates}
+        return {**facts, "negatives": int((AnchorPairs(train).sizes - 2).sum()), **shared, "duplicates": duplicates}
 
-    def _open_model(self, sources: Sources, *, paired: bool) -> tuple[hf.TextModel, Layout]:
+    def _open_model(self, sources: Sources, *, paired: bool) -> tuple[hf.TextModel, SentenceConfig]:
         """Return the model with the length that it was made for, unless the training data has longer texts."""
         text = open_text_model(sources, "embedding", self.max_length)
         auto_class(self.model, text.config)  # It refuses what is no text encoder, before the files are read.
-        layout = read_layout(self.model, text.config)
-        if layout.is_plain and hf.is_classifier(text.config) and self.began_with is None:
+        sentence_config = read_sentence_config(self.model, text.config)
+        if sentence_config.is_plain and text.is_classifier and self.began_with is None:
             self._leave_the_classifier_out(text.config)
-        layout = with_prompts(layout, self.query_prompt, self.document_prompt, paired=paired)
-        if layout.lowers_case:
+        sentence_config = with_prompts(sentence_config, self.query_prompt, self.document_prompt, paired=paired)
+        if sentence_config.lowers_case:
             lower_case(text.tokenizer)
-        if self.max_length is None and not layout.is_plain:
-            own_length = layout.max_length or text.tokenizer.model_max_length
+        if self.max_length is None and not sentence_config.is_plain:
+            own_length = sentence_config.max_length or text.tokenizer.model_max_length
             text = replace(text, max_length=min(own_length, text.context_length))
-        measure = layout.settings.get("similarity_fn_name")
+        measure = sentence_config.settings.get("similarity_fn_name")
         if measure not in (None, "cosine"):
             logger.warning("%s compares vectors by %s. It is trained and exported for the cosine.", self.model, measure)
         if self.max_length is None and self.long_texts == "fit":
-            if has_longer_texts(*sources.train, text.tokenizer, text.max_length, _prompts_of(layout)):
+            if has_longer_texts(*sources.train, text, _prompts_of(sentence_config)):
                 text = text.with_longest_length()
             self.max_length = text.max_length
-        return text, layout
+        return text, sentence_config
 
     def _leave_the_classifier_out(self, config: Any) -> None:
         if config.num_labels == 1:
@@ -247,18 +248,18 @@ class Embedding(FileRecipe[MatchedTexts]):
             raise UsageError(
                 f"The prompt leaves no room for a text in {text.max_length} tokens. See --recipe.max_length."
             )
-        return Encoder(Reader(table, columns, text.tokenizer, text.max_length, self.max_negatives, prompts))
+        return Encoder(Reader(table, columns, text, self.max_negatives, prompts))
 
     def _number_classes(self, sources: Sources, records: list[Records]) -> tuple[list[str], list[np.ndarray]]:
         counts = [file.label_counts() for file in records]
-        classes = number_classes(counts, self.merge_labels, from_folders=sources.train.table.has_documents)
+        classes = Classes.of(counts, self.merge_labels, from_folders=sources.train.table.has_documents)
         return classes.names, [file.label_codes(classes.numbers) for file in records]
 
     # The model
 
     def load_model(self) -> nn.Module:
         text = self.reading.text
-        return add_head(text.load_lazily(auto_class(self.model, text.config)), self.reading.layout)
+        return add_pooler(text.load_lazily(auto_class(self.model, text.config)), self.reading.sentence_config)
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
         has_negatives = self.reading.paired and self.reading.data.train.sizes.max() > 2
@@ -284,7 +285,7 @@ class Embedding(FileRecipe[MatchedTexts]):
     def export(self, model: Any, path: Path) -> None:
         text = self.reading.text
         save_encoder(model, path)
-        self.reading.layout.with_settings(similarity_fn_name="cosine").write(path, text.max_length)
+        self.reading.sentence_config.with_settings(similarity_fn_name="cosine").write(path, text.max_length)
         text.save_tokenizer(path)
         self.finish_export(path, **export_facts(text, self.long_texts, SENTENCE_ENCODERS))
 
@@ -293,12 +294,12 @@ class Embedding(FileRecipe[MatchedTexts]):
         predict(request)
 
 
-def _prompts_of(layout: Layout) -> tuple[str, str]:
-    return layout.prompts.get("query", ""), layout.prompts.get("document", "")
+def _prompts_of(sentence_config: SentenceConfig) -> tuple[str, str]:
+    return sentence_config.prompts.get("query", ""), sentence_config.prompts.get("document", "")
 
 
 def _first_example(train: Split, tokenizer: Any, classes: list[str]) -> str:
     if classes:
         return f"{tokenizer.decode(train[0].ids.tolist())} -> [[{classes[train[0].label]}]]"
-    anchor, positive, *negatives = (tokenizer.decode(one.ids.tolist()) for one in Pairs(train)[0].texts)
+    anchor, positive, *negatives = (tokenizer.decode(one.ids.tolist()) for one in AnchorPairs(train)[0].texts)
     return ", not ".join([f"{anchor} -> [[{positive}]]", *negatives])

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acctrain.files import Split, mixed_order
+from acctrain.files import Split, fixed_permutation
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
-from acctrain.recipes.embedding.examples import Pairs, Texts, identities
+from acctrain.recipes.embedding.examples import AnchorPairs, Texts, identities
 from acctrain.recipes.embedding.losses import contrast
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Search:
     def __init__(self, queries: Split, candidates: Split, examples: int) -> None:
         self.queries, self.candidates, self.example_count = queries, candidates, examples
         # The trainer times the first batches to foresee the rest, so short and long texts are mixed.
-        self._order = mixed_order(len(self))
+        self._order = fixed_permutation(len(self))
 
     def __len__(self) -> int:
         return len(self.queries) + len(self.candidates)
@@ -107,7 +107,7 @@ class PairSearch(Search):
     def __init__(self, anchors: Split) -> None:
         records = anchors.records
         _, firsts, numbers = np.unique(anchors.digests, return_index=True, return_inverse=True)
-        pairs, rows = Pairs(anchors).candidates()
+        pairs, rows = AnchorPairs(anchors).candidates()
         owners, distinct = numbers[pairs], np.unique(records.digests[rows], return_inverse=True)[1]
         # Anchors are in the order of their digests, so each group is a fair sample.
         loads, groups = np.bincount(owners), np.zeros(len(firsts), np.int64)

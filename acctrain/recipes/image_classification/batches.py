@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acctrain.files import Decoding, Split
+from acctrain.files import ImageDecoding, Split
 
 _ZOOM, _STRETCH, _TURN, _SHIFT, _LIGHT = 0.15, 0.1, np.radians(10), 0.12, 0.1  # the most, either way
 _DRAWS = 8
 
 
-class Example(NamedTuple):
+class ImageExample(NamedTuple):
     pixels: np.ndarray
     label: int = 0
     draws: np.ndarray | None = None
@@ -27,30 +27,30 @@ class Pictures:
     """A map-style dataset."""
 
     split: Split
-    decoding: Decoding
+    decoding: ImageDecoding
     augment: bool = False
     mirror: bool = False
 
     def __len__(self) -> int:
         return len(self.split)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> ImageExample:
         pixels = self.decoding.as_array(self.split.records.extra(self.split.rows[index]))
         label = self.split.labels[index]
         if not (self.augment or self.mirror):
-            return Example(pixels, int(label))
+            return ImageExample(pixels, int(label))
         # For data with a `length`, every rank reads the whole batch under the step's seed, and only then cuts it.
         # So what is drawn here, unlike in `collate`, does not depend on the processes or the micro-batches.
         draws = np.random.uniform(-1, 1, _DRAWS) * [*[self.augment] * (_DRAWS - 1), self.mirror]
-        return Example(pixels, int(label), draws)
+        return ImageExample(pixels, int(label), draws)
 
 
 @dataclass(frozen=True)
-class Collator:
+class ImageCollator:
     mean: Sequence[float]
     std: Sequence[float]
 
-    def __call__(self, examples: list[Example]) -> dict[str, Tensor]:
+    def __call__(self, examples: list[ImageExample]) -> dict[str, Tensor]:
         pixels = np.empty((len(examples), *examples[0].pixels.shape[:2], 3), np.uint8)
         for place, example in enumerate(examples):
             pixels[place] = example.pixels
@@ -66,7 +66,7 @@ class Collator:
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
-def count_patches(example: Example) -> int:
+def count_patches(example: ImageExample) -> int:
     return len(example.pixels) ** 2 // 16**2
 
 

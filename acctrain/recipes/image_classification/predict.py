@@ -8,29 +8,30 @@ import torch
 from accelerate.utils import send_to_device
 
 from acctrain import hf
-from acctrain.files import FLAG, Answerer, Decoding, PictureTable, Request, Row, warn_of_rows
-from acctrain.recipes.image_classification.batches import Collator, Example, pixel_values
+from acctrain.files import ImageDecoding, ImageTable, Request, Row
+from acctrain.recipes.common.aliases import Answerer
+from acctrain.recipes.image_classification.batches import ImageCollator, ImageExample, pixel_values
 
 
 def predict_pictures(request: Request) -> None:
     vision = hf.VisionModel.open(str(request.model_dir))
-    table = request.open(PictureTable.KNOWN, PictureTable.open)
+    table = request.open(ImageTable.KNOWN, ImageTable.open)
     given = request.as_trained(table, ["image"]) | request.given
-    pictures = PictureTable(table, PictureTable.find_columns(table, {"image": given.get("image")}, FLAG))
+    pictures = ImageTable(table, ImageTable.find_columns(table, {"image": given.get("image")}))
     pictures.name_classes(vision.config.id2label.values())
     if "image" not in request.given:
-        PictureTable.refuse_path_template(pictures.columns["image"].name, table.name)
-    decoding = Decoding(vision.size, request.task["bit_depth"])
+        ImageTable.refuse_path_template(pictures.columns["image"].name, table.name)
+    decoding = ImageDecoding(vision.size, request.facts["bit_depth"])
     request.write(table, ("predicted_label", "confidence"), partial(_answerer, vision, pictures, decoding))
 
 
-def _answerer(vision: hf.VisionModel, pictures: PictureTable, decoding: Decoding) -> Answerer:
+def _answerer(vision: hf.VisionModel, pictures: ImageTable, decoding: ImageDecoding) -> Answerer:
     model = vision.load_for_prediction()
-    collate = Collator(vision.mean, vision.std)
+    collate = ImageCollator(vision.mean, vision.std)
     names = vision.config.id2label
 
     @torch.inference_mode()
-    def labels_of(examples: list[Example]) -> list[list[Any]]:
+    def labels_of(examples: list[ImageExample]) -> list[list[Any]]:
         if not examples:
             return []
         logits = model(pixel_values=pixel_values(send_to_device(collate(examples), model.device))).logits
@@ -41,13 +42,13 @@ def _answerer(vision: hf.VisionModel, pictures: PictureTable, decoding: Decoding
         answers: list[list[Any]] = []
         unreadable = defaultdict[str, list[Row]](list)
         for chunk in pictures.decode(rows, decoding):
-            found = iter(labels_of([Example(pixels) for _, pixels in chunk if not isinstance(pixels, str)]))
+            found = iter(labels_of([ImageExample(pixels) for _, pixels in chunk if not isinstance(pixels, str)]))
             for row, pixels in chunk:
                 if isinstance(pixels, str):
                     unreadable[pixels].append(row)
                 answers.append([None, None] if isinstance(pixels, str) else next(found))
         for reason, some in unreadable.items():
-            warn_of_rows(some, f"no label for a row {reason}")
+            Request.warn_of_rows(some, f"no label for a row {reason}")
         return answers
 
     return answer

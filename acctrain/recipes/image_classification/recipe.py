@@ -15,26 +15,17 @@ from torch import nn
 from transformers import AutoModelForImageClassification
 
 from acctrain import Origin, TrainConfig, UsageError, hf
-from acctrain.files import (
-    BadLabel,
-    Columns,
-    Decoding,
-    Merge,
-    PictureTable,
-    Request,
-    Split,
-    Table,
-    digest_of,
-    read_task_file,
-)
+from acctrain.files import ImageDecoding, ImageTable, Record, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, Reading
+from acctrain.recipes.common.aliases import Columns, Merge
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
+from acctrain.recipes.common.tasks.cells import BadLabel
 from acctrain.recipes.common.tasks.choice import choose_quietly
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task, Weights
-from acctrain.recipes.image_classification.batches import Collator, Pictures, count_patches, pixel_values
+from acctrain.recipes.image_classification.batches import ImageCollator, Pictures, count_patches, pixel_values
 from acctrain.recipes.image_classification.predict import predict_pictures
 
 logger = logging.getLogger(__name__)
@@ -90,23 +81,23 @@ class ImageClassification(FileRecipe[LabelledPictures]):
     def before_init_from(self, origin: Origin) -> None:
         """Go on with the source's scale. The full 16 bits are chosen anew, since earlier releases knew no other."""
         super().before_init_from(origin)
-        depth = (origin.fields or read_task_file(origin.export_folder())).get("bit_depth")
+        depth = (origin.fields or Request.read_facts(origin.export_folder())).get("bit_depth")
         if depth != 16:
             self.bit_depth = self.bit_depth or depth
 
     # The data
 
     def open_file(self, source: str, split: str) -> Table:
-        table = open_source(self, source, split, PictureTable.KNOWN, PictureTable.open, labelled=True)
-        PictureTable.refuse_table_in_bucket(source, table)
+        table = open_source(self, source, split, ImageTable.KNOWN, ImageTable.open, labelled=True)
+        ImageTable.refuse_table_in_bucket(source, table)
         return table
 
     def find_columns(self, table: Table) -> Columns:
-        return PictureTable.find_columns(table, given_columns(self, ["image", "label"]))
+        return ImageTable.find_columns(table, given_columns(self, ["image", "label"]))
 
     def read(self) -> LabelledPictures:
-        sources = Sources.open(self, partial(PictureTable.has_validation, of_tables=self.hold_out == "auto"))
-        files = [PictureTable(*file) for file in sources.files]
+        sources = Sources.open(self, partial(ImageTable.has_validation, of_tables=self.hold_out == "auto"))
+        files = [ImageTable(*file) for file in sources.files]
         if all(file.is_folder for file in files) and (self.image_column, self.label_column) != (None, None):
             raise UsageError(f"{self.train} is no table, and its folders are its labels. Leave the column flags out.")
         train = files[0]
@@ -117,11 +108,11 @@ class ImageClassification(FileRecipe[LabelledPictures]):
         side = 0 if self.image_size else train.usual_side(heic=self.heic)
         self.bit_depth = self.bit_depth or train.usual_bit_depth()
         vision = hf.VisionModel.open(self.model).resized(self.image_size, side)
-        decoding = Decoding(vision.size, self.bit_depth, self.heic)
-        records = sources.encode(lambda *file: PictureTable(*file).encoder(decoding), decoding.cache_key())
+        decoding = ImageDecoding(vision.size, self.bit_depth, self.heic)
+        records = sources.encode(lambda *file: ImageTable(*file).encoder(decoding), decoding.cache_key())
         task, codes = read_task(sources, records, partial(self._make_task, sources))
         held_out = partial(held_out_rows, self, usual=_USUAL_HELD_OUT)
-        examples = sources.split(records, held_out, codes, group=PictureTable.group_copies)
+        examples = sources.split(records, held_out, codes, group=ImageTable.group_copies)
         task.fit(examples.train.labels, self.class_weights)
 
         def as_pictures(split: Split) -> Pictures:
@@ -134,8 +125,8 @@ class ImageClassification(FileRecipe[LabelledPictures]):
         data = sources.as_data(
             examples,
             as_pictures,
-            collate=Collator(vision.mean, vision.std),
-            fingerprint=f"{digest_of(content, vision.size, sources.meaning(examples, task.outputs)):016x}",
+            collate=ImageCollator(vision.mean, vision.std),
+            fingerprint=f"{Record.digest_of(content, vision.size, sources.meaning(examples, task.outputs)):016x}",
             example=f"{rows.records.text(rows.rows[0])} -> [[{task.show(rows.labels[0])}]]",
             length=count_patches,
             packed=True,
@@ -157,7 +148,7 @@ class ImageClassification(FileRecipe[LabelledPictures]):
 
     def with_eval_file(self, file: str, **reading: Any) -> Self:
         if "image_column" not in reading and file not in (self.train, self.eval):
-            PictureTable.refuse_path_template(str(self.image_column), file)
+            ImageTable.refuse_path_template(str(self.image_column), file)
         return super().with_eval_file(file, **reading)
 
     def _make_task(self, sources: Sources, counts: list[Counter[str]]) -> Task:
@@ -178,7 +169,7 @@ class ImageClassification(FileRecipe[LabelledPictures]):
         model = vision.load_lazily(labels=task.outputs, problem_type=task.problem_type)
         for layer in hf.output_layers(model).values():
             # With random weights there, the first updates would only teach the rest to hide their noise.
-            for parameter in hf.load_weights(layer).parameters():
+            for parameter in hf.StoredWeights(layer).load().parameters():
                 nn.init.zeros_(parameter)
         self._head().start_from_base(model, self.model, vision.config, tell=self.starts_from_base)
         return model
@@ -200,7 +191,7 @@ class ImageClassification(FileRecipe[LabelledPictures]):
         return self.reading.task.loss(logits, batch["labels"], training=model.training)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        rows, decoding = self.reading.examples.eval, Decoding(self.reading.vision.size)
+        rows, decoding = self.reading.examples.eval, ImageDecoding(self.reading.vision.size)
         assert rows is not None
 
         def cells(index: int) -> dict[str, Any]:

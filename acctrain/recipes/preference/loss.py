@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from acctrain import Gather, Mean
-from acctrain.hf import balancing_coefficient, token_loss, with_balancing
+from acctrain.hf import TokenLosses
 
 _RATES = ("dropout", "pdrop", "layerdrop", "jitter")
 _NO_RATE = "router_jitter_noise"  # Phi-3.5-MoE's router weighs its experts by it, in evaluation too
@@ -20,22 +20,22 @@ class LogProbabilities(NamedTuple):
     """The log-probability of each pair's chosen answer."""
     ratios: Tensor
     """That, less the rejected answer's."""
-    output: Any
-    """What the model returned."""
 
 
-def log_probabilities(model: Any, batch: dict[str, Any], **options: Any) -> LogProbabilities:
-    losses, output = token_loss(model, batch, summed=False, **options)
+def log_probabilities(tokens: TokenLosses) -> LogProbabilities:
+    """Sum the losses of a batch's tokens into the log-probabilities of its pairs."""
+    batch = tokens.batch
+    losses = tokens.values
     # On a GPU, `index_add` sums in any order, and a resumed run would differ.
     is_own = batch["parts"] == torch.arange(3 * len(batch["starts"]), device=losses.device)[:, None]
     shared, chosen, rejected = torch.where(is_own, losses, 0).sum(1).view(-1, 3).unbind(1)
-    return LogProbabilities(-(shared + chosen), rejected - chosen, output)
+    return LogProbabilities(-(shared + chosen), rejected - chosen)
 
 
 def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str, Any]:
     """In training, a mixture of experts adds its balancing loss over both whole texts, as in TRL."""
-    balances = model.training and balancing_coefficient(model)
-    chosen, ratios, output = log_probabilities(model, batch, **({"output_router_logits": True} if balances else {}))
+    tokens = TokenLosses.of(model, batch, balancing=model.training)
+    chosen, ratios = log_probabilities(tokens)
     margins, pairs = beta * (ratios - batch["reference"]), len(ratios)
     total = -F.logsigmoid(margins).sum()
     scores: dict[str, Any] = {
@@ -46,9 +46,7 @@ def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str,
     }
     if not model.training:
         return scores | {"margins": Gather(margins)}
-    if not (balances and (routed := output.router_logits)):
-        return scores
-    return scores | with_balancing(model, total, routed, batch, pairs)
+    return scores | tokens.balanced_scores(total, pairs)
 
 
 def train_as_evaluated(model: nn.Module) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,8 +11,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from acctrain import Origin, UsageError, hf
-from acctrain.files import BESIDES, GENERATING, Columns, Encoder, Example, Request, Split, Table, known_names
+from acctrain.files import CHAT_SCHEMA, PREFERENCE_SCHEMA, Example, Request, Split, Table
 from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
@@ -25,21 +25,18 @@ from acctrain.recipes.common.language_models import (
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.common.text import check_max_length, describe_lengths
-from acctrain.recipes.preference.batches import PairCollator
-from acctrain.recipes.preference.columns import ANSWERS, find_columns, is_chat
 from acctrain.recipes.preference.loss import log_probabilities, preference_loss, train_as_evaluated
-from acctrain.recipes.preference.pairs import (
-    SHOWN_CHARACTERS,
-    Pairs,
-    PairsOnTheStoredBase,
-    encode_pairs,
-    padded_size,
-    sides_of,
-)
-from acctrain.recipes.preference.predict import predict_answers
-from acctrain.recipes.preference.reading import ChatReader, PlainReader
 
 _TOKENS_A_PASS = 1024  # on a CPU
+_SHOWN_CHARACTERS = 300
+
+
+class PairsOnTheStoredBase(hf.PairSplit):
+    """Evaluation pairs that are scored on the base as its files have it, where training holds it rounded."""
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint} on the stored base"
 
 
 @dataclass(kw_only=True)
@@ -75,16 +72,17 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     # The data
 
     def open_file(self, source: str, split: str) -> Table:
-        known = [*known_names(ANSWERS), *GENERATING["prompt"], *GENERATING["messages"]]
+        known = [*PREFERENCE_SCHEMA.names, *CHAT_SCHEMA.usual["prompt"], *CHAT_SCHEMA.usual["messages"]]
         return open_source(self, source, split, known)
 
     def find_columns(self, table: Table) -> Columns:
-        return find_columns(table, given_columns(self, ["prompt", *ANSWERS, *BESIDES]), plain=self._joins_texts)
+        given = given_columns(self, ["prompt", *PREFERENCE_SCHEMA.usual, *self.extra_roles])
+        return PREFERENCE_SCHEMA.find(table, given, plain=self._joins_texts)
 
     def read(self) -> LanguageModelReading:
         sources = Sources.open(self)
-        reads_chats = is_chat(sources.train.columns)
-        if reads_chats != is_chat(sources.last.columns):
+        reads_chats = sources.train.columns["chosen"].holds_messages
+        if reads_chats != sources.last.columns["chosen"].holds_messages:
             raise UsageError(
                 f"Only one of {self.train} and {sources.eval_reader.eval} is plain text without a prompt column. Give "
                 "both the same columns, or add --recipe.chat_template none."
@@ -96,22 +94,22 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
                 "--recipe.chat_template, or give --recipe.prompt_column."
             )
         model = open_language_model(sources, self, is_chat=reads_chats, template=template)
-        records, preprocessing = tokenize_for_language_model(sources, model, _pair_encoder, [reads_chats])
+        records, preprocessing = tokenize_for_language_model(
+            sources, model, hf.LanguageModel.pair_encoder, [reads_chats]
+        )
         examples = sources.split(records, self._held_out)
         model = model.fitted_to(examples.train, self.origin)
 
-        def as_pairs(split: Split) -> Pairs:
+        def as_pairs(split: Split) -> hf.PairSplit:
             is_on_stored_base = split is examples.eval and self.exports_adapter and self.frozen_dtype in ("bf16", "nf4")
-            return (PairsOnTheStoredBase if is_on_stored_base else Pairs)(split.records, split.rows, split.labels)
+            kind = PairsOnTheStoredBase if is_on_stored_base else hf.PairSplit
+            return kind(split.records, split.rows, split.labels)
 
-        text = model.text
-        chosen, rejected = (hf.show_scored(side, text.tokenizer) for side in sides_of(examples.train[0])[:2])
+        chosen, rejected = map(model.text.show_scored, as_pairs(examples.train).sides(0))
         data = sources.as_data(
             examples,
             as_pairs,
-            collate=PairCollator(packed=text.packed, pad_id=text.tokenizer.pad_token_id),
-            length=hf.token_count if text.packed else padded_size,
-            packed=text.packed,
+            **model.pair_batching(),
             max_tokens=model.token_cap(_TOKENS_A_PASS),
             fingerprint=sources.fingerprint(examples, preprocessing),
             example=f"chosen: {chosen}\nrejected: {rejected}",
@@ -140,14 +138,14 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
 
     def _held_out(self, whole: Split, groups: np.ndarray) -> np.ndarray:
         if self.hold_out == "rows":  # Even so, neighbours with one prompt stay together.
-            whole = Pairs(whole.records, whole.rows, whole.labels)
+            whole = hf.PairSplit(whole.records, whole.rows, whole.labels)
         return held_out_rows(self, whole, groups, usual=USUAL_HELD_OUT)
 
     # The model
 
     def load_model(self) -> nn.Module:
         model = self.reading.language_model.load_lazily()
-        train_as_evaluated(hf.base_of(model))
+        train_as_evaluated(hf.LanguageModel.unwrap(model))
         return model
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
@@ -168,11 +166,11 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     # Training and use
 
     def loss(self, model: Any, batch: dict[str, Any]) -> Any:
-        return preference_loss(hf.base_of(model), batch, self.beta)
+        return preference_loss(model, batch, self.beta)
 
     def reference_scores(self, model: Any, batch: dict[str, Any], *, training: bool) -> Tensor:
         with nullcontext() if training else hf.as_exported(model, rounded=False):
-            return log_probabilities(hf.base_of(model), batch).ratios
+            return log_probabilities(hf.TokenLosses.of(model, batch)).ratios
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         margins = metrics["margins"].numpy()
@@ -186,31 +184,13 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
 
     @classmethod
     def predict_file(cls, request: Request) -> None:
-        predict_answers(request)
+        hf.predict_responses(request)
 
     def _shown_pair(self, index: int) -> dict[str, Any]:
         def answer(side: Example) -> str:
             text = self.tokenizer.decode(side.ids[side.marks.argmax() :].tolist(), skip_special_tokens=True)
-            return text.strip()[:SHOWN_CHARACTERS]
+            return text.strip()[:_SHOWN_CHARACTERS]
 
         pairs = self.reading.data.eval
-        chosen, rejected, _ = sides_of(pairs[index])
+        chosen, rejected = pairs.sides(index)
         return {"prompt": pairs.records.text(pairs.rows[index]), "chosen": answer(chosen), "rejected": answer(rejected)}
-
-
-def _pair_encoder(model: hf.LanguageModel, table: Table, columns: Columns) -> Encoder:
-    tokenizer, fields = model.text.tokenizer, model.fields
-    reader: ChatReader | PlainReader
-    if model.is_chat:
-        reader = ChatReader(tokenizer, fields.control_tokens, fields.date)
-    else:
-        reader = PlainReader(tokenizer, fields.control_tokens)
-    encode = partial(
-        encode_pairs,
-        columns=columns,
-        reader=reader,
-        max_length=model.text.max_length,
-        whole_answers=fields.long_texts == "fit",
-        end_id=tokenizer.eos_token_id,
-    )
-    return Encoder(encode)

@@ -13,19 +13,9 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 from acctrain import Origin, TrainConfig, UsageError, hf
-from acctrain.files import (
-    CLASSIFYING,
-    Columns,
-    Encoder,
-    Merge,
-    Records,
-    Request,
-    Split,
-    Table,
-    for_classifying,
-    known_names,
-)
+from acctrain.files import CLASSIFICATION_SCHEMA, Records, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, Reading
+from acctrain.recipes.common.aliases import Columns, Merge
 from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
@@ -114,10 +104,10 @@ class TextClassification(FileRecipe[LabelledTexts]):
 
     def open_file(self, source: str, split: str) -> Table:
         documents = None if self.header else False
-        return open_source(self, source, split, known_names(CLASSIFYING), labelled=self.header, documents=documents)
+        return open_source(self, source, split, CLASSIFICATION_SCHEMA.names, labelled=self.header, documents=documents)
 
     def find_columns(self, table: Table) -> Columns:
-        return for_classifying(table, given_columns(self, ["text", "pair", "label"]))
+        return CLASSIFICATION_SCHEMA.find(table, given_columns(self, ["text", "pair", "label"]))
 
     def read(self) -> LabelledTexts:
         sources = Sources.open(self)
@@ -135,7 +125,7 @@ class TextClassification(FileRecipe[LabelledTexts]):
         records, preprocessing = tokenize(
             sources,
             text,
-            partial(self._encoder, text),
+            partial(text.labelled_encoder, both_ends=self.long_texts == "fit"),
             SENTENCE_ENCODERS,
             cache_key=[self.long_texts],
             has_classes=self._has_classes,
@@ -148,7 +138,7 @@ class TextClassification(FileRecipe[LabelledTexts]):
         examples = sources.split(records, held_out, codes)
         tuning = None
         if isinstance(task, MultiLabel):
-            wanted = can_export_thresholds(text.config) if self.tune_thresholds is None else self.tune_thresholds
+            wanted = can_export_thresholds(text) if self.tune_thresholds is None else self.tune_thresholds
             examples, tuning = hold_out_for_thresholds(examples, task, wanted=wanted and self.eval_fraction != 0)
         weights = isinstance(task, MultiLabel) if self.class_weights is None else self.class_weights
         task.fit(examples.train.labels, weights)
@@ -156,7 +146,7 @@ class TextClassification(FileRecipe[LabelledTexts]):
         data = sources.as_data(
             examples,
             collate=text.collator,
-            length=hf.token_count,
+            length=text.token_count,
             packed=text.packed,
             max_tokens=text.token_cap(),
             fingerprint=sources.fingerprint(examples, preprocessing, task.name, task.separator, task.outputs),
@@ -187,16 +177,6 @@ class TextClassification(FileRecipe[LabelledTexts]):
         lengths = describe_lengths(examples.lengths, self.reading.text)
         return {"task": task.name, **task.describe(examples.train.labels), **lengths, **super().describe()}
 
-    def _encoder(self, text: hf.TextModel, table: Table, columns: Columns) -> Encoder:
-        encode = partial(
-            hf.encode_labelled,
-            columns=columns,
-            tokenizer=text.tokenizer,
-            max_length=text.max_length,
-            both_ends=self.long_texts == "fit",
-        )
-        return Encoder(encode)
-
     def _has_classes(self, records: Records) -> bool:
         return choose_quietly(records.label_counts(), self.task, self.label_separator) == "single-label"
 
@@ -219,7 +199,7 @@ class TextClassification(FileRecipe[LabelledTexts]):
         text, task = self.reading.text, self.reading.task
         kind = AutoModelForSequenceClassification
         model = text.load_lazily(kind, labels=task.outputs, problem_type=task.problem_type)
-        hf.clear_loaded_head(model, text.config)
+        text.reset_output_layer(model)
         if not isinstance(task, SingleLabel):
             task.initialize(self._output_layer(model))
         self._head().start_from_base(model, self.model, text.config, tell=self.starts_from_base)
@@ -283,4 +263,4 @@ class TextClassification(FileRecipe[LabelledTexts]):
     def _choose_thresholds(self, model: Any) -> None:
         reading = self.reading
         if reading.tuning is not None and isinstance(reading.task, MultiLabel):
-            choose_thresholds(model, self._output_layer(model), reading.task, reading.tuning, reading.text.collator)
+            choose_thresholds(model, self._output_layer(model), reading.task, reading.tuning, reading.text)

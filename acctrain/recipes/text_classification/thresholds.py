@@ -1,7 +1,6 @@
 """Choosing each label's threshold, on training rows that are held out for that."""
 
 import logging
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from acctrain import hf
-from acctrain.files import Split, hold_out
+from acctrain.files import Split
 from acctrain.recipes.common.examples import Examples
 from acctrain.recipes.common.tasks.multi_label import MultiLabel
 
@@ -24,12 +23,11 @@ _CHOSEN: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionary
 """For each model, this holds its output layer's weight when its thresholds were last chosen, and those thresholds."""
 
 
-def can_export_thresholds(config: Any) -> bool:
+def can_export_thresholds(text: hf.TextModel) -> bool:
     """Return whether the output layer has a bias to hold them. A decoder's has none, so a pipeline would miss them."""
-    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    if type(text.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return False
-    with torch.device("meta"), hf.quietly():
-        empty = AutoModelForSequenceClassification.from_config(deepcopy(config))
+    empty = text.build_empty(AutoModelForSequenceClassification)
     return all(layer.bias is not None for layer in hf.output_layers(empty).values())
 
 
@@ -38,7 +36,7 @@ def hold_out_for_thresholds(examples: Examples, task: MultiLabel, *, wanted: boo
     train = examples.train
     if wanted and len(train) >= _FEWEST_ROWS:
         size = min(len(train) // 10, _MOST_HELD_OUT)
-        held = hold_out(train, task.strata(train.labels), size, examples.groups)
+        held = train.hold_out(task.strata(train.labels), size, examples.groups)
         if held.any():
             logger.info("%d training rows are held out to choose each label's threshold.", held.sum())
             return replace(examples, train=train.where(~held)), train.where(held)
@@ -46,12 +44,12 @@ def hold_out_for_thresholds(examples: Examples, task: MultiLabel, *, wanted: boo
     return examples, None
 
 
-def choose_thresholds(model: Any, head: nn.Linear, task: MultiLabel, rows: Split, collate: hf.Collator) -> None:
+def choose_thresholds(model: Any, head: nn.Linear, task: MultiLabel, rows: Split, text: hf.TextModel) -> None:
     """Give the task its thresholds, once for each state of the weights, so an export and its evaluation share them.
 
     A sharded run exports another model, on one rank, so that all ranks still make the same passes.
     """
     weight = head.weight.detach().to("cpu", copy=True)
     if model not in _CHOSEN or not torch.equal(weight, _CHOSEN[model][0]):
-        _CHOSEN[model] = weight, task.tune(hf.logits_by_batch(model, rows, collate))
+        _CHOSEN[model] = weight, task.tune(text.logits_by_batch(model, rows))
     task.thresholds = _CHOSEN[model][1]

@@ -3,17 +3,8 @@
 from contextlib import suppress
 
 from acctrain import UsageError
-from acctrain.files import (
-    COLUMN_FLAG,
-    Columns,
-    Field,
-    Given,
-    Table,
-    find_required,
-    in_two_roles,
-    only_text_column,
-    structured,
-)
+from acctrain.files import Field, Schema, Table, parse_literal
+from acctrain.recipes.common.aliases import Columns, Given
 from acctrain.recipes.token_classification.spans import holds_spans
 
 USUAL = {
@@ -29,7 +20,7 @@ def find_columns(table: Table, given: Given) -> Columns:
     named = [role for role in USUAL if given[role] is not None]
     if {"tokens", "tags"}.intersection(named) and "spans" in named:
         other = named[-2].replace("text", "tags")
-        raise UsageError(f"Give either {COLUMN_FLAG.format(other)} or {COLUMN_FLAG.format('spans')}.")
+        raise UsageError(f"Give either {table.column_flag(other)} or {table.column_flag('spans')}.")
     with_spans = [column for column in table.matching(USUAL["spans"]) if _holds_spans(table, column)]
     has_text = given["text"] is not None or table.matching([*USUAL["text"], "data"])
     tags = [column for column in table.matching(USUAL["tags"]) if _holds_tags(table, column)]
@@ -51,29 +42,29 @@ def find_columns(table: Table, given: Given) -> Columns:
         raise UsageError(f"{error}{advice}") from None
     (role, first), (other, second) = found.items()
     if first.parts == second.parts:
-        raise in_two_roles(table, first, role, other, COLUMN_FLAG)
+        raise table.role_conflict(first.name, role, other)
     return found
 
 
-def find_text(table: Table, given: Given, flag: str = COLUMN_FLAG) -> Field:
+def find_text(table: Table, given: Given) -> Field:
     """Label Studio keeps it in `data.text`, and early versions of doccano in `data`."""
     if given["text"] is None and not table.matching(USUAL["text"]) and table.has("data"):
         with suppress(UsageError):
-            return _find(table, "text", {"text": "data.text"}, flag=flag)
-        return _find(table, "text", {"text": "data"}, flag=flag)
+            return _find(table, "text", {"text": "data.text"})
+        return _find(table, "text", {"text": "data"})
     if given["text"] is None and not table.matching(USUAL["tokens"]):
-        given = {"text": only_text_column(table, USUAL["text"], table.matching(USUAL["spans"]))}
-    return _find(table, "text", given, flag=flag)
+        given = {"text": table.only_text_column(USUAL["text"], table.matching(USUAL["spans"]))}
+    return _find(table, "text", given)
 
 
-def find_tokens(table: Table, given: Given, flag: str) -> Field:
-    return _find(table, "tokens", given, flag=flag)
+def find_tokens(table: Table, given: Given) -> Field:
+    return _find(table, "tokens", given)
 
 
-def _find(table: Table, role: str, given: Given, likely: list[int] | None = None, flag: str = COLUMN_FLAG) -> Field:
+def _find(table: Table, role: str, given: Given, likely: list[int] | None = None) -> Field:
     """If the values of some columns with usual names fit the role, only those are `likely`."""
     usual = [table.columns[column] for column in likely] if likely else USUAL[role]
-    return find_required(table, role, usual, given[role], flag)
+    return Field.find(table, role, usual, given[role])
 
 
 def _has_only_text(table: Table) -> bool:
@@ -86,6 +77,9 @@ def _holds_spans(table: Table, column: int) -> bool:
 
 def _holds_tags(table: Table, column: int) -> bool:
     """A class for the whole text, in a column named `label`, is one word."""
-    values = [structured(row.values[column]) for row in table.sample]
+    values = [parse_literal(row.values[column]) for row in table.sample]
     several = any((isinstance(value, list) and value) or " " in str(value).strip() for value in values)
     return several and not _holds_spans(table, column)
+
+
+SCHEMA = Schema(USUAL, find_columns)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from acctrain.files import Example, Notes, Record, Records, Split, digest_of, text_key
+from acctrain.files import Example, Notes, Record, Records, Split
 from acctrain.hf import Collator
 from acctrain.recipes.token_classification.reading import Annotated
 from acctrain.recipes.token_classification.tags import Entity, tag_names
-from acctrain.recipes.token_classification.windows import Tokenized, tokenize, windows_of
+from acctrain.recipes.token_classification.windows import TokenizedText, tokenize, windows_of
 
 UNSCORED = -1
 
@@ -27,7 +27,7 @@ def encode(texts: list[Annotated], notes: Notes, tokenizer: Any, max_length: int
             continue
         labels = [*dict.fromkeys(entity.label for entity in annotated.entities)]
         targets = _targets(annotated, tokens, {label: number for number, label in enumerate(labels)}, notes)
-        shared = Record([], [], digest_of(text), json.dumps(labels), copy_key=text_key(text), row=row)
+        shared = Record([], [], Record.digest_of(text), json.dumps(labels), copy_key=Record.text_key(text), row=row)
         for number, (example, scored, shift, words) in enumerate(windows_of(tokens, max_length)):
             own = np.full(len(example.ids), UNSCORED, np.int32)
             own[scored.start + shift : scored.stop + shift] = targets[scored]
@@ -40,7 +40,7 @@ def labels_in(records: Records) -> list[str]:
     return [*dict.fromkeys(label for cell in records.labels()[0] for label in json.loads(cell))]
 
 
-def _targets(annotated: Annotated, tokens: Tokenized, numbers: dict[str, int], notes: Notes) -> np.ndarray:
+def _targets(annotated: Annotated, tokens: TokenizedText, numbers: dict[str, int], notes: Notes) -> np.ndarray:
     """An entity's first token has its B, and all others its I, so that a word's pieces agree wherever they are read."""
     targets = np.zeros(len(tokens.starts), np.int32)
     firsts, starts, ends = tokens.words.T.tolist()

@@ -10,24 +10,12 @@ from accelerate.utils import send_to_device
 from transformers import AutoModelForTokenClassification
 
 from acctrain import UsageError
-from acctrain.files import (
-    FLAG,
-    Answerer,
-    Columns,
-    Field,
-    Request,
-    Row,
-    Table,
-    by_length,
-    fold,
-    known_names,
-    structured,
-    warn_of_rows,
-)
-from acctrain.hf import TextModel, refuse_unspelt_input
-from acctrain.recipes.token_classification.columns import USUAL, find_text, find_tokens
+from acctrain.files import Field, Request, Row, Table, normalize_name, parse_literal
+from acctrain.hf import TextModel
+from acctrain.recipes.common.aliases import Answerer, Columns
+from acctrain.recipes.token_classification.columns import SCHEMA, USUAL, find_text, find_tokens
 from acctrain.recipes.token_classification.examples import TagCollator
-from acctrain.recipes.token_classification.reading import Text, listed, warn_of_lone_tokens
+from acctrain.recipes.token_classification.reading import Text, tokens_in, warn_of_lone_tokens
 from acctrain.recipes.token_classification.scores import Answer, likeliest, read_entities, token_logits
 from acctrain.recipes.token_classification.tags import OUTSIDE, Entity
 from acctrain.recipes.token_classification.windows import tokenize, windows_of
@@ -36,12 +24,12 @@ Finder = Callable[[Sequence[Text]], list[dict[Entity, float]]]
 
 
 def predict_entities(request: Request) -> None:
-    table = request.open(known_names(USUAL), tagged=True)
+    table = request.open(SCHEMA.names, tagged=True)
     columns = _find_columns(request, table)
     if "tokens" in columns:
         warn_of_lone_tokens(table, columns["tokens"])
     request.refuse_other_input(table, columns)
-    refuse_unspelt_input(request, table, columns)
+    TextModel.refuse_unspelt_input(request, table, columns)
     added = ["predicted_entities", *["predicted_tags"] * ("tokens" in columns)]
     request.write(table, added, partial(_answerer, request, columns))
 
@@ -50,20 +38,20 @@ def _find_columns(request: Request, table: Table) -> Columns:
     """The tokens if the model was trained on tokens or there is nothing else, along with the text that they are of."""
     names = dict.fromkeys(("text", "tokens")) | request.as_trained(table, ("text", "tokens")) | request.given
     if len(request.given) > 1:
-        raise UsageError(f"Give either {FLAG.format('text')} or {FLAG.format('tokens')}, not both.")
+        raise UsageError(f"Give either {table.column_flag('text')} or {table.column_flag('tokens')}, not both.")
     texts = [column for column in table.matching(USUAL["text"]) if _holds_text(table, column)]
     has_tokens = bool(table.matching(USUAL["tokens"]))
     if texts and not request.given and not any(_holds_tokens(table, one) for one in table.matching(USUAL["tokens"])):
         has_tokens = False
-        if fold(names["tokens"] or "") in USUAL["tokens"]:
+        if normalize_name(names["tokens"] or "") in USUAL["tokens"]:
             names["tokens"] = None
     # A column of text that was trained on as tokens with spaces between them holds ordinary text now.
     if names["tokens"] in [table.columns[column] for column in texts] and not request.given:
         names = {"text": names["tokens"], "tokens": None}
-    wants_tokens = has_tokens and ("tokens" in request.task["columns"] or not (texts or names["text"]))
+    wants_tokens = has_tokens and ("tokens" in request.facts["columns"] or not (texts or names["text"]))
     if "text" in request.given or not (names["tokens"] or wants_tokens):
-        return {"text": find_text(table, names, FLAG)}
-    tokens = find_tokens(table, names, FLAG)
+        return {"text": find_text(table, names)}
+    tokens = find_tokens(table, names)
     beside = [column for column in texts if column not in tokens.columns]
     return {"tokens": tokens} | ({"text": Field.of(table, beside[0])} if beside else {})
 
@@ -74,17 +62,17 @@ def _holds_text(table: Table, column: int) -> bool:
 
 def _holds_tokens(table: Table, column: int) -> bool:
     """Rather than their count, or the objects that Prodigy and spaCy write."""
-    values = [structured(row.values[column]) for row in table.sample]
+    values = [parse_literal(row.values[column]) for row in table.sample]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     return any(isinstance(item, str) and item.strip(" .0123456789") for item in items)
 
 
 def _answerer(request: Request, columns: Columns) -> Answerer:
-    find, per_word = _finder(request), request.task["per_word"]
+    find, per_word = _finder(request), request.facts["per_word"]
 
     def answer(rows: list[Row]) -> list[list[Any]]:
         texts = [
-            Text.joining(listed(row, columns["tokens"])) if "tokens" in columns else Text(columns["text"].text(row))
+            Text.joining(tokens_in(row, columns["tokens"])) if "tokens" in columns else Text(columns["text"].text(row))
             for row in rows
         ]
         answers: list[list[Any]] = []
@@ -99,30 +87,32 @@ def _answerer(request: Request, columns: Columns) -> Answerer:
             else:
                 answers.append([_spans(text.text, entities), tags])
                 unplaced += [row] * ("text" in columns)
-        warn_of_rows(unplaced, "the tokens are not in the text, so offsets count in the tokens joined by spaces")
+        Request.warn_of_rows(
+            unplaced, "the tokens are not in the text, so offsets count in the tokens joined by spaces"
+        )
         return answers
 
     return answer
 
 
 def _finder(request: Request) -> Finder:
-    text = TextModel.open(request.model_dir, task="classification")
+    text = TextModel.open(request.model_dir, purpose="classification")
     model = text.load_for_prediction(AutoModelForTokenClassification)
     tokenizer, collate = text.tokenizer, TagCollator(text.collator)
     names = [model.config.id2label[output] for output in range(model.config.num_labels)]
 
     @torch.inference_mode()
     def find(texts: Sequence[Text]) -> list[dict[Entity, float]]:
-        by_text = [list(windows_of(tokens, request.task["max_length"])) for tokens in tokenize(tokenizer, texts)]
+        by_text = [list(windows_of(tokens, request.facts["max_length"])) for tokens in tokenize(tokenizer, texts)]
         windows = [window for own in by_text for window in own]
         answers: dict[int, Answer] = {}
-        for taken in by_length({index: len(window.example.ids) for index, window in enumerate(windows)}):
+        for taken in Request.batch_by_length({index: len(window.example.ids) for index, window in enumerate(windows)}):
             batch = send_to_device(collate([windows[index].example for index in taken]), model.device)
             confidence, outputs = likeliest(token_logits(model, batch), batch)
             for index, *own in zip(taken, outputs.cpu().numpy(), confidence.cpu().numpy(), strict=True):
                 answers[index] = Answer(windows[index].words, *own)
         in_order = (answers[index] for index in range(len(windows)))
-        per_word = request.task["per_word"]
+        per_word = request.facts["per_word"]
         return [read_entities([next(in_order) for _ in own], names, per_word=per_word) for own in by_text]
 
     return find

@@ -3,21 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, islice
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from acctrain import UsageError
-from acctrain.files import (
-    Columns,
-    Field,
-    Notes,
-    Row,
-    Table,
-    TokenCells,
-    as_text,
-    has_iob_prefix,
-    quiet_reading,
-    structured,
-)
+from acctrain.files import Field, Notes, Row, Table, as_text, parse_literal
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.token_classification.offsets import COUNTINGS, MAY_DIFFER, Counting
 from acctrain.recipes.token_classification.spans import REFUSALS, countings_that_fit, read_spans
 from acctrain.recipes.token_classification.tags import OUTSIDE, Entity, Tag, chunks, flaw_of, parse_tag
@@ -25,6 +15,7 @@ from acctrain.recipes.token_classification.tags import OUTSIDE, Entity, Tag, chu
 log = logging.getLogger(__name__)
 
 Scheme = Literal["prefixed", "bare", "per word"]
+_IOB = ("B-", "I-")  # Other prefixes may be part of a bare name, as in E-MAIL.
 _TAGS_SAMPLED = 5000
 _MOST_MISFITS = 0.05  # of the spans that tell the ways of counting apart
 _STUDIO = ("annotations", "completions")
@@ -47,9 +38,9 @@ class Annotated(NamedTuple):
     row: Row
 
 
-def listed(row: Row, field: Field) -> list[str]:
+def tokens_in(row: Row, field: Field) -> list[str]:
     """Tokens or tags, from a list, from a cell that spells one, or from a text with spaces between them."""
-    value = structured(field.value(row))
+    value = parse_literal(field.value(row))
     if not isinstance(value, list):
         return row.spell(value, field.name).split()
     if odd := [item for item in value if isinstance(item, list | dict | bytes)]:
@@ -58,7 +49,7 @@ def listed(row: Row, field: Field) -> list[str]:
 
 
 def warn_of_lone_tokens(table: Table, field: Field) -> None:
-    if len(table.sample) > 1 and all(len(listed(row, field)) == 1 for row in table.sample):
+    if len(table.sample) > 1 and all(len(tokens_in(row, field)) == 1 for row in table.sample):
         log.warning(
             "%s: each text in %r is one token, so the model sees no word beside another. If there is a row for each "
             "token, name their column word, and number the sentences in a column sentence_id.",
@@ -74,15 +65,15 @@ def find_scheme(table: Table, columns: Columns) -> Scheme:
     seen: dict[str, Tag] = {}
 
     def prefixes_inside() -> Iterator[str]:
-        for tag in chain.from_iterable(listed(row, columns["tags"]) for row in table.rows()):
+        for tag in chain.from_iterable(tokens_in(row, columns["tags"]) for row in table.rows()):
             seen[tag] = parsed = parse_tag(tag)
             if parsed.prefix != OUTSIDE:
                 yield parsed.prefix
 
-    with quiet_reading():
+    with Table.quietly():
         inside = list(islice(prefixes_inside(), _TAGS_SAMPLED))
     # Beside B-PER, a bare name other than PER is a mistake however common it is, as when Other is written for O.
-    if 2 * inside.count("") <= len(inside) or any(has_iob_prefix(tag) and seen[tag].label not in seen for tag in seen):
+    if 2 * inside.count("") <= len(inside) or any(tag.startswith(_IOB) and seen[tag].label not in seen for tag in seen):
         return "prefixed"
     return "bare" if any(tag.prefix == OUTSIDE for tag in seen.values()) else "per word"
 
@@ -109,7 +100,7 @@ def _find_counting(table: Table, columns: Columns) -> Counting:
     """Return the way of counting under which the spans lie on whole words. All the file has to agree on it."""
     misfits: dict[Counting, list[str]] = {counting: [] for counting in COUNTINGS}
     telling = 0
-    with quiet_reading():
+    with Table.quietly():
         for row in table.rows():
             text, value = columns["text"].text(row), columns["spans"].value(row)
             for fitting in countings_that_fit(value, text, row.where) if MAY_DIFFER.search(text) and value else ():
@@ -129,7 +120,7 @@ def _find_counting(table: Table, columns: Columns) -> Counting:
 
 
 def _tagged(row: Row, columns: Columns, notes: Notes, scheme: Scheme) -> Annotated | None:
-    tokens, tags = listed(row, columns["tokens"]), [tag.strip() for tag in listed(row, columns["tags"])]
+    tokens, tags = tokens_in(row, columns["tokens"]), [tag.strip() for tag in tokens_in(row, columns["tags"])]
     if not "".join(tokens).strip() or not any(tags):
         notes.lose("without tags" if "".join(tokens).strip() else "without tokens", row.where)
         return None
@@ -141,7 +132,7 @@ def _tagged(row: Row, columns: Columns, notes: Notes, scheme: Scheme) -> Annotat
     parsed = [_parse(tag, scheme) for tag in tags]
     for index, tag in enumerate(tags):
         if not tag or flaw_of(tag) or (scheme == "prefixed" and not parsed[index].prefix):
-            raise _bad_tag(row, columns["tags"].value(row), index, tokens[index], tag)
+            raise _bad_tag(columns["tags"].where_token(row, index), tokens[index], tag)
     text = Text.joining(tokens)
     assert text.words is not None
     entities = [Entity(text.words[first][0], text.words[last - 1][1], label) for first, last, label in chunks(parsed)]
@@ -152,11 +143,10 @@ def _parse(tag: str, scheme: Scheme) -> Tag:
     if scheme == "per word":
         return Tag("S", tag)
     parsed = parse_tag(tag)
-    return parsed if scheme == "prefixed" or parsed.prefix == OUTSIDE or has_iob_prefix(tag) else Tag("", tag)
+    return parsed if scheme == "prefixed" or parsed.prefix == OUTSIDE or tag.startswith(_IOB) else Tag("", tag)
 
 
-def _bad_tag(row: Row, cells: Any, index: int, token: str, tag: str) -> UsageError:
-    where = cells.where(index) if isinstance(cells, TokenCells) else f"{row.where}, token {index + 1}"
+def _bad_tag(where: str, token: str, tag: str) -> UsageError:
     advice = flaw_of(tag) or "Give it O, or a tag such as B-PER or I-PER."
     return UsageError(f"{where}: {token!r:.40} has {f'the tag {tag!r:.40}' if tag else 'no tag'}. {advice}")
 
@@ -173,7 +163,7 @@ def _spanned(row: Row, columns: Columns, notes: Notes, counting: Counting) -> An
     entities = read_spans(value, text, row.where, remarks.append, counting)
     # Label Studio exports the tasks that nobody has opened too. A text without entities has an empty result.
     is_task = columns["text"].name.startswith("data.") and columns["spans"].name.startswith(_STUDIO)
-    if entities is None or (is_task and not structured(value)):
+    if entities is None or (is_task and not parse_literal(value)):
         notes.leave_out("without an annotation", row.where)
         return None
     for remark in dict.fromkeys(remarks):

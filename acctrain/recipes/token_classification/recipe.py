@@ -16,8 +16,9 @@ from torch import nn
 from transformers import AutoModelForTokenClassification
 
 from acctrain import Gather, Mean, Origin, hf
-from acctrain.files import Columns, Encoder, Request, Split, Table, known_names, read_task_file
+from acctrain.files import Encoder, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, Reading
+from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
@@ -28,7 +29,7 @@ from acctrain.recipes.common.text import (
     open_text_model,
     tokenize,
 )
-from acctrain.recipes.token_classification.columns import USUAL, find_columns
+from acctrain.recipes.token_classification.columns import SCHEMA
 from acctrain.recipes.token_classification.examples import UNSCORED, TagCollator, Windows, encode, text_of, words_of
 from acctrain.recipes.token_classification.labels import Labels, find_labels, rarest_labels
 from acctrain.recipes.token_classification.predict import predict_entities
@@ -91,17 +92,17 @@ class TokenClassification(FileRecipe[TaggedTexts]):
     def before_init_from(self, origin: Origin) -> None:
         """Go on with the tokens that a tagger was trained on."""
         super().before_init_from(origin)
-        theirs = origin.fields or read_task_file(origin.export_folder())
+        theirs = origin.fields or Request.read_facts(origin.export_folder())
         if theirs.get("split_words") is False and ("spans_column" in theirs or "per_word" in theirs):
             self.split_words = False
 
     # The data
 
     def open_file(self, source: str, split: str) -> Table:
-        return open_source(self, source, split, known_names(USUAL), tagged=True)
+        return open_source(self, source, split, SCHEMA.names, tagged=True)
 
     def find_columns(self, table: Table) -> Columns:
-        return find_columns(table, given_columns(self, USUAL))
+        return SCHEMA.find(table, given_columns(self, SCHEMA.usual))
 
     def read(self) -> TaggedTexts:
         sources = Sources.open(self)
@@ -130,7 +131,7 @@ class TokenClassification(FileRecipe[TaggedTexts]):
             examples,
             lambda split: Windows(split, numbers),
             collate=TagCollator(text.collator),
-            length=hf.token_count,
+            length=text.token_count,
             packed=text.packed,
             max_tokens=text.token_cap(),
             fingerprint=sources.fingerprint(examples, preprocessing, labels.tags),
@@ -167,7 +168,7 @@ class TokenClassification(FileRecipe[TaggedTexts]):
         text, tags = self.reading.text, self.reading.labels.tags
         model = text.load_lazily(AutoModelForTokenClassification, labels=tags)
         for layer in hf.output_layers(model).values():
-            hf.load_weights(layer)
+            hf.StoredWeights(layer).load()
             nn.init.normal_(layer.weight, std=0.02)
             if layer.bias is not None:
                 # Most words are outside entities. Having to learn that first would wear the encoder down.

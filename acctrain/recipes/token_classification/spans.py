@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import as_text, structured
+from acctrain.files import as_text, parse_literal
 from acctrain.recipes.token_classification.offsets import COUNTINGS, Counting
 from acctrain.recipes.token_classification.tags import Entity
 
@@ -125,11 +125,11 @@ def _items(value: Any, where: str, remark: Remark) -> list[Any] | None:
 
 
 def _unwrapped(value: Any) -> Any:
-    value = structured(value)
+    value = parse_literal(value)
     if not isinstance(value, dict):
         return value
     if "entities" in value:
-        return structured(value["entities"])
+        return parse_literal(value["entities"])
     if value and all(isinstance(column, list) for column in value.values()):  # how datasets keeps a list of objects
         return [dict(zip(value, row, strict=True)) for row in zip_longest(*value.values())]
     return value

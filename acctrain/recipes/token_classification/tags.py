@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from acctrain.files import fold
+from acctrain.files import normalize_name
 
 OUTSIDE = "O"
 _PREFIXED, _SUFFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE), re.compile(r"(.+)[-_]([BI])")
@@ -74,7 +74,7 @@ def chunks(tags: Iterable[Tag]) -> Iterator[Entity]:
 def look_alikes(labels: Iterable[str]) -> list[list[str]]:
     groups: dict[str, list[str]] = {}
     for label in labels:
-        groups.setdefault(fold(label), []).append(label)
+        groups.setdefault(normalize_name(label), []).append(label)
     return [group for group in groups.values() if len(group) > 1]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files import Example, in_chunks
+from acctrain.files import Encoder, Example
 from acctrain.recipes.token_classification.reading import Text
 from acctrain.recipes.token_classification.spans import is_letter, trim
 
@@ -18,7 +18,7 @@ _PIECE = 100_000  # characters; a tokenizer needs about 100 bytes for each, and 
 _GAP = re.compile(r"(?<=\w) (?=\w)")
 
 
-class Tokenized(NamedTuple):
+class TokenizedText(NamedTuple):
     """A whole text. Positions count its own tokens, without those that the tokenizer puts around them."""
 
     ids: np.ndarray
@@ -41,18 +41,20 @@ class Window(NamedTuple):
     """Those that it answers for, with their first tokens' places in the example."""
 
 
-def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Iterator[Tokenized]:
+def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Iterator[TokenizedText]:
     """As transformers' pipeline does, which is given a list of tokens as a text with spaces between them."""
     pieces = [[*_pieces(text.text)] for text in texts]
     all_pieces = (piece for own in pieces for _, piece in own)
-    encodings = (one for chunk in in_chunks(all_pieces, len) for one in tokenizer(chunk, verbose=False).encodings)
+    encodings = (
+        one for chunk in Encoder.in_chunks(all_pieces, len) for one in tokenizer(chunk, verbose=False).encodings
+    )
     for (text, given), own in zip(texts, pieces, strict=True):
         ids, types, before, offsets = _joined((start, next(encodings)) for start, _ in own)
         offsets = [trim(text, *offset) for offset in offsets]
         words = _find_words(text, offsets) if given is None else _given_words(given, offsets)
         starts = list(accumulate((start for start, _ in offsets), max))
         arrays = np.array(ids, np.int32), np.array(types, np.uint8)
-        yield Tokenized(*arrays, before, starts, np.array(words, np.int32).reshape(-1, 3))
+        yield TokenizedText(*arrays, before, starts, np.array(words, np.int32).reshape(-1, 3))
 
 
 def _pieces(text: str) -> Iterator[tuple[int, str]]:
@@ -79,7 +81,7 @@ def _joined(pieces: Iterable[tuple[int, Any]]) -> tuple[list[int], list[int], in
     return ids, types, before, offsets
 
 
-def windows_of(text: Tokenized, max_length: int) -> Iterator[Window]:
+def windows_of(text: TokenizedText, max_length: int) -> Iterator[Window]:
     size, firsts = len(text.starts), text.words[:, 0].tolist()
     room = max_length - (len(text.ids) - size)
     start = scored_from = 0

@@ -6,7 +6,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from acctrain import UsageError
-from acctrain.files import listed, number, split_all, words_apart
+from acctrain.files import parse_list, parse_number
+from acctrain.recipes.common.tasks.cells import split_labels
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +52,15 @@ def choose_quietly(cells: Counter[str], task: str, separator: str | None, column
 
 def are_amounts(cells: Counter[str], column: str) -> bool:
     """Return whether many different whole numbers are amounts, and not classes. Refuse to guess where it is open."""
-    numbers = {cell: value for cell in cells if (value := number(cell)) is not None}
+    numbers = {cell: value for cell in cells if (value := parse_number(cell)) is not None}
     values, rows = set(numbers.values()), sum(cells[cell] for cell in numbers)
     if len(values) <= _MANY or rows < 0.9 * cells.total() or any("," in cell for cell in numbers):
         return False
     if not all(value.is_integer() for value in values) or any(re.match(r"\s*0\d", cell) for cell in numbers):
         return False
     is_numbering = min(values) in (0, 1) and len(values) > 0.9 * max(values)
-    if _NAMES_AMOUNTS.search(words_apart(column).lower()):
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower()  # as in SalePrice
+    if _NAMES_AMOUNTS.search(words):
         reason = f"{column!r} names an amount"
     elif _NAMES_CLASSES.search(column) or is_numbering:
         return False
@@ -83,8 +85,8 @@ def are_amounts(cells: Counter[str], column: str) -> bool:
 
 def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
     single = Choice("single-label")
-    if 2 * sum(count for cell, count in cells.items() if listed(cell) is not None) > cells.total():
-        if any(len(labels) != 1 for labels in split_all(cells, None).values()):
+    if 2 * sum(count for cell, count in cells.items() if parse_list(cell) is not None) > cells.total():
+        if any(len(labels) != 1 for labels in split_labels(cells, None).values()):
             return Choice("multi-label"), f"the rows have any number of labels in {column!r}"
         return single, ""
     found = [separator for separator in _SEPARATORS if _joined(cells, separator)]
@@ -94,7 +96,7 @@ def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
             example = _joined(cells, separator)[0]
             return Choice("multi-label", separator), f"cells such as {example!r:.60} join labels that also occur alone"
 
-    numbers = {cell: value for cell in cells if (value := number(cell)) is not None}
+    numbers = {cell: value for cell in cells if (value := parse_number(cell)) is not None}
     distinct = len(set(numbers.values()))
     present = sum(count for cell, count in cells.items() if cell.strip().lower() not in _MISSING)
     if sum(cells[cell] for cell in numbers) >= 0.9 * present and ("," not in found or decimals):
@@ -115,7 +117,7 @@ def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
 def _joined(cells: Counter[str], separator: str) -> list[str]:
     """The cells that it would split. It does not split `C#`."""
     return [
-        cell for cell in cells if sum(bool(part.strip()) for part in cell.split(separator)) > 1 and not listed(cell)
+        cell for cell in cells if sum(bool(part.strip()) for part in cell.split(separator)) > 1 and not parse_list(cell)
     ]
 
 
@@ -134,7 +136,7 @@ def _share_alone(cells: Counter[str], separator: str) -> float:
 def _has_decimal_commas(cells: Counter[str]) -> bool:
     """`3,5` may be three and a half, or the labels 3 and 5."""
     joined = _joined(cells, ",")
-    if any(number(cell) is None for cell in joined):
+    if any(parse_number(cell) is None for cell in joined):
         return False
     pairs = [cell.strip().split(",") for cell in joined]
     return (
@@ -156,6 +158,6 @@ def _only_separator(cells: Counter[str]) -> str | None:
         raise UsageError(
             f"The labels hold both {found[0]!r} and {found[1]!r}. Say which joins them, with --recipe.label_separator."
         )
-    if not found and all(listed(cell) is None for cell in cells):
+    if not found and all(parse_list(cell) is None for cell in cells):
         log.warning("Each row has one label. If a cell joins several, say how with --recipe.label_separator.")
     return found[0] if found else None

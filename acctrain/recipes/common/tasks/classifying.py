@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from acctrain import UsageError
-from acctrain.files import Merge, number_classes
+from acctrain.files import Classes
+from acctrain.recipes.common.aliases import Merge
 from acctrain.recipes.common.tasks.task import Task, Weights
 
 
@@ -25,7 +26,7 @@ class Classifying(Task):
         for cells, own in zip(files, counts, strict=True):
             for cell, count in cells.items():
                 own.update(dict.fromkeys(labels[cell], count))
-        self._classes = number_classes(counts, merge, from_folders=from_folders)
+        self._classes = Classes.of(counts, merge, from_folders=from_folders)
         self.outputs = self._classes.names[: self._classes.trained]
 
     def describe(self, codes: np.ndarray) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acctrain import Gather, Mean
-from acctrain.files import Merge, split_all
+from acctrain.recipes.common.aliases import Merge
+from acctrain.recipes.common.tasks.cells import split_labels
 from acctrain.recipes.common.tasks.classifying import Classifying, by_label
 from acctrain.recipes.common.tasks.label_sets import LabelSets
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
@@ -24,7 +25,7 @@ class MultiLabel(Classifying):
     best_metric = "max:eval/micro_f1"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
-        labels = split_all(dict.fromkeys(cell for cells in files for cell in cells), separator)
+        labels = split_labels(dict.fromkeys(cell for cells in files for cell in cells), separator)
         super().__init__(files, labels, merge)
         self.separator = separator
         self.codes = {cell: code for code, cell in enumerate(labels)}

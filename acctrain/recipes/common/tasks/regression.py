@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from acctrain import Gather, Mean, UsageError
-from acctrain.files import BadLabel, number
+from acctrain.files import parse_number
+from acctrain.recipes.common.tasks.cells import BadLabel
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Task, Weights, cells_of
 
 
@@ -21,7 +22,7 @@ class Regression(Task):
     _targets: Tensor  # for each code, standardized
 
     def __init__(self, files: list[Counter[str]], column: str) -> None:
-        values = {cell: number(cell) for cells in files for cell in cells}
+        values = {cell: parse_number(cell) for cells in files for cell in cells}
         for cell, value in values.items():
             if value is None:
                 raise BadLabel(cell, "is not a number. Mend it or leave it blank, or add --recipe.task single-label")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from acctrain.files import Split, spelling_key
-from acctrain.hf import HeadRow, Trained, load_weights
+from acctrain.files import Classes, Split
+from acctrain.hf import HeadRow, StoredWeights, Trained
 from acctrain.recipes.common.tasks.regression import Regression
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task
@@ -24,7 +24,7 @@ def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: boo
     (name,) = trained.names
     if isinstance(task, Regression):
         in_own_units = {0: HeadRow(0, 1 / task.scale, -task.mean / task.scale)}
-        if spelling_key(name) == spelling_key(task.outputs[0]):
+        if Classes.same(name, task.outputs[0]):
             return in_own_units
         # A reranker's logits may run from -10 to 10 where the labels run from 0 to 1. The first updates would go
         # to that, and wear away what the model knows.
@@ -38,7 +38,7 @@ def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: boo
         return {0: HeadRow(0, scale, -float(scores.mean()) * scale)}
     if not (isinstance(task, SingleLabel) and len(task.outputs) == 2 and pairs and name == _UNNAMED):
         return {}
-    positive = [spelling_key(label) in _POSITIVE for label in task.outputs]
+    positive = [any(Classes.same(label, word) for word in _POSITIVE) for label in task.outputs]
     if sum(positive) == 1:
         sign = 1.0 if positive[1] else -1.0
     elif correlation := _correlation(*_try(trained, examples, types)):
@@ -54,7 +54,7 @@ def _try(trained: Trained, examples: Split, types: bool) -> tuple[np.ndarray, np
     model: Any = trained.load().eval()
     if model.num_parameters() > _LARGEST_TRIED:
         return np.empty(0), np.empty(0, np.int64)
-    load_weights(model)
+    StoredWeights(model).load()
     # They are spread over the labels, so that a rare class is among them.
     order = np.argsort(examples.labels, kind="stable")
     chosen = order[np.linspace(0, len(order) - 1, min(len(order), _TRIED)).astype(int)]

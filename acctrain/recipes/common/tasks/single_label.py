@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acctrain import Gather, Mean
-from acctrain.files import LISTED, BadLabel, Merge, listed, split_all
+from acctrain.files import Field, parse_list
+from acctrain.recipes.common.aliases import Merge
+from acctrain.recipes.common.tasks.cells import BadLabel, split_labels
 from acctrain.recipes.common.tasks.classifying import Classifying, by_label
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
 
@@ -21,8 +23,8 @@ class SingleLabel(Classifying):
     def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool, from_folders: bool = False) -> None:
         """Unless `as_typed`, a list of one label that a cell spells out is that label."""
         labels = {cell: [cell] for cells in files for cell in cells}
-        lists = not as_typed and all(listed(cell) is not None for cell in files[0])
-        labels |= split_all([cell for cell in labels if lists or cell.startswith(LISTED)], None)
+        lists = not as_typed and all(parse_list(cell) is not None for cell in files[0])
+        labels |= split_labels([cell for cell in labels if lists or cell.startswith(Field.LIST_PREFIX)], None)
         for cell, own in labels.items():
             if len(own) != 1:
                 raise BadLabel(cell, f"has {len(own)} labels, not one. Mend it, or add --recipe.task multi-label")

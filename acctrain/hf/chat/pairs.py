@@ -3,17 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 
-from acctrain.files import Columns, Example, Notes, Record, Row, Split, digest_of, text_key
-from acctrain.hf import CHARACTERS_A_TOKEN, Dropped, Encoding, encode_beginnings, marks_of
-from acctrain.recipes.preference.reading import EQUAL, NO_PROMPT, ChatReader, PlainReader, Texts
+from acctrain.files.prepared.records import Notes, Record
+from acctrain.files.prepared.splits import Example, Split
+from acctrain.files.roles.columns import Columns
+from acctrain.files.rows import Row
+from acctrain.hf.chat.control import Encoding
+from acctrain.hf.chat.pair_texts import EQUAL, NO_PROMPT, ChatReader, PairTexts, PlainReader
+from acctrain.hf.chat.sequences import Dropped, encode_beginnings, marks_of
+from acctrain.hf.lengths import CHARACTERS_A_TOKEN
+from acctrain.hf.packing.batches import Collator
 
 _SCORED, _CHOSEN, _REJECTED = 1, 2, 4  # the bits of a mark
 _FACTS = np.dtype([("digest", "<u8"), ("length", "<u4")])  # of the tokens, and of the longer text
-SHOWN_CHARACTERS = 300
+_SHOWN_CHARACTERS = 300
 
 
 def sides_of(pair: Example) -> tuple[Example, Example, int]:
@@ -29,7 +37,7 @@ def padded_size(pair: Example) -> int:
 
 
 @dataclass(frozen=True)
-class Pairs(Split):
+class PairSplit(Split):
     @property
     def follows(self) -> np.ndarray:
         """Whether each pair has the prompt of the one before."""
@@ -44,13 +52,32 @@ class Pairs(Split):
         """Of the tokens alone, so that reference scores outlast a move of the file."""
         return xxhash.xxh3_64_hexdigest(self.facts.tobytes())
 
+    def sides(self, index: int) -> tuple[Example, Example]:
+        """Return a pair's chosen and rejected text, each with its prompt."""
+        chosen, rejected, _ = sides_of(self[index])
+        return chosen, rejected
 
-class PairsOnTheStoredBase(Pairs):
-    """Evaluation pairs that are scored on the base as its files have it, where training holds it rounded."""
 
-    @property
-    def fingerprint(self) -> str:
-        return f"{super().fingerprint} on the stored base"
+@dataclass(frozen=True)
+class PairCollator(Collator):
+    """Collates pairs. `parts` says of each marked token where it is in its pair n.
+
+    That is 3n for the beginning that the two answers share, 3n + 1 for the rest of the chosen one, and 3n + 2 for the
+    rest of the rejected one.
+    """
+
+    causal: bool = True
+
+    def __call__(self, examples: list[Example]) -> dict[str, Any]:
+        texts: list[Example] = []
+        counts: list[int] = []
+        for chosen, rejected, count in map(sides_of, examples):
+            rejected.marks[:count] = 0  # Shared tokens have the same probability in both texts.
+            counts += map(np.count_nonzero, (chosen.marks[:count], chosen.marks[count:], rejected.marks))
+            texts += [chosen, rejected]
+        batch = super().__call__(texts)
+        parts = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+        return batch | {"parts": parts, "starts": batch["starts"][::2].clone(), "owners": batch["owners"] // 2}
 
 
 def encode_pairs(
@@ -64,7 +91,7 @@ def encode_pairs(
     end_id: int,
 ) -> Iterator[Record]:
     """With `whole_answers`, a pair that is too long is dropped, since either answer would lose its end."""
-    usable: list[tuple[Texts, Row]] = []
+    usable: list[tuple[PairTexts, Row]] = []
     for row in rows:
         try:
             usable.append((reader.read(row, columns), row))
@@ -90,8 +117,12 @@ def encode_pairs(
         if is_cut:
             notes.add("truncated", f"to {advice}", row.where)
         facts = np.array((xxhash.xxh3_64_intdigest(ids.tobytes() + marks.tobytes()), length), _FACTS).tobytes()
-        shown = pair.prompt[-1].strip()[-SHOWN_CHARACTERS:]
-        digest, copy_key, related_key = digest_of(pair.prompt), text_key(*pair.prompt), text_key(pair.question)
+        shown = pair.prompt[-1].strip()[-_SHOWN_CHARACTERS:]
+        digest, copy_key, related_key = (
+            Record.digest_of(pair.prompt),
+            Record.text_key(*pair.prompt),
+            Record.text_key(pair.question),
+        )
         yield Record(ids, marks, digest, text=shown, extra=facts, copy_key=copy_key, related_key=related_key, row=row)
 
 

@@ -49,7 +49,7 @@ class Module(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class SentenceConfig:
     source: str
     """The model's name or folder."""
     modules: list[Module]
@@ -85,7 +85,7 @@ class Layout:
     def default_prompt(self) -> str:
         return self.prompts.get(self.settings.get("default_prompt_name") or "", "")
 
-    def with_settings(self, **settings: Any) -> "Layout":
+    def with_settings(self, **settings: Any) -> "SentenceConfig":
         return replace(self, settings=self.settings | settings)
 
     def write(self, path: Path, max_length: int) -> None:
@@ -119,7 +119,7 @@ def folder_of(number: int, kind: str) -> str:
     return f"{number}_{kind}" if number else ""
 
 
-def read_layout(name: str, config: Any) -> Layout:
+def read_sentence_config(name: str, config: Any) -> SentenceConfig:
     """That of the model `name`. One that has none gets what sentence-transformers would give it."""
     if (entries := _read_json(name, _MODULES)) is None:
         is_causal = (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
@@ -128,21 +128,23 @@ def read_layout(name: str, config: Any) -> Layout:
             "pooling_mode_mean_tokens": not is_causal,
             "pooling_mode_lasttoken": bool(is_causal),
         }
-        return Layout(name, [Module("Transformer", "", {}), Module("Pooling", "", pooling)], {}, is_plain=True)
+        return SentenceConfig(name, [Module("Transformer", "", {}), Module("Pooling", "", pooling)], {}, is_plain=True)
     try:
         settings = _read_json(name, _SETTINGS) or {}
         if (kind := settings.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
             raise refusal(name, f"is a {kind}")
-        layout = Layout(name, [_module(name, number, entry) for number, entry in enumerate(entries)], settings)
+        sentence_config = SentenceConfig(
+            name, [_module(name, number, entry) for number, entry in enumerate(entries)], settings
+        )
     except (AttributeError, KeyError, TypeError):
         raise UsageError(
             f"{name}: {_MODULES} or a module's config is not as sentence-transformers writes it."
         ) from None
-    if len(layout.modules) < 2:
+    if len(sentence_config.modules) < 2:
         raise refusal(name, "has no Pooling module")
-    if unknown := set(layout.pooling) - set(_POOLING_FLAGS.values()):
+    if unknown := set(sentence_config.pooling) - set(_POOLING_FLAGS.values()):
         raise refusal(name, f"has the pooling {min(unknown)!r}")
-    return layout
+    return sentence_config
 
 
 def refusal(name: str, fault: str) -> UsageError:

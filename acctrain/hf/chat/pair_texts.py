@@ -4,9 +4,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from acctrain import UsageError
-from acctrain.files import Columns, Conversation, Field, Row, Turn, read_conversation
-from acctrain.hf import Chat, ControlTokens, Dropped, Exchanges, Scorer, prepared_document, rendered, speakers_of
-from acctrain.recipes.preference.columns import ANSWERS, begun_answer, common_start, has_turns, is_transcript, is_whole
+from acctrain.files.fields import Field
+from acctrain.files.roles.columns import Columns
+from acctrain.files.roles.conversation import Conversation, Message, read_conversation
+from acctrain.files.roles.preferences import ANSWERS, begun_answer, common_start, has_turns, is_transcript, is_whole
+from acctrain.files.rows import Row
+from acctrain.hf.chat.control import ControlTokens
+from acctrain.hf.chat.documents import prepared_document
+from acctrain.hf.chat.scoring import Exchanges, Scorer
+from acctrain.hf.chat.sequences import Dropped, rendered, speakers_of
+from acctrain.hf.chat.template import Chat
 
 EQUAL, NO_PROMPT = "whose two answers are the same", "without a prompt"
 _QUESTION_CHARACTERS = 100  # Where a prompt is what two texts begin with, each pair has its own end of it.
@@ -14,7 +21,7 @@ _BLANK = "with a blank answer"
 _TEMPLATED = "whose prompt seems to be in a chat template already (--recipe.chat_template none adds no second one)"
 
 
-class Texts(NamedTuple):
+class PairTexts(NamedTuple):
     sides: list[Exchanges]
     prompt: list[str]
     """What is said in it, turn by turn."""
@@ -32,7 +39,7 @@ class ChatReader:
         self._chat, self._control_tokens = Chat(tokenizer, date), bool(control_tokens)
         self._scorer, self.control = Scorer(self._chat), self._chat.control
 
-    def read(self, row: Row, columns: Columns) -> Texts:
+    def read(self, row: Row, columns: Columns) -> PairTexts:
         remarks: list[str] = []
         chosen, rejected = (self._chat.adapted(_conversation(row, columns, role, remarks)) for role in ANSWERS)
         prompt = _shared_prompt(chosen, rejected)
@@ -54,9 +61,9 @@ class ChatReader:
             sides.append(self._with_trailer(examples[0], turns))
             remarks += said
         question = next((turn.content for turn in prompt if turn.role == "user"), "")
-        return Texts(sides, [turn.content for turn in prompt], question, remarks)
+        return PairTexts(sides, [turn.content for turn in prompt], question, remarks)
 
-    def _with_trailer(self, example: Exchanges, turns: tuple[Turn, ...]) -> Exchanges:
+    def _with_trailer(self, example: Exchanges, turns: tuple[Message, ...]) -> Exchanges:
         """TRL also scores what the template puts behind the last end token, which is mostly a line break."""
         ending = self._chat.ending(bool(turns[example.turns - 1].calls))
         if ending.added or not example.text.endswith(ending.closing):
@@ -74,7 +81,7 @@ class PlainReader:
     def __init__(self, tokenizer: Any, control_tokens: bool | None) -> None:
         self.control, self._control_tokens = ControlTokens(tokenizer), control_tokens
 
-    def read(self, row: Row, columns: Columns) -> Texts:
+    def read(self, row: Row, columns: Columns) -> PairTexts:
         given, answers = _plain(row, columns.get("prompt")), [_plain(row, columns[role]) for role in ANSWERS]
         prompt = given if "prompt" in columns else common_start(*answers)
         if not all(answer.strip() for answer in answers):
@@ -89,7 +96,7 @@ class PlainReader:
         if meant := [remark for text, remark in prepared if remark and text in wholes]:
             prepared = [(whole, meant[0]) for whole in wholes]
         sides = [Exchanges(text, 0, [(len(prompt), len(text))]) for text, _ in prepared]
-        return Texts(sides, [prompt], prompt[:_QUESTION_CHARACTERS], [remark for _, remark in prepared if remark])
+        return PairTexts(sides, [prompt], prompt[:_QUESTION_CHARACTERS], [remark for _, remark in prepared if remark])
 
 
 def _plain(row: Row, field: Field | None) -> str:
@@ -125,12 +132,12 @@ def _conversation(row: Row, columns: Columns, role: str, remarks: list[str]) -> 
     return replace(conversation, turns=(*earlier, replace(last, content=last.content.strip())))
 
 
-def _said(turn: Turn) -> tuple[str, ...]:
+def _said(turn: Message) -> tuple[str, ...]:
     calls = repr([(call.name, call.arguments) for call in turn.calls])
     return turn.role, turn.content.strip(), turn.thought.strip(), calls
 
 
-def _shared_prompt(chosen: Conversation, rejected: Conversation) -> tuple[Turn, ...]:
+def _shared_prompt(chosen: Conversation, rejected: Conversation) -> tuple[Message, ...]:
     """The turns before the first that differs, which has to be the assistant's."""
     pairs = enumerate(zip(chosen.turns, rejected.turns, strict=False))
     fork = next((number for number, (one, other) in pairs if _said(one) != _said(other)), None)

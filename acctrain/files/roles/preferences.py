@@ -5,20 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from acctrain import UsageError
-from acctrain.files import (
-    BESIDES,
-    COLUMN_FLAG,
-    GENERATING,
-    Columns,
-    Field,
-    Given,
-    Row,
-    Table,
-    find_required,
-    for_generating,
-    read_conversation,
-    structured,
-)
+from acctrain.files.fields import Field
+from acctrain.files.literals import parse_literal
+from acctrain.files.roles.columns import BESIDES, GENERATING, Columns, Given, for_generating
+from acctrain.files.roles.conversation import read_conversation
+from acctrain.files.rows import Row
+from acctrain.files.table import Table
 
 ANSWERS = {
     "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred", "chosen_messages"),
@@ -29,16 +21,18 @@ _FEWEST_WORDS = 2  # of a prompt that plain texts imply
 
 
 @dataclass(frozen=True)
-class Messages(Field):
+class ConversationField(Field):
     """A column of a conversation. It also takes hh-rlhf's transcripts, and the `input` of OpenAI's files."""
 
+    holds_messages = True
+
     @staticmethod
-    def within(field: Field) -> "Messages":
-        return Messages(field.name, field.parts)
+    def within(field: Field) -> "ConversationField":
+        return ConversationField(field.name, field.parts)
 
     def value(self, row: Row) -> Any:
         value = super().value(row)
-        if isinstance(request := structured(value), dict):
+        if isinstance(request := parse_literal(value), dict):
             turns = request.get("messages", request)
             return turns if isinstance(value, dict) or _are_turns(turns) else value  # a text may be any JSON
         if not is_transcript(value):
@@ -63,21 +57,17 @@ def common_start(one: str, other: str) -> str:
     return one[: next(differences, len(other))]
 
 
-def is_chat(columns: Columns) -> bool:
-    return isinstance(columns["chosen"], Messages)
-
-
-def find_columns(table: Table, given: Given, *, plain: bool) -> Columns:
+def for_preferences(table: Table, given: Given, *, plain: bool = False) -> Columns:
     """Unless `plain`, they are read as a conversation wherever the prompt can be told from the answer."""
-    found = {role: find_required(table, role, _usual(table, role), given[role], COLUMN_FLAG) for role in ANSWERS}
+    found = {role: Field.find(table, role, _usual(table, role), given[role]) for role in ANSWERS}
     besides, prompt = {role: given[role] for role in BESIDES}, _prompt_name(table, given["prompt"])
     if not prompt and not plain:
         plain = not any(has_turns(found["chosen"], row) for row in table.sample)
     if plain:
         if named := [role for role, name in besides.items() if name is not None and str(name).lower() != "none"]:
             raise UsageError(
-                f"{COLUMN_FLAG.format(named[0])} needs a chat template and a prompt column, and {table.name} is read "
-                f"as plain text. Join the columns in {COLUMN_FLAG.format('prompt')}, as in '{{system}}\\n{{prompt}}'."
+                f"{table.column_flag(named[0])} needs a chat template and a prompt column, and {table.name} is read "
+                f"as plain text. Join the columns in {table.column_flag('prompt')}, as in '{{system}}\\n{{prompt}}'."
             )
         besides = {}
     if prompt:
@@ -89,12 +79,12 @@ def find_columns(table: Table, given: Given, *, plain: bool) -> Columns:
         del found["messages"]
     roles = [role for role in ("prompt", *ANSWERS) if role in found]
     if len({found[role].parts for role in roles}) < len(roles):
-        raise UsageError(f"{table.name}: give {', '.join(map(COLUMN_FLAG.format, roles))} different columns.")
+        raise UsageError(f"{table.name}: give {', '.join(map(table.column_flag, roles))} different columns.")
     if plain:
         return found
     if prompt and given["tools"] is None and "tools" not in found:
         found |= _tools_within(table, found["prompt"])
-    return found | {role: Messages.within(found[role]) for role in roles}
+    return found | {role: ConversationField.within(found[role]) for role in roles}
 
 
 def _usual(table: Table, role: str) -> tuple[str, ...]:
@@ -103,12 +93,12 @@ def _usual(table: Table, role: str) -> tuple[str, ...]:
 
 
 def has_turns(field: Field, row: Row) -> bool:
-    return _are_turns(structured(Messages.within(field).value(row)))
+    return _are_turns(parse_literal(ConversationField.within(field).value(row)))
 
 
 def is_whole(field: Field, row: Row) -> bool:
     """Whether an answer is a conversation from the user's first turn on."""
-    if not (isinstance(structured(field.value(row)), list) and has_turns(field, row)):
+    if not (isinstance(parse_literal(field.value(row)), list) and has_turns(field, row)):
         return False
     roles = (turn.role for turn in read_conversation(row, {"messages": field}).turns)
     return next((role for role in roles if role not in ("system", "developer")), "") == "user"
@@ -131,7 +121,7 @@ def _prompt_name(table: Table, given: str | int | None) -> Given:
 
 
 def _tools_within(table: Table, prompt: Field) -> Columns:
-    requests = () if prompt.is_template else (structured(prompt.value(row)) for row in table.sample)
+    requests = () if prompt.is_template else (parse_literal(prompt.value(row)) for row in table.sample)
     if not any(isinstance(request, dict) and _are_turns(request.get("messages")) for request in requests):
         return {}
     first = prompt.parts[0]
@@ -146,6 +136,6 @@ def _check_implied_prompts(table: Table, columns: Columns) -> None:
     if 2 * implied < len(starts):
         raise UsageError(
             f"{table.name} has no prompt column, and most of its chosen and rejected texts do not begin alike, so they "
-            f"hold no prompt either. Name one with {COLUMN_FLAG.format('prompt')}. The columns are: "
+            f"hold no prompt either. Name one with {table.column_flag('prompt')}. The columns are: "
             f"{', '.join(table.columns)}."
         )
