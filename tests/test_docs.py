@@ -12,7 +12,7 @@ import yaml
 from harness import ROOT, launcher, run
 
 import acctrain
-from acctrain import Result, TrainConfig
+from acctrain import Result, TrainConfig, files, hf
 from acctrain.cli import check, train
 from acctrain.cli.parser import Parser
 from acctrain.cli.recipes import BUILT_IN, load_recipe_class
@@ -89,3 +89,15 @@ def test_the_reference_has_every_public_name_with_its_signature():
         value = attrgetter(name)(acctrain)
         if signature != "(...)":
             assert signature == (spelt_signature(value) if callable(value) else ""), name
+
+
+def test_the_page_of_parts_has_every_public_name_with_its_signature():
+    rows = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", PAGES["parts.md"].read_text(), re.MULTILINE))
+    parts = {f"files.{name}": getattr(files, name) for name in files.__all__}
+    parts |= {f"hf.{name}": getattr(hf, name) for name in hf.__all__}
+    assert {name for name in rows if name.startswith(("files.", "hf."))} == parts.keys()
+    owners = argparse.Namespace(files=files, hf=hf, **{name.partition(".")[2]: part for name, part in parts.items()})
+    for name, signature in rows.items():
+        value = attrgetter(name)(owners)
+        if signature != "(...)" and (signature or inspect.isfunction(value)):
+            assert signature == spelt_signature(value), name

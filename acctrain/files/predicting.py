@@ -1,4 +1,4 @@
-"""Adds a trained model's answers to the rows of a file. Each recipe says how it answers."""
+"""Add a trained model's answers to the rows of a file. Each recipe says how it answers."""
 
 import json
 import logging
@@ -25,17 +25,17 @@ from acctrain.folder.provenance import may_replace_file
 log = logging.getLogger(__name__)
 
 _FACTS_FILE = "acctrain.json"
-"""Beside an exported model: the recipe and the columns that it was trained with."""
+"""This file lies beside an exported model, and names the recipe and the columns that it was trained with."""
 _TOKENS_AT_ONCE = 2048
 _ROWS_AT_ONCE = 16
 
 Answerer = Callable[[list[Row]], list[list[Any]]]
-"""From some rows to the values to add to each."""
+"""This maps some rows to the values to add to each."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """What `acctrain predict` was asked."""
+    """A request is what `acctrain predict` was asked."""
 
     model_dir: Path
     facts: dict[str, Any]
@@ -43,7 +43,7 @@ class Request:
     source: str
     output: Path | None
     given: dict[str, str]
-    """The columns that flags name, by role."""
+    """These are the columns that flags name, by role."""
     encoding: str | None = None
     header: bool = True
     max_new_tokens: int = 256
@@ -56,6 +56,7 @@ class Request:
         return self.facts.get("columns", {})
 
     def open(self, known: Iterable[str], opener: Callable[..., Table] = open_table, **forms: Any) -> Table:
+        """Open the input, and refuse an output that may not be written. `forms` go to the `opener`."""
         known = [*known, *self.trained_columns.values(), *self.given.values()]
         options = {"encoding": self.encoding, "header": self.header, "split": "test", "flag_prefix": "--"}
         table = opener(self.source, known=known, **options, **forms)
@@ -105,7 +106,10 @@ class Request:
         self.write(table, added, lambda: answer_rows)
 
     def write(self, table: Table, added: Sequence[str], answerer: Callable[[], Answerer]) -> None:
-        """`answerer` loads the model, which it is asked to do only once the output is known to be writable."""
+        """Write the table with the `added` columns.
+
+        `answerer` loads the model, which it is asked to do only once the output is known to be writable.
+        """
         names = list(table.columns)
         for name in added:
             while name in names:
@@ -122,7 +126,7 @@ class Request:
 
     @staticmethod
     def batch_by_length(lengths: Mapping[int, int]) -> Iterator[list[int]]:
-        """The keys, in batches of like lengths and of a bounded number of tokens."""
+        """Yield the keys, in batches of like lengths and of a bounded number of tokens."""
         waiting = sorted(lengths, key=lambda index: -lengths[index])
         while waiting:
             size = max(_TOKENS_AT_ONCE // lengths[waiting[0]], 1)
@@ -131,6 +135,7 @@ class Request:
 
     @staticmethod
     def warn_of_rows(rows: list[Row], problem: str) -> None:
+        """Warn once of a problem that these rows have, if there are any."""
         if rows:
             log.warning("%s: %s.", first_few((row.where for row in rows), 1), problem)
 
@@ -142,18 +147,19 @@ class Request:
 
     @staticmethod
     def write_facts(model_dir: Path, facts: Mapping[str, Any]) -> None:
+        """Note beside an export what `predict_file` will get as `facts`."""
         (model_dir / _FACTS_FILE).write_text(json.dumps(facts, indent=2) + "\n")
 
 
 def _answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[Row, list[Any]]]:
-    """Each row, blank ones too, with the values to add to it. The model is loaded when the first is asked for."""
+    """Yield each row, blank ones too, with the values to add to it. The model is loaded when the first is asked for."""
     answer = answerer()
     for chunk in Encoder.in_chunks(table.rows(blank=True), lambda row: sum(len(str(value)) for value in row.values)):
         yield from zip(chunk, answer(chunk), strict=True)
 
 
 def _has(table: Table, name: str) -> bool:
-    """Whether the table has the column, path or template of that name."""
+    """Return whether the table has the column, path or template of that name."""
     with suppress(UsageError):
         return name in table.columns or (is_compound(name) and bool(find_field(table, "", (), name, "")))
     return False

@@ -1,4 +1,4 @@
-"""Reading a few columns of any file that the built-in recipes read, for a recipe of one's own."""
+"""Read a few columns of any file that the built-in recipes read, for a recipe of one's own."""
 
 from typing import Any
 

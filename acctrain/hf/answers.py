@@ -1,4 +1,4 @@
-"""An exported model's answers to rows: labels, scores or responses."""
+"""Compute an exported model's answers to rows: labels, scores or responses."""
 
 from collections.abc import Iterator
 from itertools import groupby, takewhile
@@ -39,10 +39,14 @@ _GENERATED_AT_ONCE = 8
 
 
 def classifier(model_dir: Path, columns: Columns, facts: dict[str, Any]) -> Answerer:
-    model, tokenizer = load_exported(AutoModelForSequenceClassification, model_dir), load(AutoTokenizer, str(model_dir))
+    """Load an exported classifier, and return the function that gives rows their labels or scores."""
+    model = load_exported(AutoModelForSequenceClassification, model_dir)
+    tokenizer = load(AutoTokenizer, str(model_dir))
     collate = classifier_collator(model.config, tokenizer)
     fit_out(model, packed=collate.packed)
-    max_length, problem, names = facts["max_length"], model.config.problem_type, model.config.id2label
+    max_length = facts["max_length"]
+    problem = model.config.problem_type
+    names = model.config.id2label
     both_ends = facts["long_texts"] == "fit"
 
     def read_off(logits: torch.Tensor) -> list[list[Any]]:
@@ -86,13 +90,16 @@ def classifier(model_dir: Path, columns: Columns, facts: dict[str, Any]) -> Answ
 
 
 def generator(model_dir: Path, columns: Columns, facts: dict[str, Any], max_new_tokens: int) -> Answerer:
-    model, tokenizer = _load_language_model(model_dir), load(AutoTokenizer, str(model_dir))
+    """Load an exported language model, and return the function that gives rows their responses."""
+    model = _load_language_model(model_dir)
+    tokenizer = load(AutoTokenizer, str(model_dir))
     limit = context_length(model.config, tokenizer)
     chat = None if "text" in columns else Chat(tokenizer)
     ends = stop_ids(model, tokenizer, chat)
     # transformers takes whatever a call leaves unset from the model's own settings, such as a repetition penalty.
     model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=tokenizer.pad_token_id)
-    control, control_tokens = chat.control if chat else ControlTokens(tokenizer), facts["control_tokens"]
+    control = chat.control if chat else ControlTokens(tokenizer)
+    control_tokens = facts["control_tokens"]
     opening = Scorer(chat).opening() if chat else ""
     opening_ids = control.encode([opening])[0][0] if opening.strip() else []
 
@@ -115,7 +122,7 @@ def generator(model_dir: Path, columns: Columns, facts: dict[str, Any], max_new_
         return ids_of(text)
 
     def generate(prompts: list[list[int]], room: int) -> Iterator[tuple[str, bool]]:
-        """Each response, and whether it ended by itself."""
+        """Yield each response, and whether it ended by itself."""
         inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
         with quietly():
             outputs = model.generate(**inputs, max_new_tokens=room, do_sample=False)

@@ -1,4 +1,4 @@
-"""One answer from a model in memory, as a callback may want to show."""
+"""Generate one answer from a model in memory, as a callback may want to show."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

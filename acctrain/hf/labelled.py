@@ -16,13 +16,15 @@ _CHARACTERS_SHOWN = 500
 
 
 class Tokens(NamedTuple):
+    """These are the tokens of a text or a pair, and whether it was cut."""
+
     ids: list[int]
     types: list[int]
     is_truncated: bool
 
 
 def texts_of(row: Row, columns: Columns) -> tuple[str, ...]:
-    """The row's one or two texts, or nothing if they are blank."""
+    """Return the row's one or two texts, or nothing if they are blank."""
     texts = tuple(columns[role].text(row) for role in ("text", "pair") if role in columns)
     return texts if any(map(str.strip, texts)) else ()
 
@@ -35,7 +37,8 @@ def tokenize(
     short = [tuple(text if len(text) <= 2 * most else f"{text[:most]} {text[-most:]}" for text in own) for own in texts]
     backend = plain_backend(tokenizer)
     encodings = backend.encode_batch_fast([own if len(own) > 1 else own[0] for own in short])
-    kept_end = "both" if both_ends else "start" if tokenizer.truncation_side == "right" else "end"
+    usual_end = "start" if tokenizer.truncation_side == "right" else "end"
+    kept_end = "both" if both_ends else usual_end
     return [
         Tokens(encoding.ids, encoding.type_ids, own != whole)
         if len(encoding) <= max_length
@@ -71,13 +74,16 @@ def encode_labelled(
 ) -> Iterator[Record]:
     usable = []
     for row in rows:
-        texts, label = texts_of(row, columns), columns["label"].label(row)
+        texts = texts_of(row, columns)
+        label = columns["label"].label(row)
         if texts and label.strip():
             usable.append((texts, label, row))
         else:
             notes.lose_unlabelled(row, label, has_text=bool(texts))
     encoded = tokenize(tokenizer, [texts for texts, _, _ in usable], max_length, both_ends=both_ends)
-    kept = f"{max_length} tokens" + ", half from each end, where truncation=True keeps only the start" * both_ends
+    kept = f"{max_length} tokens"
+    if both_ends:
+        kept += ", half from each end, where truncation=True keeps only the start"
     for (texts, label, row), (ids, types, truncated) in zip(usable, encoded, strict=True):
         if truncated:
             notes.add("truncated", f"to {kept} (see --recipe.max_length)", row.where)

@@ -1,4 +1,4 @@
-"""A causal language model on its way through fine-tuning: its template, its adapters, its types and its export."""
+"""Take a causal language model through fine-tuning: its template, its adapters, its types and its export."""
 
 import datetime
 import logging
@@ -85,7 +85,8 @@ class LanguageModel:
 
         `origin` is what `init_from` names, and `began_with` has the fields of the run that is resumed.
         """
-        config, tokenizer = text.config, text.tokenizer
+        config = text.config
+        tokenizer = text.tokenizer
         # transformers would load an encoder here too, and it would see each token that it is to predict.
         is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         if is_encoder or tokenizer.eos_token is None:
@@ -112,7 +113,8 @@ class LanguageModel:
 
     def encoder(self, table: Table, columns: Columns) -> Encoder:
         """Return the encoder of a table of conversations, of prompts and responses, or of plain text."""
-        text, fields = self.text, self.fields
+        text = self.text
+        fields = self.fields
         if "text" in columns:
             return document_encoder(
                 table, columns, text.tokenizer, text.max_length, control_tokens=fields.control_tokens
@@ -186,7 +188,8 @@ class LanguageModel:
 
     def load_lazily(self) -> nn.Module:
         """Return the model with its adapters, and with its pretrained weights still in their files."""
-        fields, name = self.fields, self.text.name
+        fields = self.fields
+        name = self.text.name
         model = self._load_base()
         if self.new_rows.size > len(model.get_input_embeddings().weight):
             if fields.exports_adapter:
@@ -251,7 +254,8 @@ class LanguageModel:
 
     def _use_template(self, template: Template, origin: Origin | None, has_added_tokens: bool) -> NewRows:
         """Give the tokenizer a borrowed template, and return the rows of the markers that it lacked."""
-        tokenizer, fields = self.text.tokenizer, self.fields
+        tokenizer = self.text.tokenizer
+        fields = self.fields
         own_template = tokenizer.chat_template
         tokenizer.chat_template = template.text
         markers = missing_markers(tokenizer, template, own_template) if fields.add_tokens and self.is_chat else []
@@ -293,7 +297,8 @@ class LanguageModel:
         return frozenset(adapter.token_ids)
 
     def _load_base(self) -> Any:
-        fields, text = self.fields, self.text
+        fields = self.fields
+        text = self.text
         came_quantized = is_quantized(text.config)
         if came_quantized and fields.frozen_dtype not in ("auto", "fp32"):
             raise UsageError(f"{text.name} is quantized already. Leave out --recipe.frozen_dtype.")
@@ -333,7 +338,8 @@ class LanguageModel:
 
     def _rows_to_train(self, model: Any) -> list[int]:
         """Return the ids of `lora_tokens`, which are chosen here if that field is unset."""
-        tokenizer, fields = self.text.tokenizer, self.fields
+        tokenizer = self.text.tokenizer
+        fields = self.fields
         if fields.lora_tokens is not None:
             vocabulary = tokenizer.get_vocab()
             if unknown := [token for token in fields.lora_tokens if token not in vocabulary]:
@@ -350,7 +356,8 @@ class LanguageModel:
 
     def _state_bytes(self) -> float:
         """Return about what the weights take, with the gradients and the optimizer's state of those that train."""
-        config, kind = self.text.config, self.fields.frozen_dtype
+        config = self.text.config
+        kind = self.fields.frozen_dtype
         if not self.fields.lora_rank:
             each = 20.0
         elif kind == "nf4":

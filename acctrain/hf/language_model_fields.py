@@ -1,4 +1,4 @@
-"""The flags of a recipe that fine-tunes a language model."""
+"""Define the flags of a recipe that fine-tunes a language model."""
 
 import datetime
 import math

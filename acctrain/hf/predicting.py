@@ -1,4 +1,4 @@
-"""`acctrain predict` for classifiers and language models."""
+"""Run `acctrain predict` for classifiers and language models."""
 
 import logging
 from dataclasses import replace
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def predict_labels(request: Request) -> None:
+    """Write the file with the labels or the score of a model that `text-classification` has exported."""
     facts = request.facts
     forms = {"labelled": request.header, "documents": facts["documents"]}
     table = request.open(CLASSIFICATION_SCHEMA.names, **forms)
@@ -70,7 +71,7 @@ def _as_pairs_were_read(request: Request, table: Table, columns: Columns) -> Col
 
 
 def _find_columns(table: Table, request: Request, *, classifying: bool) -> Columns:
-    """A column comes from its flag, or else has the name that it had in training, or else a usual one."""
+    """Find each column by its flag, or else by the name that it had in training, or else by a usual one."""
     facts = request.facts
     given = request.given
     trained = request.facts["columns"]

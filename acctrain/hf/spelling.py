@@ -1,4 +1,4 @@
-"""Whether a model can read the user's texts at all: their script, and their language."""
+"""Check whether a model can read the user's texts at all: their script, and their language."""
 
 from collections import Counter
 from typing import Any
@@ -15,9 +15,12 @@ from acctrain.files.table import Table
 from acctrain.hf.loading import load
 
 _TARGETS = ("label", "tags", "spans")
-_CHARACTERS, _TEXTS = 300, 4  # of each text, and of each cell
+_CHARACTERS = 300  # of each text
+_TEXTS = 4  # of each cell
 _RARE_LETTERS = "\U00010380\U00010381 \U00012000"  # Only a tokenizer that falls back on bytes has tokens for these.
-_MOST_UNSPELT, _MOST_FOREIGN = 0.01, 0.1  # of the rows, for an English model to be chosen
+# An English model is chosen up to these shares of the rows.
+_MOST_UNSPELT = 0.01
+_MOST_FOREIGN = 0.1
 _CLEARLY = 20  # times as likely as English
 
 
@@ -28,11 +31,13 @@ def why_not_english(tokenizer: Any, files: list[tuple[Table, Columns]]) -> str |
     identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
     for table, columns in files:
         rows = table.survey.rows
-        if len(unspelt := _unspelt(tokenizer, table, columns)) > _MOST_UNSPELT * len(rows):
+        unspelt = _unspelt(tokenizer, table, columns)
+        if len(unspelt) > _MOST_UNSPELT * len(rows):
             return f"an English model cannot spell {len(unspelt) / len(rows):.0%} of {table.name}"
         languages = Counter(filter(None, (_foreign_language(identifier, _texts(row, columns)) for row in rows)))
         if languages.total() > _MOST_FOREIGN * len(rows):
-            share, ((commonest, _),) = languages.total() / len(rows), languages.most_common(1)
+            share = languages.total() / len(rows)
+            ((commonest, _),) = languages.most_common(1)
             return f"{share:.0%} of {table.name} is in another language than English ({commonest})"
     return None
 
@@ -43,7 +48,8 @@ def refuse_unspelt(
     """Refuse a table of which the tokenizer would turn too many rows into unknown tokens."""
     if _lost_shares(tokenizer, [_RARE_LETTERS]) == [0]:
         return
-    unspelt, rows = _unspelt(tokenizer, table, columns), len(table.survey.rows)
+    unspelt = _unspelt(tokenizer, table, columns)
+    rows = len(table.survey.rows)
     if unspelt and is_too_much(len(unspelt), rows, max_lost):
         raise UsageError(
             f"{model} cannot spell {len(unspelt) / rows:.0%} of the rows of {table.name}, such as {unspelt[0].where}. "
@@ -54,7 +60,8 @@ def refuse_unspelt(
 
 def refuse_unspelt_input(request: Request, table: Table, columns: Columns) -> None:
     """Refuse to predict for texts that the exported model cannot spell."""
-    tokenizer, advice = load(AutoTokenizer, str(request.model_dir)), "Train a multilingual model, on texts like these."
+    tokenizer = load(AutoTokenizer, str(request.model_dir))
+    advice = "Train a multilingual model, on texts like these."
     refuse_unspelt(tokenizer, "The model", table, columns, request.max_lost, advice, "--max-lost")
 
 

@@ -1,4 +1,4 @@
-"""A pretrained text model before its weights are loaded, which is all that reading the data needs."""
+"""Define a pretrained text model before its weights are loaded, which is all that reading the data needs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy

@@ -1,4 +1,4 @@
-"""The built-in recipes. `__init__.pyi` lists them, and each is imported when it is first used."""
+"""These are the built-in recipes. `__init__.pyi` lists them, and each is imported when it is first used."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""The base of the built-in recipes, which fine-tune a Hugging Face model on a user's files."""
+"""Define the base of the built-in recipes, which fine-tune a Hugging Face model on a user's files."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager

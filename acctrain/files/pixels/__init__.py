@@ -1,1 +1,1 @@
-"""From picture files to cached pixels."""
+"""Turn picture files into cached pixels."""

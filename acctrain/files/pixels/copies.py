@@ -1,4 +1,4 @@
-"""Finding the pictures that were saved twice, in another format, quality or size."""
+"""Find the pictures that were saved twice, in another format, quality or size."""
 
 import numpy as np
 
@@ -8,7 +8,8 @@ SIDE = 16
 """Pictures are compared as grey squares of this many pixels a side."""
 
 _CORRELATION = 0.98
-_ROUNDS, _BITS = 16, 64
+_ROUNDS = 16
+_BITS = 64
 _FEW_COPIES = 3  # More that look alike and are most of a class come from a fixed camera, and differ in their details.
 _AT_ONCE = 2**14
 
@@ -21,7 +22,8 @@ def find_copies(miniatures: np.ndarray, digests: np.ndarray, classes: np.ndarray
     """
     _, firsts, numbers = np.unique(digests, return_index=True, return_inverse=True)
     pixels = miniatures.reshape(-1, SIDE * SIDE)[firsts]
-    random, links = np.random.RandomState(0), []
+    random = np.random.RandomState(0)
+    links = []
     for _ in range(_ROUNDS):
         # As many signs are negative as positive, so that a picture's brightness cancels out.
         signs = np.stack([random.permutation(SIDE * SIDE) % 2 * 2 - 1 for _ in range(_BITS)], 1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""From a picture's file to the pixels that a viewer would show, at the size that the model takes."""
+"""Decode a picture's file to the pixels that a viewer would show, at the size that the model takes."""
 
 import errno
 import hashlib
@@ -28,21 +28,27 @@ MAX_PIXELS = 80_000_000
 BICUBIC = 3
 AT_ONCE = 64
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0  # a TIFF's tag, and its value
+# These are a TIFF's tag, and one of its values.
+_PHOTOMETRIC = 262
+_WHITE_IS_ZERO = 0
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")  # some others run a program
 _HEIC_BRANDS = {b"ftyp" + brand for brand in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")}
-_MOST_THREADS, _MOST_MEASURED, _THUMBNAIL = 8, 128, 96
+_MOST_THREADS = 8
+_MOST_MEASURED = 128
+_THUMBNAIL = 96
 
 
 class Decoded(NamedTuple):
+    """A decoded picture has its pixels, and what identifies it."""
+
     pixels: bytes
-    """Rows of grey or of RGB values."""
+    """These are rows of grey or of RGB values."""
     digest: int
-    """Of the file, so that it does not depend on the model."""
+    """This is a hash of the file, so that it does not depend on the model."""
     converted: bool
-    """Whether Pillow's plain conversion to RGB, which transformers uses, would give other pixels."""
+    """This says whether Pillow's plain conversion to RGB, which transformers uses, would give other pixels."""
     miniature: np.ndarray
-    """A few grey pixels, by which its copies are found."""
+    """These are a few grey pixels, by which its copies are found."""
 
 
 class ImageDecoding(NamedTuple):
@@ -50,7 +56,7 @@ class ImageDecoding(NamedTuple):
 
     size: int
     bit_depth: int | None = None
-    """How many of their 16 bits the pictures use. Unset, each is taken to use as many as it needs."""
+    """This is how many of their 16 bits the pictures use. Unset, each is taken to use as many as it needs."""
     heic: bool = True
 
     def cache_key(self) -> list[Any]:
@@ -73,7 +79,10 @@ def pillow(module: str = "Image") -> Any:
 def decode_rows(
     table: Table, rows: Iterable[Row], field: Field, decoding: ImageDecoding
 ) -> Iterator[list[tuple[Row, Decoded | Unreadable]]]:
-    """Some rows at a time, in order. Pillow lets go of the interpreter's lock, so threads help."""
+    """Yield the rows with their pictures, some at a time and in order.
+
+    Pillow lets go of the interpreter's lock, so threads help.
+    """
 
     def decode(row: Row) -> Decoded | Unreadable:
         try:
@@ -96,7 +105,7 @@ def decode_rows(
 
 
 def usual_side(table: Table, field: Field, *, heic: bool) -> int:
-    """The median of the longer sides, from the headers of rows that are spread evenly over the table."""
+    """Return the median of the longer sides, from the headers of rows that are spread evenly over the table."""
     sides: list[int] = []
     stride = 1
     with _quietly(), silenced("acctrain.files"):
@@ -105,13 +114,15 @@ def usual_side(table: Table, field: Field, *, heic: bool) -> int:
                 with suppress(Unreadable), _opened(table, row, field, heic=heic) as (_, image):
                     sides.append(max(image.size))
                 if len(sides) == _MOST_MEASURED:
-                    sides, stride = sides[::2], 2 * stride
+                    sides = sides[::2]
+                    stride = 2 * stride
     return int(np.median(sides or [0]))
 
 
 def usual_bit_depth(table: Table, field: Field) -> int | None:
     """Return the bits that nine in ten of some 16-bit pictures fit in, or None if the sample has none."""
-    rows, brightest = table.survey.rows, []
+    rows = table.survey.rows
+    brightest = []
     with _quietly():
         for row in rows[:: len(rows) // _MOST_MEASURED + 1]:
             with suppress(Unreadable), _opened(table, row, field, heic=False) as (_, image):
@@ -128,20 +139,24 @@ def _brightest(values: np.ndarray) -> float:
 
 
 def as_array(pixels: Any, size: int) -> np.ndarray:
-    """(size, size, 1) for a grey picture, and else (size, size, 3). It copies nothing."""
+    """Return pixels in the shape (size, size, 1) if they are grey, and else (size, size, 3). It copies nothing."""
     return np.frombuffer(pixels, np.uint8).reshape(size, size, -1)
 
 
 def thumbnail(pixels: np.ndarray) -> dict[str, str]:
-    """As a cell of the report."""
+    """Return a small JPEG of the pixels, as a cell of the report."""
     image = pillow().fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-    image.resize((_THUMBNAIL, _THUMBNAIL), BICUBIC).save(file := io.BytesIO(), "JPEG", quality=85)
+    file = io.BytesIO()
+    image.resize((_THUMBNAIL, _THUMBNAIL), BICUBIC).save(file, "JPEG", quality=85)
     return {"jpeg": b64encode(file.getvalue()).decode()}
 
 
 @contextmanager
 def _opened(table: Table, row: Row, field: Field, *, heic: bool) -> Iterator[tuple[io.BufferedIOBase, Any]]:
-    """Only the header has been read. Errors of the decoding that follows are turned into `Unreadable` too."""
+    """Yield a picture's file and its image, of which only the header has been read.
+
+    Errors of the decoding that follows are turned into `Unreadable` too.
+    """
     library = pillow()
     library.init()
     too_large = f"{row.where}: a picture may have {MAX_PIXELS // 10**6} million pixels. Shrink this one or remove it."
@@ -177,14 +192,17 @@ def _quietly() -> Iterator[None]:
 
 
 def _turn_upright(image: Any) -> None:
-    """Pillow turns the picture and then writes its tags again, which fails for the odd ones of many cameras."""
+    """Turn a picture as its EXIF tags say.
+
+    Pillow turns it and then writes its tags again, which fails for the odd ones of many cameras.
+    """
     image.load()
     with suppress(SyntaxError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error):
         pillow("ImageOps").exif_transpose(image, in_place=True)
 
 
 def _in_8_bits(image: Any, bit_depth: int | None) -> tuple[Any, bool]:
-    """In the mode L or RGB, and whether that took more than Pillow's plain conversion."""
+    """Return the picture in the mode L or RGB, and whether that took more than Pillow's plain conversion."""
     if image.mode[0] in "IF":
         values = _scaled(np.asarray(image), bit_depth)
         inverse = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow heeds it up to 8 bits
@@ -206,7 +224,8 @@ def _scaled(values: np.ndarray, bit_depth: int | None) -> np.ndarray:
     is_float = values.dtype.kind == "f"
     ranges = [1, 255] if is_float else [2**depth - 1 for depth in depths]
     values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    low, high = min(values.min(), 0), values.max()
+    low = min(values.min(), 0)
+    high = values.max()
     needed = high if is_float or high > ranges[-1] else _brightest(values)
     high = next((top for top in ranges if low == 0 and needed <= top), high)
     values = values.clip(max=high)

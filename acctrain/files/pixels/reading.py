@@ -40,7 +40,7 @@ _PATHS = ("path", "file", "file_name", "file_path", "paths", "files", "file_path
 
 @dataclass(frozen=True)
 class ImageTable:
-    """A picture table is a folder, a zip or a table of pictures, with its columns `image` and perhaps `label`."""
+    """An image table is a folder, a zip or a table of pictures, with its columns `image` and perhaps `label`."""
 
     table: Table
     columns: Columns
@@ -103,6 +103,7 @@ class ImageTable:
 
     @staticmethod
     def refuse_table_in_bucket(source: str, table: Table) -> None:
+        """Refuse a table in a bucket, since the pictures that it names are not fetched."""
         if is_url(source) and table.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".xlsx")):
             raise UsageError(
                 f"{source} is a table, and the pictures that it names are not fetched from the bucket. Give the URL of "
@@ -120,6 +121,7 @@ class ImageTable:
         return isinstance(self.table, PictureFolder)
 
     def labels(self) -> set[str]:
+        """Return the distinct labels, as they were typed."""
         with Table.quietly():
             return {self.columns["label"].label(row) for row in self.table.rows()}
 
@@ -134,12 +136,15 @@ class ImageTable:
             self.table.fingerprint += stamp_of(self.table, self.columns["image"])
 
     def usual_side(self, *, heic: bool) -> int:
+        """Return the median of the pictures' longer sides, from a sample."""
         return usual_side(self.table, self.columns["image"], heic=heic)
 
     def usual_bit_depth(self) -> int | None:
+        """Return the bits that most 16-bit pictures fit in, or None if a sample has none."""
         return usual_bit_depth(self.table, self.columns["image"])
 
     def encoder(self, decoding: ImageDecoding) -> Encoder:
+        """Return the encoder whose records have a picture's pixels as their `extra`."""
         encode = partial(_encode_pictures, table=self.table, columns=self.columns, decoding=decoding)
         return Encoder(encode, block_rows=AT_ONCE, bytes_a_character=500, has_threads=True)
 
@@ -166,14 +171,16 @@ def _encode_pictures(
             note("in no class's folder" if table.has_documents else "with a blank label", row.where)
 
     for row, picture in chain.from_iterable(decode_rows(table, labelled, columns["image"], decoding)):
-        name, label = str(without_bytes(columns["image"].value(row)) or "")[-200:], columns["label"].label(row)
+        name = str(without_bytes(columns["image"].value(row)) or "")[-200:]
+        label = columns["label"].label(row)
         where = f"{row.where} ({name})" if name and not table.has_documents else row.where
         if isinstance(picture, Unreadable):
             notes.lose(str(picture), where, label)
             continue
         if picture.converted:
             notes.add("found", "with transparency or over 8 bits, which a pipeline will see differently", where)
-        pixels, copy_key = picture.pixels, xxhash.xxh3_64_intdigest(picture.pixels)
+        pixels = picture.pixels
+        copy_key = xxhash.xxh3_64_intdigest(picture.pixels)
         yield Record(
             [], picture.miniature, picture.digest, label, name or where, extra=pixels, copy_key=copy_key, row=row
         )

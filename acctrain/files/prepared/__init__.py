@@ -1,1 +1,1 @@
-"""Rows that have been prepared for training: encoded once, cached, and split."""
+"""Prepare rows for training: encode them once, cache them, and split them."""

@@ -1,4 +1,4 @@
-"""Files as tokens or pixels, written once to the user's cache folder and then memory-mapped by every process."""
+"""Write a file's tokens or pixels once to the user's cache folder, where every process then memory-maps them."""
 
 import hashlib
 import json
@@ -58,9 +58,11 @@ def cached_records(key: Any, write: Callable[[Path], None]) -> Records:
 
 
 def rows_noted(reason: str, note: dict[str, Any]) -> str:
-    count, places = note["count"], "; ".join(note["where"][:_PLACES_SHOWN])
+    count = note["count"]
+    places = "; ".join(note["where"][:_PLACES_SHOWN])
     rest = f"; and {count - _PLACES_SHOWN:,} more" if count > _PLACES_SHOWN else ""
-    return f"{count:,} row{'s' * (count > 1)} {reason}: {places}{rest}"
+    rows = "rows" if count > 1 else "row"
+    return f"{count:,} {rows} {reason}: {places}{rest}"
 
 
 def _open(path: Path) -> Records | None:

@@ -1,4 +1,4 @@
-"""Keeping the token cache within a size. The files that were used longest ago go first, and never one in use."""
+"""Keep the token cache within a size. The files that were used longest ago go first, and never one in use."""
 
 import fcntl
 import os
@@ -13,14 +13,16 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from acctrain import UsageError
 
-_VARIABLE, _DEFAULT = "ACCTRAIN_CACHE_LIMIT", "10GB"
+_VARIABLE = "ACCTRAIN_CACHE_LIMIT"
+_DEFAULT = "10GB"
 _DRAFT_SECONDS = 86400  # after which a draft that has not grown is a killed job's
 _LOCKED_IN_USE = (".arrow", ".lock", ".used")
 
 
 def size_limit() -> int:
     try:
-        return TypeAdapter(ByteSize).validate_python(text := os.environ.get(_VARIABLE) or _DEFAULT)
+        text = os.environ.get(_VARIABLE) or _DEFAULT
+        return TypeAdapter(ByteSize).validate_python(text)
     except ValidationError:
         raise UsageError(f"{_VARIABLE} is {text!r}. Give a size such as 500MB or 20GB.") from None
 

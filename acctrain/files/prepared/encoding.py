@@ -1,4 +1,4 @@
-"""Turning a table into records, a block of rows at a time, on all cores, and in as many jobs as it takes.
+"""Turn a table into records, a block of rows at a time, on all cores, and in as many jobs as it takes.
 
 Each block becomes a file that is named by the block's content. So a later job passes over the blocks that are done,
 and a file that changes meanwhile cannot spoil them.
@@ -32,19 +32,22 @@ T = TypeVar("T")
 _BLOCK_CHARACTERS = 500_000
 _SECONDS_ALONE = 1.0  # Most files are done by then, and are not worth a fork.
 _MOST_PROCESSES = 16  # Each one parses all the blocks.
-_PATIENCE, _POLL_SECONDS = 5.0, 0.02  # for a helper that may have died
+_PATIENCE = 5.0  # seconds, for a helper that may have died
+_POLL_SECONDS = 0.02
 
 
 class Encoder(NamedTuple):
+    """An encoder says how a table's rows become records."""
+
     encode: Callable[[list[Any], Notes], Iterable[Record]]
-    """From a block of rows to their records. The result must not depend on earlier calls."""
+    """This maps a block of rows to their records. The result must not depend on earlier calls."""
     items: Callable[[], Iterator[Any]] | None = None
-    """What to encode in place of the table's rows."""
+    """This yields what to encode in place of the table's rows."""
     block_rows: int = 1024
     bytes_a_character: int = 1
-    """How many bytes of a row are as much work as one character of text. Rows of pictures are large and cheap."""
+    """So many bytes of a row are as much work as one character of text. Rows of pictures are large and cheap."""
     has_threads: bool = False
-    """Whether it uses all cores by itself."""
+    """This says whether it uses all cores by itself."""
 
     @staticmethod
     def in_chunks(items: Iterable[T], characters: Callable[[T], int], most: int = 1024) -> Iterator[list[T]]:
@@ -56,12 +59,15 @@ class Encoder(NamedTuple):
             size += characters(item)
             if len(chunk) == most or size > _BLOCK_CHARACTERS:
                 yield chunk
-                chunk, size = [], 0
+                chunk = []
+                size = 0
         if chunk:
             yield chunk
 
 
 class _Block(NamedTuple):
+    """A block is some rows, and the file that their records go to."""
+
     path: Path
     rows: list[Any]
 
@@ -98,6 +104,8 @@ def _without_collecting() -> Iterator[None]:
 
 
 class _Blocks:
+    """This writes the blocks of one table, in this process and in its forks."""
+
     def __init__(self, table: Table, encoder: Encoder, group: Field | None, path: Path) -> None:
         self._table = table
         self._encoder = encoder
@@ -120,7 +128,10 @@ class _Blocks:
         total = None if self._encoder.items else self._table.survey.size
         parts: list[Path] = []
         unseen: dict[Path, int] = {}  # the blocks that were not done at the last look, with their rows
-        blocks, start, sharers, done = enumerate(self._blocks()), monotonic(), 1, 0
+        blocks = enumerate(self._blocks())
+        start = monotonic()
+        sharers = 1
+        done = 0
         with closing(ProgressDisplay()) as display:
             for number, block in blocks:
                 parts.append(block.path)
@@ -147,11 +158,13 @@ class _Blocks:
 
     def _wait_for(self, parts: list[Path]) -> list[Path]:
         """Return the files that are still missing once no more arrive."""
-        missing, since = [path for path in parts if not path.exists()], monotonic()
+        missing = [path for path in parts if not path.exists()]
+        since = monotonic()
         while missing and monotonic() - since < _PATIENCE + 2 * self._slowest:
             sleep(_POLL_SECONDS)
             if len(left := [path for path in missing if not path.exists()]) < len(missing):
-                missing, since = left, monotonic()
+                missing = left
+                since = monotonic()
         return missing
 
     def _blocks(self) -> Iterator[_Block]:
@@ -167,7 +180,8 @@ class _Blocks:
 
     def _write(self, block: _Block) -> Path:
         if not block.path.exists():
-            start, notes = monotonic(), Notes()
+            start = monotonic()
+            notes = Notes()
             notes["rows"] = len(block.rows)
             records = list(self._encoder.encode(block.rows, notes))
             groups = [group_key(self._group, record.row) if self._group and record.row else 0 for record in records]

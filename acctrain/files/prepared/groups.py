@@ -1,4 +1,4 @@
-"""Which examples have to stay on one side of a split, since one gives the other away."""
+"""Find which examples have to stay on one side of a split, since one gives the other away."""
 
 import re
 import unicodedata
@@ -28,11 +28,13 @@ def group_key(field: Field, row: Row) -> int:
 
 def find_groups(records: "Records", related: np.ndarray, *, are_copies: bool = False) -> np.ndarray:
     """Return each record's group, as `Records.groups` describes it."""
-    followers, named = np.flatnonzero(records.follows), records.keys("group")
+    followers = np.flatnonzero(records.follows)
+    named = records.keys("group")
     most_related = len(records) if are_copies else max(_MOST_RELATED * (len(records) - len(followers)), 2)
     links = [np.stack([followers, followers - 1]), _links(named, len(records))]
     # Named groups stand alone, or one "Thanks!" in each would join them all.
-    links += [_links(records.keys("copy") * (named == 0), len(records)), _links(related * (named == 0), most_related)]
+    links.append(_links(np.where(named == 0, records.keys("copy"), 0), len(records)))
+    links.append(_links(np.where(named == 0, related, 0), most_related))
     return components(np.concatenate(links, axis=1), len(records))
 
 
@@ -57,5 +59,5 @@ def hash_text(text: str) -> int:
 
 
 def letters_of(text: str) -> str:
-    """A text without any letter or digit, such as an emoji, stays as it is."""
+    """Return a text's letters and digits, in one case. A text without any, such as an emoji, stays as it is."""
     return _NO_LETTERS.sub("", unicodedata.normalize("NFKD", text).casefold()) or text.strip()

@@ -1,4 +1,4 @@
-"""Refusing a file of which too much would never reach the model."""
+"""Refuse a file of which too much would never reach the model."""
 
 import math
 
@@ -27,8 +27,10 @@ def refuse_lost_rows(name: str, records: Records, max_lost: float | None, *, kee
     """Refuse a file that loses more than `max_lost` of its rows. Without a limit, it `keeps_classes` whole too."""
     if keeps_classes and max_lost is None:
         _refuse_lost_classes(name, records)
-    rows, reasons = records.notes["rows"], records.notes["lost"]
-    if is_too_much(lost := sum(note["count"] for note in reasons.values()), rows, max_lost):
+    rows = records.notes["rows"]
+    reasons = records.notes["lost"]
+    lost = sum(note["count"] for note in reasons.values())
+    if is_too_much(lost, rows, max_lost):
         commonest = max(reasons, key=lambda reason: reasons[reason]["count"])
         raise UsageError(
             f"{lost:,} of the {rows:,} rows of {name} would be lost. There are "

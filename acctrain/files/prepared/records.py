@@ -1,4 +1,4 @@
-"""Examples as the cache stores them, with notes on what became of the rows that they were made from."""
+"""Define examples as the cache stores them, with notes on what became of the rows that they were made from."""
 
 import hashlib
 import json
@@ -36,24 +36,24 @@ _PLACES_KEPT = 100
 
 
 class Record(NamedTuple):
-    """One example in the cache. A key of 0 joins it to no other."""
+    """A record is one example in the cache. A key of 0 joins it to no other."""
 
     ids: Sequence[int] | np.ndarray
     marks: Sequence[int] | np.ndarray
     digest: int
-    """Equal for examples with the same input."""
+    """This is equal for examples with the same input."""
     label: str = ""
     text: str = ""
     follows: bool = False
-    """Whether it comes from the same conversation or text as the one before."""
+    """This says whether it comes from the same conversation or text as the one before."""
     extra: bytes = b""
-    """Whatever else its recipe keeps, such as a picture's pixels."""
+    """This is whatever else its recipe keeps, such as a picture's pixels."""
     copy_key: int = 0
-    """Equal for copies of one example, however they are spelt."""
+    """This is equal for copies of one example, however they are spelt."""
     related_key: int = 0
-    """Equal for examples that give one another away, such as answers to one question."""
+    """This is equal for examples that give one another away, such as answers to one question."""
     row: Row | None = None
-    """Where it came from. Only its group is stored."""
+    """This is where it came from. Only its group is stored."""
 
     @staticmethod
     def digest_of(*parts: Any) -> int:
@@ -72,12 +72,16 @@ class Record(NamedTuple):
 
 
 class Notes(dict[str, Any]):
-    """How many rows were read, and which were dropped, truncated or otherwise noted. It is stored with the records."""
+    """Notes say how many rows were read, and which were dropped, truncated or otherwise noted.
+
+    They are stored with the records.
+    """
 
     def __init__(self) -> None:
         super().__init__({fate: {} for fate in _FATES}, rows=0, lost_labels={}, reader=[])
 
     def add(self, fate: str, reason: str, where: str) -> None:
+        """Note a row as "truncated", or as "found" with a remark. `reason` follows the words "3 rows"."""
         self._extend(fate, reason, 1, [where])
 
     def lose(self, reason: str, where: str, label: str = "") -> None:
@@ -113,13 +117,14 @@ class Notes(dict[str, Any]):
 
 
 class Records:
-    """A cache file. It pickles as its path, so that workers map it and never copy it."""
+    """These are the records of one cache file. They pickle as its path, so that workers map it and never copy it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         weakref.finalize(self, os.close, hold(path))
         self._table, self.notes = read_records(path)
-        self._ids, self._marks = self._table["ids"], self._table["marks"]
+        self._ids = self._table["ids"]
+        self._marks = self._table["marks"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self.path,)

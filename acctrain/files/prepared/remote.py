@@ -1,4 +1,4 @@
-"""Data in a bucket, which is copied into the cache because it is read more than once."""
+"""Copy data from a bucket into the cache, because it is read more than once."""
 
 import logging
 import os
@@ -30,7 +30,8 @@ def local_source(source: str) -> str:
     """Return what to open for a source: itself, or a copy of the file, folder or pattern that its URL names."""
     if not is_url(source):
         return source
-    if not isinstance(url := locate(source), Url):
+    url = locate(source)
+    if not isinstance(url, Url):
         return str(url)
     if url.protocol not in _STORES:
         raise UsageError(f"Data is read from s3:// and gs:// URLs, but not from {url.protocol}://. Download it first.")

@@ -1,4 +1,4 @@
-"""Training and evaluation sets as rows of a cache file, and the choice of rows to hold out."""
+"""Define training and evaluation sets as rows of a cache file, and choose the rows to hold out."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,20 +13,22 @@ _FAR_TOO_FEW = 4  # times less than a class's share of the held-out rows
 
 
 class Example(NamedTuple):
+    """An example is one sequence of tokens, with a mark for each and a code for its label."""
+
     ids: np.ndarray
     marks: np.ndarray
-    """For each token: its type id for a classifier, or 1 where a language model is scored on it."""
+    """A token's mark is its type id for a classifier, or 1 where a language model is scored on it."""
     label: int = 0
 
 
 @dataclass(frozen=True)
 class Split:
-    """A map-style dataset."""
+    """A split is a map-style dataset of some of a cache file's records."""
 
     records: Records
     rows: np.ndarray
     labels: np.ndarray
-    """A code for each of `rows`, which its task gives a meaning. All zero for a language model."""
+    """Each of `rows` has a code here, which its task gives a meaning. All are zero for a language model."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -35,11 +37,12 @@ class Split:
         return Example(*self.records[self.rows[index]], int(self.labels[index]))
 
     def where(self, chosen: np.ndarray) -> "Split":
+        """Return the split of the examples that a mask or some indices choose."""
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
     @property
     def follows(self) -> np.ndarray:
-        """Whether each example comes from the same conversation or text as the one before."""
+        """Return whether each example comes from the same conversation or text as the one before."""
         return self.records.follows[self.rows]
 
     def count_among(self, other: "Split") -> int:

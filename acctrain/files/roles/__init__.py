@@ -1,1 +1,1 @@
-"""Which column plays which role, and what its cells mean."""
+"""Find which column plays which role, and what its cells mean."""

@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?")
 
 
 def parse_list(cell: str) -> list[str] | None:
-    """The items of a list, whether the file had a real one or spelt it out."""
+    """Return the items of a label that is a list, whether the file had a real one or spelt it out, or else None."""
     items = json.loads(cell[1:]) if cell.startswith(Field.LIST_PREFIX) else parse_literal(cell)
     if not isinstance(items, list) or any(isinstance(item, list | dict) for item in items):
         return None
@@ -21,7 +21,7 @@ def parse_list(cell: str) -> list[str] | None:
 
 
 def parse_number(cell: str) -> float | None:
-    """With a decimal point or a decimal comma."""
+    """Return the number that a cell spells with a decimal point or a decimal comma, or else None."""
     cell = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
     return float(cell.replace(",", ".")) if len(cell) < 100 and _NUMBER.fullmatch(cell) else None
 

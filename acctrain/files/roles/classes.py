@@ -1,4 +1,4 @@
-"""From labels as typed to numbered classes."""
+"""Turn labels as typed into numbered classes."""
 
 import logging
 import re
@@ -20,10 +20,12 @@ _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")  # as pandas writes it, on
 
 @dataclass(frozen=True)
 class Classes:
+    """Classes are the distinct labels of some files, numbered, with their other spellings merged."""
+
     names: list[str]
-    """The classes of the training data, then those seen only in evaluation."""
+    """These are the classes of the training data, then those seen only in evaluation."""
     trained: int
-    """How many of them the model has outputs for."""
+    """The model has outputs for so many of them."""
     numbers: dict[str, int]
     """This gives the class of each spelling."""
 
@@ -60,7 +62,8 @@ def _number_classes(files: list[Counter[str]], merge: bool | str, from_folders: 
             return _as_number(folded) if merge == "numbers" else folded
         if folded in meant:
             return label.strip()
-        return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(folded)) else folded
+        whole = _WHOLE_NUMBER.fullmatch(folded)
+        return whole[1] if whole else folded
 
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for position, counts in enumerate(files):
@@ -111,5 +114,5 @@ def spelling_key(label: str) -> str:
 
 
 def _as_number(label: str) -> str:
-    """One spelling for all those of a number."""
+    """Return one spelling for all those of a number."""
     return format(Decimal(label).normalize() + 0, "f") if re.fullmatch(r"[+-]?\d{1,12}(\.\d{0,12})?", label) else label

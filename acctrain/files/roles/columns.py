@@ -1,4 +1,4 @@
-"""Which columns of a table hold a recipe's inputs."""
+"""Find which columns of a table hold a recipe's inputs."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,9 +16,9 @@ from acctrain.files.table import Table
 log = logging.getLogger(__name__)
 
 Columns = dict[str, Field]
-"""From a role, such as "text" or "label", to where it is."""
+"""This maps a role, such as "text" or "label", to where it is."""
 Given = Mapping[str, str | int | None]
-"""From a role to the name, position, path or template that the user gave for it."""
+"""This maps a role to the name, position, path or template that the user gave for it."""
 
 
 _FIRST_OF_PAIR = ("sentence1", "premise", "question1", "text1", "text_a")
@@ -37,7 +37,7 @@ GENERATING = {
     "text": ("text", "content", "document"),
 }
 _ELSE = {"text": ("comment_text",), "label": ("score", "similarity", "rating", "stars", "tags", "categories", "topics")}
-"""Names that count only where the table has no usual one."""
+"""These names count only where the table has no usual one."""
 _FORMS = (("messages",), ("prompt", "response"), ("text",))
 
 
@@ -54,7 +54,7 @@ BESIDES: dict[str, tuple[tuple[str, ...], Callable[[Any], bool]]] = {
     "history": (("history", "chat_history"), lambda value: isinstance(parse_literal(value), list)),
     "context": (("input", "context"), _is_text),
 }
-"""What a conversation may have in further columns: their usual names, and what their values are like."""
+"""A conversation may have these roles in further columns. Each has its usual names, and a test of its values."""
 
 
 def used_columns(columns: Columns) -> set[int]:
@@ -63,7 +63,7 @@ def used_columns(columns: Columns) -> set[int]:
 
 @dataclass(frozen=True)
 class Ticks(Field):
-    """A column for each label, which says whether a row has it."""
+    """This field reads a column for each label, which says whether a row has it."""
 
     labels: tuple[Field, ...]
 
@@ -158,7 +158,10 @@ def _find_ticks(table: Table, given: str | int | None, flag: str) -> Ticks | Non
         return None
 
     def is_ticked(column: int) -> bool:
-        """A few bad cells do not hide a label's column. They get a message when their rows are read."""
+        """Return whether a column holds ticks.
+
+        A few bad cells do not hide it, and get a message when their rows are read.
+        """
         cells = [as_text(row.values[column]).strip() for row in table.sample]
         bad = sum(_tick(cell) is None for cell in cells)
         is_id = normalize_name(table.columns[column]) in ("", "id", "index", "unnamed:0")

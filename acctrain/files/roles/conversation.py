@@ -1,4 +1,4 @@
-"""One type for a conversation, and reading each of the forms that people write one in."""
+"""Define one type for a conversation, and read each of the forms that people write one in."""
 
 import json
 import re
@@ -23,16 +23,16 @@ _ROLES = {
     }.items()
     for alias in aliases.split()
 }
-_THOUGHTS, _WEIGHTS = (
-    ("reasoning_content", "reasoning", "thinking"),
-    ("weight", "train", "loss", "loss_mask", "loss_weight"),
-)
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHTS = ("weight", "train", "loss", "loss_mask", "loss_weight")
 _INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>|(.*?)^</think>", re.DOTALL | re.MULTILINE)
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 @dataclass(frozen=True)
 class Call:
+    """A call is the assistant's request to run a tool."""
+
     name: str
     arguments: dict[str, Any]
     id: str = ""
@@ -40,6 +40,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
+    """A message is one turn of a conversation."""
+
     role: str
     content: str = ""
     thought: str = ""
@@ -49,7 +51,10 @@ class Message:
 
     @property
     def thought_and_answer(self) -> tuple[str, str]:
-        """A thought in the content starts with <think>, or ends with </think> at the start of a line."""
+        """Return the thought and the answer apart.
+
+        A thought in the content starts with <think>, or ends with </think> at the start of a line.
+        """
         found = _INLINE_THOUGHT.match(self.content) if self.role == "assistant" and not self.thought else None
         if found is None:
             return self.thought.strip(), self.content.strip()
@@ -62,6 +67,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
+    """A conversation is its turns, and the schemas of the tools that the assistant may call."""
+
     turns: tuple[Message, ...]
     tools: list[Any] | None = None
 
@@ -69,7 +76,8 @@ class Conversation:
         return Conversation(self.turns[:turn], self.tools)
 
 
-class _Malformed(Exception): ...
+class _Malformed(Exception):
+    """This error means that messages cannot be read. Its catcher adds where they are."""
 
 
 def read_conversation(row: Row, columns: Columns) -> Conversation:
@@ -99,7 +107,7 @@ def _read(row: Row, columns: Columns) -> Conversation:
 
 
 def _exchange(row: Row, columns: Columns, values: dict[str, Any]) -> list[Message]:
-    """From a prompt, and perhaps its history, its context and a response."""
+    """Return the turns of a prompt, and perhaps of its history, its context and a response."""
     asked = _spelt_turns(values["prompt"]) or [
         Message("user", "" if values["prompt"] == [] else columns["prompt"].text(row))
     ]
@@ -123,7 +131,7 @@ def _lists(text: str, tools: list[Any]) -> bool:
 
 
 def _spelt_turns(value: Any) -> list[Message]:
-    """Those of a prompt or a response that is a message or a list of them. Nothing for a text, even one in JSON."""
+    """Return the turns of a value that is a message or a list of them. A text has none, even one in JSON."""
     if isinstance(value, dict) and _is_message(_fields(value)):
         return _turns([value])
     items = parse_literal(value)
@@ -152,7 +160,7 @@ def _turns(value: Any, *, pairs: bool = False) -> list[Message]:
 
 
 def _fields(message: dict[Any, Any]) -> dict[str, Any]:
-    """Parquet gives every message the keys of all the others, as nulls."""
+    """Return a message's keys in lower case, without the nulls by which Parquet gives it those of all others."""
     return {str(key).strip().lower(): value for key, value in message.items() if value is not None}
 
 
@@ -162,7 +170,7 @@ def _is_message(fields: dict[str, Any]) -> bool:
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """The first of several spellings of a key. All are taken out."""
+    """Return the value of the first of several spellings of a key, and take all of them out."""
     values = [fields.pop(name) for name in names if name in fields]
     return next((value for value in values if value != ""), values[0] if values else None)
 
@@ -170,24 +178,26 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 def _message(item: Any) -> list[Message]:
     fields = _fields(item) if isinstance(item, dict) else {}
     speaker = str(_take(fields, "role", "from", "speaker")).strip().lower()
-    content, calls = (
-        _take(fields, "content", "value", "text", "parts"),
-        parse_literal(_take(fields, "tool_calls", "function_call")),
-    )
+    content = _take(fields, "content", "value", "text", "parts")
+    calls = parse_literal(_take(fields, "tool_calls", "function_call"))
     if speaker not in _ROLES or (content is None and not calls and not (item.keys() & {"content", "value"})):
         raise _Malformed(
             f"expected a list of messages such as {_EXAMPLE}, with the roles system, user, assistant or tool, "
             f"but found {item!r:.100}."
         )
-    role, thought, weight = _ROLES[speaker], _take(fields, *_THOUGHTS) or "", _take(fields, *_WEIGHTS)
+    role = _ROLES[speaker]
+    thought = _take(fields, *_THOUGHTS) or ""
+    weight = _take(fields, *_WEIGHTS)
     if speaker in ("function_call", "tool_call"):
-        content, calls = None, parse_literal(content)
+        calls = parse_literal(content)
+        content = None
     weight = {"0": 0, "1": 1}.get(weight, weight) if isinstance(weight, str) else weight
     if role == "assistant" and weight not in (None, 0, 1):
         raise _Malformed(f"a turn has the weight {weight!r:.20}. Give 1 to score it, or 0 only to show it.")
     if not isinstance(thought, str) or ((calls or thought) and role != "assistant"):
         raise _Malformed(f"only the assistant has tool calls and thoughts, which are text, but found {item!r:.100}.")
-    calls = [] if not calls else calls if isinstance(calls, list) else [calls]
+    if not isinstance(calls, list):
+        calls = [calls] if calls else []
     turn = Message(role, "", thought, tuple(map(_call, calls)), weight != 0, fields)
     is_data = isinstance(content, dict) or (isinstance(content, list) and not all(map(_is_part, content)))
     if is_data and role == "tool":
@@ -202,8 +212,12 @@ def _is_part(part: Any) -> bool:
 
 
 def _with_parts(turn: Message, parts: list[Any]) -> list[Message]:
-    """Content as a list. In Anthropic's form, tools' results are parts of the user's turn."""
-    texts, results = [], []
+    """Return the turns of a content that is a list.
+
+    In Anthropic's form, tools' results are parts of the user's turn.
+    """
+    texts = []
+    results = []
     for part in parts:
         fields = _fields(part) if isinstance(part, dict) else {"text": part}
         kind = fields.get("type", "text")
@@ -238,7 +252,7 @@ def _call(item: Any) -> Call:
 
 
 def _is_json_text(value: Any) -> bool:
-    """Whether it is a text in JSON's quotes, as arguments are that have been encoded twice."""
+    """Return whether a value is a text in JSON's quotes, as arguments are that have been encoded twice."""
     return isinstance(value, str) and value.startswith('"{') and parse_literal(f"[{value}]") != f"[{value}]"
 
 

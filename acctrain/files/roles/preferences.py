@@ -1,4 +1,4 @@
-"""Which columns hold a prompt and its two answers, and whether they are a conversation or plain text."""
+"""Find which columns hold a prompt and its two answers, and whether they are a conversation or plain text."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FEWEST_WORDS = 2  # of a prompt that plain texts imply
 
 @dataclass(frozen=True)
 class ConversationField(Field):
-    """A column of a conversation. It also takes hh-rlhf's transcripts, and the `input` of OpenAI's files."""
+    """This field reads a conversation. It also takes hh-rlhf's transcripts, and the `input` of OpenAI's files."""
 
     holds_messages = True
 
@@ -32,7 +32,8 @@ class ConversationField(Field):
 
     def value(self, row: Row) -> Any:
         value = super().value(row)
-        if isinstance(request := parse_literal(value), dict):
+        request = parse_literal(value)
+        if isinstance(request, dict):
             turns = request.get("messages", request)
             return turns if isinstance(value, dict) or _are_turns(turns) else value  # a text may be any JSON
         if not is_transcript(value):
@@ -47,7 +48,7 @@ def is_transcript(value: Any) -> bool:
 
 
 def begun_answer(transcript: str) -> str:
-    """What a transcript has of the assistant's turn that it ends with."""
+    """Return what a transcript has of the assistant's turn that it ends with."""
     *_, speaker, text = _SPEAKER.split(transcript)
     return text if speaker == "Assistant" else ""
 
@@ -58,9 +59,13 @@ def common_start(one: str, other: str) -> str:
 
 
 def for_preferences(table: Table, given: Given, *, plain: bool = False) -> Columns:
-    """Unless `plain`, they are read as a conversation wherever the prompt can be told from the answer."""
+    """Find the columns of a prompt and its two answers.
+
+    Unless `plain`, they are read as a conversation wherever the prompt can be told from the answer.
+    """
     found = {role: Field.find(table, role, _usual(table, role), given[role]) for role in ANSWERS}
-    besides, prompt = {role: given[role] for role in BESIDES}, _prompt_name(table, given["prompt"])
+    besides = {role: given[role] for role in BESIDES}
+    prompt = _prompt_name(table, given["prompt"])
     if not prompt and not plain:
         plain = not any(has_turns(found["chosen"], row) for row in table.sample)
     if plain:
@@ -97,7 +102,7 @@ def has_turns(field: Field, row: Row) -> bool:
 
 
 def is_whole(field: Field, row: Row) -> bool:
-    """Whether an answer is a conversation from the user's first turn on."""
+    """Return whether an answer is a conversation from the user's first turn on."""
     if not (isinstance(parse_literal(field.value(row)), list) and has_turns(field, row)):
         return False
     roles = (turn.role for turn in read_conversation(row, {"messages": field}).turns)
@@ -111,7 +116,7 @@ def _are_turns(value: Any) -> bool:
 
 
 def _prompt_name(table: Table, given: str | int | None) -> Given:
-    """As `for_generating` takes it. Nothing if the answers imply the prompt."""
+    """Return the prompt's column as `for_generating` takes it, or nothing if the answers imply the prompt."""
     if given is not None:
         return {} if str(given).lower() == "none" and not table.has(str(given)) else {"prompt": given}
     if table.matching(GENERATING["prompt"]):
@@ -130,7 +135,7 @@ def _tools_within(table: Table, prompt: Field) -> Columns:
 
 
 def _check_implied_prompts(table: Table, columns: Columns) -> None:
-    """Answers to a prompt in some other column would be trained on without it."""
+    """Refuse answers that do not begin alike. With a prompt in another column, they would be trained on without it."""
     starts = [common_start(*(columns[role].text(row) for role in ANSWERS)) for row in table.sample]
     implied = sum(len(start.split()) >= _FEWEST_WORDS or (len(start) > 3 and not start.isascii()) for start in starts)
     if 2 * implied < len(starts):

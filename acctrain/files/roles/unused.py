@@ -1,4 +1,4 @@
-"""Columns that look like input, and that the model will not see."""
+"""Find columns that look like input, and that the model will not see."""
 
 import logging
 import re
@@ -30,7 +30,8 @@ _ABOUT_THE_ANSWER = re.compile(
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4} \d")
 _TARGETS = ("response", "label", "chosen", "messages")
 # The share of rows with an earlier row's input and another answer: for a column that looks like input, and for any.
-_UNDECIDED, _NEARLY_ALL = 0.1, 0.7
+_UNDECIDED = 0.1
+_NEARLY_ALL = 0.7
 
 
 def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collection[str]) -> None:
@@ -63,7 +64,9 @@ def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collecti
 
 def _candidates(table: Table, columns: Columns, left_out: Collection[str]) -> dict[int, float]:
     """Return the unused columns that could decide the answer, each with the share of rows that would show it."""
-    inputs, used, limits = _unused(table, columns, left_out, (), known=False), used_columns(columns), {}
+    inputs = _unused(table, columns, left_out, (), known=False)
+    used = used_columns(columns)
+    limits = {}
     turned_off = {column for role in left_out for column in table.matching(BESIDES[role][0])}
     for column, name in enumerate(map(normalize_name, table.columns)):
         if column in used | turned_off or _THOUGHTS.search(name) or name == "rejected" or _repeats(table, column, used):
@@ -93,16 +96,18 @@ def warn_of_unused(
     named: Collection[str] = (),
     known: bool = False,
 ) -> set[str]:
-    """One warning for all of them, but for the `named` ones and the usual ones of roles that are `left_out`.
+    """Warn once of all unused columns that look like input, and return their names.
 
-    With `known`, only for those whose name says that they are input. Returns their names.
+    The `named` ones are passed over, and so are the usual ones of roles that are `left_out`.
+
+    With `known`, it warns only of those whose name says that they are input.
     """
     unused = [table.columns[column] for column in _unused(table, columns, left_out, named, known=known)]
     if unused:
         log.warning(
             "%s: the column%s %s not shown to the model. %s",
             table.name,
-            "s" * (len(unused) > 1),
+            "s" if len(unused) > 1 else "",
             ", ".join(map(repr, unused)) + (" are" if len(unused) > 1 else " is"),
             _advice(table, unused[0], columns),
         )
@@ -142,10 +147,8 @@ def _advice(table: Table, name: str, columns: Columns) -> str:
 
 
 def _is_input(table: Table, column: int, known: bool) -> bool:
-    name, values = (
-        normalize_name(table.columns[column]),
-        [value for row in table.sample if (value := row.values[column])],
-    )
+    name = normalize_name(table.columns[column])
+    values = [value for row in table.sample if (value := row.values[column])]
     if name in _INPUTS or name in _MEDIA:
         with silenced("acctrain.files"):
             return bool(values) or any(row.values[column] for row in table.rows())
@@ -157,14 +160,12 @@ def _is_input(table: Table, column: int, known: bool) -> bool:
 
 
 def _repeats(table: Table, column: int, used: set[int]) -> bool:
-    """Whether it only copies what the model does see: a part of that, or all of it in another layout."""
+    """Return whether a column only copies what the model does see: a part of that, or all of it in another form."""
     rows = [row for row in table.sample[:50] if row.values[column]]
 
     def repeats(row: Row) -> bool:
-        own, seen = (
-            texts_within(row.values[column]),
-            [text for other in used for text in texts_within(row.values[other])],
-        )
+        own = texts_within(row.values[column])
+        seen = [text for other in used for text in texts_within(row.values[other])]
         is_part = all(any(text == other or (len(text) > 20 and text in other) for other in seen) for text in own)
         return bool(own) and (is_part or (len(seen) > 1 and all(text in "\n".join(own) for text in seen)))
 

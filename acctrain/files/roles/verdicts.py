@@ -1,4 +1,4 @@
-"""A column that says whether each answer is good, as in data for KTO or from rejection sampling."""
+"""Read a column that says whether each answer is good, as in data for KTO or from rejection sampling."""
 
 import re
 

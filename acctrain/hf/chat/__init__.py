@@ -1,1 +1,1 @@
-"""From conversations and documents to tokens."""
+"""Turn conversations and documents into tokens."""

@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 Encoding = tuple[list[int], list[tuple[int, int]]]
-"""Ids, and their places in the text."""
+"""An encoding is a text's token ids, and their places in the text."""
 
 STAYS_TEXT = "whose text spells a control token, which stays text (--recipe.control_tokens true makes it the token)"
 _PLANE = 0xF0000
@@ -21,13 +21,15 @@ _SOUGHT_IN_CONTENT = re.compile(r"""\.r?split\(['"](.+?)['"]|['"]([^'"]+)['"] in
 
 
 def alternatives(texts: Iterable[str]) -> str:
-    """A pattern for any of them, the longest first."""
+    """Return a pattern for any of the texts, the longest first."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 class ControlTokens:
+    """These are a tokenizer's control tokens, with the means to encode their spellings as text."""
+
     def __init__(self, tokenizer: Any, *, frame: str = "") -> None:
-        """The special tokens, and those of `frame`, but for markers that the chat template expects in content."""
+        """Take the special tokens and those of `frame`, but for markers that the chat template expects in content."""
         self._tokenizer = tokenizer
         sought = {name for found in _SOUGHT_IN_CONTENT.findall(str(tokenizer.chat_template)) for name in found}
         self._added = {
@@ -44,7 +46,7 @@ class ControlTokens:
         self._either = re.compile(alternatives([*names, *map(_escape, self.names)]))
 
     def escape(self, value: Any) -> Any:
-        """A text, or every text in nested lists and dicts."""
+        """Escape the control tokens in a text, or in every text of nested lists and dicts."""
         if isinstance(value, str):
             return self.pattern.sub(lambda found: _escape(found[0]), value)
         if isinstance(value, dict):
@@ -73,7 +75,7 @@ class ControlTokens:
 
     @cached_property
     def _second(self) -> tuple[Tokenizer, dict[int, int]]:
-        """With the real id for each of its own."""
+        """Return the tokenizer that knows the escaped spellings, and the real id for each of those."""
         tokenizer = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         tokenizer.no_truncation()
         tokenizer.no_padding()

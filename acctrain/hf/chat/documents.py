@@ -18,7 +18,7 @@ _MEANT = "written with control tokens, which count as such (--recipe.control_tok
 
 
 class _Passage(NamedTuple):
-    """A piece of a document, with what is known of the whole."""
+    """A passage is a piece of a document, with what is known of the whole."""
 
     piece: Piece
     where: str
@@ -48,7 +48,8 @@ def document_encoder(
     def passages_of_rows(rows: list[Row]) -> Iterator[_Passage]:
         for row in rows:
             text = columns["text"].text(row)
-            remark, key = _remark([Piece(text, True, True)], control, control_tokens), Record.text_key(text)
+            remark = _remark([Piece(text, True, True)], control, control_tokens)
+            key = Record.text_key(text)
             for piece in pieces_of(io.StringIO(text, newline="")):
                 yield _Passage(piece, row.where, not text.strip(), remark, row, key)
 
@@ -71,10 +72,15 @@ def _remark(pieces: Iterable[Piece], control: ControlTokens, control_tokens: boo
 
     One that starts or ends with a control token, or has one alone on a line, was written with them on purpose.
     """
-    remark, name = "", control.pattern.pattern
+    remark = ""
+    name = control.pattern.pattern
     for text, is_first, is_last in () if control_tokens else pieces:
         if control.pattern.search(text):
-            places = [rf"^(?:{name})\r?$", *[rf"\A\s*(?:{name})"] * is_first, *[rf"(?:{name})\s*\Z"] * is_last]
+            places = [rf"^(?:{name})\r?$"]
+            if is_first:
+                places.append(rf"\A\s*(?:{name})")
+            if is_last:
+                places.append(rf"(?:{name})\s*\Z")
             if control_tokens is None and re.search("|".join(places), text, re.MULTILINE):
                 return _MEANT
             remark = STAYS_TEXT
@@ -99,6 +105,7 @@ def _windows(passage: _Passage, ids: list[int], max_length: int) -> Iterator[Rec
     is_whole = passage.piece.is_first and passage.piece.is_last and len(ids) <= max_length
     for start in range(0, len(ids) - 1, max_length - 1):
         window = ids[start : start + max_length]
-        marks, digest = np.arange(len(window)).clip(max=1).astype(np.uint8), Record.digest_of(window)
+        marks = np.arange(len(window)).clip(max=1).astype(np.uint8)
+        digest = Record.digest_of(window)
         copy_key = (is_whole and passage.document_key) or Record.digest_of(passage.document_key, digest)
         yield Record(window, marks, digest, copy_key=copy_key, related_key=passage.document_key, row=passage.row)

@@ -1,4 +1,4 @@
-"""The markers of a borrowed chat template, such as <|im_end|>, as tokens of a model that lacks them."""
+"""Add the markers of a borrowed chat template, such as <|im_end|>, as tokens of a model that lacks them."""
 
 import re
 from collections.abc import Mapping
@@ -28,17 +28,17 @@ _ROWS_AT_ONCE = 1024
 
 @dataclass(frozen=True)
 class NewRows:
-    """The tokens that have been added to a tokenizer, and how their rows start where a table has none to spare."""
+    """These are the tokens that were added to a tokenizer, and how their rows start if a table has none to spare."""
 
     ids: frozenset[int] = frozenset()
     stops: frozenset[int] = frozenset()
-    """The tokens that end a turn."""
+    """These tokens end a turn."""
     end: int = 0
-    """The model's own end token."""
+    """This is the model's own end token."""
 
     @property
     def size(self) -> int:
-        """The number of rows that a table needs for them."""
+        """Return the number of rows that a table needs for them."""
         return max(self.ids, default=-1) + 1
 
     def appended_to(self, table: Tensor) -> Tensor:
@@ -104,7 +104,8 @@ def added_tokens_in(examples: Split, tokenizer: Any) -> list[int]:
 
 def grow_tables(model: Any, new: NewRows) -> None:
     """Give the input table and the head the new rows. Stored weights stay in their files."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    table = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     others = [module for module in model.modules() if isinstance(module, nn.Embedding) and module is not table]
     if any(other.num_embeddings == table.num_embeddings for other in others):
         raise UsageError(
@@ -122,7 +123,8 @@ def grow_tables(model: Any, new: NewRows) -> None:
 
 def fitted_tables(model: Any, tensors: Mapping[str, Any], new: NewRows, shown: str) -> dict[str, Tensor]:
     """Return those tables among the `tensors` of `init_from` that lack the new rows, with them."""
-    fitted, tables = {}, _by_token(model)
+    fitted = {}
+    tables = _by_token(model)
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight not in tables or name not in tensors:
             continue

@@ -15,35 +15,41 @@ from acctrain.hf.chat.scoring import Exchanges, Scorer
 from acctrain.hf.chat.sequences import Dropped, rendered, speakers_of
 from acctrain.hf.chat.template import Chat
 
-EQUAL, NO_PROMPT = "whose two answers are the same", "without a prompt"
+EQUAL = "whose two answers are the same"
+NO_PROMPT = "without a prompt"
 _QUESTION_CHARACTERS = 100  # Where a prompt is what two texts begin with, each pair has its own end of it.
 _BLANK = "with a blank answer"
 _TEMPLATED = "whose prompt seems to be in a chat template already (--recipe.chat_template none adds no second one)"
 
 
 class PairTexts(NamedTuple):
+    """These are a pair's chosen and rejected text, before they are tokenised."""
+
     sides: list[Exchanges]
     prompt: list[str]
-    """What is said in it, turn by turn."""
+    """This is what is said in the prompt, turn by turn."""
     question: str
-    """The user's first turn, which pairs from one conversation share."""
+    """This is the user's first turn, which pairs from one conversation share."""
     remarks: list[str]
 
 
 class ChatReader:
-    """Renders both answers with the chat template, as `causal-lm` would each."""
+    """This reader renders both answers with the chat template, as `causal-lm` would each."""
 
     is_plain = False
 
     def __init__(self, tokenizer: Any, control_tokens: bool | None, date: str | None = None) -> None:
-        self._chat, self._control_tokens = Chat(tokenizer, date), bool(control_tokens)
-        self._scorer, self.control = Scorer(self._chat), self._chat.control
+        self._chat = Chat(tokenizer, date)
+        self._control_tokens = bool(control_tokens)
+        self._scorer = Scorer(self._chat)
+        self.control = self._chat.control
 
     def read(self, row: Row, columns: Columns) -> PairTexts:
         remarks: list[str] = []
         chosen, rejected = (self._chat.adapted(_conversation(row, columns, role, remarks)) for role in ANSWERS)
         prompt = _shared_prompt(chosen, rejected)
-        fork, sides = len(prompt), []
+        fork = len(prompt)
+        sides = []
         if "prompt" in columns and prompt[-1].role == "assistant":
             if _said(prompt[-1]) in (_said(chosen.turns[fork]), _said(rejected.turns[fork])):
                 prompt = prompt[:-1]  # as in a column for supervised training, it has one of the answers
@@ -64,7 +70,7 @@ class ChatReader:
         return PairTexts(sides, [turn.content for turn in prompt], question, remarks)
 
     def _with_trailer(self, example: Exchanges, turns: tuple[Message, ...]) -> Exchanges:
-        """TRL also scores what the template puts behind the last end token, which is mostly a line break."""
+        """Score what the template puts behind the last end token too, as TRL does. It is mostly a line break."""
         ending = self._chat.ending(bool(turns[example.turns - 1].calls))
         if ending.added or not example.text.endswith(ending.closing):
             return example
@@ -74,15 +80,17 @@ class ChatReader:
 
 
 class PlainReader:
-    """Joins the prompt and an answer with nothing between them, as TRL does."""
+    """This reader joins the prompt and an answer with nothing between them, as TRL does."""
 
     is_plain = True
 
     def __init__(self, tokenizer: Any, control_tokens: bool | None) -> None:
-        self.control, self._control_tokens = ControlTokens(tokenizer), control_tokens
+        self.control = ControlTokens(tokenizer)
+        self._control_tokens = control_tokens
 
     def read(self, row: Row, columns: Columns) -> PairTexts:
-        given, answers = _plain(row, columns.get("prompt")), [_plain(row, columns[role]) for role in ANSWERS]
+        given = _plain(row, columns.get("prompt"))
+        answers = [_plain(row, columns[role]) for role in ANSWERS]
         prompt = given if "prompt" in columns else common_start(*answers)
         if not all(answer.strip() for answer in answers):
             raise Dropped(_BLANK)
@@ -109,13 +117,14 @@ def _plain(row: Row, field: Field | None) -> str:
 
 
 def _conversation(row: Row, columns: Columns, role: str, remarks: list[str]) -> Conversation:
-    """The prompt with one of its answers, which may be a whole conversation already."""
+    """Return the prompt with one of its answers, which may be a whole conversation already."""
     others = {name: field for name, field in columns.items() if name not in ANSWERS}
     as_a_whole = {"messages": columns[role]} | {name: others[name] for name in others.keys() & {"system", "tools"}}
     if "prompt" not in columns:
         return read_conversation(row, as_a_whole)
     if is_whole(columns[role], row):
-        whole, asked = read_conversation(row, as_a_whole), read_conversation(row, others).turns
+        whole = read_conversation(row, as_a_whole)
+        asked = read_conversation(row, others).turns
         is_answered = asked[-1].role == "assistant"
         wanted = {_said(turn) for turn in (asked[:-1] if is_answered else asked) if turn.says_something}
         if wanted <= {*map(_said, whole.turns)} and (wanted or not is_answered):
@@ -124,11 +133,14 @@ def _conversation(row: Row, columns: Columns, role: str, remarks: list[str]) -> 
             remarks.append("whose answers are whole conversations, used without a prompt that they lack")
             return whole
     conversation = read_conversation(row, others | {"response": columns[role]})
-    if not is_transcript(transcript := Field.value(columns["prompt"], row)):
+    transcript = Field.value(columns["prompt"], row)
+    if not is_transcript(transcript):
         return conversation
     *earlier, last = conversation.turns  # an answer goes on where the transcript stops, if only with a space
-    if (begun := begun_answer(transcript)).strip() and earlier[-1].role == "assistant":
-        earlier, last = earlier[:-1], replace(last, content=begun + last.content)
+    begun = begun_answer(transcript)
+    if begun.strip() and earlier[-1].role == "assistant":
+        earlier = earlier[:-1]
+        last = replace(last, content=begun + last.content)
     return replace(conversation, turns=(*earlier, replace(last, content=last.content.strip())))
 
 
@@ -138,7 +150,7 @@ def _said(turn: Message) -> tuple[str, ...]:
 
 
 def _shared_prompt(chosen: Conversation, rejected: Conversation) -> tuple[Message, ...]:
-    """The turns before the first that differs, which has to be the assistant's."""
+    """Return the turns before the first that differs, which has to be the assistant's."""
     pairs = enumerate(zip(chosen.turns, rejected.turns, strict=False))
     fork = next((number for number, (one, other) in pairs if _said(one) != _said(other)), None)
     if fork is None:

@@ -1,4 +1,4 @@
-"""A pair as tokens: the beginning that its two texts share, then the rest of the chosen one, then of the rejected."""
+"""Store a pair as tokens: the beginning that its texts share, the rest of the chosen one, then of the rejected."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,13 +19,16 @@ from acctrain.hf.chat.sequences import Dropped, encode_beginnings, marks_of
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN
 from acctrain.hf.packing.batches import Collator
 
-_SCORED, _CHOSEN, _REJECTED = 1, 2, 4  # the bits of a mark
+# These are the bits of a mark.
+_SCORED = 1
+_CHOSEN = 2
+_REJECTED = 4
 _FACTS = np.dtype([("digest", "<u8"), ("length", "<u4")])  # of the tokens, and of the longer text
 _SHOWN_CHARACTERS = 300
 
 
 def sides_of(pair: Example) -> tuple[Example, Example, int]:
-    """The chosen and the rejected text, and how many tokens they share."""
+    """Return the chosen and the rejected text, and how many tokens they share."""
     chosen, rejected = ((pair.marks & other) == 0 for other in (_REJECTED, _CHOSEN))
     one, other = (Example(pair.ids[own], pair.marks[own] & _SCORED) for own in (chosen, rejected))
     return one, other, int((chosen & rejected).sum())
@@ -38,18 +41,21 @@ def padded_size(pair: Example) -> int:
 
 @dataclass(frozen=True)
 class PairSplit(Split):
+    """A pair split is a dataset of the records that `LanguageModel.pair_encoder` has made."""
+
     @property
     def follows(self) -> np.ndarray:
-        """Whether each pair has the prompt of the one before."""
+        """Return whether each pair has the prompt of the one before."""
         return np.append(False, self.digests[1:] == self.digests[:-1])
 
     @cached_property
     def facts(self) -> np.ndarray:
+        """Return each pair's `digest` of its tokens, and the `length` of its longer text."""
         return np.frombuffer(b"".join(map(self.records.extra, self.rows)), _FACTS)
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens alone, so that reference scores outlast a move of the file."""
+        """Return a hash of the tokens alone, so that reference scores outlast a move of the file."""
         return xxhash.xxh3_64_hexdigest(self.facts.tobytes())
 
     def sides(self, index: int) -> tuple[Example, Example]:
@@ -60,7 +66,7 @@ class PairSplit(Split):
 
 @dataclass(frozen=True)
 class PairCollator(Collator):
-    """Collates pairs. `parts` says of each marked token where it is in its pair n.
+    """This collator makes a batch of pairs, whose `parts` says of each marked token where it is in its pair n.
 
     That is 3n for the beginning that the two answers share, 3n + 1 for the rest of the chosen one, and 3n + 2 for the
     rest of the rejected one.
@@ -90,7 +96,10 @@ def encode_pairs(
     whole_answers: bool,
     end_id: int,
 ) -> Iterator[Record]:
-    """With `whole_answers`, a pair that is too long is dropped, since either answer would lose its end."""
+    """Yield a record for each usable row.
+
+    With `whole_answers`, a pair that is too long is dropped, since either answer would lose its end.
+    """
     usable: list[tuple[PairTexts, Row]] = []
     for row in rows:
         try:
@@ -118,25 +127,25 @@ def encode_pairs(
             notes.add("truncated", f"to {advice}", row.where)
         facts = np.array((xxhash.xxh3_64_intdigest(ids.tobytes() + marks.tobytes()), length), _FACTS).tobytes()
         shown = pair.prompt[-1].strip()[-_SHOWN_CHARACTERS:]
-        digest, copy_key, related_key = (
-            Record.digest_of(pair.prompt),
-            Record.text_key(*pair.prompt),
-            Record.text_key(pair.question),
-        )
+        digest = Record.digest_of(pair.prompt)
+        copy_key = Record.text_key(*pair.prompt)
+        related_key = Record.text_key(pair.question)
         yield Record(ids, marks, digest, text=shown, extra=facts, copy_key=copy_key, related_key=related_key, row=row)
 
 
 def _marked(encoding: Encoding, spans: list[tuple[int, int]], end_id: int | None) -> Example:
-    ids, marks = encoding[0], marks_of(spans, encoding[1] or [(0, 0)])[: len(encoding[0])]
+    ids = encoding[0]
+    marks = marks_of(spans, encoding[1] or [(0, 0)])[: len(encoding[0])]
     if end_id is not None and ids[-1:] != [end_id]:
-        ids, marks = [*ids, end_id], np.append(marks, np.uint8(1))
+        ids = [*ids, end_id]
+        marks = np.append(marks, np.uint8(1))
     return Example(np.array(ids, np.int32), marks)
 
 
 def _joined(
     sides: list[Example], max_length: int, advice: str, *, scores_all: bool
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """The ids, the marks and the longer text's length. With `scores_all`, all that differs is scored."""
+    """Return a pair's ids, its marks and its longer text's length. With `scores_all`, all that differs is scored."""
     chosen, rejected = sides
     size = min(len(chosen.ids), len(rejected.ids))
     differs = chosen.ids[:size] != rejected.ids[:size]

@@ -1,4 +1,4 @@
-"""Which text of a conversation is scored, under any chat template and with no need for generation marks.
+"""Find which text of a conversation is scored, under any chat template and with no need for generation marks.
 
 Each answer is learnt behind the very prompt that the template gives at inference. Answers whose prompts continue one
 another share an example. Where a template rewrites earlier turns, they do not, and each exchange is an example.
@@ -19,12 +19,12 @@ from acctrain.hf.chat.template import STAND_IN, Chat, TemplateRefuses, stand_in,
 
 
 class Unverified(Exception):
-    """What the template made of this conversation's own texts is not what it should be."""
+    """This error means that what the template made of a conversation's own texts is not what it should be."""
 
 
 @dataclass
 class Exchanges:
-    """One example."""
+    """This is the text of one example, with the spans of it that are scored."""
 
     text: str
     turns: int  # of the conversation that it covers
@@ -32,6 +32,8 @@ class Exchanges:
 
 
 class _Shape(NamedTuple):
+    """A shape says which parts a turn has, without their texts."""
+
     role: str
     has_answer: bool
     thought: str  # "inline", "apart" or ""
@@ -39,7 +41,7 @@ class _Shape(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """The template's own text around one answer."""
+    """A frame is the template's own text around one answer."""
 
     header: str  # from the last text before it up to where the model takes over
     prefill: str  # what the prompt adds to that, and a finished turn lacks
@@ -48,15 +50,18 @@ class _Frame(NamedTuple):
 
 
 class Scorer:
+    """A scorer renders conversations with a chat template, and finds the assistant's text in them."""
+
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self._frame = lru_cache(4096)(self._find_frame)
 
     def examples(self, conversation: Conversation) -> tuple[list[Exchanges], set[str]]:
-        """The examples in the conversation's order, and what there is to say about them."""
+        """Return the examples in the conversation's order, and what there is to say about them."""
         examples: list[Exchanges] = []
         remarks: set[str] = set()
-        turns, shapes = conversation.turns, tuple(map(_shape, conversation.turns))
+        turns = conversation.turns
+        shapes = tuple(map(_shape, conversation.turns))
         for number, turn in reversed([*enumerate(turns)]):
             if not (turn.role == "assistant" and turn.scored and turn.says_something):
                 continue
@@ -76,19 +81,21 @@ class Scorer:
             if (example := next((other for other in examples[::-1] if other.text.startswith(text)), None)) is None:
                 if not self.chat.markers(self.chat.ending(False).closing):  # the model needs some token to stop with
                     text += self.chat.tokenizer.eos_token
-                examples.append(example := Exchanges(text, number + 1))
+                example = Exchanges(text, number + 1)
+                examples.append(example)
             example.scored.insert(0, (len(prompt), len(text)))
         return examples[::-1], remarks
 
     def opening(self) -> str:
-        """What the model writes before a plain answer, such as the name of a channel."""
+        """Return what the model writes before a plain answer, such as the name of a channel."""
         shapes = _Shape("user", True, "", 0), _Shape("assistant", True, "", 0)
         return STAND_IN.split(self._frame(shapes, False).own)[0]
 
     def _exchange(self, conversation: Conversation, frame: _Frame, remarks: set[str]) -> tuple[str, str]:
-        """The prompt for a conversation's last turn, and what the model is to write."""
+        """Return the prompt for a conversation's last turn, and what the model is to write."""
         turn = conversation.turns[-1]
-        prompt, finished = self.chat.render(conversation.before(-1), prompt=True), self.chat.render(conversation)
+        prompt = self.chat.render(conversation.before(-1), prompt=True)
+        finished = self.chat.render(conversation)
         if not prompt.endswith(frame.header + frame.prefill):
             raise Unverified
         bare = prompt.removesuffix(frame.prefill)
@@ -111,13 +118,14 @@ class Scorer:
         return (prompt if skips_thinking else bare), completion
 
     def _closed(self, completion: str, turn: Message) -> str:
-        """Up to the token that the model stops with."""
+        """Return a completion up to the token that the model stops with."""
         ending = self.chat.ending(bool(turn.calls))
         return completion.removesuffix(ending.trailer).rstrip() + ending.added
 
     def _verify(self, earlier: tuple[Message, ...], turn: Message, completion: str, frame: _Frame) -> None:
-        """All that the assistant says has to be scored, and nothing that anybody else does."""
-        rest, (thought, answer) = _squeezed(completion), turn.thought_and_answer
+        """Check that all that the assistant says is scored, and nothing that anybody else does."""
+        rest = _squeezed(completion)
+        (thought, answer) = turn.thought_and_answer
         if "</think>" in answer and answer not in completion:  # the template took a mention of it for a thought's end
             raise Unverified
         called = [text for call in turn.calls for text in (call.name, *_texts(call.arguments))]
@@ -137,8 +145,10 @@ class Scorer:
 
     def _find_frame(self, shapes: tuple[_Shape, ...], has_tools: bool) -> _Frame:
         twin = Conversation(tuple(_twins(shapes)), stand_in_tools() if has_tools else None)
-        prompt, finished = self.chat.render(twin.before(-1), prompt=True), self.chat.render(twin)
-        turn, last = twin.turns[-1], len(shapes) - 1
+        prompt = self.chat.render(twin.before(-1), prompt=True)
+        finished = self.chat.render(twin)
+        turn = twin.turns[-1]
+        last = len(shapes) - 1
         needed = {text: "a tool call" for call in turn.calls for text in (call.name, call.arguments["key"])}
         needed |= {stand_in("answer", last): "an answer"} if shapes[-1].has_answer else {}
         before = STAND_IN.findall(prompt)
@@ -194,7 +204,7 @@ def _twins(shapes: tuple[_Shape, ...]) -> Iterator[Message]:
 
 
 def _after_header(finished: str, header: str, answer: str) -> int:
-    """Where the last turn starts, in a text whose earlier turns differ from the prompt's."""
+    """Return where the last turn starts, in a text whose earlier turns differ from the prompt's."""
     at = len(finished)
     while header and (at := finished.rfind(header, 0, at + len(header) - 1)) >= 0:
         if _squeezed(answer) in _squeezed(finished[at + len(header) :]):
@@ -215,5 +225,5 @@ def _spellings(text: str) -> list[str]:
 
 
 def _squeezed(text: str) -> str:
-    """Templates trim and add white space as they like."""
+    """Return a text without its white space, which templates trim and add as they like."""
     return "".join(text.split())

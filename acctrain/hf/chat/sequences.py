@@ -28,10 +28,12 @@ _FEW_ANSWERS = 16  # A conversation with no more is rendered whole, however long
 
 
 class Dropped(Exception):
-    """A row that cannot be used. The message goes on from "Dropped 3 rows"."""
+    """This error means that a row cannot be used. Its message goes on from "Dropped 3 rows"."""
 
 
 class _Rendered(NamedTuple):
+    """This is a row whose conversation has been rendered, and not yet tokenised."""
+
     row: Row
     conversation: Conversation
     examples: list[Exchanges]
@@ -49,7 +51,7 @@ def escaped(conversation: Conversation, control: ControlTokens) -> Conversation:
 def rendered(
     conversation: Conversation, scorer: Scorer, where: str, *, control_tokens: bool
 ) -> tuple[list[Exchanges], list[str]]:
-    """Its examples, and what there is to say about them."""
+    """Return a conversation's examples, and what there is to say about them."""
     safe = conversation if control_tokens else escaped(conversation, scorer.chat.control)
     try:
         examples, remarks = scorer.examples(safe)
@@ -59,11 +61,16 @@ def rendered(
         raise Dropped("whose answer the chat template alters, or mixes with other turns") from None
     if not examples:
         raise Dropped(_NOTHING_SCORED)
-    return examples, sorted(remarks) + [STAYS_TEXT] * (safe != conversation)
+    if safe != conversation:
+        return examples, [*sorted(remarks), STAYS_TEXT]
+    return examples, sorted(remarks)
 
 
 class ChatEncoder:
-    """Turns rows into examples. With `whole_answers`, one that is too long is cut after an answer, and never in one."""
+    """This turns rows into examples.
+
+    With `whole_answers`, one that is too long is cut after an answer, and never in one.
+    """
 
     def __init__(
         self, columns: Columns, chat: Chat, max_length: int, *, whole_answers: bool, control_tokens: bool
@@ -128,7 +135,8 @@ class ChatEncoder:
 
     def _records(self, one: _Rendered, encodings: list[Encoding], notes: Notes) -> list[Record]:
         records: list[Record] = []
-        is_cut, turns = one.is_cut, one.conversation.turns
+        is_cut = one.is_cut
+        turns = one.conversation.turns
         for example, (ids, offsets) in zip(one.examples, encodings, strict=True):
             reach = reach_of(example.text, offsets, self._max_length)
             whole = [(start, stop) for start, stop in example.scored if stop <= reach]
@@ -145,7 +153,8 @@ class ChatEncoder:
             notes.lose(f"{problem} {self._limit}", one.row.where)
             return []
         if is_cut:
-            notes.add("truncated", f"to {'the turns that fit in ' * self._whole_answers}{self._limit}", one.row.where)
+            kept = f"the turns that fit in {self._limit}" if self._whole_answers else self._limit
+            notes.add("truncated", f"to {kept}", one.row.where)
         opening = [
             turn.content for turn in takewhile(lambda turn: turn.role != "assistant", turns) if turn.role == "user"
         ]
@@ -184,7 +193,7 @@ def reach_of(text: str, offsets: list[tuple[int, int]], tokens: int) -> int:
 
 
 def speakers_of(conversation: Conversation) -> list[str]:
-    """The roles that say something. A system turn does not make up for a blank question."""
+    """Return the roles that say something. A system turn does not make up for a blank question."""
     roles = [turn.role for turn in conversation.turns if turn.says_something]
     is_blank = "user" not in roles and any(turn.role == "user" for turn in conversation.turns)
     return [role for role in roles if role == "assistant" or not is_blank]
@@ -200,7 +209,7 @@ def marks_of(spans: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> np
 
 
 def show_scored(example: Example, tokenizer: Any) -> str:
-    """The example's text, with the scored tokens between double brackets."""
+    """Return the example's text, with the scored tokens between double brackets."""
     runs = groupby(zip(example.ids.tolist(), example.marks, strict=True), key=lambda pair: pair[1])
     texts = ((scored, tokenizer.decode([token for token, _ in run])) for scored, run in runs)
     return "".join(f"[[{text}]]" if scored else text for scored, text in texts)

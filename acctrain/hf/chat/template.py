@@ -1,4 +1,4 @@
-"""A model's chat template: rendering with it, and what it does, as conversations of stand-in texts show."""
+"""Render with a model's chat template, and find out what it does from conversations of stand-in texts."""
 
 import json
 import re
@@ -23,7 +23,7 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
-"""For a model without a template. It is exported with the tokenizer, so that inference sees the same text."""
+"""This serves a model without a template. It is exported with the tokenizer, so that inference sees the same text."""
 TEMPLATE_ADVICE = "--recipe.chat_template can replace the template."
 
 _WRAPPED = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
@@ -31,11 +31,12 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(?:format\s*=\s*)?(['"])(?P<format>.*?)
 STAND_IN = re.compile(r"Zq[a-z]+\d*qZ")
 
 
-class TemplateRefuses(Exception): ...
+class TemplateRefuses(Exception):
+    """This error means that the chat template cannot render a conversation, or leaves out what has to be learnt."""
 
 
 class Style(NamedTuple):
-    """The form in which a template takes its messages."""
+    """A style is the form in which a template takes its messages."""
 
     parts: bool = False  # content as a list of parts
     arguments_as_text: bool = False
@@ -43,12 +44,16 @@ class Style(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """An ending is what a template writes after an answer or a tool call."""
+
     closing: str  # after the turn's own text, up to the token that the model stops with
     trailer: str  # what the template puts behind that, where the conversation ends
     added: str = ""  # the end of `closing` that the template writes only once another turn follows
 
 
 class Template(NamedTuple):
+    """This is a chat template that the user has given in place of the model's."""
+
     text: Any  # or a dict of texts by name
     tokens: list[AddedToken] | None = None  # the added tokens of the model that it is borrowed from
 
@@ -87,31 +92,37 @@ def read_template(source: str) -> Template:
         raise UsageError(f"There is no file {source}. Check the path that --recipe.chat_template gives.")
     else:
         lender = load(AutoTokenizer, source)
-        template, tokens = lender.chat_template, [token for _, token in sorted(lender.added_tokens_decoder.items())]
+        template = lender.chat_template
+        tokens = [token for _, token in sorted(lender.added_tokens_decoder.items())]
     if not isinstance(template, str | dict) or not template:
         raise UsageError(f"{source} has no chat template. Give --recipe.chat_template a Jinja file, or a chat model.")
     return Template(template, tokens)
 
 
 class Chat:
+    """A chat is a tokenizer's template, with what has been found out about it."""
+
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
-        """`date` is what a template takes for today's, in place of the clock's."""
+        """Probe the template. `date` is what it takes for today's, in place of the clock's."""
         self.tokenizer = tokenizer
         self._date = date
         added = alternatives(token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1)
-        self._added, self._units = re.compile(added), re.compile(rf"{added}|<[^<>\s]+>|\w+|.", re.DOTALL)
+        self._added = re.compile(added)
+        self._units = re.compile(rf"{added}|<[^<>\s]+>|\w+|.", re.DOTALL)
         self.ending = cache(self._ending)
-        user, answer = Message("user", stand_in("user")), Message("assistant", stand_in("answer"))
+        user = Message("user", stand_in("user"))
+        answer = Message("assistant", stand_in("answer"))
         self.style, frame = self._find_style(user, answer)
         self.control = ControlTokens(tokenizer, frame=frame)
         self._source = str(tokenizer.chat_template)
-        self.has_think_tags, self._has_own_thoughts = "</think>" in self._source, False
+        self.has_think_tags = "</think>" in self._source
+        self._has_own_thoughts = False
         with suppress(TemplateRefuses):
             thinking = self.render(Conversation((user, replace(answer, thought=stand_in("thought")))))
             self._has_own_thoughts = stand_in("thought") in thinking and not self.has_think_tags
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """With what a file spells for one family of models in the form that this template knows."""
+        """Return the conversation with what a file spells for one family of models in this template's form."""
 
         def adapt(turn: Message) -> Message:
             if turn.role == "developer" and "developer" not in self._source:
@@ -139,23 +150,23 @@ class Chat:
             raise TemplateRefuses(f"the chat template refuses this conversation: {str(error).rstrip('.')}") from None
 
     def shared(self, one: str, other: str) -> str:
-        """What both start with, in whole words and tokens."""
+        """Return what two texts both start with, in whole words and tokens."""
         pairs = zip(self._units.findall(one), self._units.findall(other), strict=False)
         return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def markers(self, text: str) -> list[str]:
-        """The added tokens in a text."""
+        """Return the added tokens in a text."""
         return self._added.findall(text)
 
     def stop_tokens(self) -> list[str]:
-        """Those that training teaches the model to end a turn with."""
+        """Return the tokens that training teaches the model to end a turn with."""
         markers = self.markers(self.ending(False).closing) or [self.tokenizer.eos_token]
         with suppress(TemplateRefuses):
             markers += [name for name in self.markers(self.ending(True).closing)[-1:] if name in self.control.names]
         return markers
 
     def _ending(self, calls: bool) -> Ending:
-        """How an answer ends, or a tool call."""
+        """Return how an answer ends, or a tool call."""
         last, going_on = self._tails(calls)
         if calls:
             plain = self.ending(False)
@@ -166,7 +177,8 @@ class Chat:
             if first and re.search(r"\w", self._added.sub("", last[first.end() :])):
                 closing = last[: first.end()]  # the rest opens another turn, asked for or not
             else:  # without an end-of-text token that only the last turn has
-                closing = both if self._has_control_token(both := self.shared(last, going_on)) else last
+                both = self.shared(last, going_on)
+                closing = both if self._has_control_token(both) else last
             has_end_token = self._has_control_token(closing)
         closing = closing.rstrip()
         # Where nothing closes a turn, as with GLM, the model stops by opening the next.
@@ -175,15 +187,21 @@ class Chat:
         return Ending(closing + added, last[len(closing) :], added)
 
     def _tails(self, calls: bool) -> tuple[str, str]:
-        """What follows the assistant's own text: at the end of a conversation, and before a reply."""
-        own, reply = stand_in("answer"), Message("user", stand_in("next"))
-        said, tools = Message("assistant", own), None
+        """Return what follows the assistant's own text: at the end of a conversation, and before a reply."""
+        own = stand_in("answer")
+        reply = Message("user", stand_in("next"))
+        said = Message("assistant", own)
+        tools = None
         if calls:
-            call, tools = stand_in_call(0), stand_in_tools()
-            said, own = Message("assistant", calls=(call,)), call.arguments["key"]
+            call = stand_in_call(0)
+            tools = stand_in_tools()
+            said = Message("assistant", calls=(call,))
+            own = call.arguments["key"]
             reply = replace(reply, role="tool", extras={"tool_call_id": call.id, "name": call.name})
-        conversation, going_on = Conversation((Message("user", stand_in("user")), said, reply), tools), ""
-        if own not in (finished := self.render(conversation.before(2))):
+        conversation = Conversation((Message("user", stand_in("user")), said, reply), tools)
+        going_on = ""
+        finished = self.render(conversation.before(2))
+        if own not in finished:
             raise TemplateRefuses("the chat template leaves out a tool call, so the model would not learn it")
         with suppress(TemplateRefuses):
             going_on = STAND_IN.split(self.render(conversation, prompt=True).rpartition(own)[2])[0]
@@ -193,7 +211,7 @@ class Chat:
         return bool(self.control.pattern.search(text))
 
     def _find_style(self, user: Message, answer: Message) -> tuple[Style, str]:
-        """With the text of a plain exchange."""
+        """Return the style that the template takes, and the text of a plain exchange."""
         problem: object = "it leaves the user's text or the answer out"
         for parts in (False, True):
             self.style = Style(parts)
@@ -241,7 +259,7 @@ def _dated(template: str, date: str | None) -> str:
 
 
 def stop_ids(model: Any, tokenizer: Any, chat: Chat | None) -> list[int]:
-    """The ids that end generation: the model's own, and those that training puts at the end of a response."""
+    """Return the ids that end generation: the model's own, and those that training puts at the end of a response."""
     taught = tokenizer.convert_tokens_to_ids(chat.stop_tokens() if chat else [tokenizer.eos_token])
     own = model.generation_config.eos_token_id
     return list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), *taught]))

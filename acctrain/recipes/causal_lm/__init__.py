@@ -1,1 +1,1 @@
-"""The recipe `causal-lm`. Start at `recipe.py`."""
+"""This is the recipe `causal-lm`. Start at `recipe.py`."""

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning of a causal language model."""
+"""Fine-tune a causal language model with supervision."""
 
 import math
 from collections.abc import Mapping

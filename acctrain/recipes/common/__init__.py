@@ -1,1 +1,1 @@
-"""The steps of reading that several built-in recipes take."""
+"""These are the steps of reading that several built-in recipes take."""

@@ -1,4 +1,4 @@
-"""What the recipes that give a whole example its labels share."""
+"""Define what the recipes that give a whole example its labels share."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -29,7 +29,10 @@ def read_task(
 
 
 def with_a_faster_head(optimizer: torch.optim.Optimizer, model: Any, task: Task, lr: float) -> torch.optim.Optimizer:
-    """The output layer starts from noise, and at the rate that suits the rest it holds up a short run."""
+    """Give the output layer a higher rate.
+
+    It starts from noise, and at the rate that suits the rest it holds up a short run.
+    """
     added = set(model.parameters()) - set(model.base_model.parameters())
     outputs = {parameter for parameter in added if len(parameter) == len(task.outputs)}
     for group in list(optimizer.param_groups):

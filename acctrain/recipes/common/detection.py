@@ -1,4 +1,4 @@
-"""Which recipe a file is for, so that one given to another gets a message that names it."""
+"""Detect which recipe a file is for, so that one given to another gets a message that names it."""
 
 import logging
 import os
@@ -21,7 +21,6 @@ from acctrain.files import (
 )
 from acctrain.recipes.embedding.columns import USUAL as PAIRS
 from acctrain.recipes.token_classification.columns import SCHEMA as ENTITY_SCHEMA
-from acctrain.recipes.token_classification.columns import USUAL as ENTITIES
 from acctrain.recipes.token_classification.spans import holds_spans
 
 if TYPE_CHECKING:
@@ -31,13 +30,15 @@ logger = logging.getLogger(__name__)
 
 
 class Kind(NamedTuple):
+    """A kind of data says what a file holds, and which recipes are for it."""
+
     holds: str
     advised: tuple[str, ...]
     also: tuple[str, ...] = ()
 
     @property
     def recipes(self) -> tuple[str, ...]:
-        """All that can make sense of it."""
+        """Return all the recipes that can make sense of this data."""
         return self.advised + self.also
 
     def advice(self, source: str) -> str:
@@ -74,13 +75,13 @@ def warn_of_other_recipe(recipe: "FileRecipe[Any]", table: Table, used: Iterable
 
 
 def kind_of(table: Table, encoding: str | None) -> Kind | None:
-    """The most particular kind. A table may be of others too, as when texts have both an intent and spans."""
+    """Return a table's most particular kind. It may be of others too, as when texts have both an intent and spans."""
     kinds = list(_kinds_of(table, encoding))
     return kinds[0]._replace(also=tuple(chain(*(kind.recipes for kind in kinds[1:])))) if kinds else None
 
 
 def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
-    """By the usual names of its columns and its first rows."""
+    """Yield a table's kinds, by the usual names of its columns and by its first rows."""
 
     def has(*roles: Iterable[str]) -> bool:
         return all(table.matching([*names]) for names in roles)
@@ -100,9 +101,9 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
         elif any(len(row.text(0).split()) > _WIDEST_CONLL for row in table.sample):
             yield Kind("plain texts", ("causal-lm",))
         return
-    words = columns([*ENTITIES["tokens"], *ENTITIES["text"]])
-    tags = {key for key in columns(ENTITIES["tags"]) if any(_are_tags(table, key, one) for one in words)}
-    spans = {key for key, own in columns(ENTITIES["spans"]).items() if any(map(holds_spans, own))}
+    words = columns([*ENTITY_SCHEMA.usual["tokens"], *ENTITY_SCHEMA.usual["text"]])
+    tags = {key for key in columns(ENTITY_SCHEMA.usual["tags"]) if any(_are_tags(table, key, one) for one in words)}
+    spans = {key for key, own in columns(ENTITY_SCHEMA.usual["spans"]).items() if any(map(holds_spans, own))}
     # Empty lists may be a text's labels or its spans.
     labelled = any(
         key not in tags | spans and any(parse_literal(cell) not in (None, "", []) for cell in own)
@@ -113,9 +114,9 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
         yield Kind("chosen and rejected answers", ("preference",))
     if are_lists(CHAT_SCHEMA.usual["messages"]):
         yield Kind("conversations", ("causal-lm",))
-    if tags or (are_lists(ENTITIES["tokens"]) and are_lists(ENTITIES["tags"])):
+    if tags or (are_lists(ENTITY_SCHEMA.usual["tokens"]) and are_lists(ENTITY_SCHEMA.usual["tags"])):
         yield _TAGGED
-    if spans and has([*ENTITIES["text"], "data"]):
+    if spans and has([*ENTITY_SCHEMA.usual["text"], "data"]):
         yield Kind("texts with spans", _TAGGED.recipes)
     if labelled and has(CLASSIFICATION_SCHEMA.usual["text"]):
         yield Kind("labelled texts", ("text-classification", "embedding"))

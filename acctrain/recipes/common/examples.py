@@ -1,4 +1,4 @@
-"""The training and evaluation examples, and the choice of those to hold out."""
+"""Define the training and evaluation examples, and choose those to hold out."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The steps of reading that the recipes for language models share."""
+"""These are the steps of reading that the recipes for language models share."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace

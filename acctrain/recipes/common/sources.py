@@ -1,4 +1,4 @@
-"""The way from a recipe's files to its examples: open them, find their columns, encode them and split them."""
+"""Turn a recipe's files into its examples: open them, find their columns, encode them and split them."""
 
 import logging
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""The steps that the text recipes share: choosing a model, checking that it can read the files, and tokenising them."""
+"""These steps serve the text recipes: choose a model, check that it can read the files, and tokenise them."""
 
 import logging
 from collections.abc import Callable, Collection

@@ -1,4 +1,4 @@
-"""The recipe `digits`."""
+"""This is the recipe `digits`."""
 
 from acctrain.recipes.digits.recipe import Digits
 

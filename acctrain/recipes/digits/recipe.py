@@ -1,4 +1,4 @@
-"""The default recipe. It needs no files and no network."""
+"""This is the default recipe. It needs no files and no network."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +39,8 @@ class Digits(Recipe):
         # Importing scikit-learn, to call `load_digits`, would take longer than the training.
         file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
         rows = torch.from_numpy(np.loadtxt(str(file), delimiter=",", dtype=np.int64))
-        images, labels = rows[:, :-1] / 8 - 1, rows[:, -1]
+        images = rows[:, :-1] / 8 - 1
+        labels = rows[:, -1]
         held_out = torch.arange(len(labels)) % 5 == 0
         return Data(
             TensorDataset(images[~held_out], labels[~held_out]), eval=TensorDataset(images[held_out], labels[held_out])

@@ -1,1 +1,1 @@
-"""The recipe `embedding`. Start at `recipe.py`."""
+"""This is the recipe `embedding`. Start at `recipe.py`."""

@@ -1,4 +1,4 @@
-"""Data that would teach nothing, or that would flatter the scores."""
+"""Check for data that would teach nothing, or that would flatter the scores."""
 
 import logging
 
@@ -22,7 +22,8 @@ def check_labelled(source: str, train: Split) -> None:
 
 
 def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
-    pairs, candidates = distinct_matches(train), _count_candidates(train)
+    pairs = distinct_matches(train)
+    candidates = _count_candidates(train)
     if candidates < 2:
         raise UsageError(f"{source} has one positive alone, so there is nothing to tell it from. Add more.")
     if len(np.unique(pairs[0])) * candidates == pairs.shape[1]:
@@ -36,7 +37,7 @@ def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
         log.warning(
             "Evaluation searches among only %s, so its scores are higher than a real search would get. For more, "
             "raise --recipe.eval_fraction or give a larger --recipe.eval.",
-            f"{candidates} text{'s' * (candidates > 1)}",
+            f"{candidates} texts" if candidates > 1 else f"{candidates} text",
         )
 
 

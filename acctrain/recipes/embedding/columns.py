@@ -1,4 +1,4 @@
-"""Which columns hold pairs, their negatives and their verdicts, or texts and their labels."""
+"""Find which columns hold pairs, their negatives and their verdicts, or texts and their labels."""
 
 import re
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
 
 @dataclass(frozen=True)
 class Several(Field):
-    """Columns that each hold a text or a list of texts."""
+    """This field reads several columns that each hold a text or a list of texts."""
 
     fields: tuple[Field, ...]
 
@@ -64,22 +64,26 @@ class Several(Field):
 
 
 def texts_in(field: Field, row: Row) -> list[str]:
-    """Those that are not blank. A cell that only looks like a list, such as [1], is one text."""
+    """Return a row's texts that are not blank. A cell that only looks like a list, such as [1], is one text."""
     value = field.value(row)
-    if isinstance(spelt := parse_literal(value), list) and _lists_texts(spelt):
+    spelt = parse_literal(value)
+    if isinstance(spelt, list) and _lists_texts(spelt):
         value = spelt
     texts = (row.spell(item, field.name) for item in (value if isinstance(value, list) else [value]))
     return [text for text in texts if text.strip()]
 
 
 def _lists_texts(items: list[Any]) -> bool:
-    """pandas spells a gap as None or nan. Objects that hold a text count, so as to be refused as in a JSON file."""
+    """Return whether a list is one of texts.
+
+    pandas spells a gap as None or nan. Objects that hold a text count, so as to be refused as in a JSON file.
+    """
     filled = [item for item in items if as_text(item)]
     return not filled or any(isinstance(item, str) or (isinstance(item, dict) and "text" in item) for item in filled)
 
 
 def verdict(cell: str) -> bool | None:
-    """Whether a pair belongs together, or None if the cell does not say."""
+    """Return whether a pair belongs together, or None if the cell does not say."""
     return parse_bool(cell, yes=_MATCHING, no=_NOT_MATCHING)
 
 
@@ -88,7 +92,7 @@ def usual_names(table: Table, role: str) -> Sequence[str]:
 
 
 def find_columns(table: Table, given: Given) -> Columns:
-    """Pairs if a flag or the columns' names say so, and else labelled texts."""
+    """Find the columns of pairs if a flag or the columns' names say so, and else those of labelled texts."""
     of_pairs = [role for role in ("anchor", "positive", "negative") if given[role] is not None]
     if of_pairs and given["text"] is not None:
         raise UsageError(f"Give either {table.column_flag(of_pairs[0])} or {table.column_flag('text')}, not both.")
@@ -142,7 +146,10 @@ def _negatives(table: Table, given: str | None, used: set[int]) -> Field | None:
 
 
 def _refuse_unnamed_scores(table: Table, used: set[int]) -> None:
-    """A column of verdicts or of scores may have any name, and without it every pair would count as a match."""
+    """Refuse an unused column of verdicts or scores, whatever its name.
+
+    Without it, every pair would count as a match.
+    """
     flag = table.column_flag("label")
     for column, name in enumerate(table.columns):
         if column not in used and not _OF_IDS.search(normalize_name(name)) and (row := _first_doubt(table, column)):
@@ -153,7 +160,7 @@ def _refuse_unnamed_scores(table: Table, used: set[int]) -> None:
 
 
 def _first_doubt(table: Table, column: int) -> Row | None:
-    """The first row that this column may be speaking against, if it holds verdicts or scores at all."""
+    """Return the first row that this column may be speaking against, if it holds verdicts or scores at all."""
     is_named = bool(_OF_SCORES.search(normalize_name(table.columns[column])))
 
     def fits(cell: str) -> bool:

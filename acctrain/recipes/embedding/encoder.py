@@ -1,4 +1,4 @@
-"""A transformer with the head that makes one vector of each text."""
+"""Give a transformer the pooler that makes one vector of each text."""
 
 from pathlib import Path
 from typing import Any
@@ -32,15 +32,16 @@ def lower_case(tokenizer: Any) -> None:
 
 
 def add_pooler(model: Any, sentence_config: SentenceConfig) -> Any:
-    """Inside the transformer, whose weights so keep the names that they have in an export."""
-    if isinstance(pooler := getattr(model, "pooler", None), nn.Module):
+    """Put the pooler inside the transformer, whose weights so keep the names that they have in an export."""
+    pooler = getattr(model, "pooler", None)
+    if isinstance(pooler, nn.Module):
         pooler.requires_grad_(False)  # BERT's own has no part in the vector
     model.add_module(_POOLER, SentencePooler(sentence_config))
     return model
 
 
 def embed(model: Any, part: dict[str, Any]) -> Tensor:
-    """A vector in fp32 for each text of what `TextCollator` made."""
+    """Return a vector in fp32 for each text of what `TextCollator` made."""
     options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
     output = model(**part["inputs"], **options)
     if not hasattr(output, "last_hidden_state"):
@@ -59,9 +60,12 @@ def save_encoder(model: Any, path: Path) -> None:
 
 
 class SentencePooler(nn.Module):
+    """This module pools each text's states into a vector, and passes that through the model's further layers."""
+
     def __init__(self, sentence_config: SentenceConfig) -> None:
         super().__init__()
-        self._pooling, self._width = sentence_config.pooling, sentence_config.settings.get("truncate_dim")
+        self._pooling = sentence_config.pooling
+        self._width = sentence_config.settings.get("truncate_dim")
         self.layers = nn.ModuleDict(
             {
                 folder_of(number, module.kind): Dense(sentence_config.source, module)
@@ -79,17 +83,21 @@ class SentencePooler(nn.Module):
 
 
 def _pool(mode: str, states: Tensor, part: dict[str, Any]) -> Tensor:
-    starts, skipped, lengths = part["starts"], part["skipped"], part["lengths"]
+    starts = part["starts"]
+    skipped = part["skipped"]
+    lengths = part["lengths"]
     if mode in ("cls", "lasttoken"):
         return states.index_select(0, starts + (skipped if mode == "cls" else lengths - 1))
     # Padding and skipped tokens go to a row after the last text's.
-    owners, pooled = part["pooled_into"], states.new_zeros(len(starts) + 1, states.shape[1])
+    owners = part["pooled_into"]
+    pooled = states.new_zeros(len(starts) + 1, states.shape[1])
     if mode == "max":
         return pooled.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax", include_self=False)[:-1]
     totals = lengths - skipped
     if mode == "weightedmean":
         ranks = torch.arange(1, len(states) + 1, device=states.device) - F.pad(starts, (0, 1)).index_select(0, owners)
-        states, totals = states * ranks[:, None], totals * (lengths + skipped + 1) / 2
+        states = states * ranks[:, None]
+        totals = totals * (lengths + skipped + 1) / 2
     return (
         pooled.index_add(0, owners, states)[:-1]
         / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)[:, None]
@@ -97,11 +105,15 @@ def _pool(mode: str, states: Tensor, part: dict[str, Any]) -> Tensor:
 
 
 class Normalize(nn.Module):
+    """This layer scales each vector to unit length."""
+
     def forward(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=1)
 
 
 class Dense(nn.Module):
+    """This layer is sentence-transformers' Dense module, with the weights that the model's files have for it."""
+
     def __init__(self, source: str, module: Module) -> None:
         super().__init__()
         name = module.config.get("activation_function", "torch.nn.Tanh")

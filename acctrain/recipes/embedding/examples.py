@@ -1,4 +1,4 @@
-"""Examples of several texts each, and their batches."""
+"""Define examples of several texts each, and their batches."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +11,11 @@ from acctrain.hf import Collator
 
 
 class Texts(NamedTuple):
+    """This is one example of `embedding`: the texts that are compared with each other."""
+
     texts: list[Example]
     identities: list[int]
-    """Equal for equal texts."""
+    """These are equal for equal texts."""
     are_documents: list[bool]
     label: int = 0
 
@@ -36,7 +38,7 @@ def anchors_of(split: Split) -> Split:
 
 
 def matches(anchors: Split) -> np.ndarray:
-    """Two rows: the identities of the anchors, and of their positives."""
+    """Return two rows: the identities of the anchors, and of their positives."""
     return identities(anchors.records)[np.stack([anchors.rows, anchors.rows + 1])]
 
 
@@ -47,10 +49,11 @@ def distinct_matches(anchors: Split) -> np.ndarray:
 
 
 class AnchorPairs:
-    """Each anchor with its positive and its negatives."""
+    """This dataset has each anchor with its positive and its negatives."""
 
     def __init__(self, anchors: Split) -> None:
-        self._records, self._rows = anchors.records, anchors.rows
+        self._records = anchors.records
+        self._rows = anchors.rows
         bounds = np.flatnonzero(np.append(~self._records.follows, True))
         self.sizes = bounds[bounds.searchsorted(self._rows) + 1] - self._rows
 
@@ -61,17 +64,21 @@ class AnchorPairs:
         return Texts.of(self._records, self._rows[index] + np.arange(self.sizes[index]))
 
     def candidates(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each positive and negative: the number of its pair, and its row in the cache."""
+        """Return, for each positive and negative, the number of its pair and its row in the cache."""
         counts = self.sizes - 1
         pairs = np.repeat(np.arange(len(self)), counts)
         return pairs, self._rows[pairs] + 1 + np.arange(len(pairs)) - (counts.cumsum() - counts)[pairs]
 
 
 class Classmates:
-    """Each text with another of its label, drawn anew each time. With many labels, chance would bring few together."""
+    """This dataset has each text with another of its label, drawn anew each time.
+
+    With many labels, chance would bring few together.
+    """
 
     def __init__(self, texts: Split) -> None:
-        self._texts, self._order = texts, texts.labels.argsort(kind="stable")
+        self._texts = texts
+        self._order = texts.labels.argsort(kind="stable")
         self._counts = np.bincount(texts.labels)
         self._ends = self._counts.cumsum()
 
@@ -79,7 +86,8 @@ class Classmates:
         return len(self._texts)
 
     def __getitem__(self, index: int) -> Texts:
-        label, chosen = int(self._texts.labels[index]), [index]
+        label = int(self._texts.labels[index])
+        chosen = [index]
         if (count := self._counts[label]) > 1:
             # The trainer seeds this generator from the batch, so the draw is the same on every rank and after a resume.
             end = self._ends[label]
@@ -89,10 +97,12 @@ class Classmates:
 
 
 def for_pooling(collate: Collator, texts: list[Example], skipped: list[int]) -> dict[str, Any]:
-    """The inputs of one pass, and which tokens make each text's vector: all but the first `skipped`."""
-    part, lengths = collate(texts), torch.tensor([len(text.ids) for text in texts])
+    """Return the inputs of one pass, and which tokens make each text's vector: all but the first `skipped`."""
+    part = collate(texts)
+    lengths = torch.tensor([len(text.ids) for text in texts])
     unpooled = torch.tensor(skipped).minimum(lengths - 1)
-    owners, starts = part["owners"], part["starts"]
+    owners = part["owners"]
+    starts = part["starts"]
     is_skipped = torch.arange(len(owners)) < torch.cat([starts + unpooled, starts[:1]])[owners]
     pooling = {"lengths": lengths, "skipped": unpooled, "pooled_into": owners.masked_fill(is_skipped, len(texts))}
     return {"inputs": part["inputs"], "starts": starts, **pooling}
@@ -100,13 +110,13 @@ def for_pooling(collate: Collator, texts: list[Example], skipped: list[int]) -> 
 
 @dataclass(frozen=True)
 class TextCollator:
-    """Builds `parts` for the model's passes, and says which of their vectors fills each example's `slots`."""
+    """This builds `parts` for the model's passes, and says which of their vectors fills each example's `slots`."""
 
     texts: Collator
     slots: int
-    """The most texts in an example. A slot without one has the identity 0."""
+    """An example has at most so many texts. A slot without one has the identity 0."""
     skipped: tuple[int, int]
-    """The tokens that pooling leaves out of a query, and of a document."""
+    """Pooling leaves so many tokens out of a query, and out of a document."""
 
     only_lays_out = True
 
@@ -118,7 +128,8 @@ class TextCollator:
             groups = [[place for place in places if not place[1]], [place for place in places if place[1]]]
         slots, found = np.zeros((2, len(examples), self.slots), np.int64)
         for number, (row, slot) in enumerate(place for group in groups for place in group):
-            slots[row, slot], found[row, slot] = number, examples[row].identities[slot]
+            slots[row, slot] = number
+            found[row, slot] = examples[row].identities[slot]
         parts = [
             for_pooling(
                 self.texts,

@@ -1,4 +1,4 @@
-"""Holding out whole anchors, so that no held-out query has been trained on."""
+"""Hold out whole anchors, so that no held-out query has been trained on."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ _FEWEST_ANCHORS = 20  # for whole anchors to be held out
 def anchor_groups(records: Records) -> np.ndarray:
     """Join an anchor to the pairs that have it as their positive too, unless that chains most of the file."""
     related = records.keys("related")
-    of_anchors = related * ~records.follows
-    groups = records.groups(related * np.isin(related, of_anchors))
+    of_anchors = np.where(records.follows, 0, related)
+    groups = records.groups(np.where(np.isin(related, of_anchors), related, 0))
     return groups if 2 * np.bincount(groups).max() <= len(groups) else records.groups(of_anchors)
 
 

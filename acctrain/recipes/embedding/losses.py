@@ -1,4 +1,4 @@
-"""Contrastive losses over a whole batch. They take unit vectors, as (examples, slots, width)."""
+"""Define contrastive losses over a whole batch. They take unit vectors, as (examples, slots, width)."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ _NEVER = -1e9  # finite, so that a text without negatives has a gradient of 0 an
 
 
 def contrast(scores: Tensor, right: Tensor, wrong: Tensor) -> Mean:
-    """The cross-entropy of each right candidate among the wrong ones, as a mean for each row that has a right one."""
+    """Return the cross-entropy of each right candidate among the wrong ones, as a mean for each row that has one."""
     rivals = scores.masked_fill(~wrong, _NEVER).logsumexp(1, keepdim=True)
     counts = right.sum(1)
     return Mean(((F.softplus(rivals - scores) * right).sum(1) / counts.clamp(min=1)).sum(), (counts > 0).sum())
@@ -23,7 +23,10 @@ def _scores(queries: Tensor, candidates: Tensor, scale: float) -> Tensor:
 
 
 class PairLoss:
-    """Each anchor picks its positive from all the batch's candidates, but for its own text and its other matches."""
+    """Under this loss, each anchor picks its positive from the batch's candidates.
+
+    Its own text and its other matches are left out.
+    """
 
     def __init__(self, anchors: np.ndarray, positives: np.ndarray, scale: float) -> None:
         # The XOR of two identities stands for the pair in either order, and is 0 for equal texts.
@@ -34,7 +37,8 @@ class PairLoss:
     def __call__(self, vectors: Tensor, identities: Tensor, _labels: Tensor) -> Mean:
         if (device := vectors.device) not in self._copies:
             self._copies[device] = self._matches.to(device)
-        matches, candidates = self._copies[device], identities[:, 1:].T.flatten()
+        matches = self._copies[device]
+        candidates = identities[:, 1:].T.flatten()
         pairs = identities[:, :1] ^ candidates
         is_match = matches[torch.searchsorted(matches, pairs).clamp(max=len(matches) - 1)] == pairs
         scores = _scores(vectors[:, 0], vectors[:, 1:].transpose(0, 1).flatten(0, 1), self._scale)
@@ -43,14 +47,18 @@ class PairLoss:
 
 
 class LabelLoss:
-    """Each text picks every other of its label from those of other labels. Equal texts are not compared."""
+    """Under this loss, each text picks every other of its label from those of other labels.
+
+    Equal texts are not compared.
+    """
 
     def __init__(self, scale: float) -> None:
         self._scale = scale
 
     def __call__(self, vectors: Tensor, identities: Tensor, labels: Tensor) -> Mean:
         labels = labels[:, None].expand_as(identities).flatten()
-        vectors, identities = vectors.flatten(0, 1), identities.flatten()
+        vectors = vectors.flatten(0, 1)
+        identities = identities.flatten()
         compared = (identities[:, None] != identities) & (identities[:, None] != 0) & (identities != 0)
         same = labels[:, None] == labels
         return contrast(_scores(vectors, vectors, self._scale), compared & same, compared & ~same)

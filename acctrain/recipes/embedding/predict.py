@@ -1,4 +1,4 @@
-"""An exported model's vector for each row of a file."""
+"""Compute an exported model's vector for each row of a file."""
 
 import logging
 from dataclasses import replace
@@ -32,7 +32,10 @@ def predict(request: Request) -> None:
 
 
 def _find_column(request: Request, table: Table) -> tuple[str, Field]:
-    """That of a flag, or else one of training, or else one with a usual name. Its role picks the prompt."""
+    """Return the column of a flag, or else one of training, or else one with a usual name.
+
+    Its role picks the prompt.
+    """
     trained = request.as_trained(table, _ROLES)
     if len(request.given) > 1:
         raise UsageError(
@@ -50,10 +53,11 @@ def _find_column(request: Request, table: Table) -> tuple[str, Field]:
 
 
 def _text(role: str, field: Field, row: Row) -> str:
-    """Positives may be in a list, as in training."""
+    """Return a row's one text. A positive may be in a list, as in training."""
     if role != "positive":
         return field.text(row)
-    if len(texts := texts_in(field, row)) > 1:
+    texts = texts_in(field, row)
+    if len(texts) > 1:
         raise UsageError(
             f"{row.where}, column {field.name!r}: found a list of {len(texts)} texts, and a row gets one vector. "
             f"Give each a row of its own, or take the first with --positive-column '{field.name}.0'."
@@ -62,9 +66,11 @@ def _text(role: str, field: Field, row: Row) -> str:
 
 
 def _answerer(request: Request, role: str, field: Field) -> Answerer:
-    folder, max_length = str(request.model_dir), request.facts["max_length"]
+    folder = str(request.model_dir)
+    max_length = request.facts["max_length"]
     text = replace(TextModel.open(folder, purpose="embedding"), max_length=max_length)
-    tokenizer, collate = text.tokenizer, text.collator
+    tokenizer = text.tokenizer
+    collate = text.collator
     sentence_config = read_sentence_config(folder, text.config)
     if sentence_config.lowers_case:
         lower_case(tokenizer)

@@ -1,4 +1,4 @@
-"""What goes before a query and before a document."""
+"""Choose what goes before a query and before a document."""
 
 import logging
 import re
@@ -17,11 +17,12 @@ _OF_DOCUMENTS = ("document", "passage", "corpus")
 def with_prompts(
     sentence_config: SentenceConfig, query: str | None, document: str | None, *, paired: bool
 ) -> SentenceConfig:
-    """The layout to train and to export, whose prompts `query` and `document` are those that training uses.
+    """Return the config to train and to export, whose prompts `query` and `document` are those that training uses.
 
     Labelled texts are all queries, and that prompt becomes the default, so that a plain `encode` is as in training.
     """
-    own, default = sentence_config.prompts, sentence_config.default_prompt
+    own = sentence_config.prompts
+    default = sentence_config.default_prompt
     if not own and _E5.search(sentence_config.source):
         own = _E5_PROMPTS
     usual = [own.get("query", ""), next((own[name] for name in _OF_DOCUMENTS if name in own), "")]
@@ -34,7 +35,8 @@ def with_prompts(
             sentence_config.source,
             ", ".join(own),
         )
-    query, document = usual[0] if query is None else query, usual[1] if document is None else document
+    query = usual[0] if query is None else query
+    document = usual[1] if document is None else document
     changed = not paired and query != default
     aliases = {name: document for name in _OF_DOCUMENTS if sentence_config.prompts.get(name) == usual[1]}
     return sentence_config.with_settings(
@@ -44,7 +46,7 @@ def with_prompts(
 
 
 def unpooled_tokens(sentence_config: SentenceConfig, tokenizer: Any, prompt: str) -> int:
-    """How many tokens at the start of a text with this prompt are left out of its vector."""
+    """Return how many tokens at the start of a text with this prompt are left out of its vector."""
     if sentence_config.pools_prompts or not prompt:
         return 0
     ids = tokenizer(prompt)["input_ids"]

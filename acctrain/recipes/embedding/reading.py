@@ -16,6 +16,8 @@ _CHARACTERS_SHOWN = 500
 
 
 class _Text(NamedTuple):
+    """This is one text of a row, with the fields of its record."""
+
     row: Row
     text: str
     follows: bool = False
@@ -41,7 +43,10 @@ def has_longer_texts(table: Table, columns: Columns, model: TextModel, prompts: 
 
 
 class Reader:
-    """Turns rows into records. `prompts` are for anchors and labelled texts, and for what follows an anchor."""
+    """A reader turns rows into records.
+
+    `prompts` are for anchors and labelled texts, and for what follows an anchor.
+    """
 
     def __init__(
         self,
@@ -86,7 +91,8 @@ class Reader:
         return Record.digest_of(text.lower() if self._ignores_case else text)
 
     def _pairs(self, rows: list[Row], notes: Notes) -> Iterator[_Text]:
-        columns, most = self._columns, self._max_negatives
+        columns = self._columns
+        most = self._max_negatives
         for row in rows:
             anchor, positives, matches = _read_pair(row, columns)
             if not anchor.strip() or not positives or matches is None:
@@ -109,13 +115,14 @@ class Reader:
                 yield from (_Text(row, text, follows=True) for text in negatives[:most])
 
     def _judged_wrong(self, table: Table) -> dict[int, list[str]]:
-        """For each anchor that has a match: the texts that rows with a label of 0 pair it with."""
+        """Return, for each anchor that has a match, the texts that rows with a label of 0 pair it with."""
         wrong: dict[int, list[str]] = {}
         matched = set()
         with Table.quietly():
             for row in table.rows():
                 anchor, others, matches = _read_pair(row, self._columns)
-                kept = wrong.setdefault(identity := self._identity(anchor), [])
+                identity = self._identity(anchor)
+                kept = wrong.setdefault(identity, [])
                 if matches and others:
                     matched.add(identity)
                 elif matches is False and len(kept) <= self._max_negatives:  # one too many shows that some are left out
@@ -124,8 +131,9 @@ class Reader:
 
 
 def _read_pair(row: Row, columns: Columns) -> tuple[str, list[str], bool | None]:
-    """The anchor, the texts that it is paired with, and whether they match it, which a blank label leaves open."""
-    anchor, others = columns["anchor"].text(row), texts_in(columns["positive"], row)
+    """Return the anchor, the texts that it is paired with, and whether they match it, or None for a blank label."""
+    anchor = columns["anchor"].text(row)
+    others = texts_in(columns["positive"], row)
     if "label" not in columns:
         return anchor, others, True
     cell = columns["label"].text(row).strip()
@@ -140,7 +148,8 @@ def _read_pair(row: Row, columns: Columns) -> tuple[str, list[str], bool | None]
 
 def _labelled(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[_Text]:
     for row in rows:
-        text, label = columns["text"].text(row), columns["label"].label(row)
+        text = columns["text"].text(row)
+        label = columns["label"].label(row)
         if (labels := parse_list(label)) is not None:
             if len(labels) > 1:
                 raise UsageError(

@@ -1,4 +1,4 @@
-"""Fine-tuning a model to embed texts, with a contrastive loss."""
+"""Fine-tune a model to embed texts, with a contrastive loss."""
 
 import logging
 import math
@@ -197,7 +197,8 @@ class Embedding(FileRecipe[MatchedTexts]):
 
     def describe(self) -> Mapping[str, Any]:
         reading = self.reading
-        train, sentence_config = reading.examples.train, reading.sentence_config
+        train = reading.examples.train
+        sentence_config = reading.sentence_config
         roles = ("query", "document") if reading.paired else ("query",)
         lengths = train.records.lengths[np.append(train.rows, AnchorPairs(train).candidates()[1])]
         facts = {

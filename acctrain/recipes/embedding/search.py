@@ -1,4 +1,4 @@
-"""Evaluation as a search. The dataset is every text that the search needs, and the trainer embeds each once."""
+"""Evaluate by a search. The dataset is every text that the search needs, and the trainer embeds each once."""
 
 import logging
 import math
@@ -17,16 +17,20 @@ from acctrain.recipes.embedding.losses import contrast
 log = logging.getLogger(__name__)
 
 MOST_CANDIDATES = 20_000
-"""For one query. It keeps the cost in proportion to the number of queries."""
+"""One query has at most so many. That keeps the cost in proportion to the number of queries."""
 _SCORES_AT_ONCE = 2**21
 
 Chunk = tuple[slice, slice, Tensor, Tensor]
-"""Some queries, their candidates, and for each of both together whether it is right and whether it is wrong."""
+"""A chunk is some queries, their candidates, and for each pair whether it is right and whether it is wrong."""
 
 
 class Search:
+    """A search is a dataset of queries and candidates, which scores how their vectors rank."""
+
     def __init__(self, queries: Split, candidates: Split, examples: int) -> None:
-        self.queries, self.candidates, self.example_count = queries, candidates, examples
+        self.queries = queries
+        self.candidates = candidates
+        self.example_count = examples
         # The trainer times the first batches to foresee the rest, so short and long texts are mixed.
         self._order = fixed_permutation(len(self))
 
@@ -39,18 +43,24 @@ class Search:
         return Texts.of(split.records, [split.rows[place]], int(split.labels[place]))
 
     def summarize(self, vectors: Tensor, scale: float) -> dict[str, Any]:
-        """From the unit vectors of the dataset's texts. A wrong candidate that ties with the right one ranks first."""
+        """Return the scores, given the unit vectors of the dataset's texts.
+
+        A wrong candidate that ties with the right one ranks first.
+        """
         queries, candidates = vectors[self._order.argsort()].split([len(self.queries), len(self.candidates)])
         total = count = 0.0
         ranks = torch.full((len(queries),), math.inf, dtype=torch.float64)
-        cosines, nearest = torch.zeros(2, len(queries)), torch.zeros(2, len(queries), dtype=torch.int64)
+        cosines = torch.zeros(2, len(queries))
+        nearest = torch.zeros(2, len(queries), dtype=torch.int64)
         for some, among, right, wrong in self._chunks():
             scores = queries[some] @ candidates[among].T
             loss = contrast(scale * scores, right, wrong)
-            total, count = total + float(loss.total), count + float(loss.count)
+            total = total + float(loss.total)
+            count = count + float(loss.count)
             rivals = scores.masked_fill(~wrong, -math.inf)
             for side, (cosine, place) in enumerate([rivals.max(1), scores.masked_fill_(~right, -math.inf).max(1)]):
-                cosines[side, some], nearest[side, some] = cosine, place + among.start
+                cosines[side, some] = cosine
+                nearest[side, some] = place + among.start
             best = cosines[1, some]
             ranks[some] = (1.0 + (rivals >= best[:, None]).sum(1).double()).where(best.isfinite(), math.inf)
         misses = np.flatnonzero(ranks > 1)
@@ -75,7 +85,7 @@ class Search:
 
 
 class LabelSearch(Search):
-    """Held-out texts among the training texts, of which those with their label are right."""
+    """This searches for held-out texts among the training texts, of which those with their label are right."""
 
     def __init__(self, held_out: Split, train: Split, names: list[str]) -> None:
         if len(train) > MOST_CANDIDATES:
@@ -102,15 +112,20 @@ class LabelSearch(Search):
 
 
 class PairSearch(Search):
-    """Each distinct anchor among the distinct positives and negatives, of which any of its own positives is right."""
+    """This searches for each distinct anchor among the distinct positives and negatives.
+
+    Any of its own positives is right.
+    """
 
     def __init__(self, anchors: Split) -> None:
         records = anchors.records
         _, firsts, numbers = np.unique(anchors.digests, return_index=True, return_inverse=True)
         pairs, rows = AnchorPairs(anchors).candidates()
-        owners, distinct = numbers[pairs], np.unique(records.digests[rows], return_inverse=True)[1]
+        owners = numbers[pairs]
+        distinct = np.unique(records.digests[rows], return_inverse=True)[1]
         # Anchors are in the order of their digests, so each group is a fair sample.
-        loads, groups = np.bincount(owners), np.zeros(len(firsts), np.int64)
+        loads = np.bincount(owners)
+        groups = np.zeros(len(firsts), np.int64)
         if distinct.max() >= MOST_CANDIDATES:
             groups = (loads.cumsum() - loads) * math.ceil(len(rows) / MOST_CANDIDATES) // len(rows)
             log.info("Evaluation searches in %d groups of anchors, each among its own candidates.", groups[-1] + 1)

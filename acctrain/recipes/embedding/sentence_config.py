@@ -1,4 +1,4 @@
-"""The files in which sentence-transformers says how a model turns its tokens' states into one vector."""
+"""Read and write the files in which sentence-transformers says how a model makes one vector of a text."""
 
 import json
 import logging
@@ -14,7 +14,8 @@ from acctrain import UsageError
 
 log = logging.getLogger(__name__)
 
-_MODULES, _SETTINGS = "modules.json", "config_sentence_transformers.json"
+_MODULES = "modules.json"
+_SETTINGS = "config_sentence_transformers.json"
 _ENCODER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -43,6 +44,8 @@ _ON_TOKENS = {
 
 
 class Module(NamedTuple):
+    """This is one entry of modules.json, with its config."""
+
     kind: str
     path: str
     config: dict[str, Any]
@@ -50,14 +53,16 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True)
 class SentenceConfig:
+    """A sentence config says how a model turns its tokens' states into one vector."""
+
     source: str
-    """The model's name or folder."""
+    """This is the model's name or folder."""
     modules: list[Module]
-    """The transformer, its pooling, and then any Dense and Normalize modules."""
+    """These are the transformer, its pooling, and then any Dense and Normalize modules."""
     settings: dict[str, Any]
-    """Of the whole model, such as its prompts."""
+    """These belong to the whole model, as its prompts do."""
     is_plain: bool = False
-    """Whether it came without these files."""
+    """The model came without these files."""
 
     @property
     def pooling(self) -> list[str]:
@@ -89,7 +94,7 @@ class SentenceConfig:
         return replace(self, settings=self.settings | settings)
 
     def write(self, path: Path, max_length: int) -> None:
-        """Under the modules' earliest names, which every release of sentence-transformers knows."""
+        """Write the files under the modules' earliest names, which every release of sentence-transformers knows."""
         entries = []
         for number, (kind, _, config) in enumerate(self.modules):
             folder = folder_of(number, kind)
@@ -120,7 +125,7 @@ def folder_of(number: int, kind: str) -> str:
 
 
 def read_sentence_config(name: str, config: Any) -> SentenceConfig:
-    """That of the model `name`. One that has none gets what sentence-transformers would give it."""
+    """Read the config of the model `name`. One that has none gets what sentence-transformers would give it."""
     if (entries := _read_json(name, _MODULES)) is None:
         is_causal = (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
         pooling = {
@@ -155,7 +160,8 @@ def refusal(name: str, fault: str) -> UsageError:
 
 
 def _module(name: str, number: int, entry: Mapping[str, Any]) -> Module:
-    kind, path = entry["type"].rpartition(".")[2], entry["path"]
+    kind = entry["type"].rpartition(".")[2]
+    path = entry["path"]
     expected = [("Transformer",), ("Pooling",), ("Dense", "Normalize")][min(number, 2)]
     if kind not in expected or not entry["type"].startswith("sentence_transformers."):
         raise refusal(name, f"has {entry['type']} as its module {number}")
@@ -173,7 +179,7 @@ def _module(name: str, number: int, entry: Mapping[str, Any]) -> Module:
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """None if the model has no such file."""
+    """Return the path of one of a model's files, or None if it has no such file."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder / file if (folder / file).is_file() else None
     try:
@@ -193,7 +199,8 @@ def find_file(name: str, file: str) -> Path | None:
 
 def _read_json(name: str, file: str) -> Any:
     try:
-        return None if (path := find_file(name, file)) is None else json.loads(path.read_bytes())
+        path = find_file(name, file)
+        return None if path is None else json.loads(path.read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{name}: {file} is not valid JSON ({error}). Download or save the model again.") from None
 

@@ -1,1 +1,1 @@
-"""The recipe `image-classification`. Start at `recipe.py`."""
+"""This is the recipe `image-classification`. Start at `recipe.py`."""

@@ -11,20 +11,27 @@ from torch import Tensor
 
 from acctrain.files import ImageDecoding, Split
 
-_ZOOM, _STRETCH, _TURN, _SHIFT, _LIGHT = 0.15, 0.1, np.radians(10), 0.12, 0.1  # the most, either way
+# Each augmentation goes at most so far, either way.
+_ZOOM = 0.15
+_STRETCH = 0.1
+_TURN = np.radians(10)
+_SHIFT = 0.12
+_LIGHT = 0.1
 _DRAWS = 8
 
 
 class ImageExample(NamedTuple):
+    """This is one picture's pixels, with its class."""
+
     pixels: np.ndarray
     label: int = 0
     draws: np.ndarray | None = None
-    """Numbers from -1 to 1 that decide its augmentation."""
+    """These numbers from -1 to 1 decide its augmentation."""
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """A map-style dataset."""
+    """This is a map-style dataset of cached pictures."""
 
     split: Split
     decoding: ImageDecoding
@@ -47,6 +54,8 @@ class Pictures:
 
 @dataclass(frozen=True)
 class ImageCollator:
+    """This stacks pictures as bytes, with the warps, gains and offsets that `pixel_values` applies."""
+
     mean: Sequence[float]
     std: Sequence[float]
 
@@ -55,7 +64,8 @@ class ImageCollator:
         for place, example in enumerate(examples):
             pixels[place] = example.pixels
         batch: dict[str, Any] = {"pixels": pixels, "labels": np.array([example.label for example in examples])}
-        gain, offset = np.ones((len(examples), 1)), np.zeros((len(examples), 1))
+        gain = np.ones((len(examples), 1))
+        offset = np.zeros((len(examples), 1))
         if examples[0].draws is not None:
             *placing, contrast, brightness, side = np.array([example.draws for example in examples]).T
             batch["warps"] = _warps(*placing, mirrored=side < 0)
@@ -71,7 +81,7 @@ def count_patches(example: ImageExample) -> int:
 
 
 def pixel_values(batch: dict[str, Tensor]) -> Tensor:
-    """The model's input, with the channels last in memory."""
+    """Return the model's input, with the channels last in memory."""
     with torch.autocast(batch["pixels"].device.type, enabled=False):
         values = batch["pixels"].permute(0, 3, 1, 2).float()
         if "warps" in batch:
@@ -83,10 +93,11 @@ def pixel_values(batch: dict[str, Tensor]) -> Tensor:
 
 
 def _warps(*draws: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
-    """For each picture, the matrix from a place in the result to its place in the picture, both from -1 to 1."""
+    """Return each picture's matrix from a place in the result to its place in the picture, both from -1 to 1."""
     zoom, stretch, turn, right, down = draws
     wide = np.exp(_ZOOM * zoom + _STRETCH / 2 * stretch) * np.where(mirrored, -1, 1)
     high = np.exp(_ZOOM * zoom - _STRETCH / 2 * stretch)
-    cos, sin = np.cos(_TURN * turn), np.sin(_TURN * turn)
+    cos = np.cos(_TURN * turn)
+    sin = np.sin(_TURN * turn)
     rows = [[wide * cos, -high * sin, _SHIFT * right], [wide * sin, high * cos, _SHIFT * down]]
     return np.ascontiguousarray(np.array(rows, np.float32).transpose(2, 0, 1))

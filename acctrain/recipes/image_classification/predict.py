@@ -1,4 +1,4 @@
-"""`acctrain predict` for a model that labels pictures."""
+"""Run `acctrain predict` for a model that labels pictures."""
 
 from collections import defaultdict
 from functools import partial

@@ -1,4 +1,4 @@
-"""Fine-tuning a model to classify pictures."""
+"""Fine-tune a model to classify pictures."""
 
 import hashlib
 import logging
@@ -165,7 +165,8 @@ class ImageClassification(FileRecipe[LabelledPictures]):
     # The model
 
     def load_model(self) -> nn.Module:
-        vision, task = self.reading.vision, self.reading.task
+        vision = self.reading.vision
+        task = self.reading.task
         model = vision.load_lazily(labels=task.outputs, problem_type=task.problem_type)
         for layer in hf.output_layers(model).values():
             # With random weights there, the first updates would only teach the rest to hide their noise.
@@ -191,7 +192,8 @@ class ImageClassification(FileRecipe[LabelledPictures]):
         return self.reading.task.loss(logits, batch["labels"], training=model.training)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        rows, decoding = self.reading.examples.eval, ImageDecoding(self.reading.vision.size)
+        rows = self.reading.examples.eval
+        decoding = ImageDecoding(self.reading.vision.size)
         assert rows is not None
 
         def cells(index: int) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The recipe `preference`. Start at `recipe.py`."""
+"""This is the recipe `preference`. Start at `recipe.py`."""

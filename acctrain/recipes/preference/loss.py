@@ -1,4 +1,4 @@
-"""The loss of direct preference optimization (Rafailov et al., 2023)."""
+"""Define the loss of direct preference optimization (Rafailov et al., 2023)."""
 
 import copy
 from typing import Any, NamedTuple
@@ -16,10 +16,12 @@ _NO_RATE = "router_jitter_noise"  # Phi-3.5-MoE's router weighs its experts by i
 
 
 class LogProbabilities(NamedTuple):
+    """These say how likely a model finds the answers of a batch's pairs."""
+
     chosen: Tensor
-    """The log-probability of each pair's chosen answer."""
+    """This is the log-probability of each pair's chosen answer."""
     ratios: Tensor
-    """That, less the rejected answer's."""
+    """This is the chosen answer's, less the rejected answer's."""
 
 
 def log_probabilities(tokens: TokenLosses) -> LogProbabilities:
@@ -33,10 +35,14 @@ def log_probabilities(tokens: TokenLosses) -> LogProbabilities:
 
 
 def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str, Any]:
-    """In training, a mixture of experts adds its balancing loss over both whole texts, as in TRL."""
+    """Return a batch's DPO loss and its metrics.
+
+    In training, a mixture of experts adds its balancing loss over both whole texts, as in TRL.
+    """
     tokens = TokenLosses.of(model, batch, balancing=model.training)
     chosen, ratios = log_probabilities(tokens)
-    margins, pairs = beta * (ratios - batch["reference"]), len(ratios)
+    margins = beta * (ratios - batch["reference"])
+    pairs = len(ratios)
     total = -F.logsigmoid(margins).sum()
     scores: dict[str, Any] = {
         "loss": Mean(total, pairs),
@@ -65,7 +71,10 @@ def train_as_evaluated(model: nn.Module) -> None:
 
 
 def _zeros(owner: Any) -> dict[str, Any]:
-    """RWKV's `rescale_every` changes its weights in place for evaluation, which a swap of weights would not undo."""
+    """Return a zero for each of the owner's dropout rates, and for RWKV's `rescale_every`.
+
+    That changes its weights in place for evaluation, which a swap of weights would not undo.
+    """
     return {
         name: type(value)(0)
         for name, value in vars(owner).items()

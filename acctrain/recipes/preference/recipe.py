@@ -1,4 +1,4 @@
-"""Direct preference optimization of a causal language model."""
+"""Fine-tune a causal language model by direct preference optimization."""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ _SHOWN_CHARACTERS = 300
 
 
 class PairsOnTheStoredBase(hf.PairSplit):
-    """Evaluation pairs that are scored on the base as its files have it, where training holds it rounded."""
+    """These evaluation pairs are scored on the base as its files have it, where training holds it rounded."""
 
     @property
     def fingerprint(self) -> str:

@@ -1,1 +1,1 @@
-"""The recipe `text-classification`. Start at `recipe.py`."""
+"""This is the recipe `text-classification`. Start at `recipe.py`."""

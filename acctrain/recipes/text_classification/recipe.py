@@ -1,4 +1,4 @@
-"""Fine-tuning a model to classify or to score texts."""
+"""Fine-tune a model to classify or to score texts."""
 
 import math
 from collections import Counter
@@ -173,7 +173,8 @@ class TextClassification(FileRecipe[LabelledTexts]):
         return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self.reading.task.best_metric}
 
     def describe(self) -> Mapping[str, Any]:
-        task, examples = self.reading.task, self.reading.examples
+        task = self.reading.task
+        examples = self.reading.examples
         lengths = describe_lengths(examples.lengths, self.reading.text)
         return {"task": task.name, **task.describe(examples.train.labels), **lengths, **super().describe()}
 
@@ -196,7 +197,8 @@ class TextClassification(FileRecipe[LabelledTexts]):
     # The model
 
     def load_model(self) -> nn.Module:
-        text, task = self.reading.text, self.reading.task
+        text = self.reading.text
+        task = self.reading.task
         kind = AutoModelForSequenceClassification
         model = text.load_lazily(kind, labels=task.outputs, problem_type=task.problem_type)
         text.reset_output_layer(model)
@@ -245,7 +247,8 @@ class TextClassification(FileRecipe[LabelledTexts]):
         return self.reading.task.summarize(metrics, rows.labels, lambda index: rows.records.text(rows.rows[index]))
 
     def export(self, model: Any, path: Path) -> None:
-        text, task = self.reading.text, self.reading.task
+        text = self.reading.text
+        task = self.reading.task
         self._choose_thresholds(model)
         changed = {} if isinstance(task, SingleLabel) else task.exported(self._output_layer(model))
         hf.save_model(model, path, replacing=changed)

@@ -1,4 +1,4 @@
-"""Choosing each label's threshold, on training rows that are held out for that."""
+"""Choose each label's threshold, on training rows that are held out for that."""
 
 import logging
 from dataclasses import replace

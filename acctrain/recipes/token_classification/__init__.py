@@ -1,1 +1,1 @@
-"""The recipe `token-classification`. Start at `recipe.py`."""
+"""This is the recipe `token-classification`. Start at `recipe.py`."""

@@ -1,4 +1,4 @@
-"""Which columns hold the tokens and their tags, or the text and its spans."""
+"""Find which columns hold the tokens and their tags, or the text and its spans."""
 
 from contextlib import suppress
 
@@ -16,7 +16,7 @@ USUAL = {
 
 
 def find_columns(table: Table, given: Given) -> Columns:
-    """Tokens and tags, or else a text and spans."""
+    """Find the columns of tokens and tags, or else a text and spans."""
     named = [role for role in USUAL if given[role] is not None]
     if {"tokens", "tags"}.intersection(named) and "spans" in named:
         other = named[-2].replace("text", "tags")
@@ -47,7 +47,7 @@ def find_columns(table: Table, given: Given) -> Columns:
 
 
 def find_text(table: Table, given: Given) -> Field:
-    """Label Studio keeps it in `data.text`, and early versions of doccano in `data`."""
+    """Find the text's column. Label Studio keeps it in `data.text`, and early versions of doccano in `data`."""
     if given["text"] is None and not table.matching(USUAL["text"]) and table.has("data"):
         with suppress(UsageError):
             return _find(table, "text", {"text": "data.text"})
@@ -62,7 +62,7 @@ def find_tokens(table: Table, given: Given) -> Field:
 
 
 def _find(table: Table, role: str, given: Given, likely: list[int] | None = None) -> Field:
-    """If the values of some columns with usual names fit the role, only those are `likely`."""
+    """Find a role's column. If the values of some columns with usual names fit the role, only those are `likely`."""
     usual = [table.columns[column] for column in likely] if likely else USUAL[role]
     return Field.find(table, role, usual, given[role])
 
@@ -76,7 +76,7 @@ def _holds_spans(table: Table, column: int) -> bool:
 
 
 def _holds_tags(table: Table, column: int) -> bool:
-    """A class for the whole text, in a column named `label`, is one word."""
+    """Return whether a column holds tags. A class for the whole text, in a column named `label`, is one word."""
     values = [parse_literal(row.values[column]) for row in table.sample]
     several = any((isinstance(value, list) and value) or " " in str(value).strip() for value in values)
     return several and not _holds_spans(table, column)

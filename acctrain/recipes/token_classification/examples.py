@@ -19,9 +19,10 @@ UNSCORED = -1
 
 
 def encode(texts: list[Annotated], notes: Notes, tokenizer: Any, max_length: int) -> Iterator[Record]:
-    """A record's targets number the labels of its own text, which its `label` lists."""
+    """Yield a record for each window. Its targets number the labels of its own text, which its `label` lists."""
     for annotated, tokens in zip(texts, tokenize(tokenizer, [one.text for one in texts]), strict=True):
-        text, row = annotated.text.text, annotated.row
+        text = annotated.text.text
+        row = annotated.row
         if not len(tokens.words) and not annotated.entities:
             notes.lose("in which the tokenizer finds no word", row.where)
             continue
@@ -31,7 +32,8 @@ def encode(texts: list[Annotated], notes: Notes, tokenizer: Any, max_length: int
         for number, (example, scored, shift, words) in enumerate(windows_of(tokens, max_length)):
             own = np.full(len(example.ids), UNSCORED, np.int32)
             own[scored.start + shift : scored.stop + shift] = targets[scored]
-            shown, extra = "" if number else json.dumps([text, annotated.entities]), own.tobytes() + words.tobytes()
+            shown = "" if number else json.dumps([text, annotated.entities])
+            extra = own.tobytes() + words.tobytes()
             yield shared._replace(ids=example.ids, marks=example.marks, text=shown, follows=number > 0, extra=extra)
 
 
@@ -41,10 +43,14 @@ def labels_in(records: Records) -> list[str]:
 
 
 def _targets(annotated: Annotated, tokens: TokenizedText, numbers: dict[str, int], notes: Notes) -> np.ndarray:
-    """An entity's first token has its B, and all others its I, so that a word's pieces agree wherever they are read."""
+    """Return each token's target.
+
+    An entity's first token has its B, and all others its I, so that a word's pieces agree wherever they are read.
+    """
     targets = np.zeros(len(tokens.starts), np.int32)
     firsts, starts, ends = tokens.words.T.tolist()
-    by_start, word_ends = dict(zip(starts, firsts, strict=True)), set(ends)
+    by_start = dict(zip(starts, firsts, strict=True))
+    word_ends = set(ends)
     problems: dict[str, Entity] = {}
     unfit = [entity for entity in annotated.entities if entity.start not in by_start or entity.end not in word_ends]
     for entity in sorted({*annotated.entities} - {*unfit}, key=lambda entity: (entity.start - entity.end, entity)):
@@ -57,7 +63,8 @@ def _targets(annotated: Annotated, tokens: TokenizedText, numbers: dict[str, int
     for entity in unfit:
         how = "inside a word or a token, or on what the tokenizer drops. They are not learnt, and count as missed"
         problems.setdefault(f"that start or end {how}", entity)
-        first, last = bisect_right(ends, entity.start), bisect_left(starts, entity.end)
+        first = bisect_right(ends, entity.start)
+        last = bisect_left(starts, entity.end)
         if first < last:
             own = targets[firsts[first] : bisect_left(tokens.starts, ends[last - 1])]
             own[own == 0] = UNSCORED
@@ -72,17 +79,19 @@ def _targets(annotated: Annotated, tokens: TokenizedText, numbers: dict[str, int
 
 
 def words_of(records: Records, row: int) -> np.ndarray:
-    """As `Window.words`."""
+    """Return a record's words, as `Window.words` has them."""
     return np.frombuffer(records.extra(row), np.int32)[records.lengths[row] :].reshape(-1, 3)
 
 
 def text_of(records: Records, row: int) -> tuple[str, list[Entity]]:
-    """The row is a text's first window."""
+    """Return a text and its entities, given the row of its first window."""
     text, entities = json.loads(records.text(row))
     return text, [Entity(*entity) for entity in entities]
 
 
 class Tagged(NamedTuple):
+    """This is a window's tokens, with a target for each."""
+
     ids: np.ndarray
     marks: np.ndarray
     targets: np.ndarray
@@ -90,25 +99,26 @@ class Tagged(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """A map-style dataset."""
+    """This is a map-style dataset of tagged windows."""
 
     split: Split
     outputs: dict[str, int]
-    """The model's output for each tag that it has."""
+    """This gives the model's output for each tag that it has."""
 
     def __len__(self) -> int:
         return len(self.split)
 
     def __getitem__(self, index: int) -> Tagged:
         ids, marks, _ = self.split[index]
-        records, row = self.split.records, self.split.rows[index]
+        records = self.split.records
+        row = self.split.rows[index]
         outputs = [self.outputs.get(name, UNSCORED) for name in tag_names(json.loads(records.label(row)))]
         return Tagged(ids, marks, np.array([*outputs, UNSCORED])[np.frombuffer(records.extra(row), np.int32, len(ids))])
 
 
 @dataclass(frozen=True)
 class TagCollator:
-    """Adds `targets`, for the inputs when flattened, and `places`: a row of indices into those for each example."""
+    """This collator adds `targets` for the flattened inputs, and `places`, each example's indices into those."""
 
     inputs: Collator
 

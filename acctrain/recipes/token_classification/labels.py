@@ -1,4 +1,4 @@
-"""The labels that the files hold, and the tags that the model gives for them."""
+"""Find the labels that the files hold, and the tags that the model gives for them."""
 
 import json
 import logging

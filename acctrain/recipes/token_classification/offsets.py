@@ -1,4 +1,4 @@
-"""How a labelling tool counted characters. Browsers count a CRLF as one, and JavaScript counts an emoji as two."""
+"""Undo a labelling tool's way of counting. Browsers count a CRLF as one character, and JavaScript an emoji as two."""
 
 import re
 from bisect import bisect_left
@@ -10,6 +10,8 @@ MAY_DIFFER = re.compile("\r\n|[\U00010000-\U0010ffff]")
 
 
 class Counting(NamedTuple):
+    """A counting says how a tool has counted line endings and emoji in its offsets."""
+
     crlf_as_one: bool = False
     emoji_as_two: bool = False
 
@@ -24,10 +26,13 @@ class Counting(NamedTuple):
         return lambda offset: bisect_left(offsets, offset) if offset > 0 else offset
 
     def __str__(self) -> str:
-        ways = ["a CRLF line ending as one character"] * self.crlf_as_one
-        ways += ["an emoji as two characters"] * self.emoji_as_two
+        ways = []
+        if self.crlf_as_one:
+            ways.append("a CRLF line ending as one character")
+        if self.emoji_as_two:
+            ways.append("an emoji as two characters")
         return " and ".join(ways) or "every character as one, and so a CRLF line ending as two"
 
 
 COUNTINGS = [Counting(*ways) for ways in product((False, True), repeat=2)]
-"""The plain one comes first."""
+"""These are all the ways of counting. The plain one comes first."""

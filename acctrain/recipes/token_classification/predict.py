@@ -1,4 +1,4 @@
-"""`acctrain predict` for a model that finds entities."""
+"""Run `acctrain predict` for a model that finds entities."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -30,12 +30,12 @@ def predict_entities(request: Request) -> None:
         warn_of_lone_tokens(table, columns["tokens"])
     request.refuse_other_input(table, columns)
     TextModel.refuse_unspelt_input(request, table, columns)
-    added = ["predicted_entities", *["predicted_tags"] * ("tokens" in columns)]
+    added = ["predicted_entities", "predicted_tags"] if "tokens" in columns else ["predicted_entities"]
     request.write(table, added, partial(_answerer, request, columns))
 
 
 def _find_columns(request: Request, table: Table) -> Columns:
-    """The tokens if the model was trained on tokens or there is nothing else, along with the text that they are of."""
+    """Find the tokens if the model was trained on tokens or there is nothing else, and the text that they are of."""
     names = dict.fromkeys(("text", "tokens")) | request.as_trained(table, ("text", "tokens")) | request.given
     if len(request.given) > 1:
         raise UsageError(f"Give either {table.column_flag('text')} or {table.column_flag('tokens')}, not both.")
@@ -61,14 +61,15 @@ def _holds_text(table: Table, column: int) -> bool:
 
 
 def _holds_tokens(table: Table, column: int) -> bool:
-    """Rather than their count, or the objects that Prodigy and spaCy write."""
+    """Return whether a column holds tokens, and not their count or the objects that Prodigy and spaCy write."""
     values = [parse_literal(row.values[column]) for row in table.sample]
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     return any(isinstance(item, str) and item.strip(" .0123456789") for item in items)
 
 
 def _answerer(request: Request, columns: Columns) -> Answerer:
-    find, per_word = _finder(request), request.facts["per_word"]
+    find = _finder(request)
+    per_word = request.facts["per_word"]
 
     def answer(rows: list[Row]) -> list[list[Any]]:
         texts = [
@@ -82,11 +83,15 @@ def _answerer(request: Request, columns: Columns) -> Answerer:
                 answers.append([_spans(text.text, entities)])
                 continue
             tags = _tags(text.words, entities, per_word)
-            if "text" in columns and (placed := _placed(text, entities, own := columns["text"].text(row))) is not None:
-                answers.append([_spans(own, placed), tags])
-            else:
-                answers.append([_spans(text.text, entities), tags])
-                unplaced += [row] * ("text" in columns)
+            spans = _spans(text.text, entities)
+            if "text" in columns:
+                original = columns["text"].text(row)
+                placed = _placed(text, entities, original)
+                if placed is None:
+                    unplaced.append(row)
+                else:
+                    spans = _spans(original, placed)
+            answers.append([spans, tags])
         Request.warn_of_rows(
             unplaced, "the tokens are not in the text, so offsets count in the tokens joined by spaces"
         )
@@ -98,7 +103,8 @@ def _answerer(request: Request, columns: Columns) -> Answerer:
 def _finder(request: Request) -> Finder:
     text = TextModel.open(request.model_dir, purpose="classification")
     model = text.load_for_prediction(AutoModelForTokenClassification)
-    tokenizer, collate = text.tokenizer, TagCollator(text.collator)
+    tokenizer = text.tokenizer
+    collate = TagCollator(text.collator)
     names = [model.config.id2label[output] for output in range(model.config.num_labels)]
 
     @torch.inference_mode()
@@ -128,17 +134,21 @@ def _spans(text: str, entities: dict[Entity, float]) -> list[dict[str, Any]]:
 def _tags(words: list[tuple[int, int]], entities: dict[Entity, float], per_word: bool) -> list[str]:
     tags = [OUTSIDE] * len(words)
     for start, end, label in entities:
-        first, last = bisect_left(words, (start,)), bisect_left(words, (end,))
+        first = bisect_left(words, (start,))
+        last = bisect_left(words, (end,))
         tags[first:last] = [label] if per_word else [f"B-{label}", *[f"I-{label}"] * (last - first - 1)]
     return tags
 
 
 def _placed(joined: Text, entities: dict[Entity, float], text: str) -> dict[Entity, float] | None:
-    """With offsets in the text that the tokens were cut from, if it has them all in order."""
-    starts, ends, at = {}, {}, 0
+    """Return the entities with offsets in the text that the tokens were cut from, if it has them all in order."""
+    starts = {}
+    ends = {}
+    at = 0
     for start, end in joined.words or ():
         if (found := text.find(joined.text[start:end], at)) < 0:
             return None
-        starts[start], at = found, found + end - start
+        starts[start] = found
+        at = found + end - start
         ends[end] = at
     return {Entity(starts[start], ends[end], label): score for (start, end, label), score in entities.items()}

@@ -22,9 +22,11 @@ _STUDIO = ("annotations", "completions")
 
 
 class Text(NamedTuple):
+    """This is a text to find entities in."""
+
     text: str
     words: list[tuple[int, int]] | None = None
-    """Where each of the user's tokens lies, for a text that came as a list of them."""
+    """This says where each of the user's tokens lies, for a text that came as a list of them."""
 
     @staticmethod
     def joining(tokens: list[str]) -> "Text":
@@ -33,13 +35,15 @@ class Text(NamedTuple):
 
 
 class Annotated(NamedTuple):
+    """This is a text with its entities, and the row that they came from."""
+
     text: Text
     entities: list[Entity]
     row: Row
 
 
 def tokens_in(row: Row, field: Field) -> list[str]:
-    """Tokens or tags, from a list, from a cell that spells one, or from a text with spaces between them."""
+    """Return a row's tokens or tags, from a list, a cell that spells one, or a text with spaces between them."""
     value = parse_literal(field.value(row))
     if not isinstance(value, list):
         return row.spell(value, field.name).split()
@@ -59,7 +63,10 @@ def warn_of_lone_tokens(table: Table, field: Field) -> None:
 
 
 def find_scheme(table: Table, columns: Columns) -> Scheme:
-    """Bare tags such as PER mark runs of words, unless there is no O among them, as with parts of speech."""
+    """Return the tags' scheme.
+
+    Bare tags such as PER mark runs of words, unless there is no O among them, as with parts of speech.
+    """
     if "tags" not in columns:
         return "prefixed"
     seen: dict[str, Tag] = {}
@@ -102,7 +109,8 @@ def _find_counting(table: Table, columns: Columns) -> Counting:
     telling = 0
     with Table.quietly():
         for row in table.rows():
-            text, value = columns["text"].text(row), columns["spans"].value(row)
+            text = columns["text"].text(row)
+            value = columns["spans"].value(row)
             for fitting in countings_that_fit(value, text, row.where) if MAY_DIFFER.search(text) and value else ():
                 if 0 < len(fitting) < len(COUNTINGS):
                     telling += 1
@@ -120,7 +128,8 @@ def _find_counting(table: Table, columns: Columns) -> Counting:
 
 
 def _tagged(row: Row, columns: Columns, notes: Notes, scheme: Scheme) -> Annotated | None:
-    tokens, tags = tokens_in(row, columns["tokens"]), [tag.strip() for tag in tokens_in(row, columns["tags"])]
+    tokens = tokens_in(row, columns["tokens"])
+    tags = [tag.strip() for tag in tokens_in(row, columns["tags"])]
     if not "".join(tokens).strip() or not any(tags):
         notes.lose("without tags" if "".join(tokens).strip() else "without tokens", row.where)
         return None
@@ -152,7 +161,8 @@ def _bad_tag(where: str, token: str, tag: str) -> UsageError:
 
 
 def _spanned(row: Row, columns: Columns, notes: Notes, counting: Counting) -> Annotated | None:
-    text, value = columns["text"].text(row), columns["spans"].value(row)
+    text = columns["text"].text(row)
+    value = columns["spans"].value(row)
     remarks: list[str] = []
     if not text.strip():
         notes.lose("with a blank text", row.where)

@@ -1,4 +1,4 @@
-"""Fine-tuning a model to find entities, or to tag words."""
+"""Fine-tune a model to find entities, or to tag words."""
 
 import logging
 import math
@@ -153,7 +153,8 @@ class TokenClassification(FileRecipe[TaggedTexts]):
         return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": "max:eval/f1"}
 
     def describe(self) -> Mapping[str, Any]:
-        examples, labels = self.reading.examples, self.reading.labels
+        examples = self.reading.examples
+        labels = self.reading.labels
         counts = Counter(entity.label for _, entities in texts_of(examples.train) for entity in entities)
         facts: dict[str, Any] = {"labels": {label: counts[label] for label in labels.names}}
         if labels.only_in_eval:
@@ -165,7 +166,8 @@ class TokenClassification(FileRecipe[TaggedTexts]):
     # The model
 
     def load_model(self) -> nn.Module:
-        text, tags = self.reading.text, self.reading.labels.tags
+        text = self.reading.text
+        tags = self.reading.labels.tags
         model = text.load_lazily(AutoModelForTokenClassification, labels=tags)
         for layer in hf.output_layers(model).values():
             hf.StoredWeights(layer).load()
@@ -203,7 +205,8 @@ class TokenClassification(FileRecipe[TaggedTexts]):
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         reading = self.reading
         assert reading.examples.eval is not None
-        records, rows = reading.examples.eval.records, reading.examples.eval.rows
+        records = reading.examples.eval.records
+        rows = reading.examples.eval.rows
 
         def answer(index: int) -> Answer:
             words = words_of(records, rows[index])

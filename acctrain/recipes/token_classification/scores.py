@@ -1,4 +1,4 @@
-"""From a model's logits to entities, and from those to scores and tables."""
+"""Turn a model's logits into entities, and those into scores and tables."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,31 +12,35 @@ from acctrain.recipes.common.tasks.classifying import by_label
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.token_classification.tags import Entity, Tag, chunks, parse_tag
 
-_CONTEXT, _LONGEST_SHOWN = 60, 200
+_CONTEXT = 60
+_LONGEST_SHOWN = 200
 
 
 class Answer(NamedTuple):
-    """A model's answer for one window."""
+    """This is a model's answer for one window."""
 
     words: np.ndarray
     outputs: np.ndarray
-    """The likeliest, for each token."""
+    """This is each token's likeliest output."""
     confidence: np.ndarray
 
 
 def token_logits(model: Any, batch: dict[str, Any]) -> Tensor:
-    """A row for each token of the inputs, flattened."""
+    """Return the logits, with a row for each token of the flattened inputs."""
     return model(**batch["inputs"]).logits.flatten(0, 1).float()
 
 
 def likeliest(logits: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Each token's highest probability and its output, in a row for each example."""
+    """Return each token's highest probability and its output, in a row for each example."""
     confidence, outputs = logits.softmax(1).max(1)
     return confidence[batch["places"]], outputs[batch["places"]]
 
 
 def read_entities(answers: Sequence[Answer], names: Sequence[str], *, per_word: bool) -> dict[Entity, float]:
-    """A text's, in order and with their scores. A word has its first token's tag, and an entity its words' mean."""
+    """Return a text's entities, in order and with their scores.
+
+    A word has its first token's tag, and an entity its words' mean.
+    """
     tags = [parse_tag(names[output]) for words, outputs, _ in answers for output in outputs[words[:, 0]].tolist()]
     tags = [Tag("S", tag.label) if per_word and tag.label else tag for tag in tags]
     scores = [score for words, _, confidence in answers for score in confidence[words[:, 0]].tolist()]
@@ -48,8 +52,13 @@ def read_entities(answers: Sequence[Answer], names: Sequence[str], *, per_word: 
 
 
 def score_entities(texts: Iterable[tuple[str, list[Entity], dict[Entity, float]]]) -> dict[str, Any]:
-    """Each is a text, its entities and the predicted ones. Only the same start, end and label make a hit."""
-    support, chosen, hits = Counter[str](), Counter[str](), Counter[str]()
+    """Return the scores of texts, each with its entities and the predicted ones.
+
+    Only the same start, end and label make a hit.
+    """
+    support = Counter[str]()
+    chosen = Counter[str]()
+    hits = Counter[str]()
     missed: list[dict[str, Any]] = []
     wrong: list[dict[str, Any]] = []
     for text, entities, predicted in texts:
@@ -80,8 +89,12 @@ def score_entities(texts: Iterable[tuple[str, list[Entity], dict[Entity, float]]
 
 def _shown(text: str, entity: Entity) -> dict[str, Any]:
     start, end, label = entity
-    before, after = text[max(start - _CONTEXT, 0) : start], text[end : end + _CONTEXT]
-    before, after = "…" * (start > _CONTEXT) + before, after + "…" * (end + _CONTEXT < len(text))
+    before = text[max(start - _CONTEXT, 0) : start]
+    after = text[end : end + _CONTEXT]
+    if start > _CONTEXT:
+        before = "…" + before
+    if end + _CONTEXT < len(text):
+        after += "…"
     return {"text": f"{before}[[{text[start:end][:_LONGEST_SHOWN]}]]{after}", "label": label}
 
 

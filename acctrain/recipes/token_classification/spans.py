@@ -1,4 +1,4 @@
-"""Character spans, as doccano, Label Studio, Prodigy and spaCy export them."""
+"""Read character spans, as doccano, Label Studio, Prodigy and spaCy export them."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ _UNSPACED = re.compile(
     r"[\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
 )
 REFUSALS = ("reject", "ignore")
-"""Prodigy's answers, to a task or to one span."""
+"""With these answers, Prodigy turns down a task or one span."""
 _SHAPE = 'a list of spans such as [[0, 3, "PER"]] or [{"start": 0, "end": 3, "label": "PER"}]'
 
 Remark = Callable[[str], None]
@@ -37,7 +37,7 @@ def holds_spans(value: Any) -> bool:
 def read_spans(
     value: Any, text: str, where: str, remark: Remark, counting: Counting = COUNTINGS[0]
 ) -> list[Entity] | None:
-    """In order, and each once. None for a text whose annotation was cancelled.
+    """Return a text's entities in order and each once, or None if its annotation was cancelled.
 
     A span that quotes its text shows by itself how it was counted. The others are read by the file's `counting`.
     """
@@ -57,7 +57,8 @@ def read_spans(
                 )
             if any(way):
                 remark(f"whose offsets count {way}, as their quoted text shows")
-        start, end = places(way)(start), places(way)(end)
+        start = places(way)(start)
+        end = places(way)(end)
         if isinstance(item, list) and len(item) > 3 and item[2] == text[start:end]:  # [0, 3, "Ada", "PER"]
             labels = _parts([start, end, item[3]], where)[2]
         if not 0 <= start < end <= len(text) or text[start:end].isspace():
@@ -96,8 +97,10 @@ def is_letter(character: str) -> bool:
 
 
 def trim(text: str, start: int, end: int) -> tuple[int, int]:
-    """Without the white space at either end. What is all space becomes empty, at its start."""
-    if not (stripped := (piece := text[start:end]).lstrip()):
+    """Return a span without the white space at either end. What is all space becomes empty, at its start."""
+    piece = text[start:end]
+    stripped = piece.lstrip()
+    if not stripped:
         return start, start
     start += len(piece) - len(stripped)
     return start, start + len(stripped.rstrip())
@@ -136,12 +139,12 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _same(found: str, quoted: str) -> bool:
-    """Label Studio writes a line break in a quoted text as a backslash and an n."""
+    """Return whether a span's text is the quoted one. Label Studio quotes a line break as a backslash and an n."""
     return found.split() in (quoted.split(), quoted.replace("\\n", "\n").split())
 
 
 def _parts(item: Any, where: str) -> tuple[int, int, list[str], str | None]:
-    """The start, the end, the labels and the quoted text."""
+    """Return a span's start, its end, its labels and its quoted text."""
     start = end = label = quoted = None
     if isinstance(item, list) and len(item) >= 3:
         start, end, label = item[:3]

@@ -1,4 +1,4 @@
-"""Making a tokenizer give a word the same tokens, whatever stands beside it."""
+"""Make a tokenizer give a word the same tokens, whatever stands beside it."""
 
 from typing import Any
 
@@ -10,14 +10,16 @@ _OWN_TOKENIZER = ("qwen2", "qwen3_5")  # transformers builds theirs anew, whatev
 
 
 def start_words_with_a_space(tokenizer: Any) -> None:
-    """A byte-level tokenizer has other tokens for a word without a space before it.
+    """Make a byte-level tokenizer put a space before a text, since it has other tokens for a word without one.
 
-    That would set a text's first word apart, and every word of a list that the export is given as split into words.
+    Those would set a text's first word apart, and every word of a list that the export is given as split into words.
     """
-    if isinstance(splitter := tokenizer.backend_tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+    splitter = tokenizer.backend_tokenizer.pre_tokenizer
+    if isinstance(splitter, pre_tokenizers.ByteLevel):
         splitter.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
         # It trims the offsets, and would take the added space for the text's first character.
-        if hasattr(processor := tokenizer.backend_tokenizer.post_processor, "add_prefix_space"):
+        processor = tokenizer.backend_tokenizer.post_processor
+        if hasattr(processor, "add_prefix_space"):
             processor.add_prefix_space = True
 
 
@@ -45,7 +47,7 @@ def splitting_words(tokenizer: Any, model_type: str, *, line_breaks: bool) -> An
         marker = pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=marker.use_regex)
     else:
         marker = pre_tokenizers.Metaspace(marker.replacement, prepend_scheme="always")
-    words = Regex(_WORD + r"|\n" * (line_breaks and is_byte_level))
+    words = Regex(rf"{_WORD}|\n" if line_breaks and is_byte_level else _WORD)
     backend = plain.backend_tokenizer
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(words, "removed", invert=True), marker])
     for processor in _steps(backend.post_processor, processors.Sequence):

@@ -1,4 +1,4 @@
-"""From a tag for each word to entities, in any of the usual schemes."""
+"""Turn a tag for each word into entities, in any of the usual schemes."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,8 @@ from typing import NamedTuple
 from acctrain.files import normalize_name
 
 OUTSIDE = "O"
-_PREFIXED, _SUFFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE), re.compile(r"(.+)[-_]([BI])")
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
+_SUFFIXED = re.compile(r"(.+)[-_]([BI])")
 _AS_IOBES = {"L": "E", "U": "S", "M": "I"}
 _UNTYPED = "ENTITY"
 _JOINED = re.compile(r".+[,;|+] ?[BI]-.+")
@@ -16,14 +17,18 @@ _IN_A_LIST = re.compile(r"""[\['"]*(O|[BI]-.+)['"]?[,;]|[\['"]+(O|[BI]-.+)['"\]]
 
 
 class Entity(NamedTuple):
+    """An entity is a labelled span of characters or of words."""
+
     start: int
     end: int
     label: str
 
 
 class Tag(NamedTuple):
+    """A tag says where a word lies in an entity, and what that entity's label is."""
+
     prefix: str
-    """B, I, E, S or O. Empty for a bare name, which carries on an entity of its type as I does."""
+    """This is B, I, E, S or O. It is empty for a bare name, which carries on an entity of its type as I does."""
     label: str
 
 
@@ -42,7 +47,7 @@ def parse_tag(tag: str) -> Tag:
 
 @lru_cache(4096)
 def flaw_of(tag: str) -> str | None:
-    """Advice for what is no tag in any scheme."""
+    """Return advice for what is no tag in any scheme, or else None."""
     if tag.lstrip("-").replace(".", "", 1).isdecimal():
         return (
             "A number does not say where an entity begins. Write names such as O and B-PER, or give the dataset as "
@@ -56,14 +61,20 @@ def flaw_of(tag: str) -> str | None:
 
 
 def chunks(tags: Iterable[Tag]) -> Iterator[Entity]:
-    """By the words' positions. As in conlleval and seqeval, an I that carries nothing on begins an entity."""
-    start, label, position = None, "", -1
+    """Yield the entities by their words' positions.
+
+    As in conlleval and seqeval, an I that carries nothing on begins an entity.
+    """
+    start = None
+    label = ""
+    position = -1
     for position, tag in enumerate(tags):
         if start is not None and (tag.prefix in ("B", "S", OUTSIDE) or tag.label != label):
             yield Entity(start, position, label)
             start = None
         if start is None and tag.prefix != OUTSIDE:
-            start, label = position, tag.label
+            start = position
+            label = tag.label
         if start is not None and tag.prefix in ("E", "S"):
             yield Entity(start, position + 1, label)
             start = None
@@ -79,5 +90,8 @@ def look_alikes(labels: Iterable[str]) -> list[list[str]]:
 
 
 def tag_names(labels: Sequence[str]) -> list[str]:
-    """A model's outputs. They are IOB2 whatever the data had, since transformers' pipeline reads no other scheme."""
+    """Return the names of a model's outputs.
+
+    They are IOB2 whatever the data had, since transformers' pipeline reads no other scheme.
+    """
     return [OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI")]

@@ -19,30 +19,32 @@ _GAP = re.compile(r"(?<=\w) (?=\w)")
 
 
 class TokenizedText(NamedTuple):
-    """A whole text. Positions count its own tokens, without those that the tokenizer puts around them."""
+    """This is a whole text. Positions count its own tokens, without those that the tokenizer puts around them."""
 
     ids: np.ndarray
     types: np.ndarray
     before: int
-    """How many of `ids` come before the text's own."""
+    """So many of `ids` come before the text's own."""
     starts: list[int]
-    """Each own token's first character."""
+    """This has each own token's first character."""
     words: np.ndarray
-    """A row for each word that has tokens: the position of its first, then its start and end in the text."""
+    """This has a row for each word that has tokens: the position of its first, then its start and end in the text."""
 
 
 class Window(NamedTuple):
+    """A window is as much of a text as the model sees at once."""
+
     example: Example
     scored: slice
-    """The tokens of the text that it answers for. Each is scored in one window, the one that gives it most context."""
+    """It answers for these tokens of the text. Each is scored in one window, the one that gives it most context."""
     shift: int
-    """What to add to a token's position in the text, for its place in the example."""
+    """Add this to a token's position in the text, for its place in the example."""
     words: np.ndarray
-    """Those that it answers for, with their first tokens' places in the example."""
+    """It answers for these words, which have their first tokens' places in the example."""
 
 
 def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Iterator[TokenizedText]:
-    """As transformers' pipeline does, which is given a list of tokens as a text with spaces between them."""
+    """Tokenise texts as transformers' pipeline does, which is given a list of tokens with spaces between them."""
     pieces = [[*_pieces(text.text)] for text in texts]
     all_pieces = (piece for own in pieces for _, piece in own)
     encodings = (
@@ -68,12 +70,17 @@ def _pieces(text: str) -> Iterator[tuple[int, str]]:
 
 def _joined(pieces: Iterable[tuple[int, Any]]) -> tuple[list[int], list[int], int, list[tuple[int, int]]]:
     """Return a text's ids and types, how many come before its own, and its own tokens' offsets."""
-    ids, types, before, offsets = list[int](), list[int](), 0, list[tuple[int, int]]()
+    ids = list[int]()
+    types = list[int]()
+    before = 0
+    offsets = list[tuple[int, int]]()
     for start, encoding in pieces:
         own = np.flatnonzero(np.logical_not(encoding.special_tokens_mask))
         first = int(own[0]) if len(own) else 0
         if not offsets:
-            ids, types, before = encoding.ids, encoding.type_ids, first
+            ids = encoding.ids
+            types = encoding.type_ids
+            before = first
         else:  # They go before the tokens that close the text.
             at = before + len(offsets)
             ids[at:at], types[at:at] = (one[first : first + len(own)] for one in (encoding.ids, encoding.type_ids))
@@ -82,7 +89,8 @@ def _joined(pieces: Iterable[tuple[int, Any]]) -> tuple[list[int], list[int], in
 
 
 def windows_of(text: TokenizedText, max_length: int) -> Iterator[Window]:
-    size, firsts = len(text.starts), text.words[:, 0].tolist()
+    size = len(text.starts)
+    firsts = text.words[:, 0].tolist()
     room = max_length - (len(text.ids) - size)
     start = scored_from = 0
     while scored_from < size:
@@ -96,9 +104,11 @@ def windows_of(text: TokenizedText, max_length: int) -> Iterator[Window]:
             scored_to = (following + end) // 2
         kept = np.r_[: text.before, text.before + start : text.before + end, text.before + size : len(text.ids)]
         words = text.words[bisect_left(firsts, scored_from) : bisect_left(firsts, scored_to)].copy()
-        words[:, 0] += (shift := text.before - start)
+        shift = text.before - start
+        words[:, 0] += shift
         yield Window(Example(text.ids[kept], text.types[kept]), slice(scored_from, scored_to), shift, words)
-        start, scored_from = following, scored_to
+        start = following
+        scored_from = scored_to
 
 
 def _given_words(given: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> list[list[int]]:
@@ -113,7 +123,10 @@ def _given_words(given: list[tuple[int, int]], offsets: list[tuple[int, int]]) -
 
 
 def _find_words(text: str, offsets: list[tuple[int, int]]) -> list[list[int]]:
-    """A word is a run of letters and digits. Any other token is one too, so an entity can end before a comma."""
+    """Return the words of a text, which are its runs of letters and digits.
+
+    Any other token is one too, so an entity can end before a comma.
+    """
     words: list[list[int]] = []
     for position, (start, end) in enumerate(offsets):
         if start == end:

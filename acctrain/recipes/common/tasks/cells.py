@@ -7,7 +7,7 @@ from acctrain.files import parse_list, parse_number
 
 
 class BadLabel(Exception):
-    """A cell that the task cannot read. Whoever has the file can say where it is."""
+    """This error means that the task cannot read a cell. Whoever has the file can say where it is."""
 
     def __init__(self, cell: str, advice: str) -> None:
         self.cell = cell
@@ -15,7 +15,7 @@ class BadLabel(Exception):
 
 
 def split_labels(cells: Collection[str], separator: str | None) -> dict[str, list[str]]:
-    """Each cell's labels. Lists of 0s and 1s, all as long, tick the labels 0, 1, 2 and so on."""
+    """Return each cell's labels. Lists of 0s and 1s, all as long, tick the labels 0, 1, 2 and so on."""
     lists = {cell: parse_list(cell) for cell in cells}
     if (ticked := _ticked(lists)) is not None:
         return ticked

@@ -1,4 +1,4 @@
-"""Which task the labels call for. Where they are not clear, it is single-label, and a message names the flag."""
+"""Choose the task that the labels call for. If they are not clear, it is single-label, and a message names the flag."""
 
 import logging
 import re
@@ -19,16 +19,19 @@ _NAMES_AMOUNTS = re.compile(
     r"(?<![a-z])(price|amount|cost|salary|revenue|score|rating|point|count|vote|like|view|age|year|day|hour|minute"
     r"|second|duration|length|size|weight|quantity)s?(?![a-z]|.?(categor|class|code|type|id))"
 )
-_MANY, _VERY_MANY = 20, 100  # different numbers
+_MANY = 20  # different numbers
+_VERY_MANY = 100
 
 
 class Choice(NamedTuple):
+    """A choice is a task's name, and what joins several labels in a cell."""
+
     task: str
     separator: str | None = None
 
 
 def choose(cells: Counter[str], task: str, separator: str | None, column: str = "") -> Choice:
-    """`cells` counts the training rows by their label cell, as typed."""
+    """Return the task for the labels, and say why. `cells` counts the training rows by their label cell, as typed."""
     if separator or task == "multi-label":
         return Choice("multi-label", separator or _only_separator(cells))
     if task != "auto":
@@ -53,7 +56,8 @@ def choose_quietly(cells: Counter[str], task: str, separator: str | None, column
 def are_amounts(cells: Counter[str], column: str) -> bool:
     """Return whether many different whole numbers are amounts, and not classes. Refuse to guess where it is open."""
     numbers = {cell: value for cell in cells if (value := parse_number(cell)) is not None}
-    values, rows = set(numbers.values()), sum(cells[cell] for cell in numbers)
+    values = set(numbers.values())
+    rows = sum(cells[cell] for cell in numbers)
     if len(values) <= _MANY or rows < 0.9 * cells.total() or any("," in cell for cell in numbers):
         return False
     if not all(value.is_integer() for value in values) or any(re.match(r"\s*0\d", cell) for cell in numbers):
@@ -115,14 +119,14 @@ def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
 
 
 def _joined(cells: Counter[str], separator: str) -> list[str]:
-    """The cells that it would split. It does not split `C#`."""
+    """Return the cells that a separator would split. It does not split `C#`."""
     return [
         cell for cell in cells if sum(bool(part.strip()) for part in cell.split(separator)) > 1 and not parse_list(cell)
     ]
 
 
 def _share_alone(cells: Counter[str], separator: str) -> float:
-    """Of the parts of joined cells, counted by rows: the share that is also a whole cell."""
+    """Return the share of the parts of joined cells that also occur as a whole cell, counted by rows."""
     alone = {cell.strip().strip(separator).casefold() for cell in cells}
     parts = [
         (part.strip().casefold() in alone, cells[cell])
@@ -134,7 +138,7 @@ def _share_alone(cells: Counter[str], separator: str) -> float:
 
 
 def _has_decimal_commas(cells: Counter[str]) -> bool:
-    """`3,5` may be three and a half, or the labels 3 and 5."""
+    """Return whether the commas are decimal ones. `3,5` may be three and a half, or the labels 3 and 5."""
     joined = _joined(cells, ",")
     if any(parse_number(cell) is None for cell in joined):
         return False
@@ -147,7 +151,7 @@ def _has_decimal_commas(cells: Counter[str]) -> bool:
 
 
 def _are_codes(numbers: dict[str, float], column: str) -> bool:
-    """As where both 1.1 and 1.10 occur, or the column's name says so."""
+    """Return whether the numbers are codes, as where both 1.1 and 1.10 occur, or the column's name says so."""
     return bool(_NAMES_CLASSES.search(column)) or any(cell.endswith(".1") and f"{cell}0" in numbers for cell in numbers)
 
 

@@ -1,4 +1,4 @@
-"""What the tasks with classes have in common: their numbering, their weights, and the scores of each."""
+"""Define what the tasks with classes have in common: their numbering, their weights, and the scores of each."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -16,29 +16,32 @@ from acctrain.recipes.common.tasks.task import Task, Weights
 
 
 class Classifying(Task):
-    _weights: Tensor | None
+    """This is the base of the tasks that have classes."""
 
     def __init__(
         self, files: list[Counter[str]], labels: Mapping[str, list[str]], merge: Merge, *, from_folders: bool = False
     ) -> None:
-        """`files` counts each file's cells, and `labels` has each cell's labels."""
+        """Number the classes. `files` counts each file's cells, and `labels` has each cell's labels."""
         counts = [Counter[str]() for _ in files]
         for cells, own in zip(files, counts, strict=True):
             for cell, count in cells.items():
                 own.update(dict.fromkeys(labels[cell], count))
         self._classes = Classes.of(counts, merge, from_folders=from_folders)
         self.outputs = self._classes.names[: self._classes.trained]
+        self._weights: Tensor | None = None
 
     def describe(self, codes: np.ndarray) -> dict[str, Any]:
         facts: dict[str, Any] = {"labels": dict(zip(self.outputs, self._counts(codes).tolist(), strict=False))}
-        return facts | ({"labels_only_in_eval": unseen} if (unseen := self._classes.names[len(self.outputs) :]) else {})
+        if unseen := self._classes.names[len(self.outputs) :]:
+            facts["labels_only_in_eval"] = unseen
+        return facts
 
     @abstractmethod
     def _counts(self, codes: np.ndarray) -> np.ndarray:
-        """The examples of each class."""
+        """Return the number of examples of each class."""
 
     def _weights_on(self, device: torch.device) -> Tensor | None:
-        """They stay there, since each copy to a GPU would wait for it."""
+        """Return the class weights on a device. They stay there, since each copy to a GPU would wait for it."""
         self._weights = None if self._weights is None else self._weights.to(device)
         return self._weights
 
@@ -58,7 +61,10 @@ class Classifying(Task):
 
 
 def by_label(names: list[str], support: np.ndarray, chosen: np.ndarray, hits: np.ndarray) -> dict[str, Any]:
-    """As in scikit-learn, the macro average is over the classes that occur or are predicted."""
+    """Return each class's scores, and their macro F1.
+
+    As in scikit-learn, that is over the classes that occur or are predicted.
+    """
     present = np.flatnonzero(support + chosen)
     f1 = 2 * hits / np.maximum(support + chosen, 1)
     return {

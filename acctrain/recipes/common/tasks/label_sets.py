@@ -1,4 +1,4 @@
-"""From the codes of sets of labels to their ticks, on any device and without waiting for it."""
+"""Turn the codes of sets of labels into their ticks, on any device and without waiting for it."""
 
 from itertools import chain
 
@@ -7,15 +7,16 @@ from torch import Tensor
 
 
 class LabelSets:
-    """The sets lie end to end. A table with a column for each label could outgrow the model."""
+    """These sets of labels lie end to end, since a table with a column for each label could outgrow the model."""
 
     def __init__(self, sets: list[list[int]], labels: int) -> None:
-        self._labels, self._largest = labels, max(map(len, sets))
+        self._labels = labels
+        self._largest = max(map(len, sets))
         members = torch.tensor([*chain.from_iterable(sets), labels])  # the last is no label, and fills short sets up
         self._on = {members.device: (members, torch.tensor([0, *map(len, sets)]).cumsum(0))}
 
     def ticks(self, codes: Tensor) -> Tensor:
-        """For each code, whether its set holds each label."""
+        """Return, for each code, whether its set holds each label."""
         if (device := codes.device) not in self._on:
             members, bounds = self._on[torch.device("cpu")]
             self._on[device] = members.to(device), bounds.to(device)

@@ -1,4 +1,4 @@
-"""Any number of labels for each example, each decided by a threshold of its own."""
+"""Predict any number of labels for each example, each decided by a threshold of its own."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,9 +19,10 @@ from acctrain.recipes.common.tasks.thresholds import choose_thresholds
 
 
 class MultiLabel(Classifying):
-    """A code stands for a set of labels."""
+    """This task gives an example any number of labels. A code stands for a set of them."""
 
-    name, problem_type = "multi-label", "multi_label_classification"
+    name = "multi-label"
+    problem_type = "multi_label_classification"
     best_metric = "max:eval/micro_f1"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
@@ -32,9 +33,10 @@ class MultiLabel(Classifying):
         self._sets = [sorted({self._classes.numbers[label] for label in own}) for own in labels.values()]
         self._table = LabelSets(self._sets, len(self._classes.names))
         self.thresholds = torch.zeros(len(self.outputs))  # on the logits
+        self._odds = np.ones(len(self.outputs))
 
     def strata(self, codes: np.ndarray) -> np.ndarray:
-        """An example's rarest label."""
+        """Return each example's rarest label."""
         counts = self._counts(codes)
         return np.array([min(own, key=counts.__getitem__, default=len(counts)) for own in self._sets])[codes]
 
@@ -44,7 +46,7 @@ class MultiLabel(Classifying):
         self._weights = self._class_weights(weights, np.sqrt(1 / self._odds))
 
     def initialize(self, head: nn.Linear) -> None:
-        """A new layer starts at each label's frequency, and not at a half."""
+        """Start a new layer at each label's frequency, and not at a half."""
         if head.bias is not None:
             odds = torch.tensor(self._odds) * (1 if self._weights is None else self._weights.cpu())
             head.bias.detach().copy_(odds.log())
@@ -57,7 +59,7 @@ class MultiLabel(Classifying):
         )
 
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
-        """With the thresholds in the bias, a label applies where any program's score for it is above a half."""
+        """Return the bias less the thresholds, so that a label applies where any program scores it above a half."""
         return {} if head.bias is None else {head.bias: head.bias - self.thresholds.to(head.bias)}
 
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
@@ -77,15 +79,18 @@ class MultiLabel(Classifying):
         return {"chosen": Gather(packed), "confidence": Gather(confidence)}
 
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
-        names, confidence = self._classes.names, metrics["confidence"].numpy()
-        packed, support = metrics["chosen"].numpy(), self._counts(codes)
+        names = self._classes.names
+        confidence = metrics["confidence"].numpy()
+        packed = metrics["chosen"].numpy()
+        support = self._counts(codes)
         chosen, hits = np.zeros((2, len(names)), np.int64)
 
         def ticks(index: int) -> np.ndarray:
             return np.unpackbits(packed[index], count=len(names), bitorder="little")
 
         for index, code in enumerate(codes):
-            chosen += (own := ticks(index))
+            own = ticks(index)
+            chosen += own
             hits[self._sets[code]] += own[self._sets[code]]
         return by_label(names, support, chosen, hits) | {
             "micro_f1": float(2 * hits.sum() / max(support.sum() + chosen.sum(), 1)),

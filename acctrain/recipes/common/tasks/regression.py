@@ -1,4 +1,4 @@
-"""A number for each example. It is trained in standard deviations, and exported in its own units."""
+"""Predict a number for each example. It is trained in standard deviations, and exported in its own units."""
 
 import re
 from collections import Counter
@@ -16,10 +16,11 @@ from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Task, Weights,
 
 
 class Regression(Task):
-    name, problem_type = "regression", "regression"
-    best_metric = "min:eval/rmse"
+    """This task gives an example a number. A code stands for a value."""
 
-    _targets: Tensor  # for each code, standardized
+    name = "regression"
+    problem_type = "regression"
+    best_metric = "min:eval/rmse"
 
     def __init__(self, files: list[Counter[str]], column: str) -> None:
         values = {cell: parse_number(cell) for cells in files for cell in cells}
@@ -29,8 +30,12 @@ class Regression(Task):
         commas = [cell for cell in values if "," in cell]
         if commas and all(re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", cell) for cell in commas):
             raise BadLabel(commas[0], "may have a decimal comma or a thousands separator. Write it without a comma")
-        self.outputs, self.codes = [column], {cell: code for code, cell in enumerate(values)}
+        self.outputs = [column]
+        self.codes = {cell: code for code, cell in enumerate(values)}
         self.values = np.array([*values.values()], np.float64)
+        self.mean = 0.0
+        self.scale = 1.0
+        self._targets = self._standardized()
 
     def strata(self, codes: np.ndarray) -> np.ndarray:
         return np.zeros_like(codes)
@@ -41,13 +46,15 @@ class Regression(Task):
             raise UsageError("Regression has no classes to weigh. Leave --recipe.class_weights out.")
         if values.min() == values.max():
             raise UsageError(f"Every training row has the value {values[0]:g}. Check --recipe.label_column.")
-        self.mean, self.scale = float(values.mean()), float(values.std())
-        self._standardize()
+        self.mean = float(values.mean())
+        self.scale = float(values.std())
+        self._targets = self._standardized()
 
     def initialize(self, head: nn.Linear) -> None:
         if head.bias is None:  # the export could not add a mean back
-            self.mean, self.scale = 0.0, float(np.hypot(self.mean, self.scale))
-            self._standardize()
+            self.scale = float(np.hypot(self.mean, self.scale))
+            self.mean = 0.0
+            self._targets = self._standardized()
 
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
         scaled: dict[Tensor, Tensor] = {head.weight: head.weight * self.scale}
@@ -62,7 +69,8 @@ class Regression(Task):
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
         from scipy.stats import rankdata
 
-        true, predicted = self.values[codes], metrics["predicted"].double().numpy() * self.scale + self.mean
+        true = self.values[codes]
+        predicted = metrics["predicted"].double().numpy() * self.scale + self.mean
         errors = np.abs(predicted - true)
         return {
             "pearson": _correlation(true, predicted),
@@ -82,10 +90,11 @@ class Regression(Task):
     def show(self, code: int) -> str:
         return f"{self.values[code]:g}"
 
-    def _standardize(self) -> None:
-        self._targets = torch.from_numpy((self.values - self.mean) / self.scale).float()
+    def _standardized(self) -> Tensor:
+        """Return each code's value in standard deviations from the mean."""
+        return torch.from_numpy((self.values - self.mean) / self.scale).float()
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:
-    """0 where either does not vary."""
+    """Return Pearson's correlation, or 0 where either side does not vary."""
     return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0

@@ -1,4 +1,4 @@
-"""Starting from a model that gives one score, such as a reranker."""
+"""Start from a model that gives one score, such as a reranker."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""One class for each example."""
+"""Predict one class for each example."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,11 +17,14 @@ from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells
 
 
 class SingleLabel(Classifying):
-    name, problem_type = "single-label", "single_label_classification"
+    """This task gives an example one class. A code is the number of a class."""
+
+    name = "single-label"
+    problem_type = "single_label_classification"
     best_metric = "max:eval/accuracy"
 
     def __init__(self, files: list[Counter[str]], merge: Merge, *, as_typed: bool, from_folders: bool = False) -> None:
-        """Unless `as_typed`, a list of one label that a cell spells out is that label."""
+        """Number the classes. Unless `as_typed`, a list of one label that a cell spells out is that label."""
         labels = {cell: [cell] for cells in files for cell in cells}
         lists = not as_typed and all(parse_list(cell) is not None for cell in files[0])
         labels |= split_labels([cell for cell in labels if lists or cell.startswith(Field.LIST_PREFIX)], None)
@@ -52,7 +55,9 @@ class SingleLabel(Classifying):
         return scores if training else scores | {"predicted": Gather(predicted), "confidence": Gather(confidence)}
 
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
-        names, predicted, confidence = self._classes.names, metrics["predicted"].numpy(), metrics["confidence"].numpy()
+        names = self._classes.names
+        predicted = metrics["predicted"].numpy()
+        confidence = metrics["confidence"].numpy()
         counts = (np.bincount(ids, minlength=len(names)) for ids in (codes, predicted, codes[codes == predicted]))
         wrong = np.flatnonzero(codes != predicted)
         confusions = Counter(zip(codes[wrong], predicted[wrong], strict=True))

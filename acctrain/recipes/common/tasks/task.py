@@ -1,4 +1,4 @@
-"""What the three tasks have in common."""
+"""Define what the three tasks have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 Weights = bool | Literal["balanced"] | dict[str, float]
 Shown = Callable[[int], str | dict[str, Any]]
-"""From an example's place to its text, or to the cells that show it in a table."""
+"""This maps an example's place to its text, or to the cells that show it in a table."""
 ROWS_SHOWN = 20
 
 
@@ -18,21 +18,21 @@ def cells_of(shown: str | dict[str, Any]) -> dict[str, Any]:
 
 
 class Task(ABC):
-    """An example carries one number, its code, from which the task makes the target."""
+    """A task is what a classifier predicts. An example carries one code, from which the task makes the target."""
 
     name: ClassVar[str]
     problem_type: ClassVar[str]
     best_metric: str
-    """The score that chooses which weights are exported."""
+    """This score chooses which weights are exported."""
     separator: str | None = None
     """This joins several labels in one cell."""
     outputs: list[str]
     codes: dict[str, int]
-    """By the cell as typed. Those of the training file do not depend on the evaluation's."""
+    """This gives the code of each cell as typed. Those of the training file do not depend on the evaluation's."""
 
     @abstractmethod
     def strata(self, codes: np.ndarray) -> np.ndarray:
-        """Groups that are to be held out in proportion, and to keep a training example each."""
+        """Return groups that are to be held out in proportion, and to keep a training example each."""
 
     @abstractmethod
     def fit(self, codes: np.ndarray, weights: Weights) -> None:
@@ -43,7 +43,7 @@ class Task(ABC):
 
     @abstractmethod
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
-        """Metrics and tables. `text` gives an example's input by its place."""
+        """Return an evaluation's metrics and tables. `text` gives an example's input by its place."""
 
     @abstractmethod
     def describe(self, codes: np.ndarray) -> dict[str, Any]: ...
@@ -55,5 +55,5 @@ class Task(ABC):
         """Fit the output layer out for training."""
 
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
-        """The output layer's parameters that the export has other values for."""
+        """Return the output layer's parameters that the export has other values for."""
         return {}

@@ -1,4 +1,4 @@
-"""The logit above which each label applies."""
+"""Choose the logit above which each label applies."""
 
 from collections.abc import Iterable
 
@@ -26,5 +26,6 @@ def choose_thresholds(batches: Iterable[tuple[Tensor, Tensor]], labels: int) -> 
     f1 = 2 * hits / (chosen + support + 1e-9)
     smoothed = torch.softmax(-((_GRID[:, None] - _GRID) ** 2) / (2 * 0.3**2), 1) @ f1
     smoothed -= 1e-4 * _GRID[:, None].abs()  # among equals, the one nearest a half
-    common, own = _GRID[smoothed[:, support > 0].mean(1).argmax()], _GRID[smoothed.argmax(0)]
+    common = _GRID[smoothed[:, support > 0].mean(1).argmax()]
+    own = _GRID[smoothed.argmax(0)]
     return torch.lerp(common, own, support / (support + _TRUST))
