@@ -5,26 +5,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files.prepared.groups import pair_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
-from acctrain.files.roles.cells import label_of
+from acctrain.files.prepared.records import Notes, Record
 from acctrain.files.roles.columns import Columns
 from acctrain.files.rows import Row
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN, POSITIONS_FOLLOW_PADDING
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import packs_for_classifying
 
-CHARACTERS_SHOWN = 500
+_CHARACTERS_SHOWN = 500
 
 
 class Tokens(NamedTuple):
+    """These are the tokens of a text or a pair, and whether it was cut."""
+
     ids: list[int]
     types: list[int]
     is_truncated: bool
 
 
 def texts_of(row: Row, columns: Columns) -> tuple[str, ...]:
-    """The row's one or two texts, or nothing if they are blank."""
+    """Return the row's one or two texts, or nothing if they are blank."""
     texts = tuple(columns[role].text(row) for role in ("text", "pair") if role in columns)
     return texts if any(map(str.strip, texts)) else ()
 
@@ -37,7 +37,8 @@ def tokenize(
     short = [tuple(text if len(text) <= 2 * most else f"{text[:most]} {text[-most:]}" for text in own) for own in texts]
     backend = plain_backend(tokenizer)
     encodings = backend.encode_batch_fast([own if len(own) > 1 else own[0] for own in short])
-    kept_end = "both" if both_ends else "start" if tokenizer.truncation_side == "right" else "end"
+    usual_end = "start" if tokenizer.truncation_side == "right" else "end"
+    kept_end = "both" if both_ends else usual_end
     return [
         Tokens(encoding.ids, encoding.type_ids, own != whole)
         if len(encoding) <= max_length
@@ -68,31 +69,26 @@ def _truncated(encoding: Any, max_length: int, kept_end: str) -> Tokens:
     return Tokens(np.array(encoding.ids)[is_kept].tolist(), np.array(encoding.type_ids)[is_kept].tolist(), True)
 
 
-def lose_unlabelled(row: Row, label: str, has_text: bool, notes: Notes) -> None:
-    """Note a row that lacks its text or its label. A file in a folder such as `unsup` is meant to have no label."""
-    if has_text and row.is_unlabelled:
-        notes.leave_out("with a blank label", row.where)
-    else:
-        notes.lose("with a blank label" if has_text else "with a blank text", row.where, label)
-
-
 def encode_labelled(
     rows: list[Row], notes: Notes, *, columns: Columns, tokenizer: Any, max_length: int, both_ends: bool
 ) -> Iterator[Record]:
     usable = []
     for row in rows:
-        texts, label = texts_of(row, columns), label_of(row, columns)
+        texts = texts_of(row, columns)
+        label = columns["label"].label(row)
         if texts and label.strip():
             usable.append((texts, label, row))
         else:
-            lose_unlabelled(row, label, bool(texts), notes)
+            notes.lose_unlabelled(row, label, has_text=bool(texts))
     encoded = tokenize(tokenizer, [texts for texts, _, _ in usable], max_length, both_ends=both_ends)
-    kept = f"{max_length} tokens" + ", half from each end, where truncation=True keeps only the start" * both_ends
+    kept = f"{max_length} tokens"
+    if both_ends:
+        kept += ", half from each end, where truncation=True keeps only the start"
     for (texts, label, row), (ids, types, truncated) in zip(usable, encoded, strict=True):
         if truncated:
             notes.add("truncated", f"to {kept} (see --recipe.max_length)", row.where)
-        shown = " | ".join(texts)[:CHARACTERS_SHOWN]
-        yield Record(ids, types, digest_of(texts), label, shown, copy_key=pair_key(*texts), row=row)
+        shown = " | ".join(texts)[:_CHARACTERS_SHOWN]
+        yield Record(ids, types, Record.digest_of(texts), label, shown, copy_key=Record.pair_key(*texts), row=row)
 
 
 def classifier_collator(config: Any, tokenizer: Any) -> Collator:

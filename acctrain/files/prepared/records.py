@@ -1,4 +1,4 @@
-"""Examples as the cache stores them, with notes on what became of the rows that they were made from."""
+"""Define examples as the cache stores them, with notes on what became of the rows that they were made from."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from acctrain.files.prepared.cache_limit import hold
+from acctrain.files.prepared.groups import find_groups, hash_text, letters_of
 from acctrain.files.rows import Row
 
 _SCHEMA = pa.schema(
@@ -35,33 +36,52 @@ _PLACES_KEPT = 100
 
 
 class Record(NamedTuple):
-    """One example in the cache. A key of 0 joins it to no other."""
+    """A record is one example in the cache. A key of 0 joins it to no other."""
 
     ids: Sequence[int] | np.ndarray
     marks: Sequence[int] | np.ndarray
     digest: int
-    """Equal for examples with the same input."""
+    """This is equal for examples with the same input."""
     label: str = ""
     text: str = ""
     follows: bool = False
-    """Whether it comes from the same conversation or text as the one before."""
+    """This says whether it comes from the same conversation or text as the one before."""
     extra: bytes = b""
-    """Whatever else its recipe keeps, such as a picture's pixels."""
+    """This is whatever else its recipe keeps, such as a picture's pixels."""
     copy_key: int = 0
-    """Equal for copies of one example, however they are spelt."""
+    """This is equal for copies of one example, however they are spelt."""
     related_key: int = 0
-    """Equal for examples that give one another away, such as answers to one question."""
+    """This is equal for examples that give one another away, such as answers to one question."""
     row: Row | None = None
-    """Where it came from. Only its group is stored."""
+    """This is where it came from. Only its group is stored."""
+
+    @staticmethod
+    def digest_of(*parts: Any) -> int:
+        """Return a 64-bit hash of any values that JSON can hold."""
+        return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest())
+
+    @staticmethod
+    def text_key(*texts: str) -> int:
+        """Return a number that is equal for texts that differ only in case, accents, spaces or punctuation."""
+        return hash_text("\0".join(map(letters_of, texts)))
+
+    @staticmethod
+    def pair_key(*texts: str) -> int:
+        """Return a number that is equal for the same texts in any order, and in any spelling."""
+        return hash_text("\0".join(sorted(map(letters_of, texts))))
 
 
 class Notes(dict[str, Any]):
-    """How many rows were read, and which were dropped, truncated or otherwise noted. It is stored with the records."""
+    """Notes say how many rows were read, and which were dropped, truncated or otherwise noted.
+
+    They are stored with the records.
+    """
 
     def __init__(self) -> None:
         super().__init__({fate: {} for fate in _FATES}, rows=0, lost_labels={}, reader=[])
 
     def add(self, fate: str, reason: str, where: str) -> None:
+        """Note a row as "truncated", or as "found" with a remark. `reason` follows the words "3 rows"."""
         self._extend(fate, reason, 1, [where])
 
     def lose(self, reason: str, where: str, label: str = "") -> None:
@@ -74,6 +94,13 @@ class Notes(dict[str, Any]):
     def leave_out(self, reason: str, where: str) -> None:
         """Note a row that the file itself marks as no example."""
         self.add("dropped", reason, where)
+
+    def lose_unlabelled(self, row: Row, label: str, *, has_text: bool) -> None:
+        """Note a row that lacks its text or its label. A file in a folder such as `unsup` is meant to have no label."""
+        if has_text and row.is_unlabelled:
+            self.leave_out("with a blank label", row.where)
+        else:
+            self.lose("with a blank label" if has_text else "with a blank text", row.where, label)
 
     def merge(self, later: Mapping[str, Any]) -> None:
         self["rows"] += later["rows"]
@@ -89,18 +116,15 @@ class Notes(dict[str, Any]):
         note["where"] += places[: _PLACES_KEPT - len(note["where"])]
 
 
-def digest_of(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest())
-
-
 class Records:
-    """A cache file. It pickles as its path, so that workers map it and never copy it."""
+    """These are the records of one cache file. They pickle as its path, so that workers map it and never copy it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         weakref.finalize(self, os.close, hold(path))
         self._table, self.notes = read_records(path)
-        self._ids, self._marks = self._table["ids"], self._table["marks"]
+        self._ids = self._table["ids"]
+        self._marks = self._table["marks"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self.path,)
@@ -123,6 +147,14 @@ class Records:
     def keys(self, kind: str) -> np.ndarray:
         """Return each record's key of a kind: copy, related or group."""
         return self._table[f"{kind}_key"].to_numpy()
+
+    def groups(self, related: np.ndarray | None = None, *, are_copies: bool = False) -> np.ndarray:
+        """Return a number for each record, which is equal for those that any chain of shared keys joins.
+
+        `related` replaces the records' own related keys. Unless its examples `are_copies`, such a key that much of
+        the file has is ignored: it is a fixed opening.
+        """
+        return find_groups(self, self.keys("related") if related is None else related, are_copies=are_copies)
 
     def all_marks(self) -> np.ndarray:
         """Return the marks of all records, end to end."""
@@ -182,15 +214,3 @@ def write_records(path: Path, batches: Iterable[pa.RecordBatch], notes: Notes) -
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-class Fingerprint(str):
-    """A fingerprint is a digest that remembers its parts, so that an earlier release's can be compared with it."""
-
-    parts: list[Any]
-
-    @staticmethod
-    def of(parts: list[Any], meaning: list[Any]) -> "Fingerprint":
-        fingerprint = Fingerprint(f"{digest_of(*parts, meaning):016x}")
-        fingerprint.parts = parts
-        return fingerprint

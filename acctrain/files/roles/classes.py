@@ -1,4 +1,4 @@
-"""From labels as typed to numbered classes."""
+"""Turn labels as typed into numbered classes."""
 
 import logging
 import re
@@ -17,21 +17,35 @@ _MOST_CLASSES = 50_000
 _ALPHABET = 10  # With more labels of one letter than this, a and A are two.
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")  # as pandas writes it, once its column has a gap
 
-Merge = bool | Literal["auto", "numbers"]
-
 
 @dataclass(frozen=True)
 class Classes:
+    """Classes are the distinct labels of some files, numbered, with their other spellings merged."""
+
     names: list[str]
-    """The classes of the training data, then those seen only in evaluation."""
+    """These are the classes of the training data, then those seen only in evaluation."""
     trained: int
-    """How many of them the model has outputs for."""
+    """The model has outputs for so many of them."""
     numbers: dict[str, int]
-    """By each spelling."""
+    """This gives the class of each spelling."""
+
+    @staticmethod
+    def of(
+        files: list[Counter[str]], merge: bool | Literal["auto", "numbers"] = "auto", *, from_folders: bool = False
+    ) -> "Classes":
+        """Number the classes, given how often each file has each label. The first file is the training data.
+
+        `merge` says which spellings are one class, as `--recipe.merge_labels` does.
+        """
+        return _number_classes(files, merge, from_folders)
+
+    @staticmethod
+    def same(label: str, other: str) -> bool:
+        """Return whether two labels differ at most in case or spaces."""
+        return spelling_key(label) == spelling_key(other)
 
 
-def number_classes(files: list[Counter[str]], merge: Merge, *, from_folders: bool = False) -> Classes:
-    """From how often each file has each label. The first file is the training data."""
+def _number_classes(files: list[Counter[str]], merge: bool | str, from_folders: bool) -> Classes:
     if len(files[0]) > _MOST_CLASSES:
         raise UsageError(f"There are more than {_MOST_CLASSES:,} different labels. Check --recipe.label_column.")
 
@@ -48,7 +62,8 @@ def number_classes(files: list[Counter[str]], merge: Merge, *, from_folders: boo
             return _as_number(folded) if merge == "numbers" else folded
         if folded in meant:
             return label.strip()
-        return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(folded)) else folded
+        whole = _WHOLE_NUMBER.fullmatch(folded)
+        return whole[1] if whole else folded
 
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for position, counts in enumerate(files):
@@ -99,5 +114,5 @@ def spelling_key(label: str) -> str:
 
 
 def _as_number(label: str) -> str:
-    """One spelling for all those of a number."""
+    """Return one spelling for all those of a number."""
     return format(Decimal(label).normalize() + 0, "f") if re.fullmatch(r"[+-]?\d{1,12}(\.\d{0,12})?", label) else label

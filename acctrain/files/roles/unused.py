@@ -1,4 +1,4 @@
-"""Columns that look like input, and that the model will not see."""
+"""Find columns that look like input, and that the model will not see."""
 
 import logging
 import re
@@ -6,15 +6,16 @@ from collections.abc import Collection
 
 from acctrain import UsageError
 from acctrain.errors import silenced
-from acctrain.files.roles.columns import BESIDES, COLUMN_FLAG, WORD, Columns, texts_within, used_columns
+from acctrain.files.literals import texts_within
+from acctrain.files.roles.columns import BESIDES, Columns, used_columns
 from acctrain.files.roles.conversation import read_conversation
-from acctrain.files.rows import Row, fold
-from acctrain.files.table import Table
+from acctrain.files.rows import Row, normalize_name
+from acctrain.files.table import WORD, Table
 
 log = logging.getLogger(__name__)
 
 _INPUTS = {
-    *(fold(name) for names, _ in BESIDES.values() for name in names),
+    *(normalize_name(name) for names, _ in BESIDES.values() for name in names),
     *("title", "subject", "headline", "summary", "description", "abstract", "body", "text", "passage"),
     *("instruction", "prompt", "question", "choices", "options", "reasoning", "thinking"),
 }
@@ -29,7 +30,8 @@ _ABOUT_THE_ANSWER = re.compile(
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4} \d")
 _TARGETS = ("response", "label", "chosen", "messages")
 # The share of rows with an earlier row's input and another answer: for a column that looks like input, and for any.
-_UNDECIDED, _NEARLY_ALL = 0.1, 0.7
+_UNDECIDED = 0.1
+_NEARLY_ALL = 0.7
 
 
 def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collection[str]) -> None:
@@ -55,16 +57,18 @@ def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collecti
             raise UsageError(
                 f"{table.name}: the column {name!r} is not shown to the model, but it decides the answer. Without it, "
                 f"{len(places):,} rows have an earlier row's input and another answer, such as {places[0]}. "
-                f"{_advice(name, columns, COLUMN_FLAG)} To do without it, give {COLUMN_FLAG.format(role)} "
+                f"{_advice(table, name, columns)} To do without it, give {table.column_flag(role)} "
                 f"'{{{columns[role].name}}}'."
             )
 
 
 def _candidates(table: Table, columns: Columns, left_out: Collection[str]) -> dict[int, float]:
     """Return the unused columns that could decide the answer, each with the share of rows that would show it."""
-    inputs, used, limits = _unused(table, columns, left_out, (), known=False), used_columns(columns), {}
+    inputs = _unused(table, columns, left_out, (), known=False)
+    used = used_columns(columns)
+    limits = {}
     turned_off = {column for role in left_out for column in table.matching(BESIDES[role][0])}
-    for column, name in enumerate(map(fold, table.columns)):
+    for column, name in enumerate(map(normalize_name, table.columns)):
         if column in used | turned_off or _THOUGHTS.search(name) or name == "rejected" or _repeats(table, column, used):
             continue
         texts = [" ".join(texts_within(row.values[column])) for row in table.sample]
@@ -87,24 +91,25 @@ def _seen_and_answer(row: Row, columns: Columns) -> tuple[str, str]:
 def warn_of_unused(
     table: Table,
     columns: Columns,
-    flag: str = COLUMN_FLAG,
     *,
     left_out: Collection[str] = (),
     named: Collection[str] = (),
     known: bool = False,
 ) -> set[str]:
-    """One warning for all of them, but for the `named` ones and the usual ones of roles that are `left_out`.
+    """Warn once of all unused columns that look like input, and return their names.
 
-    With `known`, only for those whose name says that they are input. Returns their names.
+    The `named` ones are passed over, and so are the usual ones of roles that are `left_out`.
+
+    With `known`, it warns only of those whose name says that they are input.
     """
     unused = [table.columns[column] for column in _unused(table, columns, left_out, named, known=known)]
     if unused:
         log.warning(
             "%s: the column%s %s not shown to the model. %s",
             table.name,
-            "s" * (len(unused) > 1),
+            "s" if len(unused) > 1 else "",
             ", ".join(map(repr, unused)) + (" are" if len(unused) > 1 else " is"),
-            _advice(unused[0], columns, flag),
+            _advice(table, unused[0], columns),
         )
     return set(unused)
 
@@ -122,25 +127,28 @@ def _unused(
     ]
 
 
-def _advice(name: str, columns: Columns, flag: str) -> str:
+def _advice(table: Table, name: str, columns: Columns) -> str:
     def inside(role: str) -> str:
         return columns[role].name if "{" in columns[role].name else f"{{{columns[role].name}}}"
 
-    if fold(name) in _MEDIA:
+    if normalize_name(name) in _MEDIA:
         return "This recipe trains on text alone."
-    if "response" in columns and _THOUGHTS.search(fold(name)):
+    if "response" in columns and _THOUGHTS.search(normalize_name(name)):
         template = rf"<think>\n{{{name}}}\n</think>\n\n{inside('response')}"
-        return f"To train on thoughts, add {flag.format('response')} '{template}'."
+        return f"To train on thoughts, add {table.column_flag('response')} '{template}'."
     if "chosen" in columns and "prompt" not in columns:
-        return f"If it is the prompt, add {flag.format('prompt')} {name!r}."
+        return f"If it is the prompt, add {table.column_flag('prompt')} {name!r}."
     if "messages" in columns:
-        return f"What it is to see belongs in the conversation, or in the column that {flag.format('system')} names."
+        return (
+            f"What it is to see belongs in the conversation, or in the column that {table.column_flag('system')} names."
+        )
     role = next((role for role in ("text", "positive") if role in columns), "prompt")
-    return f"To use one, join columns with a template, as in {flag.format(role)} '{{{name}}}\\n{inside(role)}'."
+    return f"To use one, join columns with a template, as in {table.column_flag(role)} '{{{name}}}\\n{inside(role)}'."
 
 
 def _is_input(table: Table, column: int, known: bool) -> bool:
-    name, values = fold(table.columns[column]), [value for row in table.sample if (value := row.values[column])]
+    name = normalize_name(table.columns[column])
+    values = [value for row in table.sample if (value := row.values[column])]
     if name in _INPUTS or name in _MEDIA:
         with silenced("acctrain.files"):
             return bool(values) or any(row.values[column] for row in table.rows())
@@ -152,14 +160,12 @@ def _is_input(table: Table, column: int, known: bool) -> bool:
 
 
 def _repeats(table: Table, column: int, used: set[int]) -> bool:
-    """Whether it only copies what the model does see: a part of that, or all of it in another layout."""
+    """Return whether a column only copies what the model does see: a part of that, or all of it in another form."""
     rows = [row for row in table.sample[:50] if row.values[column]]
 
     def repeats(row: Row) -> bool:
-        own, seen = (
-            texts_within(row.values[column]),
-            [text for other in used for text in texts_within(row.values[other])],
-        )
+        own = texts_within(row.values[column])
+        seen = [text for other in used for text in texts_within(row.values[other])]
         is_part = all(any(text == other or (len(text) > 20 and text in other) for other in seen) for text in own)
         return bool(own) and (is_part or (len(seen) > 1 and all(text in "\n".join(own) for text in seen)))
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acctrain.files.prepared.encoding import Encoder, in_chunks
-from acctrain.files.prepared.groups import text_key
-from acctrain.files.prepared.records import Notes, Record, digest_of
+from acctrain.files.prepared.encoding import Encoder
+from acctrain.files.prepared.records import Notes, Record
 from acctrain.files.roles.columns import Columns
 from acctrain.files.rows import Row
 from acctrain.files.table import Piece, Table, pieces_of
@@ -19,7 +18,7 @@ _MEANT = "written with control tokens, which count as such (--recipe.control_tok
 
 
 class _Passage(NamedTuple):
-    """A piece of a document, with what is known of the whole."""
+    """A passage is a piece of a document, with what is known of the whole."""
 
     piece: Piece
     where: str
@@ -49,13 +48,14 @@ def document_encoder(
     def passages_of_rows(rows: list[Row]) -> Iterator[_Passage]:
         for row in rows:
             text = columns["text"].text(row)
-            remark, key = _remark([Piece(text, True, True)], control, control_tokens), text_key(text)
+            remark = _remark([Piece(text, True, True)], control, control_tokens)
+            key = Record.text_key(text)
             for piece in pieces_of(io.StringIO(text, newline="")):
                 yield _Passage(piece, row.where, not text.strip(), remark, row, key)
 
     def encode(passages: Iterable[_Passage], notes: Notes) -> Iterator[Record]:
         notes["rows"] = 0
-        for chunk in in_chunks(_noted(passages, notes), lambda passage: len(passage.piece.text)):
+        for chunk in Encoder.in_chunks(_noted(passages, notes), lambda passage: len(passage.piece.text)):
             texts = [control.escape(one.piece.text) if one.remark == STAYS_TEXT else one.piece.text for one in chunk]
             for passage, (ids, _) in zip(chunk, control.encode(texts, add_special_tokens=True), strict=True):
                 if passage.piece.is_last and ids[-1:] != [tokenizer.eos_token_id]:
@@ -72,10 +72,15 @@ def _remark(pieces: Iterable[Piece], control: ControlTokens, control_tokens: boo
 
     One that starts or ends with a control token, or has one alone on a line, was written with them on purpose.
     """
-    remark, name = "", control.pattern.pattern
+    remark = ""
+    name = control.pattern.pattern
     for text, is_first, is_last in () if control_tokens else pieces:
         if control.pattern.search(text):
-            places = [rf"^(?:{name})\r?$", *[rf"\A\s*(?:{name})"] * is_first, *[rf"(?:{name})\s*\Z"] * is_last]
+            places = [rf"^(?:{name})\r?$"]
+            if is_first:
+                places.append(rf"\A\s*(?:{name})")
+            if is_last:
+                places.append(rf"(?:{name})\s*\Z")
             if control_tokens is None and re.search("|".join(places), text, re.MULTILINE):
                 return _MEANT
             remark = STAYS_TEXT
@@ -100,6 +105,7 @@ def _windows(passage: _Passage, ids: list[int], max_length: int) -> Iterator[Rec
     is_whole = passage.piece.is_first and passage.piece.is_last and len(ids) <= max_length
     for start in range(0, len(ids) - 1, max_length - 1):
         window = ids[start : start + max_length]
-        marks, digest = np.arange(len(window)).clip(max=1).astype(np.uint8), digest_of(window)
-        copy_key = (is_whole and passage.document_key) or digest_of(passage.document_key, digest)
+        marks = np.arange(len(window)).clip(max=1).astype(np.uint8)
+        digest = Record.digest_of(window)
+        copy_key = (is_whole and passage.document_key) or Record.digest_of(passage.document_key, digest)
         yield Record(window, marks, digest, copy_key=copy_key, related_key=passage.document_key, row=passage.row)

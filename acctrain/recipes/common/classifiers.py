@@ -1,4 +1,4 @@
-"""What the recipes that give a whole example its labels share."""
+"""Define what the recipes that give a whole example its labels share."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from acctrain import UsageError
-from acctrain.files import LISTED, BadLabel, Records, label_of, quiet_reading
+from acctrain.files import Field, Records, Table
 from acctrain.recipes.common.sources import Sources
+from acctrain.recipes.common.tasks.cells import BadLabel
 from acctrain.recipes.common.tasks.task import Task
 
 
@@ -20,15 +21,18 @@ def read_task(
     try:
         task = make([file.label_counts() for file in records])
     except BadLabel as bad:
-        with quiet_reading():
+        with Table.quietly():
             rows = ((row, found) for table, found in sources.files for row in table.rows())
-            where = next(row.where for row, found in rows if label_of(row, found) == bad.cell)
-        raise UsageError(f"{where}: the label {bad.cell.removeprefix(LISTED)!r:.60} {bad.advice}.") from None
+            where = next(row.where for row, found in rows if found["label"].label(row) == bad.cell)
+        raise UsageError(f"{where}: the label {bad.cell.removeprefix(Field.LIST_PREFIX)!r:.60} {bad.advice}.") from None
     return task, [file.label_codes(task.codes) for file in records]
 
 
 def with_a_faster_head(optimizer: torch.optim.Optimizer, model: Any, task: Task, lr: float) -> torch.optim.Optimizer:
-    """The output layer starts from noise, and at the rate that suits the rest it holds up a short run."""
+    """Give the output layer a higher rate.
+
+    It starts from noise, and at the rate that suits the rest it holds up a short run.
+    """
     added = set(model.parameters()) - set(model.base_model.parameters())
     outputs = {parameter for parameter in added if len(parameter) == len(task.outputs)}
     for group in list(optimizer.param_groups):

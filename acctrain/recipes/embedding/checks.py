@@ -1,4 +1,4 @@
-"""Data that would teach nothing, or that would flatter the scores."""
+"""Check for data that would teach nothing, or that would flatter the scores."""
 
 import logging
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from acctrain import UsageError
 from acctrain.files import Split
-from acctrain.recipes.embedding.examples import Pairs, distinct_matches, identities
+from acctrain.recipes.embedding.examples import AnchorPairs, distinct_matches, identities
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,8 @@ def check_labelled(source: str, train: Split) -> None:
 
 
 def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
-    pairs, candidates = distinct_matches(train), _count_candidates(train)
+    pairs = distinct_matches(train)
+    candidates = _count_candidates(train)
     if candidates < 2:
         raise UsageError(f"{source} has one positive alone, so there is nothing to tell it from. Add more.")
     if len(np.unique(pairs[0])) * candidates == pairs.shape[1]:
@@ -36,9 +37,9 @@ def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
         log.warning(
             "Evaluation searches among only %s, so its scores are higher than a real search would get. For more, "
             "raise --recipe.eval_fraction or give a larger --recipe.eval.",
-            f"{candidates} text{'s' * (candidates > 1)}",
+            f"{candidates} texts" if candidates > 1 else f"{candidates} text",
         )
 
 
 def _count_candidates(anchors: Split) -> int:
-    return len(np.unique(anchors.records.digests[Pairs(anchors).candidates()[1]]))
+    return len(np.unique(anchors.records.digests[AnchorPairs(anchors).candidates()[1]]))

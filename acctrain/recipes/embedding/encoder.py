@@ -1,4 +1,4 @@
-"""A transformer with the head that makes one vector of each text."""
+"""Give a transformer the pooler that makes one vector of each text."""
 
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForTextEncoding
 
 from acctrain import UsageError, hf
-from acctrain.recipes.embedding.layout import Layout, Module, find_file, folder_of, refusal
+from acctrain.recipes.embedding.sentence_config import Module, SentenceConfig, find_file, folder_of, refusal
 
-_HEAD = "sentence_head"
+_POOLER = "sentence_head"
 
 
 def auto_class(name: str, config: Any) -> Any:
@@ -31,41 +31,47 @@ def lower_case(tokenizer: Any) -> None:
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
 
 
-def add_head(model: Any, layout: Layout) -> Any:
-    """Inside the transformer, whose weights so keep the names that they have in an export."""
-    if isinstance(pooler := getattr(model, "pooler", None), nn.Module):
+def add_pooler(model: Any, sentence_config: SentenceConfig) -> Any:
+    """Put the pooler inside the transformer, whose weights so keep the names that they have in an export."""
+    pooler = getattr(model, "pooler", None)
+    if isinstance(pooler, nn.Module):
         pooler.requires_grad_(False)  # BERT's own has no part in the vector
-    model.add_module(_HEAD, Head(layout))
+    model.add_module(_POOLER, SentencePooler(sentence_config))
     return model
 
 
 def embed(model: Any, part: dict[str, Any]) -> Tensor:
-    """A vector in fp32 for each text of what `TextCollator` made."""
+    """Return a vector in fp32 for each text of what `TextCollator` made."""
     options = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
     output = model(**part["inputs"], **options)
     if not hasattr(output, "last_hidden_state"):
         raise refusal(model.name_or_path, f"is a {type(model).__name__} and gives no states of its tokens")
     states = output.last_hidden_state.flatten(0, 1)
     with torch.autocast(states.device.type, enabled=False):
-        return getattr(model, _HEAD)(states.float(), part)
+        return getattr(model, _POOLER)(states.float(), part)
 
 
 def save_encoder(model: Any, path: Path) -> None:
-    hf.save_model(model, path, replacing=dict.fromkeys(getattr(model, _HEAD).state_dict(keep_vars=True).values()))
-    for folder, layer in getattr(model, _HEAD).layers.items():
+    hf.save_model(model, path, replacing=dict.fromkeys(getattr(model, _POOLER).state_dict(keep_vars=True).values()))
+    for folder, layer in getattr(model, _POOLER).layers.items():
         if isinstance(layer, Dense):
             (path / folder).mkdir()
             save_file(layer.state_dict(), path / folder / "model.safetensors")
 
 
-class Head(nn.Module):
-    def __init__(self, layout: Layout) -> None:
+class SentencePooler(nn.Module):
+    """This module pools each text's states into a vector, and passes that through the model's further layers."""
+
+    def __init__(self, sentence_config: SentenceConfig) -> None:
         super().__init__()
-        self._pooling, self._width = layout.pooling, layout.settings.get("truncate_dim")
+        self._pooling = sentence_config.pooling
+        self._width = sentence_config.settings.get("truncate_dim")
         self.layers = nn.ModuleDict(
             {
-                folder_of(number, module.kind): Dense(layout.source, module) if module.kind == "Dense" else Normalize()
-                for number, module in enumerate(layout.modules[2:], 2)
+                folder_of(number, module.kind): Dense(sentence_config.source, module)
+                if module.kind == "Dense"
+                else Normalize()
+                for number, module in enumerate(sentence_config.modules[2:], 2)
             }
         )
 
@@ -77,17 +83,21 @@ class Head(nn.Module):
 
 
 def _pool(mode: str, states: Tensor, part: dict[str, Any]) -> Tensor:
-    starts, skipped, lengths = part["starts"], part["skipped"], part["lengths"]
+    starts = part["starts"]
+    skipped = part["skipped"]
+    lengths = part["lengths"]
     if mode in ("cls", "lasttoken"):
         return states.index_select(0, starts + (skipped if mode == "cls" else lengths - 1))
     # Padding and skipped tokens go to a row after the last text's.
-    owners, pooled = part["pooled_into"], states.new_zeros(len(starts) + 1, states.shape[1])
+    owners = part["pooled_into"]
+    pooled = states.new_zeros(len(starts) + 1, states.shape[1])
     if mode == "max":
         return pooled.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax", include_self=False)[:-1]
     totals = lengths - skipped
     if mode == "weightedmean":
         ranks = torch.arange(1, len(states) + 1, device=states.device) - F.pad(starts, (0, 1)).index_select(0, owners)
-        states, totals = states * ranks[:, None], totals * (lengths + skipped + 1) / 2
+        states = states * ranks[:, None]
+        totals = totals * (lengths + skipped + 1) / 2
     return (
         pooled.index_add(0, owners, states)[:-1]
         / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)[:, None]
@@ -95,11 +105,15 @@ def _pool(mode: str, states: Tensor, part: dict[str, Any]) -> Tensor:
 
 
 class Normalize(nn.Module):
+    """This layer scales each vector to unit length."""
+
     def forward(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=1)
 
 
 class Dense(nn.Module):
+    """This layer is sentence-transformers' Dense module, with the weights that the model's files have for it."""
+
     def __init__(self, source: str, module: Module) -> None:
         super().__init__()
         name = module.config.get("activation_function", "torch.nn.Tanh")

@@ -1,4 +1,4 @@
-"""Which task the labels call for. Where they are not clear, it is single-label, and a message names the flag."""
+"""Choose the task that the labels call for. If they are not clear, it is single-label, and a message names the flag."""
 
 import logging
 import re
@@ -6,7 +6,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from acctrain import UsageError
-from acctrain.files import listed, number, split_all, words_apart
+from acctrain.files import parse_list, parse_number
+from acctrain.recipes.common.tasks.cells import split_labels
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +19,19 @@ _NAMES_AMOUNTS = re.compile(
     r"(?<![a-z])(price|amount|cost|salary|revenue|score|rating|point|count|vote|like|view|age|year|day|hour|minute"
     r"|second|duration|length|size|weight|quantity)s?(?![a-z]|.?(categor|class|code|type|id))"
 )
-_MANY, _VERY_MANY = 20, 100  # different numbers
+_MANY = 20  # different numbers
+_VERY_MANY = 100
 
 
 class Choice(NamedTuple):
+    """A choice is a task's name, and what joins several labels in a cell."""
+
     task: str
     separator: str | None = None
 
 
 def choose(cells: Counter[str], task: str, separator: str | None, column: str = "") -> Choice:
-    """`cells` counts the training rows by their label cell, as typed."""
+    """Return the task for the labels, and say why. `cells` counts the training rows by their label cell, as typed."""
     if separator or task == "multi-label":
         return Choice("multi-label", separator or _only_separator(cells))
     if task != "auto":
@@ -51,14 +55,16 @@ def choose_quietly(cells: Counter[str], task: str, separator: str | None, column
 
 def are_amounts(cells: Counter[str], column: str) -> bool:
     """Return whether many different whole numbers are amounts, and not classes. Refuse to guess where it is open."""
-    numbers = {cell: value for cell in cells if (value := number(cell)) is not None}
-    values, rows = set(numbers.values()), sum(cells[cell] for cell in numbers)
+    numbers = {cell: value for cell in cells if (value := parse_number(cell)) is not None}
+    values = set(numbers.values())
+    rows = sum(cells[cell] for cell in numbers)
     if len(values) <= _MANY or rows < 0.9 * cells.total() or any("," in cell for cell in numbers):
         return False
     if not all(value.is_integer() for value in values) or any(re.match(r"\s*0\d", cell) for cell in numbers):
         return False
     is_numbering = min(values) in (0, 1) and len(values) > 0.9 * max(values)
-    if _NAMES_AMOUNTS.search(words_apart(column).lower()):
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower()  # as in SalePrice
+    if _NAMES_AMOUNTS.search(words):
         reason = f"{column!r} names an amount"
     elif _NAMES_CLASSES.search(column) or is_numbering:
         return False
@@ -83,8 +89,8 @@ def are_amounts(cells: Counter[str], column: str) -> bool:
 
 def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
     single = Choice("single-label")
-    if 2 * sum(count for cell, count in cells.items() if listed(cell) is not None) > cells.total():
-        if any(len(labels) != 1 for labels in split_all(cells, None).values()):
+    if 2 * sum(count for cell, count in cells.items() if parse_list(cell) is not None) > cells.total():
+        if any(len(labels) != 1 for labels in split_labels(cells, None).values()):
             return Choice("multi-label"), f"the rows have any number of labels in {column!r}"
         return single, ""
     found = [separator for separator in _SEPARATORS if _joined(cells, separator)]
@@ -94,7 +100,7 @@ def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
             example = _joined(cells, separator)[0]
             return Choice("multi-label", separator), f"cells such as {example!r:.60} join labels that also occur alone"
 
-    numbers = {cell: value for cell in cells if (value := number(cell)) is not None}
+    numbers = {cell: value for cell in cells if (value := parse_number(cell)) is not None}
     distinct = len(set(numbers.values()))
     present = sum(count for cell, count in cells.items() if cell.strip().lower() not in _MISSING)
     if sum(cells[cell] for cell in numbers) >= 0.9 * present and ("," not in found or decimals):
@@ -113,14 +119,14 @@ def _guess(cells: Counter[str], column: str) -> tuple[Choice, str]:
 
 
 def _joined(cells: Counter[str], separator: str) -> list[str]:
-    """The cells that it would split. It does not split `C#`."""
+    """Return the cells that a separator would split. It does not split `C#`."""
     return [
-        cell for cell in cells if sum(bool(part.strip()) for part in cell.split(separator)) > 1 and not listed(cell)
+        cell for cell in cells if sum(bool(part.strip()) for part in cell.split(separator)) > 1 and not parse_list(cell)
     ]
 
 
 def _share_alone(cells: Counter[str], separator: str) -> float:
-    """Of the parts of joined cells, counted by rows: the share that is also a whole cell."""
+    """Return the share of the parts of joined cells that also occur as a whole cell, counted by rows."""
     alone = {cell.strip().strip(separator).casefold() for cell in cells}
     parts = [
         (part.strip().casefold() in alone, cells[cell])
@@ -132,9 +138,9 @@ def _share_alone(cells: Counter[str], separator: str) -> float:
 
 
 def _has_decimal_commas(cells: Counter[str]) -> bool:
-    """`3,5` may be three and a half, or the labels 3 and 5."""
+    """Return whether the commas are decimal ones. `3,5` may be three and a half, or the labels 3 and 5."""
     joined = _joined(cells, ",")
-    if any(number(cell) is None for cell in joined):
+    if any(parse_number(cell) is None for cell in joined):
         return False
     pairs = [cell.strip().split(",") for cell in joined]
     return (
@@ -145,7 +151,7 @@ def _has_decimal_commas(cells: Counter[str]) -> bool:
 
 
 def _are_codes(numbers: dict[str, float], column: str) -> bool:
-    """As where both 1.1 and 1.10 occur, or the column's name says so."""
+    """Return whether the numbers are codes, as where both 1.1 and 1.10 occur, or the column's name says so."""
     return bool(_NAMES_CLASSES.search(column)) or any(cell.endswith(".1") and f"{cell}0" in numbers for cell in numbers)
 
 
@@ -156,6 +162,6 @@ def _only_separator(cells: Counter[str]) -> str | None:
         raise UsageError(
             f"The labels hold both {found[0]!r} and {found[1]!r}. Say which joins them, with --recipe.label_separator."
         )
-    if not found and all(listed(cell) is None for cell in cells):
+    if not found and all(parse_list(cell) is None for cell in cells):
         log.warning("Each row has one label. If a cell joins several, say how with --recipe.label_separator.")
     return found[0] if found else None
