@@ -1,4 +1,4 @@
-"""The base class of every recipe, and the form of optimizers that take turns."""
+"""This module defines `Recipe`, the base class of every recipe, and the types that its methods take and return."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -17,14 +17,15 @@ from acctrain.weights import save_weights
 
 @dataclass(frozen=True)
 class Turn:
-    """An optimizer, or a list of them, with a loss of its own. `build_optimizer` returns a dict of turns by name.
+    """A turn is an optimizer, or a list of them, with a loss of its own.
 
-    In each step the turns see the same batch, in the dict's order, and each sees the weights that the one before left.
+    `build_optimizer` may return a dict of turns by name. In each step the turns see the same batch, in the dict's
+    order, and each sees the weights that the one before left.
     """
 
     optimizer: Any
     loss: Callable[[Any, Any], Any]
-    """Like `Recipe.loss`. Only the parameters of this turn's optimizer learn from it."""
+    """The loss is called as `Recipe.loss` is. Only the parameters of this turn's optimizer learn from it."""
     _: KW_ONLY
     every: int = 1
     """With 5, the turn is taken in every fifth step."""
@@ -32,14 +33,14 @@ class Turn:
 
 @dataclass(frozen=True)
 class Origin:
-    """The run or the export that `init_from` names."""
+    """An origin is the run or the export that `init_from` names."""
 
     shown: str
-    """Its name, for messages."""
+    """Messages call the origin by this name."""
     fields: Mapping[str, Any]
-    """The fields of a run's recipe. An export has none."""
+    """A run has the fields of its recipe here. An export has none."""
     export: Callable[[], Path]
-    """Return its export's folder or file, which is downloaded if need be. A run that was killed may have none."""
+    """Return the export's folder or file, which is downloaded if need be. A run that was killed may have none."""
 
     def export_folder(self) -> Path:
         """Return the folder that holds the export's config, also where `init_from` names one file in it."""
@@ -48,16 +49,19 @@ class Origin:
 
 
 class Recipe:
-    """A model, its data and its loss. Subclass it as a dataclass: each field becomes a `--recipe.NAME` flag."""
+    """A recipe defines a model, its data and its loss.
+
+    Subclass it as a dataclass: each field becomes a `--recipe.NAME` flag.
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """The recipe's own defaults for `TrainConfig`. Make it a property to let them depend on the fields."""
+    """These values replace the defaults of `TrainConfig`. Make this a property to let them depend on the fields."""
 
     trusted_loss: ClassVar[bool] = False
     """True vouches that `loss` edits no weight and does not depend on how a batch is split, which spares two checks.
     It is not inherited."""
     command_name: ClassVar[str] = ""
-    """The name by which commands know a recipe that ships with acctrain. Run folders record a subclass by its path."""
+    """Commands know a built-in recipe by this name. Run folders record a subclass by its path."""
 
     def build_data(self) -> Data:
         """Read the data. It runs first and on every process, the main one ahead, so that one can fill a cache."""
@@ -68,7 +72,7 @@ class Recipe:
         raise UsageError(f"{type(self).__name__} needs a build_model(self) method that returns a torch module.")
 
     def build_weights(self, model: Any) -> Iterable[tuple[str, torch.Tensor]]:
-        """For a model that was built on the meta device: yield each of its tensors, whole, under its name.
+        """Yield each tensor of a model that was built on the meta device, whole and with its name.
 
         It must yield the same on every process. In a sharded run each keeps only its slice, so none holds the model.
         """
@@ -86,7 +90,7 @@ class Recipe:
         raise UsageError(f"{type(self).__name__} needs a loss(self, model, batch) method.")
 
     def build_optimizer(self, model: nn.Module, config: TrainConfig) -> Any:
-        """Return an optimizer, a list of them that share the parameters out, or a dict of `Turn`s.
+        """Return an optimizer, a list of them that divide the parameters among them, or a dict of `Turn`s.
 
         The default is AdamW, with weight decay on matrices but not on biases and norms.
         """
@@ -94,7 +98,7 @@ class Recipe:
         groups: dict[float, list[nn.Parameter]] = {}
         for parameter in parameters:
             groups.setdefault(config.weight_decay if parameter.ndim >= 2 else 0.0, []).append(parameter)
-        fused = not any(p.is_complex() for p in parameters)  # integers, as of quantized weights, are never stepped
+        fused = not any(p.is_complex() for p in parameters)  # Integer (quantized) weights are never stepped.
         options = [{"params": members, "weight_decay": decay} for decay, members in groups.items()]
         return torch.optim.AdamW(options, lr=config.lr, fused=fused)
 
@@ -125,7 +129,7 @@ class Recipe:
         raise UsageError("build_data returned no training data. Return some, or give the recipe a rollouts method.")
 
     def describe(self) -> Mapping[str, Any]:
-        """Facts about the data for `acctrain check`, as JSON values. It runs after `build_data`."""
+        """Return facts about the data for `acctrain check`, as JSON values. It runs after `build_data`."""
         return {}
 
     def checkpoints_frozen_weights(self) -> bool:
@@ -133,19 +137,19 @@ class Recipe:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """State of the recipe's own to checkpoint. The main process's copy is saved."""
+        """Return the recipe's own state for a checkpoint. The main process's copy is saved."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned, on every process."""
+        """Restore what `state_dict` returned. It runs on every process."""
 
     # For recipes that fine-tune a pretrained model
 
     def before_resume(self, began_with: Mapping[str, Any]) -> None:
-        """Take in the fields of the run that this job resumes. It runs before `build_data`."""
+        """Receive the recipe fields of the run that this job resumes. It runs before `build_data`."""
 
     def before_init_from(self, origin: Origin) -> None:
-        """Take in the run or the export that a new run starts from. It runs before `build_data`."""
+        """Receive the run or the export that a new run starts from. It runs before `build_data`."""
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         """Return the tensors of `init_from`, changed so as to mean the same in `model`.
@@ -170,7 +174,7 @@ class Recipe:
         raise NotImplementedError
 
     def narrowed_parameters(self, model: Any) -> set[nn.Parameter]:
-        """Return the parameters that are held in fewer bits only because they are frozen. Unfreezing widens them."""
+        """Return the parameters that are held in fewer bits only because they are frozen. Unfreezing upcasts them."""
         return set()
 
     def sparse_embedding(self, model: Any) -> nn.Embedding | None:
@@ -210,10 +214,12 @@ def has_trusted_loss(recipe: Recipe) -> bool:
 
 
 class Script(Recipe):
-    """The recipe behind `Recipe.from_parts`."""
+    """A script recipe wraps the model, the data and the loss function that `Recipe.from_parts` was given."""
 
     def __init__(self, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> None:
-        self._model, self._data, self._loss = model, data, loss
+        self._model = model
+        self._data = data
+        self._loss = loss
 
     def build_data(self) -> Data:
         return self._data

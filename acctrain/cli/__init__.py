@@ -1,4 +1,4 @@
-"""The `acctrain` command. A command's module imports torch only once it needs it, so the quick ones stay quick."""
+"""This package is the `acctrain` command. Each subcommand imports torch late, so that the quick ones stay quick."""
 
 import argparse
 import os
@@ -26,7 +26,7 @@ _COMMANDS = {
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Return 0 when finished or paused, 2 for bad usage or input, and 1 for a failure."""
+    """Run a command. Return 0 when finished or paused, 2 for bad usage or input, 1 for a failure and 130 for Ctrl-C."""
     if words is None:
         words = sys.argv[1:]
         declare_job(launch_time())
@@ -37,7 +37,7 @@ def main(words: Sequence[str] | None = None) -> int:
             _dispatch(list(words))
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # The reader has gone, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (UsageError, RunFailed) as error:
@@ -57,7 +57,7 @@ def _dispatch(words: list[str]) -> None:
     command = import_module(f"acctrain.cli.{name}")
     parser = Parser(f"acctrain {name}", description=command.__doc__)
     command.add_arguments(parser)
-    if getattr(command, "TAKES_A_RECIPE", False):  # its flags depend on the recipe, so it reads them itself
+    if getattr(command, "TAKES_A_RECIPE", False):  # Its flags depend on the recipe, so it parses them itself.
         command.run(argparse.Namespace(parser=parser, words=words[1:]))
     elif parse := getattr(command, "parse_arguments", None):
         command.run(parse(parser, words[1:]))

@@ -21,8 +21,8 @@ from acctrain.redaction import without_secrets
 
 TAKES_A_RECIPE = True
 
-_MOST_SHOWN = 12
-_SHOWN: dict[str, Callable[[Any], str]] = {
+_MAX_ITEMS_SHOWN = 12
+_FORMATTERS: dict[str, Callable[[Any], str]] = {
     "estimated_seconds": format_duration,
     "peak_memory": format_bytes,
     "memory_limit": format_bytes,
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--processes", type=int, metavar="N", help="forecast the memory of each of N processes")
     parser.add_argument("--sharded", action="store_true", help="forecast it for processes that shard the model")
-    parser.add_argument("--memory", type=_size, metavar="SIZE", help="what each process will have, such as 24GB")
+    parser.add_argument("--memory", type=_parse_size, metavar="SIZE", help="what each process will have, such as 24GB")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -47,38 +47,43 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError("--sharded needs the number of shards. Add --processes, such as 2.")
     from acctrain.check.trial import try_out
 
-    with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON
+    with redirect_stdout(sys.stderr):  # Whatever the recipe prints must not spoil the JSON.
         facts = try_out(*command.build(), processes=options.processes, sharded=options.sharded, memory=options.memory)
     if options.json:
-        print(to_json(_with_safe_texts(facts), indent=2))
+        print(to_json(_redact(facts), indent=2))
         return
-    del facts["warnings"]  # they have been shown as they arose
+    del facts["warnings"]  # They were shown as they arose.
     width = max(map(len, facts))
     for name, value in facts.items():
         if value is not None:
-            text = _SHOWN.get(name, _show)(value)
+            text = _FORMATTERS.get(name, _format_fact)(value)
             label = "estimated time" if name == "estimated_seconds" else name.replace("_", " ")
             show(f"{label:<{width}}  {text}".replace("\n", "\n" + " " * (width + 2)))
 
 
-def _with_safe_texts(value: Any) -> Any:
+def _redact(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _with_safe_texts(item) for name, item in value.items()}
+        return {name: _redact(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_with_safe_texts(item) for item in value]
-    return without_secrets(value) if isinstance(value, str) else value  # JSON escapes control characters itself
+        return [_redact(item) for item in value]
+    return without_secrets(value) if isinstance(value, str) else value  # JSON escapes control characters itself.
 
 
-def _size(text: str) -> float:
-    if match := re.fullmatch(r"([1-9]\d*(?:\.\d+)?|0\.\d*[1-9]\d*)\s*([mgt])(i?)b?", text.strip().lower()):
-        return float(match[1]) * (1024 if match[3] else 1000) ** (2 + "mgt".index(match[2]))
-    raise argparse.ArgumentTypeError("write a size with its unit, such as 24GB, 80GiB or 900MB")
+def _parse_size(text: str) -> float:
+    """Return the bytes in a positive size such as 24GB or 80GiB. The unit is required."""
+    match = re.fullmatch(r"([1-9]\d*(?:\.\d+)?|0\.\d*[1-9]\d*)\s*([mgt])(i?)b?", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError("write a size with its unit, such as 24GB, 80GiB or 900MB")
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    return float(number) * base ** {"m": 2, "g": 3, "t": 4}[prefix]
 
 
-def _show(value: Any) -> str:
-    if not isinstance(value, dict | list):
+def _format_fact(value: Any) -> str:
+    if isinstance(value, dict):
+        items = [f"{key}: {_format_fact(item)}" for key, item in value.items()]
+    elif isinstance(value, list):
+        items = [_format_fact(item) for item in value]
+    else:
         return format_value(value)
-    items = (
-        [f"{key}: {_show(item)}" for key, item in value.items()] if isinstance(value, dict) else list(map(_show, value))
-    )
-    return first_few(items, _MOST_SHOWN) or "none"
+    return first_few(items, _MAX_ITEMS_SHOWN) or "none"

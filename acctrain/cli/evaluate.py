@@ -22,7 +22,7 @@ from acctrain.folder.result import format_value
 from acctrain.monitor.console import show
 
 _ROLES = (*INPUT_ROLES, "label", "response", "tags", "spans", "negative", "chosen", "rejected")
-_READING = [*(f"{role}_column" for role in _ROLES), "encoding", "header", "max_lost"]
+_READER_OPTIONS = [*(f"{role}_column" for role in _ROLES), "encoding", "header", "max_lost"]
 _TYPES: dict[str, Any] = {"header": boolean, "max_lost": float}
 
 parse_arguments = parse_with_fields
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", help="labelled rows, in any format that training reads")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     reading = parser.add_argument_group("how to read FILE", "By default, as the training data was read.")
-    for name in _READING:
+    for name in _READER_OPTIONS:
         spellings = dict.fromkeys([flag(f"recipe.{name}"), f"--recipe.{name}", flag(name)])
         reading.add_argument(*spellings, dest=name, metavar="X", type=_TYPES.get(name, str))
 
@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"{folder.shown} has no checkpoint, so there is no model to score.")
     if not folder.config.exists():
         raise UsageError(f"{folder.shown} has lost its config.yaml, which names the recipe.")
-    reading = {name: value for name in _READING if (value := vars(args)[name]) is not None}
+    reading = {name: value for name in _READER_OPTIONS if (value := vars(args)[name]) is not None}
     reading |= {name: args.fields.pop(name) for name in list(args.fields) if name.endswith("_column")}
     if reading and args.file is None:
         raise UsageError(f"{flag(f'recipe.{min(reading)}')} says how to read FILE. Give one, or leave it out.")
-    with redirect_stdout(sys.stderr):  # whatever the recipe prints must not spoil the JSON
+    with redirect_stdout(sys.stderr):  # Whatever the recipe prints must not spoil the JSON.
         metrics = _evaluate(folder, args, reading)
     if args.json:
         print(to_json(metrics, indent=2))
@@ -66,7 +66,7 @@ def _evaluate(folder: RunFolder, args: argparse.Namespace, reading: dict[str, An
         recipe = recipe.with_eval_file(args.file, **reading)
     config = dataclasses.replace(config, output_dir=folder.shown, resume=True)
     trainer = Trainer(recipe, config)
-    trainer._folder.trusted = folder.trusted  # a script trusts its output_dir, but RUN may be anybody's
+    trainer._folder.trusted = folder.trusted  # A script trusts its output_dir, but RUN may be anybody's.
     if not trainer._built().eval_sets:
         raise UsageError(
             f"{folder.shown} has no evaluation data. Give a labelled FILE or, in a recipe of your own, "

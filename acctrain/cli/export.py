@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) -> int:
+    """Rebuild the recipe, write the newest checkpoint's model and its card, and return the step of the weights."""
     from acctrain.data.datasets import size_of
     from acctrain.export.card import write_card
     from acctrain.export.model import export_model
@@ -60,7 +61,9 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
     from acctrain.parallel.connect import connect
     from acctrain.parallel.group import ProcessGroup
 
-    saved = read_newest(Catalog(folder), group := ProcessGroup(connect(None)))
+    catalog = Catalog(folder)
+    group = ProcessGroup(connect(None))
+    saved = read_newest(catalog, group)
     assert saved is not None
     recipe, config = stored_recipe(folder, folder.read_config() or saved["settings"], args)
     state = build(recipe, config, group, saved)
@@ -70,7 +73,8 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
         state, output or folder.model, partial(merged_into, overwrite=args.overwrite) if output else swapped_in
     )
     best = state.best.chosen
-    step, metrics = (best or state.progress).step, best.metrics if best and not state.best.is_stale else {}
+    step = (best or state.progress).step
+    metrics = best.metrics if best and not state.best.is_stale else {}
     # Only the recipe itself knows which of its fields are secret: an older checkpoint holds them all.
     settings = saved["settings"] | {"recipe": recorded_recipe(recipe, folder.path)}
     write_card(output or folder.model, settings, size_of(state.data.train), step, metrics, overwrite=args.overwrite)

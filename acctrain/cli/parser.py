@@ -1,4 +1,4 @@
-"""An argument parser whose errors are ours."""
+"""This module holds the argument parser and the flags that several commands share."""
 
 import argparse
 from typing import Any, NoReturn
@@ -7,6 +7,8 @@ from acctrain.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser raises `UsageError` for a bad command line, where argparse would exit."""
+
     def __init__(self, prog: str, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag that starts the same way.
         super().__init__(prog, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)

@@ -1,4 +1,4 @@
-"""`acctrain predict`: add a trained model's labels, entities, vectors or responses to a file."""
+"""Add a trained model's labels, entities, embeddings or responses to a file."""
 
 import argparse
 import re
@@ -63,14 +63,15 @@ def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argpar
     """Parse the command's words. Any flag --ROLE-column is taken, since a recipe may have roles of its own."""
     roles = {*INPUT_ROLES}
     for word in words:
-        if (found := re.match(r"--(\w+)-column(=|$)", word)) and found[1] not in roles:
+        found = re.match(r"--(\w+)-column(=|$)", word)
+        if found and found[1] not in roles:
             roles.add(found[1])
             parser.add_argument(f"--{found[1]}-column")
     return parser.parse_args(words)
 
 
 def boolean(text: str) -> bool:
-    """Spelt as for the training flags. argparse quotes this function's name when it refuses a value."""
+    """Parse a boolean as the training flags do. argparse quotes this function's name when it refuses a value."""
     return TypeAdapter(bool).validate_python(text)
 
 

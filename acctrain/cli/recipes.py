@@ -1,4 +1,4 @@
-"""From a recipe's name and its settings as typed to a `Recipe`."""
+"""This module builds a `Recipe` from its name and its field values as the user typed them."""
 
 import dataclasses
 import importlib
@@ -22,11 +22,11 @@ from acctrain.redaction import SECRET, names_a_credential, remember_secrets
 logger = logging.getLogger(__name__)
 
 BUILT_IN = {hyphenated(name): name for name in recipes.__all__}
-"""The class of each built-in recipe, by its name in commands."""
+"""Commands know each built-in recipe by a key here, and its value is the name of the class."""
 
 
 def load_recipe_class(reference: str) -> Any:
-    """The class behind a built-in name, `file.py[:Class]` or `module:Class`."""
+    """Return the recipe class that a built-in name, `file.py[:Class]` or `module:Class` refers to."""
     if reference.startswith(("__main__:", SCRIPT)):
         raise UsageError(
             "This run's recipe lives in a notebook, or in a script that importing would run. "
@@ -53,39 +53,39 @@ def load_recipe_class(reference: str) -> Any:
         return found[name]
     own = [key for key, cls in found.items() if cls.__module__ == module.__name__]
     if len(own) != 1:
-        advice = (
-            f"Choose one: {', '.join(f'{source}:{key}' for key in own)}." if own else "Subclass acctrain.Recipe in it."
-        )
+        choices = ", ".join(f"{source}:{key}" for key in own)
+        advice = f"Choose one: {choices}." if own else "Subclass acctrain.Recipe in it."
         raise UsageError(f"{source} defines {len(own)} recipes. {advice}")
     return found[own[0]]
 
 
 def make_recipe(cls: Any, values: Mapping[str, Any]) -> Any:
+    """Build a recipe from unparsed field values, after checking their names and converting their types."""
     fields = {field.name: field for field in recipe_fields(cls)}
     check_names(values, fields, "setting", "recipe.")
     types = get_type_hints(cls) if values else {}
-    values = {name: _completed(fields[name], value, types[name]) for name, value in values.items()}
+    values = {name: _fill_in_omitted(fields[name], value, types[name]) for name, value in values.items()}
     values = {name: value for name, value in values.items() if value != DEFAULT}
     remember_secrets({"secret": [value for name, value in values.items() if not fields[name].repr]})
-    if missing := [
-        flag(f"recipe.{name}") for name, field in fields.items() if is_required(field) and name not in values
-    ]:
+    missing = [flag(f"recipe.{name}") for name, field in fields.items() if is_required(field) and name not in values]
+    if missing:
         raise UsageError(f"{cls.__name__} needs {' and '.join(missing)}. Add --help to see what it takes.")
     recipe = cls(**{name: coerce(f"recipe.{name}", value, types[name]) for name, value in values.items()})
     remember_secrets(recipe)
     return recipe
 
 
-def _completed(field: dataclasses.Field[Any], value: Any, annotation: Any) -> Any:
+def _fill_in_omitted(field: dataclasses.Field[Any], value: Any, annotation: Any) -> Any:
     """Return the value to use for one that `config.yaml` may have left out."""
     if value != DEFAULT and not is_left_out(value, annotation):
         return value
-    if (variable := f"ACCTRAIN_RECIPE_{field.name.upper()}") in os.environ:
+    variable = f"ACCTRAIN_RECIPE_{field.name.upper()}"
+    if variable in os.environ:
         return os.environ[variable]
     if value == DEFAULT:
         return DEFAULT
     how = f"{flag(f'recipe.{field.name}')}, or set {variable}"
-    # A credential that may be left out grants access, and changes nothing else.
+    # An optional credential only grants access, so the results are the same without it.
     is_optional = field.default in (None, "") or field.default_factory is not dataclasses.MISSING
     if value == SECRET and is_optional and names_a_credential(field.name):
         logger.info(
@@ -104,7 +104,7 @@ def flag(name: str) -> str:
 
 
 def _load_file(path: Path) -> ModuleType:
-    """As `python file.py` would, so that the file can import its neighbours, but under its own name."""
+    """Import a file under its own name. As with `python file.py`, it can import its neighbours."""
     path = path.expanduser().resolve()
     if not path.is_file():
         raise UsageError(f"There is no recipe file {path}. Check the path.")
@@ -121,7 +121,7 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _load_module(name: str) -> ModuleType:
-    if not name.startswith("acctrain."):  # a copied folder must not stand in for a library that is not installed
+    if not name.startswith("acctrain."):  # A copied folder must not stand in for a library that is not installed.
         sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(name)

@@ -1,4 +1,4 @@
-"""The recipe and the `TrainConfig` of a command line: flags, over the `--config` file, over the defaults."""
+"""This module reads a recipe and a `TrainConfig` from flags, which override `--config`, which overrides defaults."""
 
 import argparse
 import dataclasses
@@ -31,7 +31,9 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclasses.dataclass
 class CommandLine:
-    options: argparse.Namespace  # the command's own
+    """A command line holds the parsed settings, and names a recipe that has not been imported yet."""
+
+    options: argparse.Namespace  # These are the command's own flags, such as --json.
     reference: str
     recipe_values: dict[str, Any]
     config: TrainConfig
@@ -41,7 +43,7 @@ class CommandLine:
 
 
 def read_command_line(parser: argparse.ArgumentParser, words: list[str]) -> CommandLine:
-    """Everything that can be checked without importing the recipe."""
+    """Parse a command line, and check all that can be checked without importing the recipe."""
     wants_help = any(word in ("-h", "--help") for word in words)
     options, rest = parser.parse_known_args([word for word in words if word not in ("-h", "--help")])
     positional, flags = split_words(rest)
@@ -62,6 +64,7 @@ def read_command_line(parser: argparse.ArgumentParser, words: list[str]) -> Comm
 
 
 def from_values(values: Mapping[str, Any], options: argparse.Namespace, reference: str | None = None) -> CommandLine:
+    """Split settings into the recipe's name, its fields and a `TrainConfig`. `reference` overrides the name."""
     values = dict(flatten(values))
     remember_secrets(values)
     groups = {
@@ -74,7 +77,7 @@ def from_values(values: Mapping[str, Any], options: argparse.Namespace, referenc
 
 
 def flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Keys as flags spell them: `recipe: {max-length: 8}` is `recipe.max_length`."""
+    """Yield settings under dotted keys with underscores: `recipe: {max-length: 8}` gives `recipe.max_length`."""
     for key, value in values.items():
         if key in _GROUPS and isinstance(value, Mapping):
             yield from ((f"{key}.{inner}".replace("-", "_"), item) for inner, item in value.items())
@@ -83,22 +86,27 @@ def flatten(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def split_words(words: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """Positional words, and flags with their values. A flag without a value is true."""
+    """Return the positional words, and the flags with their values. A flag without a value is true."""
     flags: dict[str, Any] = {}
-    positional, waiting = [], None
+    positional = []
+    waiting = None  # This is the flag whose value the next word may be.
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = name.replace("-", "_")
-            flags[name], waiting = (value, None) if equals else (True, name)
+            flags[name] = value if equals else True
+            waiting = None if equals else name
         elif waiting:
-            flags[waiting], waiting = word, None
+            flags[waiting] = word
+            waiting = None
         else:
             positional.append(word)
     return positional, flags
 
 
-class _Loader(yaml.SafeLoader):
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """A unique-key loader refuses a YAML key that is set twice, where PyYAML would keep the last value."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]
         if twice := [key for key in keys if keys.count(key) > 1]:
@@ -109,10 +117,10 @@ class _Loader(yaml.SafeLoader):
 def _read_file(path: Path) -> dict[str, Any]:
     file = local_path(path, "--config").expanduser()
     try:
-        values = yaml.load(file.read_bytes(), _Loader) or {}
+        values = yaml.load(file.read_bytes(), _UniqueKeyLoader) or {}
     except OSError as error:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a secret
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path} is not valid YAML: {error.problem or error.context}{line}.") from None
     except yaml.YAMLError as error:
@@ -124,8 +132,9 @@ def _read_file(path: Path) -> dict[str, Any]:
             f"{path} is a launcher's config. Give it to `accelerate launch --config_file`, before the script."
         )
     values = dict(flatten(values))
-    if file == (folder := RunFolder(file.parent)).shown / folder.config.name and folder.holds_a_run():
-        values.pop("trust_checkpoint", None)  # a run folder must not vouch for itself
+    folder = RunFolder(file.parent)
+    if file == folder.shown / folder.config.name and folder.holds_a_run():
+        values.pop("trust_checkpoint", None)  # A run folder must not vouch for itself.
     return values
 
 
@@ -141,7 +150,12 @@ def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
     def describe(title: str, rows: Mapping[str, tuple[str, Any]], about: str | None = None) -> None:
         group = parser.add_argument_group(title, about and about.replace("%", "%%"))
         for name, (text, default) in rows.items():
-            note = "" if default is None else " (required)" if default is ... else f" (default: {default})"
+            if default is None:
+                note = ""
+            elif default is ...:
+                note = " (required)"
+            else:
+                note = f" (default: {default})"
             group.add_argument(flag(name), metavar="X", help=f"{text}{note}".replace("%", "%%"))
 
     defaults: Any = {}
@@ -158,10 +172,8 @@ def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
             defaults = cls(**{name: "" for name, value in values.items() if value is ...}).defaults
     settings = plain(resolve(TrainConfig(), defaults))
     rows = {name: (text, settings[name]) for name, text in field_help(TrainConfig).items() if name != "hogwild"}
-    describe(
-        "settings",
-        rows
-        | {f"hogwild.{name}": (text, settings["hogwild"][name]) for name, text in field_help(HogwildConfig).items()},
-    )
+    for name, text in field_help(HogwildConfig).items():
+        rows[f"hogwild.{name}"] = (text, settings["hogwild"][name])
+    describe("settings", rows)
     parser.print_help()
     parser.exit()

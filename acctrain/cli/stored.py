@@ -1,4 +1,4 @@
-"""Builds a recipe again from what a run folder has recorded, without running a stranger's code or guessing a secret."""
+"""This module rebuilds a recipe from a run folder, without running untrusted code or guessing a secret."""
 
 import argparse
 import dataclasses
@@ -22,15 +22,20 @@ FIELDS_HELP = (
 
 def parse_with_fields(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Parse a command's words. Each `--recipe.FIELD` that the parser does not know goes into `fields`."""
-    own, others = list[str](), list[str]()
-    known, awaits_value = parser._option_string_actions, False
+    command_words: list[str] = []
+    field_words: list[str] = []
+    awaits_value = False
     for word in words:
-        is_field = word.startswith("--recipe.") and word.partition("=")[0] not in known
-        (others if is_field or (awaits_value and not word.startswith("--")) else own).append(word)
+        is_field = word.startswith("--recipe.") and word.partition("=")[0] not in parser._option_string_actions
+        if is_field or (awaits_value and not word.startswith("--")):
+            field_words.append(word)
+        else:
+            command_words.append(word)
         awaits_value = is_field and "=" not in word
     parser.epilog = FIELDS_HELP
-    fields = {name.removeprefix("recipe."): value for name, value in split_words(others)[1].items()}
-    return parser.parse_args(own, argparse.Namespace(fields=fields))
+    _, flags = split_words(field_words)
+    fields = {name.removeprefix("recipe."): value for name, value in flags.items()}
+    return parser.parse_args(command_words, argparse.Namespace(fields=fields))
 
 
 def stored_recipe(folder: RunFolder, settings: dict[str, Any], args: argparse.Namespace) -> tuple[Any, TrainConfig]:

@@ -1,4 +1,4 @@
-"""Carrying the rows of a trained classifier's output layer over to a new one, by the names of their classes."""
+"""This module copies the rows of a trained classifier's output layer into a new one, by the names of their classes."""
 
 import logging
 from collections import Counter
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class HeadRow(NamedTuple):
-    """A new output that starts as `scale` times a trained one, plus `shift`."""
+    """A head row says that a new output starts as `scale` times the trained output `source`, plus `shift`."""
 
     source: int
     scale: float = 1.0
@@ -32,31 +32,38 @@ class HeadRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Trained:
-    """A classifier whose output layer may be of use."""
+    """A trained classifier is one whose output layer may initialize a new one."""
 
     shown: str
-    """Its name, for messages."""
+    """Messages call the classifier by this name."""
     place: str
-    """The folder or the Hub name from which it loads."""
+    """It is loaded from this folder or Hub name."""
     config: Any
     kind: Any
-    """The class that loads it, such as `AutoModelForSequenceClassification`."""
+    """It is loaded by this class, such as `AutoModelForSequenceClassification`."""
 
     @property
     def names(self) -> list[str]:
         return [name for _, name in sorted(self.config.id2label.items())]
 
     def same_names(self, names: Sequence[str]) -> dict[int, HeadRow]:
-        """Return the trained output of each class that has one. Case and spaces count only to tell two apart."""
+        """Map the index of each of `names` to the trained output of the same name, if there is one.
+
+        Case and spaces count only where they tell two names apart.
+        """
         trained = self.names
         numbers = [str(number) for number in range(len(trained))]
-        if [*trained] == [f"LABEL_{number}" for number in numbers] and {*names} == {*numbers}:
+        if trained == [f"LABEL_{number}" for number in numbers] and set(names) == set(numbers):
             trained = numbers  # That is what transformers calls the classes 0, 1 and so on.
         rows: dict[int, HeadRow] = {}
         for key in (spelling_key, str):
-            theirs, ours = [*map(key, trained)], [*map(key, names)]
-            counts, places = Counter(theirs + ours), {name: place for place, name in enumerate(theirs)}
-            rows |= {at: HeadRow(places[name]) for at, name in enumerate(ours) if name in places and counts[name] == 2}
+            old_keys = [key(name) for name in trained]
+            new_keys = [key(name) for name in names]
+            counts = Counter(old_keys + new_keys)
+            old_indices = {name: index for index, name in enumerate(old_keys)}
+            for index, name in enumerate(new_keys):
+                if name in old_indices and counts[name] == 2:  # The name occurs once on each side.
+                    rows[index] = HeadRow(old_indices[name])
         return rows
 
     def load(self) -> Any:
@@ -87,25 +94,25 @@ def output_layers(model: Any) -> dict[str, nn.Linear]:
 
 @dataclass(frozen=True)
 class Head:
-    """The output layer that a recipe trains."""
+    """A head describes the output layer that a recipe trains, and initializes it from a trained classifier."""
 
     kind: Any
-    """The class that loads the model, such as `AutoModelForSequenceClassification`."""
+    """The model is loaded by this class, such as `AutoModelForSequenceClassification`."""
     names: Sequence[str]
     match: Callable[[Trained], dict[int, HeadRow]]
-    """From a trained classifier to the outputs that start from one of its own."""
+    """Given a trained classifier, return the row that each new output starts from, for those that have one."""
 
     def start_from_base(self, model: Any, name: str, config: Any, *, tell: bool) -> None:
         """Give a new output layer the rows that the pretrained model `name` has for its classes."""
         trained = Trained(name, name, config, self.kind)
-        rows = self.match(trained) if self._is_same_kind(config) else {}
-        theirs = trained.read_outputs() if rows else {}
+        rows = self.match(trained) if self._is_same_task(config) else {}
+        old = trained.read_outputs() if rows else {}
         own = _tensors_of(output_layers(model))
-        carried = _carried(theirs, own, rows)
+        carried = _with_trained_rows(old, own, rows)
         for key, values in carried.items():
             own[key].copy_(values)
         if tell and (carried or is_classifier(config)):
-            self._tell(trained, rows if carried else {})
+            self._log_reuse(trained, rows if carried else {})
 
     def fit_initial(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         """Return the tensors of `init_from`, with the output layer's rows in this model's order."""
@@ -120,39 +127,50 @@ class Head:
                 f"If it is a run, write its model with `acctrain export {origin.shown}`."
             )
         trained = Trained(origin.shown, str(folder), load(AutoConfig, str(folder)), self.kind)
-        rows = self.match(trained) if self._is_same_kind(trained.config) else {}
-        theirs = {key: torch.cat(one) if isinstance(one := tensors.get(key), Blocks) else one for key in own}
-        if rows and len(trained.names) == 1:  # A checkpoint's score is standardized, and only the export has its units.
-            theirs = dict(trained.read_outputs())
-        carried = _carried(theirs, own, rows)
-        self._tell(trained, rows if carried else {})
-        return {key: one for key, one in tensors.items() if key not in own} | carried
+        rows = self.match(trained) if self._is_same_task(trained.config) else {}
+        old = {}
+        for key in own:
+            saved = tensors.get(key)
+            old[key] = torch.cat(saved) if isinstance(saved, Blocks) else saved
+        if rows and len(trained.names) == 1:
+            # A checkpoint's score is standardized, and only the export has its units.
+            old = dict(trained.read_outputs())
+        carried = _with_trained_rows(old, own, rows)
+        self._log_reuse(trained, rows if carried else {})
+        return {key: tensor for key, tensor in tensors.items() if key not in own} | carried
 
-    def _is_same_kind(self, config: Any) -> bool:
+    def _is_same_task(self, config: Any) -> bool:
         task = self.kind.__name__.removeprefix("AutoModel")
         return not config.architectures or any(task in name for name in config.architectures)
 
-    def _tell(self, trained: Trained, rows: Mapping[int, HeadRow]) -> None:
-        theirs, used = trained.names, {row.source for row in rows.values()}
+    def _log_reuse(self, trained: Trained, rows: Mapping[int, HeadRow]) -> None:
+        old = trained.names
+        used = {row.source for row in rows.values()}
         if not rows:
-            log.log(
-                logging.WARNING if len(theirs) == 1 else logging.INFO,
-                "The output layer starts anew, since that of %s gives %s. The layers below it are kept.",
-                trained.shown,
-                "one score, which does not fit these labels" if len(theirs) == 1 else f"other labels ({_some(theirs)})",
-            )
-        elif len(theirs) == 1:
+            if len(old) == 1:
+                level = logging.WARNING
+                outputs = "one score, which does not fit these labels"
+            else:
+                level = logging.INFO
+                outputs = f"other labels ({_preview(old)})"
+            message = "The output layer starts anew, since that of %s gives %s. The layers below it are kept."
+            log.log(level, message, trained.shown, outputs)
+        elif len(old) == 1:
             log.info("The output layer starts from the score that %s gives.", trained.shown)
         else:
-            new = [name for at, name in enumerate(self.names) if at not in rows]
-            dropped = [name for at, name in enumerate(theirs) if at not in used]
-            others = [f" {fate}: {_some(names)}." for fate, names in (("New", new), ("Dropped", dropped)) if names]
+            new = [name for index, name in enumerate(self.names) if index not in rows]
+            dropped = [name for index, name in enumerate(old) if index not in used]
+            changes = ""
+            if new:
+                changes += f" New: {_preview(new)}."
+            if dropped:
+                changes += f" Dropped: {_preview(dropped)}."
             log.info(
                 "The output layer keeps what %s has learnt of %d of the %d labels.%s",
                 trained.shown,
                 len(rows),
                 len(self.names),
-                "".join(others),
+                changes,
             )
 
 
@@ -161,7 +179,7 @@ def is_classifier(config: Any) -> bool:
 
 
 def clear_loaded_head(model: Any, config: Any) -> None:
-    """Start the output layer anew if it came from the model's files, as one of the same size does for any labels."""
+    """Reinitialize an output layer that came from the model's files. One of the same size loads for any labels."""
     for layer in output_layers(model).values():
         if source_of(layer.weight) or is_quantized(config):
             load_weights(layer)
@@ -171,19 +189,21 @@ def clear_loaded_head(model: Any, config: Any) -> None:
 
 
 def _tensors_of(layers: Mapping[str, nn.Linear]) -> dict[str, Tensor]:
-    return {key: one.detach() for name, layer in layers.items() for key, one in layer.named_parameters(name)}
+    return {key: weight.detach() for name, layer in layers.items() for key, weight in layer.named_parameters(name)}
 
 
-def _carried(theirs: Mapping[str, Any], own: Mapping[str, Tensor], rows: Mapping[int, HeadRow]) -> dict[str, Tensor]:
-    """Return copies of `own` with the trained rows in them, or nothing if the two layers read other features."""
-    if not rows or any(theirs.get(key) is None or theirs[key].shape[1:] != one.shape[1:] for key, one in own.items()):
+def _with_trained_rows(
+    old: Mapping[str, Any], own: Mapping[str, Tensor], rows: Mapping[int, HeadRow]
+) -> dict[str, Tensor]:
+    """Return copies of `own` with the trained rows in them, or nothing if the two layers differ in input size."""
+    if not rows or any(old.get(key) is None or old[key].shape[1:] != own[key].shape[1:] for key in own):
         return {}
-    carried = {key: one.to("cpu", copy=True) for key, one in own.items()}
+    carried = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
     for key, values in carried.items():
-        for at, (source, scale, shift) in rows.items():
-            values[at] = theirs[key][source].float() * scale + (shift if key.endswith(".bias") else 0)
+        for index, (source, scale, shift) in rows.items():
+            values[index] = old[key][source].float() * scale + (shift if key.endswith(".bias") else 0)
     return carried
 
 
-def _some(names: Sequence[str]) -> str:
+def _preview(names: Sequence[str]) -> str:
     return first_few([repr(name if len(name) < 30 else f"{name[:27]}...") for name in names], 5)

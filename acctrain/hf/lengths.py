@@ -1,9 +1,9 @@
-"""How long a model's inputs may be."""
+"""This module says how long a model's inputs may be."""
 
 from typing import Any
 
 CHARACTERS_A_TOKEN = 32
-"""No language needs nearly so many. Text beyond so many for each token of an example is never tokenised."""
+"""Text is cut to this many characters for each allowed token before it is tokenised. No language needs so many."""
 POSITIONS_FOLLOW_PADDING = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
 """These models number their positions from the padding id upwards."""
 

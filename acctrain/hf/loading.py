@@ -1,4 +1,4 @@
-"""Loading Hugging Face models and their preprocessors."""
+"""This module loads Hugging Face models and their preprocessors."""
 
 import math
 import os
@@ -19,12 +19,12 @@ from acctrain.errors import first_line, require
 from acctrain.hf.stored import reading_lazily
 from acctrain.update.precision import has_native_bf16
 
-_WEIGHTS_SHARE = 0.6  # of a GPU's free memory; generation needs the rest
+_WEIGHTS_SHARE = 0.6  # Weights may take this share of a GPU's free memory. Generation needs the rest.
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' progress bars and its report on the new head, which every process would print."""
+    """Silence transformers' progress bars and its report on a new head, which every process would print."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -37,7 +37,7 @@ def quietly() -> Iterator[None]:
 
 
 def load(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, with one clear error for a name that leads nowhere or to the wrong sort of model."""
+    """Call `kind.from_pretrained`, with one clear error for a name that leads nowhere or to the wrong sort of model."""
     folder = Path(os.path.expanduser(name))
     try:
         with quietly():
@@ -70,7 +70,7 @@ def load_pretrained(
     if labels is not None:
         numbers = {label: number for number, label in enumerate(labels)}
         options |= {"id2label": dict(enumerate(labels)), "label2id": numbers, "ignore_mismatched_sizes": True}
-    with reading_lazily() if lazily else nullcontext() as adopt:
+    with reading_lazily() if lazily else nullcontext() as attach_sources:
         # transformers would fetch a GPU's kernels from the Hub at the first evaluation, and train on with those.
         model, report = load(kind, name, dtype=torch.float32, use_kernels=False, output_loading_info=True, **options)
     # transformers fills in what it cannot load with random numbers. Only a classifier's own layers may start so.
@@ -83,17 +83,20 @@ def load_pretrained(
             f"The model {name!r} lacks {len(unloaded)} of the weights that this task needs, such as {min(unloaded)}. "
             "Choose a model made for the task. If you saved this one, unwrap it from DDP and torch.compile first."
         )
-    if adopt:
-        adopt(model)
+    if attach_sources:
+        attach_sources(model)
     return model.train()
 
 
 def load_exported(kind: Any, model_dir: Path) -> Any:
+    """Load an export for inference, on the accelerator if there is one."""
     if (model_dir / "adapter_config.json").is_file():
         require("peft", "lora")
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU")
     device = None if on_cpu else torch.accelerator.current_accelerator(check_available=True)
-    dtype = _widest_type_that_fits(model_dir, device) if device and kind is AutoModelForCausalLM else torch.float32
+    dtype: torch.dtype | str = torch.float32
+    if device and kind is AutoModelForCausalLM:
+        dtype = _widest_type_that_fits(model_dir, device)
     model = load(kind, str(model_dir), dtype=dtype, use_kernels=False)
     return model.to(device or "cpu").eval()
 
@@ -102,9 +105,9 @@ def _widest_type_that_fits(model_dir: Path, device: torch.device) -> torch.dtype
     """Choose fp32, in which the run was scored, unless a language model is too large for the GPU that way."""
     weights = 0
     for path in model_dir.glob("model*.safetensors"):
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading will say what is wrong
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # Loading will say what is wrong.
             weights += sum(math.prod(file.get_slice(name).get_shape()) for name in list(file.keys()))
-    if not weights or device.type == "mps":  # an adapter's base is elsewhere, and MPS does not tell its free memory
+    if not weights or device.type == "mps":  # An adapter's base is elsewhere, and MPS does not report free memory.
         return "auto"
     if weights * torch.float32.itemsize <= _WEIGHTS_SHARE * torch.accelerator.get_memory_info(device)[0]:
         return torch.float32

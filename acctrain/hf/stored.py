@@ -1,4 +1,4 @@
-"""A model whose weights stay in its files until each is asked for.
+"""This module loads a model lazily: its weights stay in their files until each is needed.
 
 transformers maps the files, but then casts or stacks every tensor into memory. Those two steps are put off here.
 """
@@ -23,35 +23,38 @@ _SOURCE = "_acctrain_source"
 
 
 class Source(NamedTuple):
+    """A source reads the values of a parameter that is not loaded yet. `dtype` is its type in the file."""
+
     dtype: torch.dtype
     read: Callable[[], Tensor]
 
 
 @contextmanager
 def reading_lazily() -> Iterator[Callable[[nn.Module], None]]:
-    """Around `from_pretrained`. It yields a function to call on the model, which gives its parameters their sources.
+    """Keep `from_pretrained` from reading weights, and yield a function that gives a model's parameters their sources.
 
     Until it is filled, such a parameter is fp32 and on the CPU, as peft needs, but has no memory.
     """
     if not hasattr(loading, "_materialize_copy"):
         raise unsupported_release("transformers", "loads weights")
-    converted: dict[int, Source] = {}  # by the address of the placeholder
-    mapped: set[int] = set()
+    converted: dict[int, Source] = {}  # The keys are the addresses of the placeholders.
+    placeholders: list[Tensor] = []  # They are kept alive, so that no address is used again.
+    mapped: set[int] = set()  # These are the addresses of the memory-mapped tensors.
     convert = loading.WeightConverter.convert
 
-    def as_it_is(tensor: Any, *_: Any, **__: Any) -> Tensor:
-        mapped.add((tensor := tensor[...]).data_ptr())
+    def keep_mapped(tensor: Any, *_: Any, **__: Any) -> Tensor:
+        tensor = tensor[...]
+        mapped.add(tensor.data_ptr())
         return tensor
 
     def convert_later(converter: Any, name: str, **options: Any) -> dict[str, Tensor]:
         inputs = converter.materialize_tensors()
 
         def run(device: str) -> dict[str, Tensor]:
-            again = deepcopy(converter)
-            again.collected_tensors = {key: [one.to(device) for one in some] for key, some in inputs.items()}
-            return {
-                key: one[0] if isinstance(one, list) else one for key, one in convert(again, name, **options).items()
-            }
+            fresh = deepcopy(converter)
+            fresh.collected_tensors = {key: [part.to(device) for part in parts] for key, parts in inputs.items()}
+            results = convert(fresh, name, **options)
+            return {key: result[0] if isinstance(result, list) else result for key, result in results.items()}
 
         def output(key: str) -> Tensor:
             return run("cpu")[key]
@@ -62,29 +65,31 @@ def reading_lazily() -> Iterator[Callable[[nn.Module], None]]:
         for key, like in outputs.items():
             outputs[key] = _placeholder(like.shape, like.dtype)
             converted[outputs[key].data_ptr()] = Source(like.dtype, partial(output, key))
-        kept.extend(outputs.values())
+        placeholders.extend(outputs.values())
         return outputs
 
-    def adopt(model: nn.Module) -> None:
+    def attach_sources(model: nn.Module) -> None:
         if not mapped:  # Every process would hold all the weights, in fp32.
             raise unsupported_release("transformers", "loads weights")
         for buffer in model.buffers():
             if buffer.data_ptr() in mapped:
                 buffer.data = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
         for parameter in model.parameters():
-            if (address := parameter.data_ptr()) in mapped or address in converted:
+            address = parameter.data_ptr()
+            if address in mapped or address in converted:
                 source = converted.get(address) or Source(parameter.dtype, parameter.detach().detach)
-                store(
-                    parameter, source, parameter.shape, torch.float32 if parameter.is_floating_point() else source.dtype
-                )
+                dtype = torch.float32 if parameter.is_floating_point() else source.dtype
+                store(parameter, source, parameter.shape, dtype)
 
-    kept: list[Tensor] = []  # so that no address is used again
-    with replaced(loading, "_materialize_copy", as_it_is), replaced(loading.WeightConverter, "convert", convert_later):
-        yield adopt
+    with (
+        replaced(loading, "_materialize_copy", keep_mapped),
+        replaced(loading.WeightConverter, "convert", convert_later),
+    ):
+        yield attach_sources
 
 
 def source_of(parameter: Tensor) -> Source | None:
-    """None for a parameter that has its values."""
+    """Return the source of a parameter's values, or None if they are already loaded."""
     return vars(parameter).get(_SOURCE)
 
 
@@ -95,13 +100,13 @@ def values_of(parameter: Tensor) -> Tensor:
 
 
 def store(parameter: Tensor, source: Source, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    """The parameter will have this shape and type, and the source's values."""
+    """Make a parameter a placeholder of this shape and type, which will be filled from `source`."""
     parameter.data = _placeholder(shape, dtype)
     vars(parameter)[_SOURCE] = source
 
 
 def store_narrow(model: nn.Module) -> None:
-    """Treat a loaded model's 16-bit parameters as still stored, so that they are widened as any other model's are."""
+    """Treat a loaded model's 16-bit parameters as not loaded yet, so that they are upcast as any other model's are."""
     for parameter in model.parameters():
         if type(parameter) is nn.Parameter and parameter.dtype in (torch.bfloat16, torch.float16):
             store(parameter, Source(parameter.dtype, parameter.detach().detach), parameter.shape, torch.float32)
@@ -116,14 +121,14 @@ def load_weights(module: M) -> M:
 
 
 def to_meta(model: nn.Module) -> nn.Module:
-    """For a trainer that will take the values from `stored_weights`."""
+    """Move the unloaded parameters to the meta device, for a trainer that will fill them from `stored_weights`."""
     for parameter in filter(source_of, list(model.parameters())):
         replace_data(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
     return model
 
 
 def stored_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each only once. The files are closed with the last."""
+    """Yield the name and the values of each unloaded parameter, and drop its source. The files close with the last."""
     for name, parameter in list(module.named_parameters()):
         if source_of(parameter):
             yield name, vars(parameter).pop(_SOURCE).read()

@@ -1,1 +1,1 @@
-"""Writing a trained model in the form that transformers loads."""
+"""This package writes a trained model in the form that transformers loads."""

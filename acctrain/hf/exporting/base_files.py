@@ -1,4 +1,4 @@
-"""The files of a base model that its fine-tuned export needs too, and that transformers does not write."""
+"""This module copies the files of a base model that its export needs too, and that transformers does not write."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -30,18 +30,18 @@ PREPROCESSING = (
     "bpe.codes",
     "normalizer.json",
 )
-_DOCUMENTS = ("", ".txt", ".md", ".rst", ".html", ".pdf")
+_DOCUMENT_SUFFIXES = ("", ".txt", ".md", ".rst", ".html", ".pdf")
 
 
 @dataclass(frozen=True)
 class BaseFiles:
-    """These are the base model's licence and vocabulary files. They are read before training, so no export waits."""
+    """Base files are a base model's licence and vocabulary files. They are read before training, so no export waits."""
 
     contents: Mapping[str, bytes]
 
     @staticmethod
     def of(model: str, *, preprocessors: bool = True) -> "BaseFiles":
-        """Read them from a folder or the Hub. Without `preprocessors`, only the legal files are taken."""
+        """Read a model's base files from its folder or the Hub. Without `preprocessors`, only legal files are taken."""
         patterns = (*LEGAL, *PREPROCESSING) if preprocessors else LEGAL
         folder: Path | None = Path(model).expanduser()
         if folder and not folder.is_dir():
@@ -50,7 +50,7 @@ class BaseFiles:
         return BaseFiles({file.name: file.read_bytes() for file in files if file.is_file()})
 
     def write(self, path: Path) -> None:
-        """Add the files to an export, but for those of which it has a newer version."""
+        """Add the files to an export, except those of which it has a newer version."""
         for name, content in self.contents.items():
             newer = "chat_template.jinja" if name == "chat_template.json" else name
             if not (path / newer).exists():
@@ -58,9 +58,13 @@ class BaseFiles:
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
-    suffix = Path(name := name.lower()).suffix
-    is_document = suffix in _DOCUMENTS or suffix[1].isdigit()  # as LICENSE-2.0 is, and license_plates.csv is not
-    return "/" not in name and any(fnmatchcase(name, one) and (is_document or one not in LEGAL) for one in patterns)
+    if "/" in name:
+        return False
+    name = name.lower()
+    suffix = Path(name).suffix
+    # A legal file has to be a document, as LICENSE-2.0 is and license_plates.csv is not.
+    is_document = suffix in _DOCUMENT_SUFFIXES or suffix[1].isdigit()
+    return any(fnmatchcase(name, pattern) and (is_document or pattern not in LEGAL) for pattern in patterns)
 
 
 def _download(model: str, patterns: Sequence[str]) -> Path | None:
@@ -69,8 +73,10 @@ def _download(model: str, patterns: Sequence[str]) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
+    if constants.HF_HUB_OFFLINE:
+        return folder
     try:
-        for name in [] if constants.HF_HUB_OFFLINE else list_repo_files(model, revision=folder.name):
+        for name in list_repo_files(model, revision=folder.name):
             if _matches(name, patterns) and not (folder / name).exists():
                 hf_hub_download(model, name, revision=folder.name)
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.

@@ -1,4 +1,4 @@
-"""A language model's weights as its export holds them: for writing it, and for scoring it before it is written."""
+"""This module computes a language model's weights as its export holds them, to write them or to evaluate with them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,11 +22,12 @@ from acctrain.hf.stored import Source
 from acctrain.patching import replaced
 from acctrain.readers import children_read
 
-_QUICK_LOOK = 4096  # weights, among which a trained tensor nearly always has one that needs all its bits
+# Among this many weights, a trained tensor nearly always has one that needs all its bits.
+_SAMPLE_SIZE = 4096
 
 
 class _Weight(NamedTuple):
-    """The place of a parameter, and the peft layer that changes it."""
+    """A weight is a parameter's module and key, with the peft layer that adapts it, if any."""
 
     module: Any
     key: str
@@ -38,25 +39,25 @@ class _Weight(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        """Whether bitsandbytes holds it, as in a base that came quantized."""
+        """Return whether bitsandbytes holds the weight, as in a base that came quantized."""
         return type(self.held).__name__ in ("Params4bit", "Int8Params")
 
 
 @dataclass(frozen=True)
 class Export:
-    """How the weights of the export follow from those that are held for training."""
+    """An export describes how the exported weights are derived from those that are held for training."""
 
     file_types: Mapping[str, torch.dtype] = field(default_factory=dict)
-    """The type of each weight in the base model's files."""
+    """Each weight has this type in the base model's files."""
     dtype: torch.dtype | None = None
-    """The type of all weights. Without one, each has the narrowest that loses nothing."""
+    """All weights are written in this type. Without one, each has the narrowest that loses nothing."""
     dequantizes: bool = False
-    """Whether the base came quantized, and is exported in floating point."""
+    """True means that the base came quantized, and is exported in floating point."""
     originals: Mapping[str, Source] = field(default_factory=dict)
-    """For an adapter alone: the weights that training holds rounded, and that the adapter will be loaded onto."""
+    """An unmerged adapter will be loaded onto these base weights, of which training holds rounded copies."""
 
     def onto(self, files: Mapping[str, Source], model: Any) -> "Export":
-        """Return the export of an adapter alone, which will be loaded onto the weights that the `files` have."""
+        """Return the export of an unmerged adapter, which will be loaded onto the weights in `files`."""
         held = {name: weight.held.dtype for name, weight in self._weights(model).items()}
         originals = {name: file for name, file in files.items() if held[name] not in (file.dtype, torch.float32)}
         return replace(self, originals=originals)
@@ -65,16 +66,18 @@ class Export:
         """Write the whole model, a tensor at a time. Unless `dtype` is set, transformers will load it in fp32."""
         tensors = self._tensors(model)
         if self.dequantizes:
-            generation, model = model.generation_config, lora.skeleton(model.config)
+            generation = model.generation_config
+            model = lora.skeleton(model.config)
             model.generation_config = generation
         write_model(model, tensors, path, dtype=self.dtype or torch.float32)
 
     def _tensors(self, model: Any) -> dict[str, Pending]:
         """Return the state dict with the adapters and the token rows merged in. The model stays as it is."""
-        weights, tensors = self._weights(model), {}
+        weights = self._weights(model)
+        tensors = {}
         quantized = tuple(name.removesuffix("weight") for name, weight in weights.items() if weight.is_quantized)
         for held_name, tensor in model.state_dict(keep_vars=True).items():
-            name = lora.stock_name(held_name)
+            name = lora.unwrapped_name(held_name)
             if ".lora_" in name or ".token_rows." in name:
                 continue
             if name.startswith(quantized) and not self.dequantizes:
@@ -91,13 +94,15 @@ class Export:
         if self.dtype in (None, torch.float32) and not (self.dequantizes or self.originals):
             yield
             return
-        weights, in_place = self._weights(model), set[str]()
+        weights = self._weights(model)
+        in_place: set[str] = set()
         own: dict[nn.Module, dict[str, _Weight]] = {module: {} for module in model.modules()}
         for name, weight in weights.items():
             own[weight.module][name] = weight
 
         def within(*modules: nn.Module) -> dict[str, _Weight]:
-            return {name: weight for one in modules for part in one.modules() for name, weight in own[part].items()}
+            descendants = (part for module in modules for part in module.modules())
+            return {name: weight for part in descendants for name, weight in own[part].items()}
 
         def run(used: dict[str, _Weight], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self._swapped(used, in_place):
@@ -110,49 +115,54 @@ class Export:
                 is_quantized = self.dequantizes and any(weight.is_quantized for weight in own[module].values())
                 forward = partial(_linear, module) if is_quantized else module.forward
                 if used:
-                    stack.enter_context(_setting(vars(module), "forward", partial(run, used, forward)))
+                    stack.enter_context(_patch_item(vars(module), "forward", partial(run, used, forward)))
             # The loss reads the head's weight itself, and neither table calls its token rows.
-            table, head = model.get_input_embeddings(), model.get_output_embeddings()
+            table = model.get_input_embeddings()
+            head = model.get_output_embeddings()
             read = [head, table] if table.weight is head.weight else [head, *table.children()]
             stack.enter_context(self._swapped(within(*read), in_place))
             yield
 
     def _weights(self, model: nn.Module) -> dict[str, _Weight]:
         adapters = lora.adapters_of(model)
-        return {
-            (name := lora.stock_name(f"{path}.{key}".lstrip("."))): _Weight(module, key, adapters.get(name))
-            for path, module in model.named_modules()
-            if ".lora_" not in path
-            for key, parameter in module._parameters.items()
-            if parameter is not None
-        }
+        weights = {}
+        for path, module in model.named_modules():
+            if ".lora_" in path:
+                continue
+            for key, parameter in module._parameters.items():
+                if parameter is not None:
+                    name = lora.unwrapped_name(f"{path}.{key}".lstrip("."))
+                    weights[name] = _Weight(module, key, adapters.get(name))
+        return weights
 
     def _pending(self, name: str, weight: _Weight) -> Pending:
-        module, held = weight.module, weight.held
+        module = weight.module
+        held = weight.held
         if weight.is_quantized:
             shape = torch.Size([module.out_features, module.in_features])
             return Pending(shape, self.dtype or torch.float32, partial(_merged, weight))
         if weight.adapter or held.dtype == torch.uint8:
             return Pending(true_shape(module, weight.key), self.dtype or torch.float32, partial(_merged, weight))
-        dtype = self.dtype or _narrowest(held.detach(), self.file_types.get(name, held.dtype))
+        dtype = self.dtype or _lossless_dtype(held.detach(), self.file_types.get(name, held.dtype))
         if weight.key == "weight" and (rows := rows_of(module)):
             return Pending(held.shape, dtype, lambda: held.index_copy(0, rows.ids, rows.values().to(held.dtype)))
         return Pending(held.shape, dtype, held.detach)
 
     @contextmanager
     def _swapped(self, weights: Mapping[str, _Weight], in_place: set[str]) -> Iterator[None]:
-        """Put the export's values in the places of those weights that are not `in_place` yet."""
-        made: dict[int, Tensor | None] = {}  # so that tied weights stay one
+        """Swap in the export's values for a while, for those of `weights` that are not `in_place` yet."""
+        made: dict[int, Tensor | None] = {}  # Tied weights are computed once, and so stay tied.
         with ExitStack() as stack:
             for name in weights.keys() - in_place:
                 weight = weights[name]
                 if id(weight.held) not in made:
                     made[id(weight.held)] = self._values(name, weight)
-                if (values := made[id(weight.held)]) is not None:
+                values = made[id(weight.held)]
+                if values is not None:
                     parameter = nn.Parameter(values, requires_grad=False)
-                    stack.enter_context(_setting(weight.module._parameters, weight.key, parameter))
-                if self.dtype and weight.adapter:  # Its change is in the rounded values.
-                    stack.enter_context(_setting(weight.adapter.scaling, lora.ADAPTER, 0.0))
+                    stack.enter_context(_patch_item(weight.module._parameters, weight.key, parameter))
+                if self.dtype and weight.adapter:  # The adapter is already merged into the rounded values.
+                    stack.enter_context(_patch_item(weight.adapter.scaling, lora.ADAPTER, 0.0))
                 in_place.add(name)
                 stack.callback(in_place.remove, name)
             yield
@@ -163,17 +173,17 @@ class Export:
         if name in self.originals:
             return self.originals[name].read().to(held.device)
         if not self.dtype:
-            return _wide(weight) if self.dequantizes and weight.is_quantized else None
+            return _in_fp32(weight) if self.dequantizes and weight.is_quantized else None
         if isinstance(weight.module, TokenRows):
             return weight.module.values().to(self.dtype).float()
-        if held.itemsize == 2 and not (weight.adapter or weight.is_quantized):  # Its module widens it in use.
+        if held.itemsize == 2 and not (weight.adapter or weight.is_quantized):  # Its module upcasts it in use.
             return held.to(self.dtype)
         return _merged(weight).to(self.dtype).float()
 
 
-def _narrowest(tensor: Tensor, file_type: torch.dtype) -> torch.dtype:
+def _lossless_dtype(tensor: Tensor, file_type: torch.dtype) -> torch.dtype:
     """Return the type that the tensor had in the base model's files, if that still holds it exactly."""
-    parts = (tensor.flatten()[:_QUICK_LOOK], tensor)
+    parts = (tensor.flatten()[:_SAMPLE_SIZE], tensor)
     fits = file_type.itemsize < tensor.itemsize and all(torch.equal(part.to(file_type), part) for part in parts)
     return file_type if fits else tensor.dtype
 
@@ -183,7 +193,7 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
     return nn.functional.linear(inputs, layer.weight, None if layer.bias is None else layer.bias.float())
 
 
-def _wide(weight: _Weight) -> Tensor:
+def _in_fp32(weight: _Weight) -> Tensor:
     if weight.is_quantized:
         return require("peft", "lora").utils.integrations.dequantize_module_weight(weight.module).float()
     return widened(weight.module, weight.key)
@@ -213,7 +223,9 @@ def as_exported(model: nn.Module, *, rounded: bool = True) -> Iterator[None]:
         stack.enter_context(torch.autocast(device, enabled=False))
         if inner := _pretrained_within(model):
             export = _PLANNED.get(inner, Export())
-            stack.enter_context((export if rounded else replace(export, dtype=None)).evaluating(inner))
+            if not rounded:
+                export = replace(export, dtype=None)
+            stack.enter_context(export.evaluating(inner))
         yield
 
 
@@ -227,7 +239,8 @@ def save_model(model: Any, path: Path, *, replacing: Mapping[Tensor, Tensor | No
         if model in _PLANNED or lora.adapters_of(model):
             _PLANNED.get(model, Export()).write(model, path)
             return
-        state = {name: (replacing or {}).get(one, one) for name, one in model.state_dict(keep_vars=True).items()}
+        replacing = replacing or {}
+        state = {name: replacing.get(tensor, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
         write_model(model, {name: Pending.of(tensor) for name, tensor in state.items() if tensor is not None}, path)
 
 
@@ -236,22 +249,25 @@ def _pretrained_within(model: nn.Module) -> nn.Module | None:
 
 
 def _merged(weight: _Weight) -> Tensor:
-    wide = _wide(weight)
+    """Return a weight in fp32, with its adapter merged in if it has one."""
+    base = _in_fp32(weight)
     if not weight.adapter:
-        return wide
+        return base
     # peft rounds an expert's change to the type of its weight.
-    with _setting(weight.module._parameters, weight.key, nn.Parameter(wide, requires_grad=False)):
-        return wide + weight.adapter.get_delta_weight(lora.ADAPTER)
+    with _patch_item(weight.module._parameters, weight.key, nn.Parameter(base, requires_grad=False)):
+        return base + weight.adapter.get_delta_weight(lora.ADAPTER)
 
 
 @contextmanager
-def _setting(place: Any, key: str, value: Any) -> Iterator[None]:
-    before = {key: place[key]} if key in place else {}
-    place[key] = value
+def _patch_item(mapping: Any, key: str, value: Any) -> Iterator[None]:
+    """Set an item for a while, and then restore it or, if it was absent, delete it."""
+    was_present = key in mapping
+    before = mapping.get(key)
+    mapping[key] = value
     try:
         yield
     finally:
-        if before:
-            place[key] = before[key]
+        if was_present:
+            mapping[key] = before
         else:
-            del place[key]
+            del mapping[key]

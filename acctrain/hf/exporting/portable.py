@@ -1,6 +1,6 @@
-"""An export's config and tokenizer, written so that transformers 4.57 reads them as transformers 5 does.
+"""This module writes an export's config and tokenizer so that transformers 4.57 reads them as transformers 5 does.
 
-Converters and servers, such as llama.cpp's, pin the older release. It passes over the keys that it does not know.
+Converters and servers, such as llama.cpp's, pin the older release. It ignores the keys that it does not know.
 """
 
 import json
@@ -9,33 +9,39 @@ from typing import Any
 
 from tokenizers import pre_tokenizers
 
-_NEOX, _MODERNBERT = ("gpt_neox", "gpt_neox_japanese"), ("modernbert", "modernbert-decoder")
+_NEOX = ("gpt_neox", "gpt_neox_japanese")
+_MODERNBERT = ("modernbert", "modernbert-decoder")
 _GEMMA3 = ("gemma3_text", "gemma3n_text")
 _THETA_KEYS = dict.fromkeys(_NEOX, "rotary_emb_base") | dict.fromkeys(_MODERNBERT, "global_rope_theta")
 _LOCAL_THETA_KEYS = dict.fromkeys(_GEMMA3, "rope_local_base_freq") | dict.fromkeys(_MODERNBERT, "local_rope_theta")
 
-_OF_ONE_CALL = ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id")
-_OF_ONE_LOAD = ("is_local", "local_files_only")
-# Given `add_prefix_space`, 4.57 builds these anew from a SentencePiece file, and passes over tokenizer.json.
+_PER_CALL_KEYS = ("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id")
+_PER_LOAD_KEYS = ("is_local", "local_files_only")
+# Given `add_prefix_space`, 4.57 builds these anew from a SentencePiece file, and ignores tokenizer.json.
 _REBUILT = ("LlamaTokenizer", "T5Tokenizer")
 
 
 def add_older_config_keys(path: Path) -> None:
     """Add to the `config.json` in a folder the keys that transformers 4.57 knows by other names."""
-    if not (file := path / "config.json").exists():  # An adapter has none.
+    file = path / "config.json"
+    if not file.exists():  # An adapter has none.
         return
-    _write(file, json.loads(file.read_bytes(), object_hook=lambda part: part | _older_rope(part) | _older_layers(part)))
+    config = json.loads(file.read_bytes(), object_hook=lambda part: part | _older_rope(part) | _older_layers(part))
+    _write(file, config)
 
 
 def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(rope := config.get("rope_parameters"), dict):
+    rope = config.get("rope_parameters")
+    if not isinstance(rope, dict):
         return {}
-    family, older = config.get("model_type", ""), {}
+    family = config.get("model_type", "")
+    older = {}
     # Other families with settings for each type of layer are newer than 4.57, and would misread the older keys.
     if "full_attention" in rope and family in (*_GEMMA3, *_MODERNBERT, "olmo3"):
         if family in _LOCAL_THETA_KEYS and rope.get("sliding_attention"):
             older[_LOCAL_THETA_KEYS[family]] = rope["sliding_attention"]["rope_theta"]
-        rope, local = rope["full_attention"] or {}, rope.get("sliding_attention") or {}
+        local = rope.get("sliding_attention") or {}
+        rope = rope["full_attention"] or {}
         if family in _MODERNBERT and rope | {"rope_theta": 0} != local | {"rope_theta": 0}:
             rope = {"rope_theta": rope["rope_theta"]}  # Its older key would scale both types of layer.
     if "rope_theta" not in rope:
@@ -52,7 +58,8 @@ def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _older_layers(config: dict[str, Any]) -> dict[str, Any]:
-    family, types = config.get("model_type"), config.get("layer_types")
+    family = config.get("model_type")
+    types = config.get("layer_types")
     if family == "qwen3_moe" and "num_local_experts" in config:
         return {"num_experts": config["num_local_experts"]}
     if family in _MODERNBERT and types:
@@ -72,7 +79,7 @@ def save_tokenizer(tokenizer: Any, path: Path) -> None:
 
     file = path / "tokenizer_config.json"
     config = json.loads(file.read_bytes())
-    for key in (*_OF_ONE_CALL, *_OF_ONE_LOAD):
+    for key in (*_PER_CALL_KEYS, *_PER_LOAD_KEYS):
         config.pop(key, None)
     is_rebuilt = config["tokenizer_class"] in _REBUILT and config.get("add_prefix_space") is not None
     if config["tokenizer_class"] == "TokenizersBackend" or is_rebuilt:
@@ -92,13 +99,12 @@ def _with_older_special_tokens(config: dict[str, Any], tokenizer: Any) -> dict[s
         config["extra_special_tokens"] = named
     added = tokenizer.added_tokens_decoder
     config["added_tokens_decoder"] = {str(number): token.__getstate__() for number, token in added.items()}
-    # From these two, some classes of 4.57 make a template of their own in the place of tokenizer.json's.
+    # From these two keys, some classes of 4.57 build a template that replaces the one in tokenizer.json.
     encoding = tokenizer.backend_tokenizer.encode("a")
-    ends = [encoding.ids[at] if encoding.ids and encoding.special_tokens_mask[at] else -1 for at in (0, -1)]
-    return config | {
-        "add_bos_token": ends[0] == tokenizer.bos_token_id,
-        "add_eos_token": ends[1] == tokenizer.eos_token_id,
-    }
+    first, last = (encoding.ids[end] if encoding.ids and encoding.special_tokens_mask[end] else -1 for end in (0, -1))
+    config["add_bos_token"] = first == tokenizer.bos_token_id
+    config["add_eos_token"] = last == tokenizer.eos_token_id
+    return config
 
 
 def _write(file: Path, config: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What `save_pretrained` writes, with one tensor in memory at a time."""
+"""This module writes what `save_pretrained` does, with one tensor in memory at a time."""
 
 import json
 import struct
@@ -21,12 +21,22 @@ from acctrain.launching.cpu import release_freed_pages
 from acctrain.recipe import Origin
 from acctrain.shards import raw_bytes
 
-_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.bool: "BOOL"}
-_TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.bool: "BOOL",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+}
 
 
 class Pending(NamedTuple):
-    """A tensor that is made when its turn comes."""
+    """A pending tensor has a known shape and type, and its values are computed only when they are written."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -48,7 +58,7 @@ def write_model(model: Any, tensors: Mapping[str, Pending], path: Path, *, dtype
         return
     left_out = {*_tied_copies(model), *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in left_out}
-    empty = {name: torch.empty(one.shape, dtype=one.dtype, device="meta") for name, one in tensors.items()}
+    empty = {name: torch.empty(like.shape, dtype=like.dtype, device="meta") for name, like in tensors.items()}
     layout = revert_weight_conversion(model, empty)
     header, starts = _header(layout)
     path.mkdir(parents=True, exist_ok=True)
@@ -80,7 +90,7 @@ def in_model_layout(model: Any, tensors: dict[str, Any], origin: Origin) -> dict
     if origin.fields or not isinstance(model, PreTrainedModel):
         return tensors
     export = origin.export()
-    tensors = _with_the_model_s_names(model, tensors)
+    tensors = _with_model_names(model, tensors)
     lacking = {name for name, weight in model.named_parameters() if weight.ndim == 3} - tensors.keys()
     config = read_json(export / "config.json") or {}
     if lacking and config.get("architectures") == [type(model).__name__] and "quantization_config" not in config:
@@ -89,7 +99,7 @@ def in_model_layout(model: Any, tensors: dict[str, Any], origin: Origin) -> dict
     return tensors
 
 
-def _with_the_model_s_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _with_model_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Rename an export's tensors where transformers knows them by one name in its files and by another in the model."""
     renamed = dict(tensors)
     for name, tensor in model.state_dict().items():
@@ -111,19 +121,28 @@ def _tied_copies(model: Any) -> Iterator[str]:
 
 
 def _header(layout: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
-    """Of a safetensors file, and each tensor's place after it. Wider types come first, which keeps all aligned."""
+    """Return a safetensors header, and each tensor's offset after it. Wider types come first, to keep all aligned."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
+    starts = {}
+    end = 0
     for name, like in sorted(layout.items(), key=lambda item: -item[1].itemsize):
-        starts[name], end = end, end + like.nbytes
-        entries[name] = {"dtype": _TYPES[like.dtype], "shape": list(like.shape), "data_offsets": [starts[name], end]}
+        starts[name] = end
+        end += like.nbytes
+        entries[name] = {
+            "dtype": _DTYPE_NAMES[like.dtype],
+            "shape": list(like.shape),
+            "data_offsets": [starts[name], end],
+        }
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text, starts
 
 
 def _converted_together(model: Any, empty: Mapping[str, Tensor], layout: Mapping[str, Tensor]) -> Iterator[list[str]]:
-    """Mostly one name at a time. Some models' files join tensors that the model holds apart."""
+    """Yield the groups of names that have to be converted to the file layout together.
+
+    Most groups have one name. Some models' files join tensors that the model holds apart.
+    """
     names: list[str] = []
     for name in empty:
         names.append(name)

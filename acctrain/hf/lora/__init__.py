@@ -1,1 +1,1 @@
-"""LoRA adapters, and the frozen weights beneath them."""
+"""This package holds LoRA adapters, and the frozen weights beneath them."""

@@ -1,4 +1,4 @@
-"""An adapter alone in peft's format, and the name by which it finds its base model."""
+"""This module writes an unmerged adapter in peft's format, and finds its base model again."""
 
 import json
 import os
@@ -24,7 +24,8 @@ _HUB_SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 def save_adapter(adapted: Any, base: str, path: Path) -> None:
     """Write the adapters and the token rows of a model in peft's wrapper. `base` is the base model's name or folder."""
-    model, config = adapted.get_base_model(), deepcopy(adapted.active_peft_config)
+    model = adapted.get_base_model()
+    config = deepcopy(adapted.active_peft_config)
     tensors = require("peft", "lora").get_peft_model_state_dict(adapted, save_embedding_layers=False)
     names = {module: name for name, module in model.named_modules()}
     trained = {names[table]: rows for table in tables_of(model) if (rows := rows_of(table))}

@@ -1,4 +1,4 @@
-"""LoRA adapters, through peft."""
+"""This module adds LoRA adapters to a model, through peft."""
 
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
@@ -15,11 +15,12 @@ from acctrain.hf.packing.dropout import Dropout
 from acctrain.weights import plain_name
 
 ALL_LINEAR = "all-linear"
-ADAPTER = "default"  # peft's name for a model's only adapter
-PREFIX = "base_model.model."  # of the names in peft's wrapper and in its files
+ADAPTER = "default"  # This is peft's name for a model's only adapter.
+PREFIX = "base_model.model."  # Names in peft's wrapper and in its files start with this.
 
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
-_ROUTE_IN_A_LINEAR = {"llama4", "llama4_text", "phimoe"}  # that returns a tuple, to which peft cannot add
+# In these families the router is a linear layer that returns a tuple, to which peft cannot add.
+_WITH_TUPLE_ROUTER = {"llama4", "llama4_text", "phimoe"}
 
 
 def add_lora(
@@ -43,7 +44,7 @@ def add_lora(
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=modules,
         target_parameters=parameters or None,
-        exclude_modules=["router"] if model.config.model_type in _ROUTE_IN_A_LINEAR else None,
+        exclude_modules=["router"] if model.config.model_type in _WITH_TUPLE_ROUTER else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -55,8 +56,9 @@ def add_lora(
     if targets is not None:
         _check_targets(adapted, targets, advice)
     # peft would cast each input up to the adapter's fp32, only for autocast to cast it down again.
-    for layer in adapters_of(model).values() if model.dtype == torch.float32 else ():
-        layer.cast_input_dtype_enabled = False
+    if model.dtype == torch.float32:
+        for layer in adapters_of(model).values():
+            layer.cast_input_dtype_enabled = False
     if dropout:
         _add_dropout(adapted, dropout)
     for parameter in head:
@@ -70,12 +72,12 @@ def base_of(model: Any) -> Any:
 
 
 def adapters_of(model: nn.Module) -> dict[str, Any]:
-    """Return peft's layers, each under the name that the weight which it changes has in the plain model."""
+    """Return peft's layers, each under the name that its adapted weight has in the plain model."""
     layers = ((path, module) for path, module in model.named_modules() if "lora_A" in module._modules)
-    return {stock_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): layer for path, layer in layers}
+    return {unwrapped_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}"): layer for path, layer in layers}
 
 
-def stock_name(name: str) -> str:
+def unwrapped_name(name: str) -> str:
     """Return the name that a tensor or a module had before peft wrapped the model's layers."""
     return plain_name(name).replace(".base_layer", "").removeprefix(PREFIX)
 
@@ -95,16 +97,20 @@ def _targets(model: Any, names: Sequence[str] | None) -> tuple[str | list[str], 
         return _linear_layers(model), sorted({".".join(name.split(".")[-2:]) for name in _expert_weights(model)})
     modules = [name for name, _ in model.named_modules()]
     matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1]
-    parameters = [name for name in names if _names_any(name, matrices)]
-    if ALL_LINEAR in names and {*names} <= {ALL_LINEAR, *parameters}:
+    parameters = [name for name in names if _matches_any(name, matrices)]
+    if ALL_LINEAR in names and set(names) <= {ALL_LINEAR, *parameters}:
         return _linear_layers(model), parameters
-    return [name for name in names if name not in parameters or _names_any(name, modules)], parameters
+    return [name for name in names if name not in parameters or _matches_any(name, modules)], parameters
 
 
 def _linear_layers(model: Any) -> str | list[str]:
-    """Return all but a Mamba layer's output projection, whose weight goes straight to a kernel, so peft refuses it."""
+    """Return the linear layers to adapt, as peft takes them.
+
+    A Mamba layer's output projection is left out: its weight goes straight to a kernel, so peft refuses it.
+    """
     if not model.can_generate():  # peft would adapt a classifier's own layers too.
-        layers = model.base_model.named_modules(prefix=model.base_model_prefix if model.base_model is not model else "")
+        prefix = "" if model.base_model is model else model.base_model_prefix
+        layers = model.base_model.named_modules(prefix=prefix)
         return [name for name, module in layers if isinstance(module, nn.Linear | Conv1D)]
     if model.config.model_type not in _MAMBAS:
         return ALL_LINEAR
@@ -124,7 +130,7 @@ def _expert_weights(model: nn.Module) -> list[str]:
     ]
 
 
-def _names_any(target: str, names: Iterable[str]) -> bool:
+def _matches_any(target: str, names: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{target}") for name in names)
 
 
@@ -141,7 +147,7 @@ def _check_targets(adapted: Any, targets: Sequence[str], advice: str) -> None:
     names = [*layers, *(name.removesuffix(".weight") for name in layers)]
     # peft takes a name out of its config when it translates it to that of fused experts.
     for target in set(targets) & set(adapted.active_peft_config.target_modules or ()):
-        if not _names_any(target, names):
+        if not _matches_any(target, names):
             raise UsageError(f"--recipe.lora_targets names {target}, and the model has no such layer. {advice}")
 
 

@@ -1,4 +1,4 @@
-"""Frozen weights that are held in 16 or 4 bits. Each is widened only while it is used, so the arithmetic stays."""
+"""This module holds frozen weights in 16 or 4 bits. Each is upcast only while it is used, so no arithmetic changes."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -23,37 +23,41 @@ from acctrain.weights import with_parameters
 
 FrozenType = Literal["auto", "fp32", "bf16", "nf4"]
 Slot = tuple[nn.Module, str]
-_SHAPES = "_acctrain_shapes"  # on a module: the true shape of each narrow weight
+_SHAPES = "_acctrain_shapes"  # This attribute of a module holds the unpacked shape of each low-precision weight.
 
 
 def hold_frozen(model: Any, kind: FrozenType) -> None:
-    """Choose the types of a stored model's large frozen weights. The small ones, such as norms, stay in fp32."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    wide = {weight for child in _read_at_large(model) for weight in child.parameters()}
-    slots = [(module, key) for module, key in _large_weights(model, type(table)) if getattr(module, key) not in wide]
+    """Choose the types of a lazily loaded model's large frozen weights. The small ones, such as norms, stay in fp32."""
+    table = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    in_fp32 = {weight for child in _read_outside_layers(model) for weight in child.parameters()}
+    slots = [(module, key) for module, key in _large_weights(model, type(table)) if getattr(module, key) not in in_fp32]
     shapes = [getattr(module, key).shape for module, key in slots]
     for (module, key), shape in zip(slots, shapes, strict=True):
         weight = getattr(module, key)
-        _narrow(weight, kind, is_table=weight is head.weight or isinstance(module, nn.Embedding))
+        _set_precision(weight, kind, is_table=weight is head.weight or isinstance(module, nn.Embedding))
         if weight.dtype != torch.float32:
             vars(module).setdefault(_SHAPES, {})[key] = shape
-    _widen_in_use(model, _Room())
+    _upcast_on_use(model, _ScratchBuffer())
 
 
 def widened(module: nn.Module, key: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Return a module's parameter in `dtype`, with its true shape and values."""
-    if (weight := getattr(module, key)).dtype != torch.uint8:
+    """Return a module's parameter in `dtype`, dequantized if it is held in 4 bits."""
+    weight = getattr(module, key)
+    if weight.dtype != torch.uint8:
         return weight.to(dtype)
     return nf4.unpack(weight, weight.new_empty(true_shape(module, key), dtype=dtype))
 
 
 def true_shape(module: nn.Module, key: str) -> torch.Size:
+    """Return the shape of a module's parameter, as it was before any packing into 4 bits."""
     weight = getattr(module, key)
     return vars(module).get(_SHAPES, {}).get(key, weight.shape) if weight.dtype == torch.uint8 else weight.shape
 
 
 def narrowed(model: nn.Module) -> set[nn.Parameter]:
-    weights = (getattr(module, key) for module, key in _narrow_slots(model))
+    """Return the parameters that `hold_frozen` has put in 16 or 4 bits."""
+    weights = (getattr(module, key) for module, key in _low_precision_slots(model))
     return {weight for weight in weights if weight.dtype != torch.float32}
 
 
@@ -66,10 +70,11 @@ def _large_weights(model: nn.Module, table: type) -> Iterator[Slot]:
                 yield module, key
 
 
-def _narrow(weight: Tensor, kind: FrozenType, *, is_table: bool) -> None:
+def _set_precision(weight: Tensor, kind: FrozenType, *, is_table: bool) -> None:
+    """Set an unloaded weight to be held in the type that `kind` asks for. A token table is never put in 4 bits."""
     source = source_of(weight)
     assert source
-    if kind == "fp32" or weight.dtype != torch.float32:  # a tied weight comes twice
+    if kind == "fp32" or weight.dtype != torch.float32:  # A tied weight comes twice.
         return
     if kind == "nf4" and not is_table and not weight.numel() % nf4.BLOCK:
         packed = Source(source.dtype, lambda: nf4.pack(source.read(), training_device()))
@@ -78,68 +83,76 @@ def _narrow(weight: Tensor, kind: FrozenType, *, is_table: bool) -> None:
         store(weight, source, weight.shape, torch.bfloat16 if kind == "bf16" else source.dtype)
 
 
-def _widen_in_use(module: Any, room: "_Room") -> None:
-    inner = module.get_base_layer() if hasattr(module, "parameter_name") else module  # peft folds into experts
-    is_narrow = _SHAPES in vars(inner)
-    if is_narrow and module is inner and type(module).forward in (nn.Linear.forward, Conv1D.forward):
-        module.forward = partial(_multiply, module, room)
-    elif isinstance(module, nn.Embedding) and (is_narrow or rows_of(module)):
-        vars(module)["forward"] = partial(_look_up, module, module.forward)
-    elif is_narrow or any(any(_narrow_slots(child)) for child in children_read(module)):
-        module.forward = partial(_recompute, module, list(_narrow_slots(module)), module.forward)
+def _upcast_on_use(module: Any, scratch: "_ScratchBuffer") -> None:
+    """Wrap the forward methods in and below `module`, so that each upcasts the low-precision weights that it uses."""
+    # peft's layer for fused experts adds its change to their weights, so the two are wrapped as one.
+    inner = module.get_base_layer() if hasattr(module, "parameter_name") else module
+    is_low_precision = _SHAPES in vars(inner)
+    if is_low_precision and module is inner and type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        module.forward = partial(_linear_forward, module, scratch)
+    elif isinstance(module, nn.Embedding) and (is_low_precision or rows_of(module)):
+        vars(module)["forward"] = partial(_embedding_forward, module, module.forward)
+    elif is_low_precision or any(any(_low_precision_slots(child)) for child in children_read(module)):
+        module.forward = partial(_checkpointed_forward, module, list(_low_precision_slots(module)), module.forward)
     else:
         for child in module.children():
-            _widen_in_use(child, room)
+            _upcast_on_use(child, scratch)
 
 
-def _narrow_slots(model: nn.Module) -> Iterator[Slot]:
+def _low_precision_slots(model: nn.Module) -> Iterator[Slot]:
     return ((module, key) for module in model.modules() for key in vars(module).get(_SHAPES, ()))
 
 
-def _read_at_large(model: nn.Module) -> Iterator[nn.Module]:
-    """The layers whose weights are read where they cannot be widened: outside a forward pass, or in a whole model's."""
+def _read_outside_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers whose weights are read where they cannot be upcast.
+
+    That is outside a forward pass, or in the forward method of a whole model.
+    """
     for owner in model.modules():
-        if not type(owner).__module__.startswith("peft."):  # its other methods are for merging
+        if not type(owner).__module__.startswith("peft."):  # peft's other methods are only for merging.
             yield from children_read(owner, in_forward=False)
         if isinstance(owner, PreTrainedModel):
             yield from children_read(owner)
 
 
-class _Room(threading.local):
-    """Where one layer after another is widened. On a CPU, fresh pages would cost more than the copy."""
+class _ScratchBuffer(threading.local):
+    """A scratch buffer holds one upcast weight after another. On a CPU, fresh pages would cost more than the copy."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Room, ()
+        return _ScratchBuffer, ()
 
-    def lend(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def take(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu" or torch.compiler.is_compiling():
             return torch.empty(shape, dtype=dtype, device=device)
-        if len(self._memory) < (size := shape.numel() * dtype.itemsize):
+        size = shape.numel() * dtype.itemsize
+        if len(self._memory) < size:
             with torch.inference_mode(False):
                 self._memory = torch.empty(size, dtype=torch.uint8)
         return self._memory[:size].view(dtype).view(shape)
 
 
-def _multiply(layer: Any, room: _Room, inputs: Tensor) -> Tensor:
-    device, weight = inputs.device.type, layer.weight
+def _linear_forward(layer: Any, scratch: _ScratchBuffer, inputs: Tensor) -> Tensor:
+    device = inputs.device.type
+    weight = layer.weight
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-    shape, is_turned = true_shape(layer, "weight"), isinstance(layer, Conv1D)
+    shape = true_shape(layer, "weight")
+    is_transposed = isinstance(layer, Conv1D)
 
     def matrix(held: Tensor) -> Tensor:
-        wide = room.lend(shape, dtype, held.device)
-        wide = nf4.unpack(held, wide) if held.dtype == torch.uint8 else wide.copy_(held)
-        return wide.T if is_turned else wide
+        upcast = scratch.take(shape, dtype, held.device)
+        upcast = nf4.unpack(held, upcast) if held.dtype == torch.uint8 else upcast.copy_(held)
+        return upcast.T if is_transposed else upcast
 
     if weight.dtype == dtype or weight.requires_grad:
-        return F.linear(inputs.to(dtype), (weight.T if is_turned else weight).to(dtype), layer.bias)
-    return _Product.apply(inputs.to(dtype), weight, layer.bias, matrix)
+        return F.linear(inputs.to(dtype), (weight.T if is_transposed else weight).to(dtype), layer.bias)
+    return _UpcastLinear.apply(inputs.to(dtype), weight, layer.bias, matrix)
 
 
-class _Product(torch.autograd.Function):
-    """`F.linear`, which widens the weight again for the backward pass. Autograd would keep every layer's wide copy."""
+class _UpcastLinear(torch.autograd.Function):
+    """This function is `F.linear`, but upcasts the weight again in backward. Autograd would keep each layer's copy."""
 
     @staticmethod
     def forward(
@@ -150,43 +163,49 @@ class _Product(torch.autograd.Function):
         return F.linear(inputs, matrix(weight), bias)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_grad = upstream @ ctx.matrix(*ctx.saved_tensors) if ctx.needs_input_grad[0] else None
-        bias_grad = upstream.reshape(-1, upstream.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs_grad = output_grad @ ctx.matrix(*ctx.saved_tensors) if ctx.needs_input_grad[0] else None
+        bias_grad = output_grad.reshape(-1, output_grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
         return inputs_grad, None, bias_grad, None
 
 
-def _look_up(table: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-    """The table's own forward, which may scale, runs on wide copies of only the rows that are asked for."""
-    weight, padding = table.weight, table.padding_idx
+def _embedding_forward(table: Any, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    """Run an embedding's own forward, which may scale, on fp32 copies of only the rows that are asked for."""
+    weight = table.weight
+    padding = table.padding_idx
     embeddings = F.embedding(ids.flatten(), weight, padding).float()
     if rows := rows_of(table):
         embeddings = rows.replace(ids.flatten(), embeddings)
     try:
-        table._parameters["weight"], table.padding_idx = embeddings, None
+        table._parameters["weight"] = embeddings
+        table.padding_idx = None
         return forward(torch.arange(ids.numel(), device=ids.device).view(ids.shape))
     finally:
-        table._parameters["weight"], table.padding_idx = weight, padding
+        table._parameters["weight"] = weight
+        table.padding_idx = padding
 
 
-def _recompute(owner: nn.Module, slots: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For a module that uses its weights in ways of its own. It runs twice, so that no copy of them is kept."""
-    types = [_type_in_use(module, key) for module, key in slots]
+def _checkpointed_forward(
+    owner: nn.Module, slots: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run a module that uses its weights in its own way on upcast copies. Backward runs it again, so none is kept."""
+    types = [_compute_dtype(module, key) for module, key in slots]
 
     def run(*args: Any) -> Any:
         with ExitStack() as stack:
             for (module, key), dtype in zip(slots, types, strict=True):
-                wide = widened(module, key, dtype)
-                wide = wide if wide.requires_grad else nn.Parameter(wide, requires_grad=False)
-                stack.enter_context(with_parameters(module, {key: wide}))
+                upcast = widened(module, key, dtype)
+                if not upcast.requires_grad:
+                    upcast = nn.Parameter(upcast, requires_grad=False)
+                stack.enter_context(with_parameters(module, {key: upcast}))
             return forward(*args, **kwargs)
 
-    # An adapter on experts adds its change to a copy of them.
+    # Experts that are held in the right type need no copy, unless `owner` is an adapter, which makes one.
     if is_experts(owner) and types == [getattr(module, key).dtype for module, key in slots]:
         return forward(*args, **kwargs)
     return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
 
-def _type_in_use(module: nn.Module, key: str) -> torch.dtype:
+def _compute_dtype(module: nn.Module, key: str) -> torch.dtype:
     device = getattr(module, key).device
     return product_type(true_shape(module, key), device) if is_experts(module) else torch.float32

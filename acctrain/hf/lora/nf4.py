@@ -1,4 +1,4 @@
-"""Weights in 4-bit NormalFloat, through bitsandbytes. Codes and scales share a tensor, which can be sharded."""
+"""This module holds weights in bitsandbytes' 4-bit NormalFloat. Codes and scales share a tensor, to allow sharding."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from acctrain.errors import require
 
-BLOCK = 64  # weights that share a scale
-_AT_ONCE, _GPU_FACTOR = 1 << 20, 32  # weights; on a CPU, few enough to stay in the cache
+BLOCK = 64  # This many weights share a scale.
+_AT_ONCE = 1 << 20  # A CPU works on this many weights at a time, so that they stay in its cache.
+_GPU_FACTOR = 32
 _TINY = 1e-38
 
 
@@ -27,13 +28,14 @@ def pack(weight: Tensor, device: torch.device) -> Tensor:
     levels = functional().get_4bit_type("nf4", device="cpu")
     bounds = ((levels[:-1] + levels[1:]) / 2).to(device)
     packed = torch.empty(packed_bytes(weight.shape), dtype=torch.uint8)
-    for values, codes, scales in _pieces(weight, packed, _AT_ONCE * (1 if device.type == "cpu" else _GPU_FACTOR)):
+    step = _AT_ONCE if device.type == "cpu" else _AT_ONCE * _GPU_FACTOR
+    for values, codes, scales in _pieces(weight, packed, step):
         rows = values.to(device).float().view(-1, BLOCK)
-        largest = rows.abs().amax(1, keepdim=True)
-        scaled = rows * (torch.ones_like(largest) / largest.clamp(min=_TINY))
+        absmax = rows.abs().amax(1, keepdim=True)
+        scaled = rows * (torch.ones_like(absmax) / absmax.clamp(min=_TINY))
         pairs = _level_of(scaled, bounds).view(-1, 2)
         codes.copy_(pairs[:, 0] * 16 + pairs[:, 1])
-        scales.copy_(largest.flatten())
+        scales.copy_(absmax.flatten())
     return packed
 
 
@@ -46,8 +48,9 @@ def _level_of(values: Tensor, bounds: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor, weight: Tensor) -> Tensor:
-    """Into `weight`, which is returned."""
-    for values, codes, scales in _pieces(weight, packed.detach(), _AT_ONCE if packed.is_cpu else weight.numel()):
+    """Dequantize `packed` into `weight`, and return `weight`."""
+    step = _AT_ONCE if packed.is_cpu else weight.numel()
+    for values, codes, scales in _pieces(weight, packed.detach(), step):
         rows = values.view(-1, BLOCK)
         state = functional().QuantState(scales, rows.shape, blocksize=BLOCK, quant_type="nf4", dtype=rows.dtype)
         if rows.is_cpu:
@@ -63,5 +66,6 @@ def functional() -> Any:
 
 def _pieces(weight: Tensor, packed: Tensor, step: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Return `step` values at a time, with their codes and scales."""
-    codes, scales = packed[: weight.numel() // 2], packed[weight.numel() // 2 :].view(torch.float32)
+    codes = packed[: weight.numel() // 2]
+    scales = packed[weight.numel() // 2 :].view(torch.float32)
     return zip(weight.flatten().split(step), codes.split(step // 2), scales.split(step // BLOCK), strict=True)

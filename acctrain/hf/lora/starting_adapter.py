@@ -1,4 +1,4 @@
-"""The adapter that `init_from` names, from any tool, and how its tensors keep their meaning in this run's model."""
+"""This module reads the adapter that `init_from` names, from any tool, and fits its tensors to this run's model."""
 
 import json
 import math
@@ -17,40 +17,63 @@ from acctrain.hf.lora.adapter_files import CONFIG_FILE, ROWS_KEY
 from acctrain.hf.lora.token_rows import rows_of, tables_of
 from acctrain.recipe import Origin
 
-# The keys of peft's config that say which layers are adapted and how strongly, and those without a lasting effect.
-_HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "exclude_modules"}
-_HONOURED |= {"target_modules", "target_parameters", "layers_to_transform", "layers_pattern"}
-_IMMATERIAL = {"task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"}
-_IMMATERIAL |= {"lora_dropout", "eva_config", "qalora_group_size", "ensure_weight_tying", "trainable_token_indices"}
+# These keys of peft's config say which layers are adapted, and how strongly.
+_SUPPORTED_KEYS = {
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "fan_in_fan_out",
+    "exclude_modules",
+    "target_modules",
+    "target_parameters",
+    "layers_to_transform",
+    "layers_pattern",
+}
+# These have no lasting effect, or are read separately.
+_IGNORED_KEYS = {
+    "task_type",
+    "auto_mapping",
+    "peft_version",
+    "base_model_name_or_path",
+    "revision",
+    "inference_mode",
+    "lora_dropout",
+    "eva_config",
+    "qalora_group_size",
+    "ensure_weight_tying",
+    "trainable_token_indices",
+}
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _MERGE_IT = "Merge it into its base, and give the merged model as --recipe.model."
 
 
 @dataclass(frozen=True)
 class StartingAdapter:
-    """What an adapter's tensors mean, according to its config or to the fields of the run that made it."""
+    """A starting adapter says what the tensors of `init_from` mean, from their config or their run's fields."""
 
     shown: str
     rank: int
     alpha: float
-    """The alpha with which plain LoRA of its rank has its scale."""
+    """With this alpha, plain LoRA of the same rank has the adapter's scale."""
     targets: list[str] | None
     layers: Mapping[str, tuple[str, float]]
-    """For each adapted weight, the start of its adapter's names and the adapter's scale."""
+    """Each adapted weight maps to the prefix of its adapter's tensor names and to the adapter's scale."""
     rows: Mapping[str, list[int]]
-    """For each tensor of token rows, their ids."""
+    """Each tensor of token rows maps to the ids of its tokens."""
     is_run: bool
 
     @staticmethod
     def find(origin: Origin, config: Any, tokenizer: Any) -> "StartingAdapter | None":
-        """Return None if `origin` is not known to be an adapter. `config` is the base model's."""
+        """Return the adapter that `origin` holds, or None if it is not known to be one. `config` is the base's."""
         if origin.fields:
-            return _of_run(origin, config, tokenizer) if origin.fields.get("lora_rank") else None
+            return _from_run(origin, config, tokenizer) if origin.fields.get("lora_rank") else None
         file = origin.export_folder() / CONFIG_FILE
         if not file.is_file():
             return None
         try:
-            return _of_export(origin.shown, json.loads(file.read_text()), config)
+            return _from_export(origin.shown, json.loads(file.read_text()), config)
         except (OSError, ValueError, TypeError, AttributeError) as error:
             if isinstance(error, UsageError):
                 raise
@@ -65,51 +88,56 @@ class StartingAdapter:
 
     def fit(self, adapted: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """Return the tensors under the names of `adapted`, and scaled so that they change the base as they did."""
-        left = {name.replace(f".{lora.ADAPTER}.", "."): value for name, value in tensors.items()}
-        ours, paths = lora.adapters_of(adapted), {module: name for name, module in adapted.named_modules()}
+        remaining = {name.replace(f".{lora.ADAPTER}.", "."): value for name, value in tensors.items()}
+        ours = lora.adapters_of(adapted)
+        paths = _module_paths(adapted)
         fitted = {}
         for weight, (prefix, scale) in self.layers.items():
             names = [f"{prefix}.lora_{half}.weight" for half in "AB"]
-            if not left.keys() >= {*names}:
+            if not all(name in remaining for name in names):
                 continue
             if weight not in ours:
                 raise UsageError(
                     f"{self.shown} adapts {weight}, and this run does not. Leave out --recipe.lora_targets."
                 )
-            layer, (down, up) = ours[weight], (whole(left.pop(name)).float() for name in names)
-            if (down.shape, up.shape) != (
-                layer.lora_A[lora.ADAPTER].weight.shape,
-                layer.lora_B[lora.ADAPTER].weight.shape,
-            ):
+            layer = ours[weight]
+            down, up = (whole(remaining.pop(name)).float() for name in names)
+            down_fits = down.shape == layer.lora_A[lora.ADAPTER].weight.shape
+            up_fits = up.shape == layer.lora_B[lora.ADAPTER].weight.shape
+            if not (down_fits and up_fits):
                 raise UsageError(
                     f"The adapter of {weight} in {self.shown} has another rank or size than this run's. Give the base "
                     f"model that it was trained on. If its ranks differ from layer to layer: {_MERGE_IT}"
                 )
             fitted[f"{paths[layer]}.lora_A.{lora.ADAPTER}.weight"] = down
             fitted[f"{paths[layer]}.lora_B.{lora.ADAPTER}.weight"] = up * (scale / layer.scaling[lora.ADAPTER])
-        for name in self.rows.keys() & left.keys():
+        for name in self.rows.keys() & remaining.keys():
             table = name.removesuffix(f".{ROWS_KEY}").removesuffix(".token_rows.weight")
-            fitted[f"{table}.token_rows.weight"] = self._with_rows(adapted.get_submodule(table), name, left.pop(name))
-        if left and not self.is_run:  # A run's other tensors are buffers, or weights that a subclass has unfrozen.
+            values = remaining.pop(name)
+            fitted[f"{table}.token_rows.weight"] = self._with_rows(adapted.get_submodule(table), name, values)
+        if remaining and not self.is_run:  # A run's other tensors are buffers, or weights that a subclass has unfrozen.
             raise UsageError(
-                f"{self.shown} holds tensors that plain LoRA on this model has no place for: {first_few(left, 3)}. "
-                f"{_MERGE_IT}"
+                f"{self.shown} holds tensors that plain LoRA on this model has no place for: "
+                f"{first_few(remaining, 3)}. {_MERGE_IT}"
             )
-        return left | fitted
+        return remaining | fitted
 
     def _with_rows(self, table: Any, name: str, values: Any) -> Tensor:
         rows = rows_of(table)
         ids = rows.ids.tolist() if rows else []
-        if not rows or not {*self.rows[name]} <= {*ids}:
+        if not rows or not set(self.rows[name]) <= set(ids):
             raise UsageError(f"{self.shown} trains the rows of other tokens too. Leave out --recipe.lora_tokens.")
         places = torch.tensor([ids.index(token) for token in self.rows[name]])
         return rows.weight.detach().cpu().index_copy(0, places, whole(values).float())
 
 
-def _of_run(origin: Origin, config: Any, tokenizer: Any) -> StartingAdapter:
+def _from_run(origin: Origin, config: Any, tokenizer: Any) -> StartingAdapter:
     fields = origin.fields
-    rank, alpha, targets = fields["lora_rank"], fields.get("lora_alpha"), fields.get("lora_targets")
-    vocabulary, tokens = tokenizer.get_vocab(), fields.get("lora_tokens") or []
+    rank = fields["lora_rank"]
+    alpha = fields.get("lora_alpha")
+    targets = fields.get("lora_targets")
+    vocabulary = tokenizer.get_vocab()
+    tokens = fields.get("lora_tokens") or []
     if lacking := [token for token in tokens if token not in vocabulary]:
         raise UsageError(
             f"{origin.shown} has trained the token {lacking[0]}, which this run lacks. Give it the same "
@@ -121,28 +149,31 @@ def _of_run(origin: Origin, config: Any, tokenizer: Any) -> StartingAdapter:
     return StartingAdapter(origin.shown, rank, alpha or 2 * rank, targets, _layers(adapted), rows, is_run=True)
 
 
-def _of_export(shown: str, saved: dict[str, Any], config: Any) -> StartingAdapter:
+def _from_export(shown: str, saved: dict[str, Any], config: Any) -> StartingAdapter:
     peft = require("peft", "lora")
     plain = peft.LoraConfig().to_dict()
-    for key in sorted(plain.keys() - _HONOURED - _IMMATERIAL):
+    for key in sorted(plain.keys() - _SUPPORTED_KEYS - _IGNORED_KEYS):
         usual = _INITS_THAT_KEEP_THE_BASE if key == "init_lora_weights" else (plain[key],)
         if saved.get(key) and saved[key] not in usual:
             raise UsageError(f"{shown} has {key} {saved[key]} in its {CONFIG_FILE}, and is not plain LoRA. {_MERGE_IT}")
-    theirs = peft.LoraConfig(**{key: saved[key] for key in saved.keys() & _HONOURED})
+    saved_config = peft.LoraConfig(**{key: saved[key] for key in saved.keys() & _SUPPORTED_KEYS})
     model = lora.skeleton(config)
     with torch.device("meta"):
-        adapted = peft.get_peft_model(model, theirs)
+        adapted = peft.get_peft_model(model, saved_config)
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if {*tables} & {*lora.adapters_of(model).values()}:
+    if set(tables) & set(lora.adapters_of(model).values()):
         raise UsageError(f"{shown} adapts a token table, which this recipe's LoRA cannot. {_MERGE_IT}")
 
-    names, indices = _table_names(adapted), saved.get("trainable_token_indices") or {}
-    indices = indices if isinstance(indices, dict) else {names[0]: indices}
+    names = _table_names(adapted)
+    indices = saved.get("trainable_token_indices") or {}
+    if not isinstance(indices, dict):  # A plain list is for the input table.
+        indices = {names[0]: indices}
     rows = {f"{name}.{ROWS_KEY}": ids for name in names for end, ids in indices.items() if name.endswith(end)}
-    layers, usual_layers = _layers(adapted), _layers(_with_adapters(config, theirs.r))
-    targets = None if layers.keys() == usual_layers.keys() else _shortened({*layers}, {*usual_layers})
-    alpha = theirs.lora_alpha * (math.sqrt(theirs.r) if theirs.use_rslora else 1)
-    return StartingAdapter(shown, theirs.r, alpha, targets, layers, rows, is_run=False)
+    layers = _layers(adapted)
+    usual_layers = _layers(_with_adapters(config, saved_config.r))
+    targets = None if layers.keys() == usual_layers.keys() else _short_targets(set(layers), set(usual_layers))
+    alpha = saved_config.lora_alpha * (math.sqrt(saved_config.r) if saved_config.use_rslora else 1)
+    return StartingAdapter(shown, saved_config.r, alpha, targets, layers, rows, is_run=False)
 
 
 def _with_adapters(config: Any, rank: int, **options: Any) -> Any:
@@ -150,18 +181,27 @@ def _with_adapters(config: Any, rank: int, **options: Any) -> Any:
         return lora.add_lora(lora.skeleton(config), rank, **options)
 
 
+def _module_paths(adapted: Any) -> dict[Any, str]:
+    return {module: name for name, module in adapted.named_modules()}
+
+
 def _layers(adapted: Any) -> dict[str, tuple[str, float]]:
-    paths = {module: name for name, module in adapted.named_modules()}
+    paths = _module_paths(adapted)
     return {name: (paths[layer], layer.scaling[lora.ADAPTER]) for name, layer in lora.adapters_of(adapted).items()}
 
 
 def _table_names(adapted: Any) -> list[str]:
-    paths = {module: name for name, module in adapted.named_modules()}
+    paths = _module_paths(adapted)
     return [paths[table] for table in tables_of(adapted.get_base_model())]
 
 
-def _shortened(weights: set[str], usual: set[str]) -> list[str]:
-    """Return targets for these weights: the last part of a name, where that takes in none of the other usual ones."""
-    chosen, others = ({name.removesuffix(".weight") for name in names} for names in (weights, usual - weights))
-    taken = {name.rpartition(".")[2] for name in others}
-    return sorted({name if (last := name.rpartition(".")[2]) in taken else last for name in chosen})
+def _short_targets(weights: set[str], usual: set[str]) -> list[str]:
+    """Return LoRA targets for `weights`: the last part of each name, unless that also matches another usual layer."""
+    others = {name.removesuffix(".weight") for name in usual - weights}
+    ambiguous = {name.rpartition(".")[2] for name in others}
+    targets = set()
+    for weight in weights:
+        name = weight.removesuffix(".weight")
+        last = name.rpartition(".")[2]
+        targets.add(name if last in ambiguous else last)
+    return sorted(targets)

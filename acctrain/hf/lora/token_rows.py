@@ -1,4 +1,4 @@
-"""Training the rows of a few tokens in a language model's frozen input and output tables.
+"""This module trains the rows of a few tokens in a language model's frozen input and output tables.
 
 peft's `trainable_token_indices` does this by copying the whole table in each pass, and gives it a whole gradient. So
 only its file format is used.
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from acctrain.hf.stored import values_of
 
-# Of the median row's length. In SmolLM2, the nearest row is at 0.02 from an untrained marker's, at 0.12 or more once
-# the marker has been tuned, and at 0.9 from an ordinary token's.
-_TWIN_DISTANCE = 0.07
+# Rows count as duplicates within this share of the median row's norm. In SmolLM2, the nearest row is at 0.02 from an
+# untrained marker's, at 0.12 or more once the marker has been tuned, and at 0.9 from an ordinary token's.
+_DUPLICATE_DISTANCE = 0.07
 _WEIGHTS_AT_ONCE = 2**22
 
 
 class TokenRows(nn.Module):
-    """Trained rows that take the place of a table's own. A tied pair of tables shares one such module."""
+    """Token rows are trainable rows that replace some of a frozen table's. Tied tables share one such module."""
 
     ids: Tensor
 
@@ -51,7 +51,8 @@ def rows_of(table: nn.Module) -> TokenRows | None:
 
 def tables_of(model: Any) -> list[Any]:
     """Return the input table, and the head unless it is tied to that."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    table = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     return [table] if head.weight is table.weight else [table, head]
 
 
@@ -59,7 +60,8 @@ def add_token_rows(model: Any, ids: Sequence[int], dtype: torch.dtype | None) ->
     """Make these tokens' rows trainable. `dtype` is the type that the tables are held in, if not that of the files."""
     for table in tables_of(model):
         values = values_of(table.weight)
-        table.token_rows = rows = TokenRows(ids, values[list(ids)], dtype or values.dtype)
+        rows = TokenRows(ids, values[list(ids)], dtype or values.dtype)
+        table.token_rows = rows
     head = model.get_output_embeddings()
     head.token_rows = rows
     head.register_forward_hook(_shift_logits)
@@ -70,21 +72,25 @@ def untrained(model: Any, ids: Sequence[int]) -> list[int]:
 
     Tokens that never occurred in pretraining all got the same updates. No adapter can make the model tell them apart.
     """
+    if not ids:
+        return []
     found = torch.zeros(len(ids), dtype=torch.bool)
-    for table in tables_of(model) if ids else ():
-        found |= _has_twin(values_of(table.weight), torch.tensor(ids))
+    for table in tables_of(model):
+        found |= _has_near_duplicate(values_of(table.weight), torch.tensor(ids))
     return [token for token, is_untrained in zip(ids, found.tolist(), strict=True) if is_untrained]
 
 
-def _has_twin(table: Tensor, ids: Tensor) -> Tensor:
-    rows, size = table[ids].float().cpu(), max(1, _WEIGHTS_AT_ONCE // table.shape[1])
-    nearest, lengths = rows.norm(dim=1), []
+def _has_near_duplicate(table: Tensor, ids: Tensor) -> Tensor:
+    rows = table[ids].float().cpu()
+    size = max(1, _WEIGHTS_AT_ONCE // table.shape[1])
+    nearest = rows.norm(dim=1)  # The zero vector counts as a neighbour too.
+    norms = []
     for start in range(0, len(table), size):
         part = table[start : start + size].float().cpu()
         is_itself = ids[:, None] == torch.arange(start, start + len(part))
         nearest = nearest.minimum(torch.cdist(rows, part).masked_fill(is_itself, torch.inf).amin(1))
-        lengths.append(part.norm(dim=1))
-    return nearest < _TWIN_DISTANCE * torch.cat(lengths).median()
+        norms.append(part.norm(dim=1))
+    return nearest < _DUPLICATE_DISTANCE * torch.cat(norms).median()
 
 
 def _shift_logits(head: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Forward passes that compute only what a loss needs."""
+"""This package holds forward passes that compute only what a loss needs."""

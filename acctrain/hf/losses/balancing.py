@@ -1,4 +1,4 @@
-"""The balancing loss of a mixture of experts, as transformers computes it on the whole batch of an update.
+"""This module computes the load-balancing loss of a mixture of experts as transformers would on a whole batch.
 
 It multiplies two means over all the batch's tokens: how often each expert is chosen, and the probability that it gets.
 Taken pass by pass, it would change with the micro-batch size and the number of processes. Taken example by example, it
@@ -18,7 +18,10 @@ from acctrain.hf.packing.stream import take_rows
 
 
 def balancing_coefficient(model: Any) -> float:
-    """0 for a model that transformers trains without this loss. Doge has another, over pairs of keys."""
+    """Return the weight of the balancing loss, or 0 for a model that transformers trains without it.
+
+    Doge gets 0 too, since its loss is another one, over pairs of keys.
+    """
     if getattr(model, "num_experts", 0) < 2 or model.config.model_type == "doge":
         return 0.0
     return getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", 0.0))
@@ -27,20 +30,22 @@ def balancing_coefficient(model: Any) -> float:
 def with_balancing(
     model: Any, token_loss: Tensor, router_logits: Sequence[Tensor], batch: dict[str, Any], count: int | None = None
 ) -> dict[str, WholeBatch]:
-    """The scores of a pass, given its summed token loss and each layer's logits over the experts.
+    """Return the loss and the balancing loss of a pass, given its summed token loss and each layer's router logits.
 
     `count` is what the loss is a mean over, if not the marked tokens.
     """
-    examples, top_k = len(batch["starts"]), model.num_experts_per_tok
+    examples = len(batch["starts"])
+    top_k = model.num_experts_per_tok
     routed = [logits.flatten(0, -2) for logits in router_logits]
-    if copies := getattr(batch["inputs"]["attention_mask"], "copies", None):  # they count for each of their examples
+    if copies := getattr(batch["inputs"]["attention_mask"], "copies", None):
+        # The tokens of a shared prefix count once for each of their examples.
         routed = [take_rows(logits, copies.spread) for logits in routed]
     probabilities = torch.stack(routed).float().softmax(-1)
     chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(top_k).indices, 1.0)
     is_real = (batch["owners"] < examples)[:, None]
 
     def rows(total: Tensor) -> Tensor:
-        """Only sums over the batch are needed, so a pass's first example carries those of all its examples."""
+        """Return a row for each example, with the pass's `total` in the first. Only sums over the batch are needed."""
         return F.pad(total.reshape(1, -1), (0, 0, 0, examples - 1))
 
     routing = rows((chosen * is_real).sum((0, 1))), rows((probabilities * is_real).sum((0, 1)))
@@ -57,6 +62,6 @@ def _loss(coefficient: float, top_k: int, token_losses: Tensor, scored: Tensor, 
 
 
 def _imbalance(top_k: int, chosen: Tensor, probabilities: Tensor) -> Tensor:
-    """`top_k` when all experts are used alike, and up to the number of experts when few are."""
+    """Return `top_k` when all experts are used alike, and up to the number of experts when few are."""
     routed = chosen.sum() / top_k
     return chosen.shape[1] * (chosen.sum(0) / routed * probabilities.sum(0) / routed).sum()

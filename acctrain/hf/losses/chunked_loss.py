@@ -1,4 +1,4 @@
-"""Cross-entropy over a large vocabulary that never holds all the logits."""
+"""This module computes cross-entropy over a large vocabulary without ever holding all the logits."""
 
 import math
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 _LOGITS_AT_ONCE = 2**25
 # The softmax makes several passes over its rows. On a CPU they are taken few enough to stay in the cache.
 _CACHED_LOGITS = 2**19
-_WEIGHTS_AT_ONCE = 2**22  # of a head that is cast in slices
-_GPU_FACTOR = 4  # a GPU needs larger matrix products to stay busy
+_WEIGHTS_AT_ONCE = 2**22  # A head that is cast in slices has this many weights in each.
+_GPU_FACTOR = 4  # A GPU needs larger matrix products to stay busy.
 
 
 def chunked_cross_entropy(
@@ -24,7 +24,7 @@ def chunked_cross_entropy(
     shifted: Tensor | None = None,
     shifts: Tensor | None = None,
 ) -> Tensor:
-    """`F.cross_entropy(F.linear(states, weight, bias), targets, reduction="sum")`.
+    """Return `F.cross_entropy(F.linear(states, weight, bias), targets, reduction="sum")`, a chunk at a time.
 
     `shifts` has a column for each token id in `shifted`, which is added to that token's logits. With a cap, the logits
     are then `cap * tanh(logits / cap)`.
@@ -33,7 +33,7 @@ def chunked_cross_entropy(
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Makes each chunk's gradients while its logits exist, so that none is stored or computed twice."""
+    """This function computes each chunk's gradients while its logits exist, so no logit is stored or computed twice."""
 
     @staticmethod
     def forward(
@@ -47,7 +47,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         cap: float | None,
         training: bool,
     ) -> Tensor:
-        head = _Head(weight, _product_type(states), bias, shifted, shifts)
+        head = _Head(weight, _compute_dtype(states), bias, shifted, shifts)
         total = states.new_zeros((), dtype=torch.float32)
         states_grad = torch.zeros_like(states) if training else None
         bias_grad = torch.zeros_like(bias) if training and bias is not None and ctx.needs_input_grad[2] else None
@@ -69,8 +69,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = (None if grad is None else grad.mul_(upstream) for grad in ctx.saved_tensors)
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = (None if grad is None else grad.mul_(output_grad) for grad in ctx.saved_tensors)
         return *gradients, None, None, None, None
 
 
@@ -83,12 +83,16 @@ def chunked_token_losses(
     shifted: Tensor | None = None,
     shifts: Tensor | None = None,
 ) -> Tensor:
-    """As `chunked_cross_entropy`, with `reduction="none"`."""
+    """Return the loss of each token, as `chunked_cross_entropy` would with `reduction="none"`."""
     return _ChunkedTokenLosses.apply(states, weight, bias, shifts, shifted, targets, cap, torch.is_grad_enabled())
 
 
 class _ChunkedTokenLosses(torch.autograd.Function):
-    """The head's gradient has to wait for each token's weight. For it, all chunks but the last get logits twice."""
+    """This function returns a loss for each token, a chunk at a time.
+
+    The head's gradient depends on each token's upstream gradient. So if the head trains, the backward pass recomputes
+    the logits of all chunks but the last.
+    """
 
     @staticmethod
     def forward(
@@ -102,7 +106,8 @@ class _ChunkedTokenLosses(torch.autograd.Function):
         cap: float | None,
         training: bool,
     ) -> Tensor:
-        head, losses = _Head(weight, _product_type(states), bias, shifted, shifts), []
+        head = _Head(weight, _compute_dtype(states), bias, shifted, shifts)
+        losses = []
         shifts_grad = torch.empty_like(shifts) if training and shifts is not None else None
         states_grad = torch.zeros_like(states) if training else None
         for rows in _chunks(states, weight):
@@ -118,29 +123,30 @@ class _ChunkedTokenLosses(torch.autograd.Function):
         return torch.cat(losses)[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         states_grad, shifts_grad, *for_head = ctx.saved_tensors
         weight_grad = bias_grad = head = None
         if for_head:
             states, weight, bias, shifted, shifts, targets, gradient = for_head
             for number, rows in enumerate(reversed(_chunks(states, weight))):
-                if number:
+                if number > 0:  # The last chunk's gradient was saved by the forward pass.
                     head = head or _Head(weight, gradient.dtype, bias, shifted, shifts)
                     gradient = head.logits(states[rows].to(head.dtype), rows)
                     _losses_leaving_gradient(gradient, targets[rows], ctx.cap)
                 if ctx.needs_input_grad[1]:
-                    weighted = (states[rows] * upstream[rows, None]).to(gradient.dtype)
+                    weighted = (states[rows] * output_grad[rows, None]).to(gradient.dtype)
                     weight_grad = _add_weight_gradient(weight_grad, weight, gradient, weighted)
                 if ctx.needs_input_grad[2]:
-                    part = (upstream[rows].to(gradient.dtype) @ gradient).to(bias.dtype)
+                    part = (output_grad[rows].to(gradient.dtype) @ gradient).to(bias.dtype)
                     bias_grad = part if bias_grad is None else bias_grad + part
-        states_grad, shifts_grad = (
-            None if grad is None else (grad * upstream[:, None]).to(grad.dtype) for grad in (states_grad, shifts_grad)
-        )
+        if states_grad is not None:
+            states_grad = (states_grad * output_grad[:, None]).to(states_grad.dtype)
+        if shifts_grad is not None:
+            shifts_grad = (shifts_grad * output_grad[:, None]).to(shifts_grad.dtype)
         return states_grad, weight_grad, bias_grad, shifts_grad, None, None, None, None
 
 
-def _product_type(states: Tensor) -> torch.dtype:
+def _compute_dtype(states: Tensor) -> torch.dtype:
     device = states.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype
 
@@ -153,14 +159,14 @@ def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
 def _add_weight_gradient(total: Tensor | None, weight: Tensor, gradient: Tensor, chunk: Tensor) -> Tensor:
     if total is not None and total.dtype == chunk.dtype:
         return total.addmm_(gradient.T, chunk)
-    part = torch.mm(gradient.T, chunk, out=_large(weight.shape, chunk.dtype, weight.device))
+    part = torch.mm(gradient.T, chunk, out=_empty(weight.shape, chunk.dtype, weight.device))
     if total is not None:
         return total.add_(part)
-    return part if part.dtype == weight.dtype else _large(weight.shape, weight.dtype, weight.device).copy_(part)
+    return part if part.dtype == weight.dtype else _empty(weight.shape, weight.dtype, weight.device).copy_(part)
 
 
 class _Head:
-    """The head's weight in the type that the products are made in.
+    """A head computes logits from the output layer's weight, cast to the type of the matrix products.
 
     A weight that is held in 16 bits to save memory is cast a slice at a time, since a copy would undo the saving.
     """
@@ -172,38 +178,44 @@ class _Head:
         self._shifted = shifted
         self._shifts = shifts
         if weight.itemsize > dtype.itemsize:
-            weight = _large(weight.shape, dtype, weight.device).copy_(weight)
-        self._weight, self._buffer, self.dtype = weight, None, dtype
+            weight = _empty(weight.shape, dtype, weight.device).copy_(weight)
+        self._weight = weight
+        self._buffer: Tensor | None = None
+        self.dtype = dtype
         if weight.dtype != dtype:
             rows = max(1, _WEIGHTS_AT_ONCE * (1 if weight.is_cpu else _GPU_FACTOR) // weight.shape[1])
-            self._buffer = _large(weight[:rows].shape, dtype, weight.device)
+            self._buffer = _empty(weight[:rows].shape, dtype, weight.device)
 
     def logits(self, chunk: Tensor, rows: slice) -> Tensor:
         """Return the logits of `chunk`, which holds those `rows` of the states."""
-        logits = _large((len(chunk), len(self._weight)), self.dtype, self._weight.device)
-        for words, part in self._slices():
-            torch.mm(chunk, part.T, out=logits[:, words])
+        logits = _empty((len(chunk), len(self._weight)), self.dtype, self._weight.device)
+        for columns, part in self._slices():
+            torch.mm(chunk, part.T, out=logits[:, columns])
         if self._shifted is not None and self._shifts is not None:
             logits.index_add_(1, self._shifted, self._shifts[rows].to(self.dtype))
         return logits if self._bias is None else logits.add_(self._bias)
 
     def add_states_gradient(self, total: Tensor, gradient: Tensor) -> None:
-        for words, part in self._slices():
-            total += gradient[:, words] @ part
+        for columns, part in self._slices():
+            total += gradient[:, columns] @ part
 
     def _slices(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each range of the vocabulary with its rows, which the next one overwrites."""
+        """Yield each range of the vocabulary with its rows of the weight, which the next range overwrites."""
         if self._buffer is None:
             yield slice(None), self._weight
             return
         for start in range(0, len(self._weight), len(self._buffer)):
-            rows = self._weight[words := slice(start, start + len(self._buffer))]
-            yield words, self._buffer[: len(rows)].copy_(rows)
+            columns = slice(start, start + len(self._buffer))
+            rows = self._weight[columns]
+            yield columns, self._buffer[: len(rows)].copy_(rows)
 
 
-def _large(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Like `torch.empty`. Torch asks glibc for aligned blocks, and before 2.38 a freed one is too small for the next
-    request of its own size, so the heap grows by a table at a time. NumPy's plain blocks are reused."""
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an uninitialized tensor as `torch.empty` does, but from NumPy's allocator on a CPU.
+
+    torch asks glibc for aligned blocks. Before glibc 2.38 a freed one is too small for the next request of its own
+    size, so the heap grows by a table at a time. NumPy's plain blocks are reused.
+    """
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     block = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
@@ -212,31 +224,37 @@ def _large(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 def _losses_leaving_gradient(logits: Tensor, targets: Tensor, cap: float | None, *, needed: bool = True) -> Tensor:
-    """A column of losses. The logits become their gradient: softmax minus one-hot, times the cap's slope."""
+    """Return a column of losses and, if `needed`, overwrite the logits with their gradient.
+
+    That gradient is the softmax minus the one-hot target, times the cap's slope.
+    """
     rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-    picked = []
-    for block, wanted in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
+    target_log_probs = []
+    for block, block_targets in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
         capped = block if cap is None else block.float().div_(cap).tanh_().mul_(cap)
         log_probabilities = capped.log_softmax(1, dtype=torch.float32)
-        picked.append(log_probabilities.gather(1, wanted))
+        target_log_probs.append(log_probabilities.gather(1, block_targets))
         if needed:
-            gradient = log_probabilities.exp_().scatter_(1, wanted, picked[-1].expm1())
-            block.copy_(gradient if cap is None else gradient.addcmul_(gradient, capped.square_(), value=-(cap**-2)))
-    return -torch.cat(picked)
+            gradient = log_probabilities.exp_().scatter_(1, block_targets, target_log_probs[-1].expm1())
+            if cap is not None:
+                gradient.addcmul_(gradient, capped.square_(), value=-(cap**-2))
+            block.copy_(gradient)
+    return -torch.cat(target_log_probs)
 
 
 class TiedTable(torch.autograd.Function):
-    """Returns the embeddings of `ids`, and the table for the head that shares it.
+    """This function returns the embeddings of `ids`, and the table itself for the head that is tied to it.
 
     The rows' gradients are added into the head's. Autograd would make a second whole table to hold them.
     """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_id: int | None) -> tuple[Tensor, Tensor]:
-        ctx.ids, ctx.padding_id = ids.flatten(), -1 if padding_id is None else padding_id
+        ctx.ids = ids.flatten()
+        ctx.padding_id = -1 if padding_id is None else padding_id
         return nn.functional.embedding(ids, weight), weight.view_as(weight)
 
     @staticmethod
     def backward(ctx: Any, rows_grad: Tensor, head_grad: Tensor) -> tuple[Tensor | None, ...]:
-        learns = ctx.ids != ctx.padding_id
-        return head_grad.index_add_(0, ctx.ids[learns], rows_grad.flatten(0, -2)[learns]), None, None
+        is_token = ctx.ids != ctx.padding_id
+        return head_grad.index_add_(0, ctx.ids[is_token], rows_grad.flatten(0, -2)[is_token]), None, None

@@ -1,4 +1,4 @@
-"""Forward passes that compute only what the loss needs, with the same result as the model's ordinary pass."""
+"""This module runs forward passes that compute only what the loss needs, with the result of the ordinary pass."""
 
 import logging
 import math
@@ -55,7 +55,7 @@ def class_logits(model: Any, batch: dict[str, Any]) -> Tensor:
 
 
 def logits_by_batch(model: Any, examples: Split, collate: Collator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield a classifier's logits and the labels, for batches of examples of like lengths."""
+    """Yield a classifier's logits and the labels, for batches of examples of similar lengths."""
     order = np.argsort(examples.records.lengths[examples.rows])
     for part in np.array_split(order, math.ceil(len(order) / _EXAMPLES_AT_ONCE)):
         batch = send_to_device(collate([examples[index] for index in part]), model.device)
@@ -73,12 +73,13 @@ def _decoder_logits(model: Any, batch: dict[str, Any]) -> Tensor:
 
 
 def _modernbert_logits(model: Any, batch: dict[str, Any]) -> Tensor:
-    """Its own forward would pool over the whole stream."""
+    """Return ModernBERT's logits, pooled within each example. Its own forward would pool over the whole stream."""
     states = model.base_model(**batch["inputs"]).last_hidden_state.squeeze(0)
     if model.config.classifier_pooling == "cls":
         pooled = states.index_select(0, batch["starts"])
     else:
-        examples, lengths = len(batch["starts"]), batch["inputs"]["attention_mask"].bounds.diff()
+        examples = len(batch["starts"])
+        lengths = batch["inputs"]["attention_mask"].bounds.diff()
         sums = states.new_zeros(examples + 1, states.shape[1], dtype=torch.float32)
         sums = sums.index_add(0, batch["owners"], states.float())
         pooled = (sums[:examples] / lengths[:examples, None]).to(states.dtype)
@@ -86,12 +87,12 @@ def _modernbert_logits(model: Any, batch: dict[str, Any]) -> Tensor:
 
 
 def language_model_loss(model: Any, batch: dict[str, Any]) -> Any:
-    """The mean loss of the marked tokens. In training, a mixture of experts adds its balancing loss."""
+    """Return the mean loss of the marked tokens. In training, a mixture of experts adds its balancing loss."""
     model = base_of(model)
     if not (model.training and balancing_coefficient(model)):
         return Mean(summed_token_loss(model, batch), len(batch["marked"]))
     total, output = token_loss(model, batch, output_router_logits=True)
-    if not output.router_logits:  # as when its config has made every layer dense
+    if not output.router_logits:  # Its config may have made every layer dense.
         _warn_once("The model gives no router logits, so it trains without a balancing loss.")
         return Mean(total, len(batch["marked"]))
     return with_balancing(model, total, output.router_logits, batch)
@@ -104,11 +105,11 @@ def token_log_probs(model: Any, batch: dict[str, Any]) -> Tensor:
 
 def token_logits(model: Any, batch: dict[str, Any]) -> Tensor:
     """Return the logits that predict each marked token of a batch, in fp32, with a row for each."""
-    return _own_logits(base_of(model), batch)[0]
+    return _model_logits(base_of(model), batch)[0]
 
 
 def summed_token_loss(model: Any, batch: dict[str, Any]) -> Tensor:
-    """The negative log-likelihood of the marked tokens. No other token gets logits."""
+    """Return the summed negative log-likelihood of the marked tokens. No other token gets logits."""
     return token_loss(model, batch)[0]
 
 
@@ -116,18 +117,20 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
     """Return the loss of the marked tokens, and the model's output. `options` go to the model."""
     targets = batch["inputs"]["input_ids"].flatten().index_select(0, batch["marked"])
     if not _is_packed(batch):
-        logits, output = _own_logits(model, batch, **options)
+        logits, output = _model_logits(model, batch, **options)
         return F.cross_entropy(logits, targets, reduction="sum" if summed else "none"), output
     inputs = _inputs_for(model, batch, options)
-    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    table = model.get_input_embeddings()
     weight = head.weight
     only_looks_up = type(table).forward is nn.Embedding.forward and not rows_of(table)  # Gemma's also scales.
     is_plain = weight.requires_grad and weight.is_cpu and weight.dtype == torch.float32
     if weight is table.weight and is_plain and only_looks_up:
         inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
     output = model.base_model(**inputs)
-    states = _predicting(output.last_hidden_state, batch)
-    if (scale := logit_scale(model.config)) != 1:
+    states = _predicting_states(output.last_hidden_state, batch)
+    scale = logit_scale(model.config)
+    if scale != 1:
         states = states * scale
     loss = chunked_cross_entropy if summed else chunked_token_losses
     rows = rows_of(head)
@@ -135,17 +138,17 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
     return loss(states, weight, targets, head.bias, logit_cap(model.config), *shifts), output
 
 
-def _own_logits(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:
+def _model_logits(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:
     """Run the model's own forward to the end, so that it applies its own scaling or capping of the logits."""
 
     def only_predicting(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
-        return _predicting(args[0], batch)[None] if args[0].ndim == 3 else None
+        return _predicting_states(args[0], batch)[None] if args[0].ndim == 3 else None
 
     with model.get_output_embeddings().register_forward_pre_hook(only_predicting):
         output = model(**_inputs_for(model, batch, options))
     logits = output.logits
     if logits.shape[:2] != (1, len(batch["marked"])):  # It did not call the head on a row for each token.
-        logits = _predicting(logits, batch)
+        logits = _predicting_states(logits, batch)
     return logits.flatten(0, -2).float(), output
 
 
@@ -163,9 +166,10 @@ def _inputs_for(model: Any, batch: dict[str, Any], options: dict[str, Any]) -> d
     return inputs
 
 
-def _predicting(states: Tensor, batch: dict[str, Any]) -> Tensor:
+def _predicting_states(states: Tensor, batch: dict[str, Any]) -> Tensor:
     """Return the states of the tokens that come before the marked ones."""
-    return take_rows(states.flatten(0, 1), batch["before"] if "before" in batch else batch["marked"] - 1)
+    positions = batch["before"] if "before" in batch else batch["marked"] - 1
+    return take_rows(states.flatten(0, 1), positions)
 
 
 def _is_packed(batch: dict[str, Any]) -> bool:

@@ -1,1 +1,1 @@
-"""Examples laid end to end without padding, and the attention that keeps them apart."""
+"""This package lays examples end to end without padding, and holds the attention that keeps them apart."""

@@ -1,4 +1,4 @@
-"""The attention and the mask that transformers calls for a stream, in which each example sees only itself."""
+"""This module registers the attention and the mask for a packed stream, in which each example sees only itself."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from acctrain.hf.packing.varlen import can_use_varlen, varlen_attention
 
 IMPLEMENTATION = "acctrain_stream"
 
-# Arguments that eager attention ignores too. It takes the window from the mask, for which some models give no argument.
-_WITHOUT_EFFECT = {
+# Eager attention ignores these arguments too. It takes the window from the mask, since some models do not pass it.
+_IGNORED_ARGUMENTS = {
     "cache_position",
     "deterministic",
     "output_attentions",
@@ -28,13 +28,14 @@ _WITHOUT_EFFECT = {
 
 
 def _mask(*, attention_mask: Any = None, **options: Any) -> Any:
-    """The stream, with the direction and the window that the model asks for in some of its layers."""
+    """Return the stream with the direction and the window that the model asks for, or else an SDPA mask."""
     if not isinstance(attention_mask, Stream):
         return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
     # transformers allows one of these shortcuts unless the model has added a pattern of its own.
-    causal, window = options["allow_is_causal_skip"], options.get("local_size")
+    causal = options["allow_is_causal_skip"]
+    window = options.get("local_size")
     if not (causal or options.get("allow_is_bidirectional_skip")):
-        raise _unproven(options["config"].model_type, "a mask of its own")
+        raise _unsupported(options["config"].model_type, "a mask of its own")
     # A causal window counts the token itself. A bidirectional one is the distance to either side.
     return attention_mask._replace(causal=causal, reach=window - 1 if causal and window else window)
 
@@ -51,26 +52,28 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (rows, heads, tokens, size) and returns (rows, tokens, heads, size), as transformers expects."""
-    weighting = Weighting(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
-    if not isinstance(attention_mask, Stream) and weighting.is_plain_softmax:  # such as `generate` in a callback
+    """Attend over (rows, heads, tokens, size), and return (rows, tokens, heads, size) as transformers expects."""
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    weighting = Weighting(scale, dropout, softcap, s_aux)
+    if not isinstance(attention_mask, Stream) and weighting.is_plain_softmax:  # `generate` in a callback gets here.
         sdpa = AttentionInterface()["sdpa"]
         return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
-    # Rotary embeddings and norms leave some of the three in fp32. Casting here is once for all examples.
+    # Rotary embeddings and norms leave some of the three in fp32. One cast here serves all examples.
     device = value.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
     if not isinstance(attention_mask, Stream):
         causal = attention_mask is None and query.shape[1] > 1 and bool(module.is_causal)
         return attend(query, key, value, attention_mask, causal, None, weighting), None
-    if unknown := {name for name, given in others.items() if given is not None} - _WITHOUT_EFFECT:
-        raise _unproven(type(module).__name__, f"the argument {min(unknown)}")
+    if unknown := {name for name, given in others.items() if given is not None} - _IGNORED_ARGUMENTS:
+        raise _unsupported(type(module).__name__, f"the argument {min(unknown)}")
     return _within_examples(query.squeeze(0), key.squeeze(0), value.squeeze(0), attention_mask, weighting)[None], None
 
 
 @torch.compiler.disable  # Each stream has other lengths, and would be compiled anew.
 def _within_examples(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
-    if (copies := stream.copies) is not None:
+    copies = stream.copies
+    if copies is not None:
         query, key, value = (take_rows(tensor, copies.spread) for tensor in (query, key, value))
         return _within_examples(query, key, value, stream._replace(copies=None), weighting).index_select(0, copies.kept)
     if can_use_varlen(query, key, value, stream, weighting):
@@ -78,7 +81,7 @@ def _within_examples(query: Tensor, key: Tensor, value: Tensor, stream: Stream, 
     return plain_attention(query, key, value, stream, weighting)
 
 
-def _unproven(who: str, what: str) -> UsageError:
+def _unsupported(who: str, what: str) -> UsageError:
     return UsageError(
         f"In transformers {transformers.__version__}, {who} gives attention {what}, which acctrain does not know how "
         "to apply to packed examples. Update acctrain, or install an earlier transformers."

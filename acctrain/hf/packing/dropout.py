@@ -1,4 +1,4 @@
-"""Dropout that is cheap on a CPU, where torch spends a whole Mersenne Twister draw on each element."""
+"""This module makes dropout cheap on a CPU, where torch spends a whole Mersenne Twister draw on each element."""
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ _LEVELS = 2**16
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:
-    """Like `F.dropout` in training, with the rate rounded to a multiple of 1/65536."""
+    """Apply dropout as `F.dropout` does in training. On a CPU, the rate is rounded to a multiple of 1/65536."""
     dropped = round(rate * _LEVELS)
     if values.device.type != "cpu" or not 0 < dropped < _LEVELS:
         return F.dropout(values, rate)
@@ -21,6 +21,8 @@ def dropout(values: Tensor, rate: float) -> Tensor:
 
 
 class Dropout(nn.Dropout):
+    """A dropout layer acts as `nn.Dropout` does, with masks that are cheaper to draw on a CPU."""
+
     def forward(self, values: Tensor) -> Tensor:
         return dropout(values, self.p) if self.training else values
 

@@ -1,4 +1,4 @@
-"""The experts of a mixture, whose grouped product autocast does not know."""
+"""This module casts the weights of fused experts, since autocast does not cover their grouped matrix product."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +29,10 @@ def autocast_experts(model: nn.Module) -> None:
 
 
 def _with_casts(experts: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    wide = {key: one for key, one in experts.named_parameters(recurse=False) if one.dtype == torch.float32}
-    with with_parameters(experts, {key: one.to(product_type(one.shape, one.device)) for key, one in wide.items()}):
+    casts = {
+        key: weight.to(product_type(weight.shape, weight.device))
+        for key, weight in experts.named_parameters(recurse=False)
+        if weight.dtype == torch.float32
+    }
+    with with_parameters(experts, casts):
         return forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Which models take a stream. `benchmarks/architectures.py` shows each to equal its padded pass in transformers.
+"""This module lists the models that can be packed. `benchmarks/architectures.py` checks each against its padded pass.
 
 Any other is padded: recurrent and convolutional layers would carry one example into the next, and chunked or sparse
 attention, ALiBi and some position schemes count from the start of the row.
@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-# Each encoder that pools its first token, with the module of its last block from which on tokens no longer mix.
+# These encoders pool their first token. Each maps to its blocks, and to the module from which tokens no longer mix.
 _BERT_TAIL = ("encoder.layer", "attention.output")
 ENCODER_TAILS = {
     "bert": _BERT_TAIL,
@@ -24,7 +24,7 @@ def _names(text: str) -> set[str]:
     return set(text.split())
 
 
-# Decoders, by what they do to the output of their head.
+# The decoders are grouped by what they do to the output of their head.
 _UNCHANGED = _names("""
     afmoe apertus apertus1p5_text arcee aria_text axk1 biogpt bitnet codegen ctrl cwm dbrx deepseek_v2 deepseek_v3
     diffllama dots1 ergo ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe flex_olmo flint gemma gemma3 glm glm4
@@ -56,20 +56,20 @@ def packs_for_generating(config: Any) -> bool:
     text = config.get_text_config()
     return (
         config.model_type in DECODERS
-        and _takes_other_attention(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+        and _accepts_custom_attention(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
         and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
         and getattr(text, "is_causal", True)
         and getattr(text, "use_bidirectional_attention", None) in (None, False, "vision")
     )
 
 
-def _takes_other_attention(kind: Any) -> bool:
-    """GPT-J once did not. Where transformers cannot be asked, the examples are padded."""
+def _accepts_custom_attention(kind: Any) -> bool:
+    """Return whether a model class accepts a custom attention, as GPT-J once did not. If unknown, return False."""
     return hasattr(kind, "_can_set_attn_implementation") and kind._can_set_attn_implementation()
 
 
 def packs_for_embedding(config: Any) -> bool:
-    decoders = ("llama", "mistral", "qwen2", "qwen3")  # those that embedding models are made from
+    decoders = ("llama", "mistral", "qwen2", "qwen3")  # Embedding models are made from these.
     return packs_for_classifying(config) or (config.model_type in decoders and packs_for_generating(config))
 
 

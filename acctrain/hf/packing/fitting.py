@@ -1,4 +1,4 @@
-"""Fitting a Hugging Face model out for fast training."""
+"""This module adds the fast paths for training to a Hugging Face model."""
 
 from typing import Any
 
@@ -30,6 +30,6 @@ def fit_out(model: Any, *, packed: bool) -> Any:
 
 
 def _cast_once(norm: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
-    """Only linear layers read this output, and under autocast each would make and keep its own cast of it."""
+    """Cast a norm's output to the autocast type. Only linear layers read it, and each would keep its own cast."""
     device = output.device.type
     return output.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else output

@@ -1,4 +1,4 @@
-"""Attention within each example of a stream, from operations that every device and floating-point type has."""
+"""This module computes attention within each example of a stream, from operations that every device and type has."""
 
 from typing import NamedTuple
 
@@ -12,20 +12,20 @@ from acctrain.hf.packing.short_attention import short_attention
 from acctrain.hf.packing.stream import Stream
 
 # From this mean length on, a CPU is faster with one call an example than with masked rows.
-_LONG = 48
+_LONG_EXAMPLE = 48
 # Plain matrix products beat torch's fused CPU kernel in bf16, but they keep width x width weights for backward.
 _WIDEST_BY_HAND = 1024
 
 
 class Weighting(NamedTuple):
-    """How the products of queries and keys become weights."""
+    """A weighting says how the products of queries and keys become attention weights."""
 
     scale: float
     dropout: float = 0.0
     cap: float | None = None
-    """Gemma 2's soft limit on the scores."""
+    """The scores are soft-capped at this value, as in Gemma 2."""
     sinks: Tensor | None = None
-    """For each head, a score that takes its share of the weight and has no value, as in gpt-oss."""
+    """Each head has a sink, a score that takes its share of the weight and has no value, as in gpt-oss."""
 
     @property
     def is_plain_softmax(self) -> bool:
@@ -33,9 +33,11 @@ class Weighting(NamedTuple):
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
-    """On (tokens, heads, size)."""
-    inputs, causal, reach = (query, key, value), stream.causal, stream.reach
-    if query.is_cpu and len(query) >= _LONG * len(stream.lengths):
+    """Attend within each example of a stream. The tensors are (tokens, heads, size)."""
+    inputs = (query, key, value)
+    causal = stream.causal
+    reach = stream.reach
+    if query.is_cpu and len(query) >= _LONG_EXAMPLE * len(stream.lengths):
         examples = zip(*(tensor[None].split(stream.lengths, dim=1) for tensor in inputs), strict=True)
         return torch.cat([attend(q, k, v, None, causal, reach, weighting) for q, k, v in examples], dim=1).squeeze(0)
     if query.is_cpu and weighting.is_plain_softmax and max(stream.lengths) <= _WIDEST_BY_HAND:
@@ -54,38 +56,43 @@ def attend(
     reach: int | None,
     weighting: Weighting,
 ) -> Tensor:
-    """On (rows, width, heads, size), with a mask of (rows, 1, width, width)."""
+    """Attend within rows. The tensors are (rows, width, heads, size), and `allowed` is (rows, 1, width, width)."""
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    width, rate = query.shape[2], weighting.dropout
-    # The fused CPU kernel has no dropout, and torch's stand-in for it draws the slow masks.
-    by_hand = query.is_cpu and (rate > 0 or (query.dtype == torch.bfloat16 and width <= _WIDEST_BY_HAND))
-    by_hand |= not weighting.is_plain_softmax
-    reach = reach if reach is not None and reach < width - 1 else None
-    if reach is not None or (causal and (by_hand or allowed is not None)):
-        band = torch.ones(width, key.shape[2], dtype=torch.bool, device=query.device).tril(0 if causal else reach or 0)
-        band = band if reach is None else band.triu(-reach)
-        allowed, causal = band if allowed is None else allowed & band, False
-    shared_by = query.shape[1] // key.shape[1]
-    if shared_by > 1 and (by_hand or allowed is not None):
-        key, value = key.repeat_interleave(shared_by, 1), value.repeat_interleave(shared_by, 1)
-    if not by_hand:
+    width = query.shape[2]
+    rate = weighting.dropout
+    # The fused CPU kernel has no dropout, and torch's fallback draws the slow masks.
+    is_eager = query.is_cpu and (rate > 0 or (query.dtype == torch.bfloat16 and width <= _WIDEST_BY_HAND))
+    is_eager |= not weighting.is_plain_softmax
+    if reach is not None and reach >= width - 1:  # The window covers the whole row.
+        reach = None
+    if reach is not None or (causal and (is_eager or allowed is not None)):
+        ahead = 0 if causal else reach or 0
+        band = torch.ones(width, key.shape[2], dtype=torch.bool, device=query.device).tril(ahead)
+        if reach is not None:
+            band = band.triu(-reach)
+        allowed = band if allowed is None else allowed & band
+        causal = False  # The mask now holds the direction.
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and (is_eager or allowed is not None):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if not is_eager:
         output = F.scaled_dot_product_attention(
             query, key, value, allowed, rate, causal, scale=weighting.scale, enable_gqa=query.shape[1] != key.shape[1]
         )
     elif (query.is_cpu and width <= _WIDEST_BY_HAND) or not torch.is_grad_enabled():
-        output = _by_hand(query, key, value, allowed, weighting)
+        output = _eager_attention(query, key, value, allowed, weighting)
     else:  # The weights of all layers together would outgrow the rest of the pass.
         arguments = query, key, value, allowed, weighting
-        output = checkpoint(_by_hand, *arguments, use_reentrant=False, preserve_rng_state=rate > 0)
+        output = checkpoint(_eager_attention, *arguments, use_reentrant=False, preserve_rng_state=rate > 0)
     return output.transpose(1, 2)
 
 
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, weighting: Weighting) -> Tensor:
+def _eager_attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, weighting: Weighting) -> Tensor:
     scores = (query * weighting.scale) @ key.mT
     if weighting.cap is not None:
         scores = (scores / weighting.cap).tanh() * weighting.cap
     if allowed is not None:
-        # Finite, since a padding token may be allowed to see nothing, and with room for a score in fp16.
+        # The mask is finite, since a padding token may see nothing, and leaves room to add a score in fp16.
         scores += scores.new_full(allowed.shape, torch.finfo(scores.dtype).min / 2).masked_fill_(allowed, 0)
     if weighting.sinks is None:
         weights = scores.softmax(-1)

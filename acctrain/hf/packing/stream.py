@@ -1,5 +1,6 @@
-"""Examples laid end to end, and what attention must know to keep them apart."""
+"""This module describes examples that are laid end to end, so that attention can keep them apart."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,40 +14,40 @@ _WIDTH_STEP = 32
 
 
 class Copies(NamedTuple):
-    """Where examples begin alike, the model gets those tokens once. Only attention sees each example whole."""
+    """Copies record the prefixes that examples share. The model gets those once, and only attention repeats them."""
 
     kept: Tensor
-    """The positions in the stream that the model gets."""
+    """The model gets the tokens at these positions in the stream."""
     spread: Tensor
-    """For each position in the stream, the place among those of its token."""
+    """Each position in the stream maps to the index in `kept` of its token."""
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`. The gradients of a row that is taken several times add up in the same order in every run."""
+    """Return `tensor[rows]`. The gradients of a row that is taken repeatedly add up in the same order in every run."""
     if tensor.is_cpu:
         return tensor.index_select(0, rows)
     return torch.nn.functional.embedding(rows, tensor.flatten(1)).unflatten(1, tensor.shape[1:])
 
 
 class Stream(NamedTuple):
-    """Goes through a model as its `attention_mask`, in place of the (1, 1, tokens, tokens) tensor that it stands for.
+    """A stream describes packed examples, and goes through a model as its `attention_mask`.
 
-    transformers finds nothing in it to inspect, which would wait for the device. A model that works on its mask
-    itself fails on it, where it would otherwise let one example see another.
+    It stands for a tensor of (1, 1, tokens, tokens). transformers finds nothing in it to inspect, which would wait for
+    the device. A model that works on its mask itself fails on it, where it would otherwise let one example see another.
     """
 
     lengths: list[int]
     bounds: Tensor
-    """Where each example starts, then where the last one ends."""
+    """The examples start at these positions, and the last entry is where the last example ends."""
     owners: Tensor
-    """The stream rearranged into rows that several examples share: for each slot, its example or -1."""
+    """The stream is rearranged into rows that several examples share. Each slot has its example here, or -1."""
     tokens: Tensor
-    """For each slot of those rows, the position in the stream that fills it."""
+    """Each slot of those rows is filled from this position in the stream."""
     slots: Tensor
-    """For each position in the stream, its slot."""
+    """Each position in the stream goes to this slot."""
     causal: bool = True
     reach: int | None = None
-    """How many tokens away a token can see, under a sliding window."""
+    """Under a sliding window, a token sees those that are at most this far away."""
     copies: Copies | None = None
 
     @property
@@ -70,26 +71,33 @@ def stream_of(lengths: list[int]) -> Stream:
 
 
 def fill_rows(lengths: Sequence[int], *, narrow: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Put the examples, longest first, into rows. A `narrow` row just fits its first, and any other fits the longest.
+    """Put the examples into rows, longest first, and return two arrays of (rows, width) for each width.
 
-    For each width, two arrays of (rows, width): each slot's position in the stream, and its example or -1.
+    The arrays hold each slot's position in the stream, and its example or -1. A `narrow` row just fits its first
+    example, and any other row fits the longest of all.
     """
     widths: list[int] = []
-    rooms: list[int] = []
-    ends = np.zeros(len(lengths), np.int64)  # counted along all rows
+    free_slots: list[int] = []
+    ends = np.zeros(len(lengths), np.int64)  # Each example's end is counted along all rows.
     row_ends = [0]
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        row = next((row for row, room in enumerate(rooms) if room >= lengths[index]), len(rooms))
-        if row == len(rooms):
-            widths.append(widths[0] if row and not narrow else -(-lengths[index] // _WIDTH_STEP) * _WIDTH_STEP)
-            rooms.append(widths[row])
+        row = next((row for row, free in enumerate(free_slots) if free >= lengths[index]), len(free_slots))
+        if row == len(free_slots):
+            if narrow or row == 0:
+                widths.append(math.ceil(lengths[index] / _WIDTH_STEP) * _WIDTH_STEP)
+            else:
+                widths.append(widths[0])
+            free_slots.append(widths[row])
             row_ends.append(row_ends[row] + widths[row])
-        rooms[row] -= lengths[index]
-        ends[index] = row_ends[row + 1] - rooms[row]
-    positions, examples = np.arange(sum(lengths)), np.repeat(np.arange(len(lengths)), lengths)
+        free_slots[row] -= lengths[index]
+        ends[index] = row_ends[row + 1] - free_slots[row]
+    positions = np.arange(sum(lengths))
+    examples = np.repeat(np.arange(len(lengths)), lengths)
     slots = positions + (ends - np.cumsum(lengths))[examples]
-    tokens, owners = np.zeros(sum(widths), np.int64), np.full(sum(widths), -1)
-    tokens[slots], owners[slots] = positions, examples
+    tokens = np.zeros(sum(widths), np.int64)
+    tokens[slots] = positions
+    owners = np.full(sum(widths), -1)
+    owners[slots] = examples
     counts = Counter(widths)
     cuts = np.cumsum([width * count for width, count in counts.items()])[:-1]
     parts = zip(counts, np.split(tokens, cuts), np.split(owners, cuts), strict=True)

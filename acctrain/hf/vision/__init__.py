@@ -1,1 +1,1 @@
-"""Models for pictures."""
+"""This package loads image classification models, and prepares them for training."""

@@ -1,20 +1,22 @@
-"""BatchNorm that keeps its pretrained statistics."""
+"""This module freezes the statistics of a model's BatchNorm layers."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class FrozenBatchNorm(nn.Module):
-    """Keeps its pretrained statistics, so that no picture's result depends on the others in its pass."""
+    """A frozen BatchNorm keeps its pretrained statistics, so that no image's result depends on others in its pass."""
 
     def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+        self.weight = norm.weight
+        self.bias = norm.bias
+        self.eps = norm.eps
         for name, buffer in norm.named_buffers():
             self.register_buffer(name, buffer)
 
     def forward(self, values: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
-        """Without values, the scale and the shift that it would apply."""
+        """Normalize `values` or, given None, return the scale and the shift that would be applied."""
         mean, variance = self.get_buffer("running_mean"), self.get_buffer("running_var")
         if values is None:
             scale = self.weight * (variance + self.eps).rsqrt()

@@ -1,4 +1,4 @@
-"""What a Hugging Face model expects of its pictures, and fitting it to their size."""
+"""This module finds out what images a Hugging Face model expects, and fits the model to another image size."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,14 +20,16 @@ from acctrain.hf.stored import load_weights
 from acctrain.hf.vision.batch_norm import freeze_batch_norm
 from acctrain.hf.vision.passes import speed_up
 
-_WITH_POSITIONS = {"deit", "dinov2", "dinov2_with_registers", "vit"}  # a table of them, which can be resampled
+# These families have a table of position embeddings, which can be resampled.
+_WITH_POSITIONS = {"deit", "dinov2", "dinov2_with_registers", "vit"}
 _CONVOLUTIONAL = {"bit", "convnext", "convnextv2", "mobilenet_v1", "mobilenet_v2", "regnet", "resnet"}
-_SMALLEST_UNASKED, LARGEST = 112, 1024  # pretrained features fade in a smaller picture, however little it shows
+_MIN_DEFAULT_SIZE = 112  # Pretrained features fade in a smaller image, however little it shows.
+LARGEST = 1024
 
 
 @dataclass(frozen=True)
 class VisionModel:
-    """A vision model classifies pictures that are resized whole to a square of `size`, and normalized."""
+    """A vision model classifies images that are resized whole to a square of `size`, and normalized."""
 
     name: str
     config: Any
@@ -37,7 +39,7 @@ class VisionModel:
 
     @staticmethod
     def open(name: str) -> "VisionModel":
-        """Read a model's config, and find out what its processor does by giving that plain colours."""
+        """Read a model's config, and infer its image size and normalization by giving its processor plain colours."""
         config = _load_config(name)
         colours = [pillow().new("RGB", (64, 48), colour) for colour in ("black", "white", "red")]
         processor = load(AutoImageProcessor, name)
@@ -51,7 +53,7 @@ class VisionModel:
         raise UsageError(f"{name} does not take square RGB pictures. Choose another model.")
 
     def resized(self, asked: int | None, usual_side: int) -> "VisionModel":
-        """Return the model at the size that is `asked` for, or else at one that suits pictures of `usual_side`."""
+        """Return the model at the size that is `asked` for, or else at one that suits images of `usual_side`."""
         return replace(self, size=_choose_size(self.config, self.size, asked, usual_side))
 
     @property
@@ -89,7 +91,7 @@ class VisionModel:
 def _load_config(name: str) -> Any:
     try:
         config = load(transformers.AutoConfig, name)
-    except ImportError:  # timm's
+    except ImportError:  # The config of a timm model needs timm.
         config = None
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING or config.model_type == "timm_wrapper":
         raise UsageError(
@@ -100,14 +102,17 @@ def _load_config(name: str) -> Any:
 
 
 def _choose_size(config: Any, own: int, asked: int | None, usual_side: int) -> int:
-    """`own` is the model's size. Smaller pictures get a smaller one where the model allows, which is much faster."""
+    """Return the image size to train at, given the model's `own` size and the one that was `asked` for.
+
+    By default, smaller images get a smaller size where the model allows, which is much faster.
+    """
     if config.model_type not in _WITH_POSITIONS | _CONVOLUTIONAL:
         if asked not in (None, own):
             raise UsageError(f"This model is trained only at its own size, {own}. Leave --recipe.image_size out.")
         return own
     step = config.patch_size if config.model_type in _WITH_POSITIONS else 32
     if asked is None:
-        return min(own, step * math.ceil(max(usual_side, _SMALLEST_UNASKED) / step))
+        return min(own, step * math.ceil(max(usual_side, _MIN_DEFAULT_SIZE) / step))
     if not step <= asked <= LARGEST or (asked % step and config.model_type in _WITH_POSITIONS):
         near = min(max(round(asked / step), 1), LARGEST // step) * step
         raise UsageError(f"--recipe.image_size is {asked}. Give a multiple of {step} up to {LARGEST}, such as {near}.")
@@ -115,16 +120,19 @@ def _choose_size(config: Any, own: int, asked: int | None, usual_side: int) -> i
 
 
 def _fit_to_size(model: Any, size: int) -> None:
-    """Resample the positions once. DINOv2 would do it in every pass, and in a pipeline ViT would refuse to."""
+    """Resample the position embeddings once. DINOv2 would do it in every pass, and in a pipeline ViT would refuse."""
     config = model.config
     if config.model_type not in _WITH_POSITIONS or config.image_size == size:
         return
-    load_weights(embeddings := model.base_model.embeddings)
-    patches, table = embeddings.patch_embeddings, embeddings.position_embeddings
+    embeddings = load_weights(model.base_model.embeddings)
+    patches = embeddings.patch_embeddings
+    table = embeddings.position_embeddings
     count = (size // config.patch_size) ** 2
     tokens = torch.empty(1, table.shape[1] - patches.num_patches + count, table.shape[2])
     with torch.no_grad():
         table.data = embeddings.interpolate_pos_encoding(tokens, size, size).contiguous()
-    config.image_size, patches.image_size, patches.num_patches = size, (size, size), count
+    config.image_size = size
+    patches.image_size = (size, size)
+    patches.num_patches = count
     if hasattr(embeddings, "image_size"):
         embeddings.image_size = patches.image_size

@@ -1,4 +1,4 @@
-"""Faster training passes for picture models on a CPU. The weights and the results stay as they are."""
+"""This module speeds up the training passes of image models on a CPU. The weights and the results stay as they are."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -17,11 +17,12 @@ from acctrain.hf.vision.batch_norm import FrozenBatchNorm
 
 _IMPLEMENTATION = "acctrain_pictures"
 _DINO = ("dinov2", "dinov2_with_registers")
-_WIDEST_VECTOR = 16  # floats in a register of AVX-512; AVX2 has 8
-_TOLERANCE = 0.02  # by norm; bf16 rounds to about a fifth of it
+_WIDEST_VECTOR = 16  # An AVX-512 register holds this many floats, and an AVX2 register holds 8.
+_TOLERANCE = 0.02  # This bounds the relative error by norm. Rounding to bf16 causes about a fifth of it.
 
 
 def speed_up(model: Any) -> Any:
+    """Add the fast paths of the model's family in place, and return the model."""
     config = model.config
     use_cheap_dropout(model)
     _stride_before_narrow_convolutions(model)
@@ -30,7 +31,9 @@ def speed_up(model: Any) -> Any:
     if config.model_type in _DINO and not config.use_swiglu_ffn:
         _rewrite(list(model.base_model.encoder.layer), _fold_scales, lambda layer: (2, 5, config.hidden_size))
     if config.model_type in ("regnet", "resnet"):
-        layers = [one for one in model.modules() if isinstance(getattr(one, "normalization", None), FrozenBatchNorm)]
+        layers = [
+            layer for layer in model.modules() if isinstance(getattr(layer, "normalization", None), FrozenBatchNorm)
+        ]
         _rewrite(layers, _fold_norm, lambda layer: (2, layer.convolution.in_channels, 5, 5))
         for layer in model.modules():
             if isinstance(layer, nn.ReLU):
@@ -39,8 +42,9 @@ def speed_up(model: Any) -> Any:
 
 
 def _rewrite(layers: list[Any], change: Callable[[Any], None], input_shape: Callable[[Any], tuple[int, ...]]) -> None:
-    """Change those kinds of layer whose rewritten pass still computes what transformers' own does."""
-    agrees = {kind: _agrees(layer, change, input_shape) for kind, layer in {type(one): one for one in layers}.items()}
+    """Apply `change` to each class of layer whose rewritten pass still computes what transformers' own does."""
+    samples = {type(layer): layer for layer in layers}
+    agrees = {kind: _agrees(layer, change, input_shape) for kind, layer in samples.items()}
     for layer in layers:
         if agrees[type(layer)]:
             change(layer)
@@ -48,7 +52,7 @@ def _rewrite(layers: list[Any], change: Callable[[Any], None], input_shape: Call
 
 @torch.no_grad()
 def _agrees(layer: Any, change: Callable[[Any], None], input_shape: Callable[[Any], tuple[int, ...]]) -> bool:
-    """Try the change on a copy with random weights, and without dropout."""
+    """Return whether `change` keeps a layer's output, tried on a copy with random weights and without dropout."""
     generator = torch.Generator().manual_seed(0)
     tensors = [*layer.parameters(), *layer.buffers()]
     trial = deepcopy(layer, {id(tensor): _random_like(tensor, generator) for tensor in tensors}).eval()
@@ -100,7 +104,7 @@ def _every_nth_pixel(stride: tuple[int, ...], conv: nn.Module, args: tuple[Any, 
 
 
 def _folded_layer(layer: Any, values: Tensor) -> Tensor:
-    """A frozen BatchNorm is a scale and a shift, and the kernel before it is smaller than the activations."""
+    """Run a convolution with its frozen BatchNorm folded into the kernel, which is smaller than the activations."""
     if not (values.is_cpu and layer.training):
         return type(layer).forward(layer, values)
     values = layer.convolution(values, *layer.normalization(None))
@@ -117,7 +121,7 @@ def _scaled_convolution(conv: Any, values: Tensor, scale: Tensor | None = None, 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Takes (pictures, heads, tokens, size) and returns (pictures, tokens, heads, size), as transformers expects."""
+    """Attend over (images, heads, tokens, size), and return (images, tokens, heads, size) as transformers expects."""
     if attention_mask is not None or not query.is_cpu:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     weighting = Weighting(options["scaling"], options["dropout"])
@@ -125,11 +129,16 @@ def _attention(
 
 
 def _dino_layer(layer: Any, states: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Tensor:
-    """Its two scales multiply the matrices before them, which are smaller than the activations and get cast anyway."""
+    """Run a DINOv2 block with its two layer scales folded into the weights before them.
+
+    Those weights are smaller than the activations, and get cast anyway.
+    """
     if attention_mask is not None or not (states.is_cpu and layer.training and torch.is_autocast_enabled("cpu")):
         return type(layer).forward(layer, states, attention_mask, **options)
-    attention, mlp, ones = layer.attention, layer.mlp, states.new_ones(())
-    normed = layer.norm1(states).to(torch.get_autocast_dtype("cpu"))  # once, and not in each projection
+    attention = layer.attention
+    mlp = layer.mlp
+    ones = states.new_ones(())  # A layer scale that is applied to this returns its own vector.
+    normed = layer.norm1(states).to(torch.get_autocast_dtype("cpu"))  # One cast serves all three projections.
     projections = attention.q_proj, attention.k_proj, attention.v_proj
     query, key, value = (project(normed).unflatten(2, (-1, attention.head_dim)) for project in projections)
     rate = attention.attention_dropout if attention.training else 0.0
