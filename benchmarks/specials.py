@@ -1,23 +1,34 @@
 """What each of the CPU's special paths gains alone, on a built-in recipe with its real model and data.
 
 python benchmarks/specials.py --data FOLDER  # holds banking77/, gsm8k/ and omniglot/
+
+A machine's speed drifts by more than these gains. So a run has the special path in every other step, and a second run
+on the same batches has it in the other steps. Neither the drift nor the batches' sizes remain in the ratio.
 """
 
 import argparse
-import json
+import contextlib
 import logging
+import math
+import statistics
+import sys
 import tempfile
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from transformers import AttentionInterface
 
 import acctrain
 from acctrain import recipes
 from acctrain.hf.packing import plain_attention
+from acctrain.update.step import TrainStep
+
+WARM_UP = 2  # steps
 
 
 def never(*_: Any, **__: Any) -> None:
@@ -33,61 +44,76 @@ def masked_rows(query: Any, key: Any, value: Any, stream: Any, scale: float, dro
     return mixed.flatten(0, 1).index_select(0, stream.slots)
 
 
-WITHOUT: dict[str, dict[str, Any]] = {
-    "The sparse embedding": {"acctrain.hf.TextModel.token_table": never},
-    "The direct AdamW call": {"acctrain.update.optimizer.suits_the_kernel": never},
-    "Short attention": {"acctrain.hf.packing.plain_attention.short_attention": masked_rows},
-    "Cheap dropout": {
-        f"acctrain.hf.packing.{name}": torch.nn.functional.dropout
-        for name in ("dropout.dropout", "plain_attention.cheap_dropout", "short_attention.dropout")
-    },
-    "One cast after each norm": {"acctrain.hf.packing.fitting._cast_once": never},
-    "The rewritten layers": {"acctrain.hf.vision.passes._rewrite": never},
-}
+def without(special: str, step: TrainStep) -> list[Any]:
+    """Return the patches that turn a special path off."""
+    dropouts = ("dropout.dropout", "plain_attention.cheap_dropout", "short_attention.dropout")
+    return {
+        "The sparse embedding": [patch.object(step, "_sparse_embedding", None)],
+        "The direct AdamW call": [patch("acctrain.update.optimizer.step_directly", never)],
+        "Short attention": [patch.object(plain_attention, "short_attention", masked_rows)],
+        "Cheap dropout": [patch(f"acctrain.hf.packing.{name}", torch.nn.functional.dropout) for name in dropouts],
+        "One cast after each norm": [
+            patch("acctrain.hf.packing.fitting.torch", SimpleNamespace(is_autocast_enabled=never))
+        ],
+        "Plain attention": [
+            patch.dict(AttentionInterface._global_mapping, acctrain_pictures=AttentionInterface()["sdpa"])
+        ],
+    }[special]
 
 
 class Workload(NamedTuple):
-    make: Callable[[Path], acctrain.Recipe]
+    recipe: Callable[..., acctrain.Recipe]
+    file: str | None
+    model: str | None
     steps: int
     specials: list[str]
 
+    def build(self, data: Path) -> acctrain.Recipe:
+        return (
+            self.recipe(train=str(data / self.file), model=self.model, eval_fraction=0) if self.file else self.recipe()
+        )
 
-def omniglot(model: str) -> Callable[[Path], acctrain.Recipe]:
-    source = "omniglot/images_background_small1.zip"
-    return lambda data: recipes.ImageClassification(model=model, train=str(data / source), eval_fraction=0)
 
-
+BANKING77 = recipes.TextClassification, "banking77/train.csv"
 WORKLOADS = {
-    "digits": Workload(lambda data: recipes.Digits(), 1200, ["The direct AdamW call"]),
-    "Banking77": Workload(
-        lambda data: recipes.TextClassification(train=str(data / "banking77/train.csv"), eval_fraction=0),
-        16,
-        ["The sparse embedding", "The direct AdamW call", "Short attention", "Cheap dropout"],
+    "digits": Workload(recipes.Digits, None, None, 2000, ["The direct AdamW call"]),
+    "Banking77": Workload(*BANKING77, "auto", 32, ["The sparse embedding", "Short attention", "Cheap dropout"]),
+    "Banking77, multilingual": Workload(
+        *BANKING77, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 22, ["The sparse embedding"]
     ),
-    "GSM8K": Workload(
-        lambda data: recipes.CausalLM(train=str(data / "gsm8k/train.jsonl"), eval_fraction=0),
-        3,
-        ["One cast after each norm"],
+    "GSM8K": Workload(recipes.CausalLM, "gsm8k/train.jsonl", "auto", 8, ["One cast after each norm"]),
+    "Omniglot, DINOv2": Workload(
+        recipes.ImageClassification,
+        "omniglot/images_background_small1.zip",
+        "facebook/dinov2-small",
+        18,
+        ["Plain attention"],
     ),
-    "Omniglot, ResNet-50": Workload(omniglot("microsoft/resnet-50"), 6, ["The rewritten layers"]),
-    "Omniglot, DINOv2": Workload(omniglot("facebook/dinov2-small"), 6, ["The rewritten layers"]),
 }
 
 
-def seconds(workload: Workload, data: Path, precision: str, patches: dict[str, Any]) -> list[float]:
-    """Return the seconds an example in each stretch of a short run, but the first. Every run has the same batches."""
-    stretch = max(workload.steps // 24, 1)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, plain in patches.items():
-            stack.enter_context(patch(name, plain))
+def slowdown(workload: Workload, data: Path, precision: str, special: str, parity: int) -> float:
+    """Return how much longer the steps of one parity take, without the special path, than the others take with it."""
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    train_step = TrainStep.train_step
+
+    def timed(self: TrainStep, step: int, decision: Any) -> Any:
+        is_off = step % 2 == parity
+        with contextlib.ExitStack() as stack:
+            for one in without(special, self) if is_off else []:
+                stack.enter_context(one)
+            start = time.perf_counter()
+            update = train_step(self, step, decision)
+            if step >= WARM_UP:
+                seconds[is_off].append(time.perf_counter() - start)
+        return update
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(TrainStep, "train_step", timed):
         settings: dict[str, Any] = {"eval_at_start": False, "eval_every": "never", "best_metric": "none"}
-        config = acctrain.TrainConfig(
-            output_dir=folder, steps=workload.steps, log_every=stretch, precision=precision, **settings
-        )
-        acctrain.train(workload.make(data), config)
-        rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return [1 / row["examples_per_second"] for row in rows[1:]]
+        config = acctrain.TrainConfig(output_dir=folder, steps=workload.steps, precision=precision, **settings)
+        with contextlib.redirect_stdout(sys.stderr):
+            acctrain.train(workload.build(data), config)
+    return statistics.geometric_mean(seconds[True]) / statistics.geometric_mean(seconds[False])
 
 
 def main() -> None:
@@ -95,21 +121,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     print("| Special | Recipe | Gain |\n|---|---|---|")
     for name in args.workloads:
         workload = WORKLOADS[name]
-        ways = {"": {}} | {special: WITHOUT[special] for special in workload.specials}
-        rounds = [
-            {way: seconds(workload, args.data, args.precision, patches) for way, patches in ways.items()}
-            for _ in range(args.rounds)
-        ]
-        # Other programs only ever slow a stretch down, so each counts with its fastest round.
-        totals = {way: sum(map(min, zip(*(one[way] for one in rounds), strict=True))) for way in ways}
         for special in workload.specials:
-            print(f"| {special} | {name} | {totals[special] / totals[''] - 1:.0%} |", flush=True)
+            ratios = [slowdown(workload, args.data, args.precision, special, parity) for parity in (0, 1)]
+            print(f"| {special} | {name} | {math.sqrt(math.prod(ratios)) - 1:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,6 @@ PRIVATE = {
     "torch._C._autograd": "_get_current_graph_task_keep_graph",
     "torch.Tensor": "_version",
     "torch.UntypedStorage": "_cdata",
-    "torch.nn.Conv2d": "_conv_forward",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.ops.aten": "_to_copy _unsafe_view",
@@ -155,25 +154,3 @@ def test_a_shuffled_stream_resumes_by_reading_again_when_the_library_s_names_are
     monkeypatch.setitem(sys.modules, "acctrain.data.shuffle_buffer", None)
     fit(Streamed(), tmp_path / "without", StopAt(3), steps=6, batch_size=4)
     assert_identical(weights_of(fit(Streamed(), tmp_path / "without", steps=6, batch_size=4).model), expected)
-
-
-@pytest.mark.parametrize("is_changed", [False, True])
-@pytest.mark.parametrize("family", ["dinov2", "resnet"])
-def test_a_picture_model_s_pass_is_rewritten_only_while_it_agrees_with_transformers(monkeypatch, family, is_changed):
-    from acctrain.hf.vision.models import freeze_batch_norm
-    from acctrain.hf.vision.passes import speed_up
-
-    sizes = {
-        "dinov2": {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2},
-        "resnet": {"depths": [1] * 4},
-    }
-    freeze_batch_norm(
-        model := transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes[family]))
-    )
-    layer = model.encoder.layer[0] if family == "dinov2" else model.embedder.embedder
-    if is_changed:
-        forward = type(layer).forward
-        monkeypatch.setattr(type(layer), "forward", lambda *args, **kwargs: 1.1 * forward(*args, **kwargs))
-    state = torch.get_rng_state()
-    speed_up(model)
-    assert ("forward" in vars(layer)) != is_changed and torch.get_rng_state().equal(state)

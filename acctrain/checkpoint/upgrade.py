@@ -28,6 +28,7 @@ _ENTRIES_ADDED: dict[str, Any] = {
     "run/baseline": None,
     "run/best_is_stale": False,
     "run/first_loss": None,
+    "run/fp32_in_a_row": 0,
     "run/fraction": 0.0,
     "run/has_baseline": True,
     "run/highest_loss": 0.0,
@@ -66,7 +67,7 @@ def upgrade(entries: Mapping[str, Any], version: int) -> Mapping[str, Any]:
     Entries that may hold a user's objects are still read on first use, since their classes may not exist yet.
     """
     if version == FORMAT_VERSION:
-        return entries
+        return ChainMap(entries, _ENTRIES_ADDED)  # type: ignore[arg-type]
     identity = _IDENTITY_ADDED | entries["identity"]
     identity.setdefault("left-out weights", identity["frozen weights"])
     for name in ("frozen weights", "left-out weights"):

@@ -196,7 +196,7 @@ class Replicated(Strategy):
             for name, *wanted in zip(parameters, *busy, strict=True):
                 if len(set(wanted)) > 1:
                     raise UsageError(
-                        f"The loss has frozen or thawed {name} on only some processes. That must not depend on the "
+                        f"The loss has frozen or unfrozen {name} on only some processes. That must not depend on the "
                         "examples: go by acctrain.progress(), or do it in a callback."
                     )
                 parameters[name].requires_grad_(wanted[0])

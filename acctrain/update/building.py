@@ -33,7 +33,7 @@ def widen(recipe: Recipe, model: nn.Module, parameters: Iterable[nn.Parameter]) 
     for parameter in recipe.narrowed_parameters(model).intersection(parameters):
         if is_distributed(parameter) or not parameter.is_floating_point():
             raise UsageError(
-                "A frozen weight is being thawed or loaded, and is held in too few bits for that. "
+                "A frozen weight is being unfrozen or loaded, and is held in too few bits for that. "
                 "Give --recipe.frozen_dtype fp32."
             )
         gradient = parameter.grad

@@ -16,6 +16,7 @@ _LOWEST_SCALE = 2.0**-10
 _GROWTH_STEPS = 1000
 _MOST_SKIPS_IN_A_ROW = 10
 _FEWEST_SKIPS = 5
+_MOST_FP32_RETRIES_IN_A_ROW = 3
 
 
 class LossScaler:
@@ -25,6 +26,20 @@ class LossScaler:
         self._enabled = precision == "fp16"
         self._settled = 1024.0  # This is the last scale that did not overflow.
         self.scale = self._settled if self._enabled else 1.0
+        self._fp32_in_a_row = 0
+
+    @property
+    def has_left_fp16(self) -> bool:
+        """Whether the loss has overflowed so often that trying fp16 first would only double each update's passes."""
+        return self._fp32_in_a_row >= _MOST_FP32_RETRIES_IN_A_ROW
+
+    def count_update(self, *, needed_fp32: bool) -> None:
+        """Take in a finite update, and whether its passes had to be made in fp32."""
+        if self.has_left_fp16:
+            return
+        self._fp32_in_a_row = self._fp32_in_a_row + 1 if needed_fp32 else 0
+        if self.has_left_fp16:
+            logger.info("This model overflows in fp16, so the run goes on in fp32.")
 
     def backs_off(self, step: int, loss: float, squared_norm: float) -> bool:
         """Return whether the gradient has overflowed, and is worth computing again at the new `scale`."""
@@ -39,10 +54,11 @@ class LossScaler:
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"run/loss_scale": self._settled}
+        return {"run/loss_scale": self._settled, "run/fp32_in_a_row": self._fp32_in_a_row}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._settled = saved["run/loss_scale"]
+        self._fp32_in_a_row = saved["run/fp32_in_a_row"]
         self.scale = self._settled if self._enabled else 1.0
 
 

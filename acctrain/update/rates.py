@@ -130,5 +130,5 @@ class Scheduled(Rates):
         raise UsageError(
             "A parameter group has been added to an optimizer that has a torch scheduler, which knows only the groups "
             "that it was built with. Give the optimizer the frozen parameters from the start: it passes them over "
-            "until they thaw."
+            "until they are unfrozen."
         )

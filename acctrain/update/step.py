@@ -111,7 +111,7 @@ class TrainStep:
         state = self._state
         strategy = state.strategy
         whole_batches = self._whole_batches[objective.number]
-        in_fp32 = False
+        in_fp32 = state.falls_back_to_fp32 and self._scaler.has_left_fp16
         while True:
             # 1 and 2. The batch, and a forward and a backward pass for each of this rank's micro-batches.
             this = self._begin_try(step, objective, first=first, in_fp32=in_fp32)
@@ -162,6 +162,8 @@ class TrainStep:
                 this.restore_buffers()
                 norm = math.nan
             elif count:
+                self._scaler.count_update(needed_fp32=in_fp32)
+
                 # 5. Clipping only enlarges the divisor, so the gradients are divided once.
                 if max_norm := state.config.max_grad_norm:
                     divisor *= max((norm + 1e-6) / max_norm, 1.0)

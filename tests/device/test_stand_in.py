@@ -412,14 +412,16 @@ class Overflowing(Toy):
 def on_a_t4(folder):
     (recipe := Overflowing()).types = []
     with patch("acctrain.update.precision.has_fast_fp16", return_value=True):
-        metrics = fit(recipe, folder, steps=3, precision="auto").result.metrics
+        metrics = fit(recipe, folder, steps=6, precision="auto").result.metrics
+        fit(recipe, folder, steps=7, precision="auto")
     return metrics, recipe.types
 
 
 def test_auto_takes_fp16_where_there_is_no_bf16_and_fp32_for_what_overflows(on_a_t4, tmp_path):
     (recipe := Overflowing()).types = []
-    assert on_a_t4[0] == pytest.approx(fit(recipe, tmp_path, steps=3).result.metrics, rel=0.01)
-    assert on_a_t4[1] == [torch.float16] * 3 + [torch.float32]
+    assert on_a_t4[0] == pytest.approx(fit(recipe, tmp_path, steps=6).result.metrics, rel=0.01)
+    half, full = torch.float16, torch.float32
+    assert on_a_t4[1] == [half, half] + [half, full] * 3 + [full] + [full]  # The last step is a second job's.
 
 
 @on_device()

@@ -15,12 +15,9 @@ class FrozenBatchNorm(nn.Module):
         for name, buffer in norm.named_buffers():
             self.register_buffer(name, buffer)
 
-    def forward(self, values: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
-        """Normalize `values` or, given None, return the scale and the shift that would be applied."""
-        mean, variance = self.get_buffer("running_mean"), self.get_buffer("running_var")
-        if values is None:
-            scale = self.weight * (variance + self.eps).rsqrt()
-            return scale, self.bias - mean * scale
+    def forward(self, values: Tensor) -> Tensor:
+        mean = self.get_buffer("running_mean")
+        variance = self.get_buffer("running_var")
         return F.batch_norm(values, mean, variance, self.weight, self.bias, training=False, eps=self.eps)
 
 
