@@ -25,7 +25,6 @@ from transformers import AttentionInterface
 
 import acctrain
 from acctrain import recipes
-from acctrain.hf.packing import plain_attention
 from acctrain.update.step import TrainStep
 
 WARM_UP = 2  # steps
@@ -35,22 +34,12 @@ def never(*_: Any, **__: Any) -> None:
     return None
 
 
-def masked_rows(query: Any, key: Any, value: Any, stream: Any, scale: float, dropout: float) -> Any:
-    """Attend as `plain_attention` does where it has no special path."""
-    rows = (tensor.index_select(0, stream.tokens).unflatten(0, stream.owners.shape) for tensor in (query, key, value))
-    same_example = stream.owners[:, None, :, None] == stream.owners[:, None, None, :]
-    weighting = plain_attention.Weighting(scale, dropout)
-    mixed = plain_attention.attend(*rows, same_example, stream.causal, stream.reach, weighting)
-    return mixed.flatten(0, 1).index_select(0, stream.slots)
-
-
 def without(special: str, step: TrainStep) -> list[Any]:
     """Return the patches that turn a special path off."""
-    dropouts = ("dropout.dropout", "plain_attention.cheap_dropout", "short_attention.dropout")
+    dropouts = ("dropout.dropout", "plain_attention.cheap_dropout")
     return {
         "The sparse embedding": [patch.object(step, "_sparse_embedding", None)],
         "The direct AdamW call": [patch("acctrain.update.optimizer.step_directly", never)],
-        "Short attention": [patch.object(plain_attention, "short_attention", masked_rows)],
         "Cheap dropout": [patch(f"acctrain.hf.packing.{name}", torch.nn.functional.dropout) for name in dropouts],
         "One cast after each norm": [
             patch("acctrain.hf.packing.fitting.torch", SimpleNamespace(is_autocast_enabled=never))
@@ -77,7 +66,7 @@ class Workload(NamedTuple):
 BANKING77 = recipes.TextClassification, "banking77/train.csv"
 WORKLOADS = {
     "digits": Workload(recipes.Digits, None, None, 2000, ["The direct AdamW call"]),
-    "Banking77": Workload(*BANKING77, "auto", 32, ["The sparse embedding", "Short attention", "Cheap dropout"]),
+    "Banking77": Workload(*BANKING77, "auto", 32, ["The sparse embedding", "Cheap dropout"]),
     "Banking77, multilingual": Workload(
         *BANKING77, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 22, ["The sparse embedding"]
     ),

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import fsspec
@@ -94,6 +95,10 @@ LONG = [
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the cases that CI has no time for")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise go through all that torch and transformers hold.
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,8 +13,12 @@ from pathlib import Path
 
 import cloudpickle
 import psutil
-import torch
-from safetensors.torch import load_file
+
+from acctrain.launching.imports import importing_libraries
+
+with importing_libraries():
+    import torch
+    from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "recipes" / "train.py"
@@ -168,5 +172,6 @@ def assert_same_model(actual, expected):
 
 if __name__ == "__main__":
     exchange = Path(sys.argv[1])
-    function, arguments = pickle.loads((exchange / "call").read_bytes())
+    with importing_libraries():
+        function, arguments = pickle.loads((exchange / "call").read_bytes())
     (exchange / os.environ.get("RANK", "0")).write_bytes(pickle.dumps(function(*arguments)))

@@ -17,6 +17,7 @@ from acctrain.config.fields import check_names, coerce
 from acctrain.config.recipes import SCRIPT, hyphenated, recipe_fields
 from acctrain.config.recording import DEFAULT, is_left_out, is_required
 from acctrain.errors import UsageError
+from acctrain.launching.imports import importing_libraries
 from acctrain.redaction import SECRET, names_a_credential, remember_secrets
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ BUILT_IN = {hyphenated(name): name for name in recipes.__all__}
 """Commands know each built-in recipe by a key here, and its value is the name of the class."""
 
 
+@importing_libraries()
 def load_recipe_class(reference: str) -> Any:
     """Return the recipe class that a built-in name, `file.py[:Class]` or `module:Class` refers to."""
     if reference.startswith(("__main__:", SCRIPT)):

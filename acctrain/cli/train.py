@@ -7,6 +7,7 @@ import time
 from acctrain.cli.settings import CommandLine, add_recipe_arguments, read_command_line
 from acctrain.config.settings import UNSET
 from acctrain.launching.cluster import adopt_cluster_ranks
+from acctrain.launching.imports import importing_libraries
 from acctrain.launching.launcher import job_start
 
 TAKES_A_RECIPE = True
@@ -25,12 +26,14 @@ def run(args: argparse.Namespace) -> None:
     if processes == 1 and (not restarts or "LOCAL_RANK" in os.environ):
         _train(command)
     else:
-        from acctrain.launching.elastic import run_on_processes
+        with importing_libraries():
+            from acctrain.launching.elastic import run_on_processes
 
         run_on_processes(_train, (command,), processes, job_start() or time.monotonic(), restarts)
 
 
 def _train(command: CommandLine) -> None:
-    from acctrain.trainer import Trainer
+    with importing_libraries():
+        from acctrain.trainer import Trainer
 
     Trainer(*command.build()).fit()

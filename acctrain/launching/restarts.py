@@ -18,6 +18,7 @@ from pathlib import Path
 from acctrain.errors import PeerLost, RunFailed, with_notes
 from acctrain.folder.atomic import write_text
 from acctrain.launching.elastic import RESTARTS, launch_once, run_worker, unignored_signals, write_outcome
+from acctrain.launching.imports import importing_libraries
 from acctrain.launching.launcher import follow_parent
 
 _ALWAYS_PRELOADED = ("acctrain.trainer", "torch._dynamo", "torch.distributed.launcher.api")
@@ -76,6 +77,7 @@ def _is_worth_a_restart(failure: BaseException, failed_at: set[int | None]) -> b
     return True
 
 
+@importing_libraries()
 def _can_fork() -> bool:
     """Return whether the workers can be forks of this process. If so, import what they all need."""
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asking CUDA itself would start it

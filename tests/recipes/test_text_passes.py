@@ -19,7 +19,7 @@ from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.dropout import dropout
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
-from acctrain.hf.packing.short_attention import short_attention
+from acctrain.hf.packing.plain_attention import Weighting, plain_attention
 from acctrain.hf.packing.stream import stream_of
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "modernbert"]
@@ -99,22 +99,22 @@ def test_what_examples_begin_with_is_computed_once_and_trains_as_if_it_were_not(
 
 @pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 3), (True, 3)])
 @pytest.mark.parametrize("seed", range(3))
-def test_short_attention_is_attention_within_each_example_and_its_gradient_holds_under_dropout(seed, causal, reach):
+def test_plain_attention_is_attention_within_each_example_and_its_gradient_holds_under_dropout(seed, causal, reach):
     torch.manual_seed(seed)
-    lengths = torch.randint(1, 70, (6,)).tolist()
+    lengths = torch.randint(1, 30 + 40 * seed, (6,)).tolist()
     stream = stream_of(lengths)._replace(causal=causal, reach=reach)
     shapes = (6, 4), (2, 4), (2, 3)
     inputs = [torch.randn(sum(lengths), *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     owners, places = torch.arange(6).repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
     behind = places[:, None] - places
-    allowed = (owners[:, None] == owners) & (behind.abs() <= (reach or 99)) & ((behind >= 0) | (not causal))
+    allowed = (owners[:, None] == owners) & (behind.abs() <= (reach or 999)) & ((behind >= 0) | (not causal))
     by_head = (tensor.transpose(0, 1) for tensor in inputs)
     expected = F.scaled_dot_product_attention(*by_head, allowed, scale=0.3, enable_gqa=True).transpose(0, 1)
-    torch.testing.assert_close(short_attention(*inputs, stream, 0.3, 0.0), expected)
+    torch.testing.assert_close(plain_attention(*inputs, stream, Weighting(0.3)), expected)
 
     def dropping(*inputs):
         torch.manual_seed(0)
-        return short_attention(*inputs, stream, 0.3, 0.25)
+        return plain_attention(*inputs, stream, Weighting(0.3, 0.25))
 
     assert not torch.allclose(dropping(*inputs), expected)
     assert torch.autograd.gradcheck(dropping, inputs, fast_mode=True)

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from acctrain.hf.packing.dropout import dropout as cheap_dropout
-from acctrain.hf.packing.short_attention import short_attention
 from acctrain.hf.packing.stream import Stream
 
-# From this mean length on, a CPU is faster with one call an example than with masked rows.
-_LONG_EXAMPLE = 48
+# Once masked rows hold this many scores an example, a CPU is faster with one call for each example.
+_SCORES_WORTH_A_CALL = 48 * 64
 # Plain matrix products beat torch's fused CPU kernel in bf16, but they keep width x width weights for backward.
 _WIDEST_BY_HAND = 1024
 
@@ -37,11 +36,10 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, w
     inputs = (query, key, value)
     causal = stream.causal
     reach = stream.reach
-    if query.is_cpu and len(query) >= _LONG_EXAMPLE * len(stream.lengths):
+    scores = len(query) * stream.owners.shape[1]
+    if query.is_cpu and scores >= _SCORES_WORTH_A_CALL * len(stream.lengths):
         examples = zip(*(tensor[None].split(stream.lengths, dim=1) for tensor in inputs), strict=True)
         return torch.cat([attend(q, k, v, None, causal, reach, weighting) for q, k, v in examples], dim=1).squeeze(0)
-    if query.is_cpu and weighting.is_plain_softmax and max(stream.lengths) <= _WIDEST_BY_HAND:
-        return short_attention(query, key, value, stream, weighting.scale, weighting.dropout)
     query, key, value = (tensor.index_select(0, stream.tokens).unflatten(0, stream.owners.shape) for tensor in inputs)
     same_example = stream.owners[:, None, :, None] == stream.owners[:, None, None, :]
     return attend(query, key, value, same_example, causal, reach, weighting).flatten(0, 1).index_select(0, stream.slots)

@@ -1,7 +1,6 @@
 """This module describes examples that are laid end to end, so that attention can keep them apart."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,7 +60,7 @@ class Stream(NamedTuple):
 
 
 def stream_of(lengths: list[int]) -> Stream:
-    [(tokens, owners)] = fill_rows(lengths, narrow=False)
+    tokens, owners = _fill_rows(lengths)
     slots = np.empty(sum(lengths), np.int64)
     slots[tokens[owners >= 0]] = np.flatnonzero(owners >= 0)
     bounds = np.cumsum([0, *lengths], dtype=np.int32)
@@ -70,35 +69,25 @@ def stream_of(lengths: list[int]) -> Stream:
     return Stream(lengths, **tensors)
 
 
-def fill_rows(lengths: Sequence[int], *, narrow: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Put the examples into rows, longest first, and return two arrays of (rows, width) for each width.
+def _fill_rows(lengths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Put the examples into rows that fit the longest, longest first, and return two arrays of (rows, width).
 
-    The arrays hold each slot's position in the stream, and its example or -1. A `narrow` row just fits its first
-    example, and any other row fits the longest of all.
+    The arrays hold each slot's position in the stream, and its example or -1.
     """
-    widths: list[int] = []
+    width = math.ceil(max(lengths) / _WIDTH_STEP) * _WIDTH_STEP
     free_slots: list[int] = []
     ends = np.zeros(len(lengths), np.int64)  # Each example's end is counted along all rows.
-    row_ends = [0]
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         row = next((row for row, free in enumerate(free_slots) if free >= lengths[index]), len(free_slots))
         if row == len(free_slots):
-            if narrow or row == 0:
-                widths.append(math.ceil(lengths[index] / _WIDTH_STEP) * _WIDTH_STEP)
-            else:
-                widths.append(widths[0])
-            free_slots.append(widths[row])
-            row_ends.append(row_ends[row] + widths[row])
+            free_slots.append(width)
         free_slots[row] -= lengths[index]
-        ends[index] = row_ends[row + 1] - free_slots[row]
+        ends[index] = (row + 1) * width - free_slots[row]
     positions = np.arange(sum(lengths))
     examples = np.repeat(np.arange(len(lengths)), lengths)
     slots = positions + (ends - np.cumsum(lengths))[examples]
-    tokens = np.zeros(sum(widths), np.int64)
+    tokens = np.zeros(len(free_slots) * width, np.int64)
     tokens[slots] = positions
-    owners = np.full(sum(widths), -1)
+    owners = np.full_like(tokens, -1)
     owners[slots] = examples
-    counts = Counter(widths)
-    cuts = np.cumsum([width * count for width, count in counts.items()])[:-1]
-    parts = zip(counts, np.split(tokens, cuts), np.split(owners, cuts), strict=True)
-    return [(own_tokens.reshape(-1, width), own_owners.reshape(-1, width)) for width, own_tokens, own_owners in parts]
+    return tokens.reshape(-1, width), owners.reshape(-1, width)

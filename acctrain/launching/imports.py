@@ -1,0 +1,26 @@
+"""Import torch and transformers quickly, in a process that acctrain's own command has started."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_MANY_MODULES = 100
+
+
+@contextmanager
+def importing_libraries() -> Iterator[None]:
+    """Pause the garbage collector, which would take a third of the time of large imports and find next to nothing.
+
+    What those imports make lives as long as the process. It is frozen, so that no later collection goes through it.
+    """
+    was_enabled = gc.isenabled()
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) - modules > _MANY_MODULES:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
