@@ -140,8 +140,8 @@ def stock_loss(model, examples, *, balanced):
 def our_loss(model, batch, balanced=True):
     if not balanced:
         return summed_token_loss(model, batch) / len(batch["marked"])
-    scores = language_model_loss(model, batch)
-    mean = scores if isinstance(scores, Mean) else scores["loss"].function(*scores["loss"].tensors)
+    loss = language_model_loss(model, batch)["loss"]
+    mean = loss if isinstance(loss, Mean) else loss.function(*loss.tensors)
     return mean.total / mean.count
 
 
@@ -171,7 +171,7 @@ def compare(model, lengths):
     examples, packed = beginning_alike(make_examples(lengths)), packs_for_generating(model.config)
     stock, ours = copy.deepcopy(model), fit_out(copy.deepcopy(model), packed=packed)
     batch = Collator(packed, pad_id=1, causal=True)(examples)
-    balanced = not isinstance(language_model_loss(ours, batch), Mean)
+    balanced = not isinstance(language_model_loss(ours, batch)["loss"], Mean)
     from_padded = distance(ours, our_loss(ours, batch), stock, stock_loss(stock, examples, balanced=balanced))
     alone = sum(stock_loss(stock, [example], balanced=False) * int(example.marks.sum()) for example in examples)
     from_alone = distance(ours, our_loss(ours, batch, balanced=False), stock, alone / len(batch["marked"]))

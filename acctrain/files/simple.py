@@ -6,11 +6,12 @@ from acctrain.files.fields import find_field
 from acctrain.files.opening import open_table
 
 
-def read_columns(source: str, *names: str, **options: Any) -> list[tuple[str, ...]]:
+def read_columns(source: str, *names: str | int, **options: Any) -> list[tuple[str, ...]]:
     """Return each row's texts in the named columns. A name may also be a position from 1, a path or a template.
 
     `source` is a file, a glob, a folder, a URL or a Hugging Face dataset. `options` go to `open_table`.
     """
-    table = open_table(source, known=names, **options)
-    fields = [find_field(table, name, (), name, "the recipe") for name in names]
+    spelt = [str(name) for name in names]
+    table = open_table(source, known=spelt, **options)
+    fields = [find_field(table, name, (), name, "the recipe") for name in spelt]
     return [tuple(field.text(row) for field in fields if field) for row in table.rows()]

@@ -15,6 +15,7 @@ from acctrain.errors import first_few
 from acctrain.files.roles.classes import spelling_key
 from acctrain.hf.exporting.saving import in_model_layout
 from acctrain.hf.loading import is_quantized, load, load_pretrained
+from acctrain.hf.lora.adapters import base_of
 from acctrain.hf.stored import load_weights, source_of
 from acctrain.recipe import Origin
 from acctrain.shards import Blocks
@@ -83,6 +84,7 @@ class Trained:
 
 def output_layers(model: Any) -> dict[str, nn.Linear]:
     """Return the layer that gives a classifier's logits, by its name. A distilled DeiT has two."""
+    model = base_of(model)
     base = set(model.base_model.modules())
     layers = [
         (name, module)

@@ -54,15 +54,16 @@ class TextModel:
     """With a purpose, examples are packed only for the families in which the built-in recipes pack them."""
 
     @staticmethod
-    def open(name: str | Path, max_length: int = 512, purpose: Purpose | None = None) -> "TextModel":
-        """Read a model's config and tokenizer. `max_length` is lowered to what the model takes."""
+    def open(name: str | Path, max_length: int | None = None, purpose: Purpose | None = None) -> "TextModel":
+        """Read a model's config and tokenizer. `max_length` is by default the tokenizer's, and at most the model's."""
         config = load(AutoConfig, str(name))
         tokenizer = load(AutoTokenizer, str(name))
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError(f"{name} has no tokenizer.json. Save its tokenizer there, or choose another model.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
-        return TextModel(str(name), config, tokenizer, min(max_length, context_length(config, tokenizer)), purpose)
+        max_length = min(max_length or int(tokenizer.model_max_length), context_length(config, tokenizer))
+        return TextModel(str(name), config, tokenizer, max_length, purpose)
 
     # Sizes
 
@@ -178,7 +179,10 @@ class TextModel:
 
         `options` go to its `from_pretrained`. With `labels`, it gets a new output layer of those outputs.
         """
-        return load_weights(self.load_lazily(kind, **options))
+        model = self.load_lazily(kind, **options)
+        if "labels" in options:
+            self.reset_output_layer(model)
+        return load_weights(model)
 
     def load_lazily(self, kind: Any, **options: Any) -> Any:
         """Load the model as `load` does, but leave its weights in their files unless it is quantized."""

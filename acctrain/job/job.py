@@ -24,7 +24,7 @@ from acctrain.job.plan import expected_bytes, snapshot_bytes
 from acctrain.job.state import Owners, steady_entries, validate
 from acctrain.memory import format_bytes
 from acctrain.metrics import Evaluation, Update
-from acctrain.monitor.monitor import Silent
+from acctrain.monitor.monitor import Monitor
 from acctrain.monitor.stragglers import Stragglers
 from acctrain.reference.scoring import Scoring
 from acctrain.update.evaluation import Evaluator
@@ -51,13 +51,13 @@ class Job:
     """It chooses the next action. The learning rate is the business of `schedule`."""
     schedule: Schedule
     callbacks: Callbacks
-    monitor: Silent
+    monitor: Monitor
     stragglers: Stragglers | None
     scoring: Scoring | None
-    step: InitVar[TrainStep]
+    updater: InitVar[TrainStep]
     resources: InitVar[ExitStack]
 
-    def __post_init__(self, step: TrainStep, resources: ExitStack) -> None:
+    def __post_init__(self, updater: TrainStep, resources: ExitStack) -> None:
         state = self.state
         self.group = state.group
         self.progress = state.progress
@@ -66,7 +66,7 @@ class Job:
         self._stalled: str | None = None  # On rank 0, it says why the wait for a stream's next batch was given up.
 
         resources.callback(state.strategy.close)
-        state.strategy.start(state.workload(), step.train_step, self._wants_pause)
+        state.strategy.start(state.workload(), updater.train_step, self._wants_pause)
         checkpoint_bytes, self._model_bytes = expected_bytes(state)
         self.writer = self._make_writer(checkpoint_bytes)
         resources.callback(self.writer.close)

@@ -44,7 +44,7 @@ from acctrain.job.splitting import refuse_split_dependence
 from acctrain.job.state import LoaderPlace, Owners, Recorded, Stage, read_newest
 from acctrain.launching.rounds import warn_of_what_cannot_be_done
 from acctrain.monitor.console import say
-from acctrain.monitor.monitor import Monitor, Silent
+from acctrain.monitor.monitor import MainMonitor, Monitor
 from acctrain.monitor.stragglers import Stragglers
 from acctrain.monitor.trackers import check_trackers
 from acctrain.parallel.group import ProcessGroup
@@ -267,9 +267,9 @@ class Opening:
             return {"slow_ranks": stragglers.slow if stragglers else [], "skipped_examples": sorted(loader.skipped)}
 
         if group.is_main:
-            monitor: Silent = Monitor(state, scheduler, self.folder, run.settings, run.saved, findings)
+            monitor: Monitor = MainMonitor(state, scheduler, self.folder, run.settings, run.saved, findings)
         else:
-            monitor = Silent(scheduler)
+            monitor = Monitor(scheduler)
         self.resources.callback(monitor.close)
         run.owners.monitor = monitor
         run.owners.restore(Stage.FOLDER, run.saved)
@@ -285,7 +285,7 @@ class Opening:
             monitor=monitor,
             stragglers=stragglers,
             scoring=scoring,
-            step=step,
+            updater=step,
             resources=self.resources,
         )
 

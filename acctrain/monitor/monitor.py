@@ -22,7 +22,7 @@ _DISPLAY_SECONDS = 0.2
 _JOURNAL_SECONDS = 2.0
 
 
-class Silent:
+class Monitor:
     """This is the monitor of every rank but 0. It writes nothing, but keeps count in case it has to save for rank 0."""
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -79,7 +79,7 @@ class Silent:
     def close(self) -> None: ...
 
 
-class Monitor(Silent):
+class MainMonitor(Monitor):
     """This is rank 0's monitor, which writes the metrics and the journal, and shows the progress."""
 
     def __init__(

@@ -76,7 +76,7 @@ class Hogwild(Single):
 
     def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
         self._workload = workload
-        self._step = step
+        self._train_step = step
         self._wants_pause = wants_pause
         self._updates_made = 0
         self._fork_workers()
@@ -212,7 +212,7 @@ class Hogwild(Single):
                 while (step := self._take_step()) is not None:
                     used = min(decision.budget_used + (step - first) * decision.budget_per_step, 1.0)
                     self._updates += 1
-                    if update := self._step(step, decision._replace(budget_used=used)):
+                    if update := self._train_step(step, decision._replace(budget_used=used)):
                         updates[step] = update
                 # Pickled by value: a connection would move each tensor into shared memory of its own.
                 own_state = pickle.dumps((self._tensors.unshared_buffers(), self._attributes.changes()))

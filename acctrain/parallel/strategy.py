@@ -192,12 +192,12 @@ class Strategy(ABC):
 
     def start(self, workload: Workload, step: Step, wants_pause: Callable[[], Any]) -> None:
         """Get ready to train. The caller must call `close` afterwards."""
-        self._step = step
+        self._train_step = step
 
     def train(self, first: int, decision: Decision) -> list[Update]:
         """Make the next update, or several. There is none if a signal or the deadline cut it short."""
         self._updates += 1
-        update = self._step(first, decision)
+        update = self._train_step(first, decision)
         return [update] if update else []
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from acctrain.recipes.common.examples import Examples
 _TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
 _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
+_LENGTHS = ("epochs", "steps", "time_budget")
 _KEPT_FIELDS = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
 
 
@@ -79,6 +80,20 @@ class FileRecipe(Recipe, Generic[R]):
     """These are the defaults that do not depend on the data."""
     kept_fields: ClassVar[tuple[str, ...]] = ()
     """Each of these fields, if it is left at its default, takes the value of the run that is resumed."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Lay a subclass's dict of `defaults` over its parent's, which it would otherwise hide."""
+        super().__init_subclass__(**options)
+        own = vars(cls).get("defaults")
+        if not isinstance(own, Mapping):
+            return
+        replaced = _LENGTHS if own.keys() & _LENGTHS else ()
+
+        def defaults(recipe: Any) -> Mapping[str, Any]:
+            inherited = super(cls, recipe).defaults
+            return {name: value for name, value in inherited.items() if name not in replaced} | dict(own)
+
+        cls.defaults = property(defaults)  # type: ignore[assignment, method-assign]
 
     def __post_init__(self) -> None:
         for declared in fields(self):

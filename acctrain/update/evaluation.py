@@ -40,6 +40,22 @@ class _Part:
     rows: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))  # These are each WholeBatch's.
 
 
+class _NotReturned(UsageError, KeyError):
+    """`summarize` has asked for a value that the loss did not return."""
+
+    __str__ = UsageError.__str__
+
+
+class _Given(dict[str, Any]):
+    """The values that `summarize` gets."""
+
+    def __missing__(self, key: str) -> None:
+        raise _NotReturned(
+            f"summarize needs {key!r}, and in evaluation the loss returned only {list(self)}. A loss that overrides "
+            'another can keep its values, as in super().loss(model, batch) | {"loss": ...}.'
+        )
+
+
 def evaluation_batch_size(state: TrainState) -> int:
     """Return the examples of an evaluation batch: `batch_size`, or enough to give every rank a micro-batch."""
     config = state.config
@@ -264,7 +280,7 @@ class Evaluator:
             for key, own in part.gathered.items():
                 pieces[key] += own
         means = Totals.of(part.totals for part in parts).means()
-        given = means | {key: in_order(own) for key, own in pieces.items()}
+        given = _Given(means | {key: in_order(own) for key, own in pieces.items()})
         summary = self._state.recipe.summarize(given)
         if not isinstance(summary, Mapping):
             raise UsageError(f"summarize returned a {type(summary).__name__}. It must return a dict of metrics.")

@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import ClassVar
 
 import nbformat
 import pytest
@@ -14,14 +15,15 @@ import torch.nn.functional as F
 import transformers
 from harness import BIN, ROOT, assert_close, exported, free_port, result_of, run
 from nbclient import NotebookClient
-from tiny_models import save_decoder, write_csv, write_jsonl
+from tiny_models import save_decoder, save_encoder, write_csv, write_jsonl
 from toys import fit, told
 
+import acctrain.files
 import acctrain.recipes
 from acctrain import Mean, Recipe, UsageError, hf
 from acctrain.cli import main
 from acctrain.cli.recipes import load_recipe_class
-from acctrain.recipes import CausalLM
+from acctrain.recipes import CausalLM, TextClassification
 
 NOTEBOOK, DISTILLED, REWARD, WITH_EVAL_FILE = re.findall(
     r"^```py\n(.*?)^```", (ROOT / "docs/python.md").read_text(), re.DOTALL | re.MULTILINE
@@ -124,6 +126,7 @@ def test_the_distilled_recipe_scores_as_plain_pytorch_does_on_its_export(here, c
     kl = F.kl_div(own.log_softmax(1), theirs.log_softmax(1), reduction="batchmean", log_target=True)
     assert metrics["eval/kl"] == pytest.approx(kl.item(), rel=1e-5)
     assert metrics["eval/nll"] == pytest.approx(F.cross_entropy(own, targets).item(), rel=1e-5)
+    assert metrics["eval/perplexity"] == pytest.approx(F.cross_entropy(own, targets).exp().item(), rel=1e-4)
     capsys.readouterr()
     assert main(["predict", "runs/distilled/model", held_out, "--max-new-tokens=2"]) == 0
     assert "generated_response" in capsys.readouterr().out
@@ -146,6 +149,42 @@ def test_a_subclass_s_loss_is_checked_and_may_equal_its_parent_s(here):
     fit(Rescaled(**same), "subclass", **settings)
     fit(CausalLM(**same), "parent", **settings)
     assert_close(exported(here / "subclass"), exported(here / "parent"))
+
+
+def test_a_subclass_s_defaults_are_laid_over_its_parent_s(here):
+    class Shorter(CausalLM):
+        defaults: ClassVar = {"steps": 2}
+
+    parent, child = (kind(model="135M", train="chats.jsonl") for kind in (CausalLM, Shorter))
+    for recipe in (parent, child):
+        recipe.build_data()
+    assert child.defaults == {name: value for name, value in parent.defaults.items() if name != "epochs"} | {"steps": 2}
+
+
+def test_a_classifier_s_subclass_may_add_adapters_and_is_told_what_its_loss_lacks(here):
+    class Adapted(TextClassification):
+        def build_model(self):
+            return hf.add_lora(super().build_model(), rank=2)
+
+    class Bare(TextClassification):
+        def loss(self, model, batch):
+            return super().loss(model, batch)["loss"]
+
+    rows = [("text", "score"), *((f"number {n}", 1000 + n / 2) for n in range(30))]
+    same = {"model": save_encoder(here / "bert"), "train": write_csv(here / "a.csv", rows), "eval": "a.csv"}
+    assert "summarize needs 'predicted'" in told(Bare(**same), "bare", steps=1)
+    metrics = fit(Adapted(**same), "run", steps=2, precision="fp32").result.metrics
+    scorer = transformers.pipeline("text-classification", "run/model", function_to_apply="none")
+    errors = [abs(scorer(text)[0]["score"] - score) for text, score in rows[1:]]
+    assert sum(errors) / len(errors) == pytest.approx(metrics["eval/mae"], rel=1e-3)
+
+
+def test_labels_give_a_new_output_layer_and_columns_go_by_position(here):
+    text = hf.TextModel.open("135M")
+    kind = transformers.AutoModelForSequenceClassification
+    text.save(first := text.load(kind, labels=["bad", "good"]), here / "trained")
+    assert not hf.TextModel.open("trained").load(kind, labels=["good", "bad"]).score.weight.equal(first.score.weight)
+    assert acctrain.files.read_columns(write_csv(here / "pairs.csv", PAIRS), 2)[0] == ("yes",)
 
 
 def test_a_teacher_that_cannot_take_a_packed_batch_is_refused(here):

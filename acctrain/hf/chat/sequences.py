@@ -166,6 +166,9 @@ class ChatEncoder:
 def encode_conversation(conversation: Conversation, tokenizer: Any) -> tuple[list[int], np.ndarray]:
     """Return the tokens of a whole conversation, and a mark on those that the assistant says."""
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    if tokenizer.eos_token is None:  # BERT has other names for its first and its last token.
+        tokenizer.bos_token = tokenizer.cls_token
+        tokenizer.eos_token = tokenizer.sep_token
     scorer = _scorer(tokenizer, str(tokenizer.chat_template))
     conversation = scorer.chat.adapted(conversation)
     examples: list[Exchanges] = []

@@ -62,9 +62,9 @@ class Export:
         originals = {name: file for name, file in files.items() if held[name] not in (file.dtype, torch.float32)}
         return replace(self, originals=originals)
 
-    def write(self, model: Any, path: Path) -> None:
+    def write(self, model: Any, path: Path, replacing: Mapping[Tensor, Tensor | None]) -> None:
         """Write the whole model, a tensor at a time. Unless `dtype` is set, transformers will load it in fp32."""
-        tensors = self._tensors(model)
+        tensors = _replaced(self._tensors(model), model, replacing)
         if self.dequantizes:
             generation = model.generation_config
             model = lora.skeleton(model.config)
@@ -237,11 +237,23 @@ def save_model(model: Any, path: Path, *, replacing: Mapping[Tensor, Tensor | No
     model = lora.base_of(model)
     with quietly():
         if model in _PLANNED or lora.adapters_of(model):
-            _PLANNED.get(model, Export()).write(model, path)
+            _PLANNED.get(model, Export()).write(model, path, replacing or {})
             return
-        replacing = replacing or {}
-        state = {name: replacing.get(tensor, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
-        write_model(model, {name: Pending.of(tensor) for name, tensor in state.items() if tensor is not None}, path)
+        tensors = {name: Pending.of(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+        write_model(model, _replaced(tensors, model, replacing or {}), path)
+
+
+def _replaced(tensors: dict[str, Pending], model: Any, replacing: Mapping[Tensor, Tensor | None]) -> dict[str, Pending]:
+    """Return the tensors to write, with other values for those that `replacing` has."""
+    tensors = dict(tensors)
+    for name, held in model.state_dict(keep_vars=True).items():
+        if held in replacing:
+            key = name if name in tensors else lora.unwrapped_name(name)
+            if (values := replacing[held]) is None:
+                del tensors[key]
+            else:
+                tensors[key] = Pending.of(values)
+    return tensors
 
 
 def _pretrained_within(model: nn.Module) -> nn.Module | None:

@@ -86,15 +86,15 @@ def _modernbert_logits(model: Any, batch: dict[str, Any]) -> Tensor:
     return model.classifier(model.drop(model.head(pooled)))
 
 
-def language_model_loss(model: Any, batch: dict[str, Any]) -> Any:
-    """Return the mean loss of the marked tokens. In training, a mixture of experts adds its balancing loss."""
+def language_model_loss(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """Return the mean `loss` of the marked tokens. In training, a mixture of experts adds its balancing loss."""
     model = base_of(model)
     if not (model.training and balancing_coefficient(model)):
-        return Mean(summed_token_loss(model, batch), len(batch["marked"]))
+        return {"loss": Mean(summed_token_loss(model, batch), len(batch["marked"]))}
     total, output = token_loss(model, batch, output_router_logits=True)
     if not output.router_logits:  # Its config may have made every layer dense.
         _warn_once("The model gives no router logits, so it trains without a balancing loss.")
-        return Mean(total, len(batch["marked"]))
+        return {"loss": Mean(total, len(batch["marked"]))}
     return with_balancing(model, total, output.router_logits, batch)
 
 

@@ -125,7 +125,7 @@ class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
 
     # Training and use
 
-    def loss(self, model: Any, batch: dict[str, Any]) -> Any:
+    def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         return hf.language_model_loss(model, batch)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:

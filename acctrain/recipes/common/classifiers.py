@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from acctrain import UsageError
+from acctrain import UsageError, hf
 from acctrain.files import Field, Records, Table
 from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.common.tasks.cells import BadLabel
@@ -28,13 +28,12 @@ def read_task(
     return task, [file.label_codes(task.codes) for file in records]
 
 
-def with_a_faster_head(optimizer: torch.optim.Optimizer, model: Any, task: Task, lr: float) -> torch.optim.Optimizer:
+def with_a_faster_head(optimizer: torch.optim.Optimizer, model: Any, lr: float) -> torch.optim.Optimizer:
     """Give the output layer a higher rate.
 
     It starts from noise, and at the rate that suits the rest it holds up a short run.
     """
-    added = set(model.parameters()) - set(model.base_model.parameters())
-    outputs = {parameter for parameter in added if len(parameter) == len(task.outputs)}
+    outputs = {parameter for layer in hf.output_layers(model).values() for parameter in layer.parameters()}
     for group in list(optimizer.param_groups):
         if moved := [parameter for parameter in group["params"] if parameter in outputs]:
             group["params"] = [parameter for parameter in group["params"] if parameter not in outputs]

@@ -41,10 +41,22 @@ class Kind(NamedTuple):
         """Return all the recipes that can make sense of this data."""
         return self.advised + self.also
 
+    def is_foreign_to(self, recipe: "FileRecipe[Any]") -> bool:
+        """Return whether a recipe cannot be meant for this data. Of one that is not listed here, that is unknown."""
+        return recipe.command_name in _LISTED and recipe.command_name not in self.recipes
+
     def advice(self, source: str) -> str:
         return f"{source} seems to hold {self.holds}, which are for the recipe {' or '.join(self.advised)}."
 
 
+_LISTED = (
+    "causal-lm",
+    "embedding",
+    "image-classification",
+    "preference",
+    "text-classification",
+    "token-classification",
+)
 _PICTURES = Kind("pictures", ("image-classification",))
 _TAGGED = Kind("tagged tokens", ("token-classification",))
 _WIDEST_CONLL = 4  # Lines that are all this short may be a CoNLL file with faults.
@@ -61,7 +73,7 @@ def advising_on_errors(recipe: "FileRecipe[Any]") -> Iterator[None]:
         for source in filter(None, [reader.eval] if recipe.eval_reader else [recipe.train, recipe.eval]):
             is_named = Path(source).name in str(error)
             kind = _kind_of_source(str(source), reader.encoding, reader.header) if is_named else None
-            if kind and recipe.command_name not in kind.recipes:
+            if kind and kind.is_foreign_to(recipe):
                 raise UsageError(f"{kind.advice(source)} For {recipe.command_name}: {error}") from None
         raise
 
@@ -69,7 +81,7 @@ def advising_on_errors(recipe: "FileRecipe[Any]") -> Iterator[None]:
 def warn_of_other_recipe(recipe: "FileRecipe[Any]", table: Table, used: Iterable[str]) -> None:
     """Warn of a table that seems to be for another recipe, although this one has found columns to use."""
     kind = kind_of(table, recipe.encoding)
-    if kind and recipe.command_name not in kind.recipes:
+    if kind and kind.is_foreign_to(recipe):
         names = " and ".join(map(repr, used))
         logger.warning("%s %s reads only its %s.", kind.advice(table.name), recipe.command_name, names)
 

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from acctrain import Data, Mean, Recipe
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Digits(Recipe):
     """Handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak's, as bundled with scikit-learn), a fifth held out."""
 

@@ -179,7 +179,7 @@ class ImageClassification(FileRecipe[LabelledPictures]):
         return self._head().fit_initial(model, tensors, origin)
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
-        return with_a_faster_head(super().build_optimizer(model, config), model, self.reading.task, config.lr)
+        return with_a_faster_head(super().build_optimizer(model, config), model, config.lr)
 
     def _head(self) -> hf.Head:
         names = self.reading.task.outputs

@@ -211,7 +211,7 @@ class TextClassification(FileRecipe[LabelledTexts]):
         return self._head().fit_initial(model, tensors, origin)
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
-        return with_a_faster_head(super().build_optimizer(model, config), model, self.reading.task, config.lr)
+        return with_a_faster_head(super().build_optimizer(model, config), model, config.lr)
 
     def sparse_embedding(self, model: Any) -> nn.Embedding | None:
         return self.reading.text.token_table(model)
