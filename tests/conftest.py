@@ -2,6 +2,7 @@ import gc
 import os
 
 import fsspec
+import harness
 import pytest
 import stores
 import torch
@@ -23,6 +24,8 @@ def plain_machine(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("SLURM_")]:
             patch.delenv(name)
         yield
+    for launch in harness.LAUNCHES.values():
+        launch.close()
 
 
 @pytest.fixture(scope="session")

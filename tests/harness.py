@@ -9,23 +9,22 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import cloudpickle
 import psutil
-
-from acctrain.launching.imports import importing_libraries
-
-with importing_libraries():
-    import torch
-    from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ROOT / "recipes" / "train.py"
 TOY = f"{ROOT / 'tests' / 'toys.py'}:Toy"
 TEST_FOLDERS = sorted({path.parent for path in (ROOT / "tests").rglob("test_*.py")})
 BIN = Path(sys.executable).parent
+RANKS = ROOT / "tests" / "ranks.py"
 TIMEOUT = 150
+LAUNCHES = {}  # Those that wait for a call, by launcher and number of processes.
 
 
 def free_port():
@@ -125,12 +124,64 @@ def run(*command, ok=True, **options):
         return subprocess.CompletedProcess(command, job.code, job.output)
 
 
-def on_ranks(processes, function, *arguments, how="torchrun", ok=True, **options):
-    """What `function` returns on each of a launcher's processes."""
+def on_ranks(processes, function, *arguments, how="torchrun", ok=True, fresh=False, **options):
+    """What `function` returns on each of a launcher's processes.
+
+    One launch serves many calls, each in forks of its processes. A call gets a launch of its own if it is `fresh`, is
+    to fail, or has `options`.
+    """
+    call = cloudpickle.dumps((function, arguments))
+    if ok and not (fresh or options):
+        launch = LAUNCHES.pop((how, processes), None) or SharedLaunch(how, processes)
+        results = launch.call(call)
+        LAUNCHES[how, processes] = launch
+        return results
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "call").write_bytes(cloudpickle.dumps((function, arguments)))
-        run(*launcher(how, processes), __file__, folder, ok=ok, **options)
+        Path(folder, "call").write_bytes(call)
+        run(*launcher(how, processes), RANKS, "call", folder, ok=ok, **options)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(processes) if ok]
+
+
+class SharedLaunch:
+    """A launcher whose processes wait for calls. It ends with the first call that fails."""
+
+    def __init__(self, how, processes):
+        self._processes = processes
+        self._root = tempfile.TemporaryDirectory()
+        self._calls = count()
+        self._environment = dict(os.environ)
+        self._job = Job(*launcher(how, processes), RANKS, "serve", self._root.name, cwd=ROOT)
+        # Each call has a store of its own, since the launcher's would remember the call before.
+        self._has_store = how != "python"
+
+    def call(self, call):
+        names = {*os.environ, *self._environment} - {"PATH", "PYTHONPATH"}
+        changes = {name: os.environ.get(name) for name in names if os.environ.get(name) != self._environment.get(name)}
+        if self._has_store:
+            changes |= {"MASTER_PORT": str(free_port()), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+        draft = Path(self._root.name, "draft")
+        draft.mkdir()
+        (draft / "call").write_bytes(call)
+        (draft / "surroundings").write_bytes(pickle.dumps((os.getcwd(), changes)))
+        job = self._job
+        seen = len(job.output)
+        job.started = time.monotonic()
+        folder = draft.rename(draft.with_name(str(next(self._calls))))
+
+        def codes():
+            return [int(path.name.split("-", 2)[2]) for path in folder.glob("exit-*")]
+
+        try:
+            job.until(lambda: any(codes()) or len(codes()) == self._processes)
+            assert not any(codes()), job.output[seen:]
+        except BaseException:
+            self.close()
+            raise
+        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(self._processes)]
+
+    def close(self):
+        self._job.__exit__()
+        self._root.cleanup()
 
 
 def flags(**settings):
@@ -168,10 +219,3 @@ def assert_same_model(actual, expected):
     assert actual.keys() == expected.keys()
     names = [name for name in expected if not name.endswith("attention.self.key.bias")]
     assert_close({name: actual[name] for name in names}, {name: expected[name] for name in names})
-
-
-if __name__ == "__main__":
-    exchange = Path(sys.argv[1])
-    with importing_libraries():
-        function, arguments = pickle.loads((exchange / "call").read_bytes())
-    (exchange / os.environ.get("RANK", "0")).write_bytes(pickle.dumps(function(*arguments)))

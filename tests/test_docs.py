@@ -4,12 +4,13 @@ import argparse
 import dataclasses
 import inspect
 import re
+import runpy
 import shlex
 from operator import attrgetter
 
 import pytest
 import yaml
-from harness import ROOT, launcher, run
+from harness import ROOT, on_ranks
 
 import acctrain
 from acctrain import Result, TrainConfig, files, hf
@@ -31,9 +32,10 @@ NEEDS_A_TRAINED_MODEL = ("built-in-recipes.md", "entities.md")  # The recipes' o
 @pytest.mark.parametrize(
     "name", [name for name in PAGES if blocks(name, "python") and name not in NEEDS_A_TRAINED_MODEL]
 )
-def test_the_python_examples_run(tmp_path, name):
+def test_the_python_examples_run(tmp_path, monkeypatch, name):
     (tmp_path / "example.py").write_text("\n".join(blocks(name, "python")))
-    run(*launcher("python"), "example.py", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert on_ranks(1, lambda: bool(runpy.run_path("example.py", run_name="__main__")), how="python") == [True]
 
 
 @pytest.mark.parametrize("name", PAGES)

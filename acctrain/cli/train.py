@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from importlib import import_module
 
 from acctrain.cli.settings import CommandLine, add_recipe_arguments, read_command_line
 from acctrain.config.settings import UNSET
@@ -35,5 +36,7 @@ def run(args: argparse.Namespace) -> None:
 def _train(command: CommandLine) -> None:
     with importing_libraries():
         from acctrain.trainer import Trainer
+
+        import_module("torch._dynamo")  # Any optimizer would import it later, and more slowly.
 
     Trainer(*command.build()).fit()

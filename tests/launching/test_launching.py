@@ -62,7 +62,7 @@ def unconnected():
 
 
 def test_an_unconnected_accelerator_is_refused():
-    assert on_ranks(2, unconnected) == [None, None]
+    assert on_ranks(2, unconnected, fresh=True) == [None, None]
 
 
 @pytest.mark.parametrize(("variable", "name"), [("DEEPSPEED", "DeepSpeed"), ("MEGATRON_LM", "Megatron")])
@@ -184,7 +184,7 @@ def own_parts(folder):
 
 
 def test_a_script_with_its_own_model_and_accelerator(tmp_path):
-    before, (first, second) = on_ranks(2, own_parts, tmp_path)[1]
+    before, (first, second) = on_ranks(2, own_parts, tmp_path, fresh=True)[1]
     assert before["eval/loss"] > first.metrics["eval/loss"]
     assert second.step == 2
     assert not (tmp_path / "none").exists()

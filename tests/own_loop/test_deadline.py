@@ -1,7 +1,9 @@
 """`Deadline` and `DeadlineCallback`. benchmarks/own_loops.py times them from outside."""
 
 import json
+import runpy
 import signal
+import sys
 import time
 from itertools import count
 from pathlib import Path
@@ -10,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from accelerate import Accelerator
-from harness import Job, launcher, run
+from harness import Job, launcher, on_ranks, run
 from transformers import TrainerControl
 
 from acctrain import Deadline, DeadlineCallback, UsageError
@@ -24,9 +26,14 @@ def end_of(folder):
     return first
 
 
+def loop(*words):
+    sys.argv = [str(word) for word in (LOOPS, *words)]
+    runpy.run_path(str(LOOPS), run_name="__main__")
+
+
 @pytest.mark.parametrize("kind", ["accelerate", "trainer"])
 def test_a_signal_to_every_process_stops_all_on_one_step_and_the_resume_is_exact(tmp_path, kind):
-    run(*launcher("torchrun"), LOOPS, kind, tmp_path / "unbroken", 40, 0)
+    on_ranks(2, loop, kind, tmp_path / "unbroken", 40, 0)
     with Job(*launcher("torchrun"), LOOPS, kind, folder := tmp_path / "paused", 40, 0.3) as job:
         job.until(lambda: (folder / "at-1").exists())
         for process in job.process.children(recursive=True):  # as Slurm does, loader workers included
@@ -35,7 +42,7 @@ def test_a_signal_to_every_process_stops_all_on_one_step_and_the_resume_is_exact
         assert not job.survivors()
     step, reason, _ = end_of(folder)
     assert (reason, step < 40) == ("signal", True)
-    run(*launcher("torchrun"), LOOPS, kind, folder, 40, 0)
+    on_ranks(2, loop, kind, folder, 40, 0)
     assert end_of(folder) == end_of(tmp_path / "unbroken") == [40, None, end_of(folder)[2]]
 
 

@@ -295,4 +295,4 @@ def test_a_loss_may_freeze_by_mode_but_not_on_one_rank_alone(tmp_path):
     fit(Toy(eval_size=1), tmp_path / "plain", steps=4)
     assert_close(exported(tmp_path / "by mode"), exported(tmp_path / "plain"))
     assert by_mode == ""
-    assert "frozen or thawed 0.weight on only some processes" in by_rank
+    assert "frozen or unfrozen 0.weight on only some processes" in by_rank
