@@ -87,7 +87,7 @@ def test_activation_checkpointing_keeps_the_gradient_with_dropout(read, tmp_path
         calls = []
         model.transformer.h[0].ln_1.register_forward_pre_hook(lambda *args, calls=calls: calls.append(1))
         torch.manual_seed(0)
-        recipe.loss(model, data.collate([data.train[0], data.train[9]])).total.backward()
+        recipe.loss(model, data.collate([data.train[0], data.train[9]]))["loss"].total.backward()
         assert len(calls) == 1 + checkpointing
         gradients.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*gradients)

@@ -158,7 +158,7 @@ def test_lora_learns_to_stop_with_a_token_that_was_never_trained(recipe, tmp_pat
 def test_the_rows_get_the_gradients_that_pefts_own_do(recipe, tmp_path, tied):
     made = recipe(model=save_decoder(tmp_path / "base", tie_word_embeddings=tied), lora_tokens=["<start>", "<end>"])
     made.merge_lora, data = False, made.build_data()
-    made.loss(ours := made.build_model(), data.collate([data.train[0]])).total.backward()
+    made.loss(ours := made.build_model(), data.collate([data.train[0]]))["loss"].total.backward()
     made.export(ours, tmp_path / "adapter")
     base = AutoModelForCausalLM.from_pretrained(made.model)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
