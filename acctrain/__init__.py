@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from acctrain.config.settings import HogwildConfig, TrainConfig
     from acctrain.data.datasets import Data
     from acctrain.errors import RunFailed, UsageError
+    from acctrain.estimates import Estimate
     from acctrain.folder.result import Result
     from acctrain.metrics import Gather, Mean, WholeBatch
     from acctrain.own_loop.callback import DeadlineCallback as DeadlineCallback
@@ -27,6 +28,7 @@ __all__ = [
     "Callback",
     "Data",
     "Deadline",
+    "Estimate",
     "Gather",
     "HogwildConfig",
     "Mean",
@@ -52,6 +54,7 @@ _HOMES = {
     "config.settings": ["HogwildConfig", "TrainConfig"],
     "data.datasets": ["Data"],
     "errors": ["RunFailed", "UsageError"],
+    "estimates": ["Estimate"],
     "folder.result": ["Result"],
     "metrics": ["Gather", "Mean", "WholeBatch"],
     "own_loop.callback": ["DeadlineCallback"],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from acctrain.errors import UsageError
+from acctrain.estimates import Estimate
 
 
 @dataclass(slots=True)
@@ -18,8 +19,28 @@ class Mean:
     total: Tensor | float
     count: Tensor | float
 
+    @staticmethod
+    def of(values: Tensor, counts: Tensor | None = None) -> "Mean":
+        """Return the mean of a value for each example, or of a total and a count for each.
+
+        An evaluation then gives the metric a confidence interval.
+        """
+        if values.dtype != torch.float64:
+            values = values.float() if values.is_floating_point() else values.long()
+        counts = torch.ones_like(values) if counts is None else counts.to(values.device)
+        if values.ndim != 1 or counts.shape != values.shape:
+            raise UsageError(f"Mean.of takes one value for each example, not the shape {tuple(values.shape)}.")
+        return MeanOfExamples(values.sum(), counts.sum(), torch.stack([values.detach(), counts.detach()], 1))
+
     def detached(self) -> "Mean":
         return Mean(*(value.detach() if isinstance(value, Tensor) else value for value in (self.total, self.count)))
+
+
+@dataclass(slots=True)
+class MeanOfExamples(Mean):
+    """This mean keeps its `terms`: a row for each example, with its total and its count."""
+
+    terms: Tensor
 
 
 @dataclass(slots=True)
@@ -71,6 +92,8 @@ def read_scores(output: Any, examples: int) -> Scores:
 
 
 def read_mean(name: str, value: Any, examples: int) -> Mean:
+    if isinstance(value, MeanOfExamples):
+        return MeanOfExamples(_scalar(name, value.total), _scalar(name, value.count), value.terms)
     if isinstance(value, Mean):
         return Mean(_scalar(name, value.total), _scalar(name, value.count))
     return Mean(_scalar(name, value) * examples, examples)
@@ -176,12 +199,29 @@ class Update(NamedTuple):
     stoppable: float  # the seconds of it in which it could have been given up
 
 
+SAMPLES = "Samples"
+"""This is the title of the table that `Recipe.sample_answers` fills."""
+
+
 class Evaluation(NamedTuple):
     """An evaluation holds the metrics and tables that were computed at one step."""
 
     step: int
     metrics: dict[str, float]
     tables: dict[str, list[dict[str, Any]]]
+    intervals: dict[str, list[float]]
+    """These are the 95% confidence intervals of the metrics that have one."""
+
+    def add(self, name: str, summary: Mapping[str, Any]) -> None:
+        """Add the numbers and the tables of one evaluation set. A lone set has the name ""."""
+        for key, value in summary.items():
+            if isinstance(value, Real) or getattr(value, "ndim", None) == 0:
+                metric = f"eval/{name}/{key}" if name else f"eval/{key}"
+                self.metrics[metric] = float(value)
+                if isinstance(value, Estimate):
+                    self.intervals[metric] = [value.low, value.high]
+            elif isinstance(value, list) and all(isinstance(row, dict) for row in value):
+                self.tables[f"{key} ({name})" if name else key] = value
 
 
 def _busy_device(value: Tensor | float) -> torch.device | None:

@@ -62,6 +62,8 @@ class Recipe:
     It is not inherited."""
     command_name: ClassVar[str] = ""
     """Commands know a built-in recipe by this name. Run folders record a subclass by its path."""
+    export_formats: ClassVar[tuple[str, ...]] = ()
+    """`export_as` writes these formats, for `acctrain export --format`."""
 
     def build_data(self) -> Data:
         """Read the data. It runs first and on every process, the main one ahead, so that one can fill a cache."""
@@ -116,6 +118,13 @@ class Recipe:
         Returned numbers join the metrics. A returned list of dicts becomes a table in `acctrain report`.
         """
         return {}
+
+    def sample_answers(self, model: Any) -> list[dict[str, Any]]:
+        """Return a few rows that show what the model does, with its output under "answer", in each evaluation.
+
+        They must be of the same examples each time, since they are shown beside those of the starting weights.
+        """
+        return []
 
     def export(self, model: Any, path: Path) -> None:
         """Write the model into the empty folder `path`. It runs on the main process alone."""
@@ -201,6 +210,36 @@ class Recipe:
             f"{cls.__name__} has no way to predict. Load its export in Python, or give the recipe a "
             "predict_file(cls, request) class method."
         )
+
+    @classmethod
+    def evaluate_file(cls, request: Any) -> Mapping[str, Any]:
+        """Score an export of this recipe on a file, without its run. Return what `summarize` would."""
+        raise UsageError(f"{cls.__name__} cannot score a model without its run. Give the run's folder.")
+
+    @classmethod
+    def facts_for(cls, model_dir: Path) -> Mapping[str, Any] | None:
+        """Return the facts with which this recipe can use a model that it has not exported, or None if it cannot."""
+        return None
+
+    def audit(self) -> list[dict[str, Any]]:
+        """Return a row for each training example that is likely mislabelled, the likeliest first."""
+        raise UsageError(f"{type(self).__name__} has no audit. It is for classifiers that give each row one label.")
+
+    # For exports that run elsewhere
+
+    def before_export(self, tables: Mapping[str, list[dict[str, Any]]]) -> None:
+        """Receive the tables of the evaluation that chose the weights to export. Without one, there are none."""
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        """Write the model into the empty folder `path`, in one of the recipe's `export_formats`."""
+        raise NotImplementedError
+
+    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
+        """Run an export in its runtime, and return each score of `model` beside the export's, or nothing if it cannot.
+
+        Raise `RunFailed` if they disagree.
+        """
+        return {}
 
     @staticmethod
     def from_parts(*, model: nn.Module, data: Data, loss: Callable[[Any, Any], Any]) -> "Recipe":

@@ -43,6 +43,7 @@ from acctrain.launching.failure import Failure
 from acctrain.launching.launcher import follow_launcher, job_start
 from acctrain.launching.rounds import can_go_on_without_a_machine
 from acctrain.launching.supervision import supervised
+from acctrain.metrics import Evaluation
 from acctrain.monitor.console import showing_warnings
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
@@ -129,14 +130,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Score the weights that `save_model` would write or, from a callback, the current (averaged) ones."""
-        self._group.barrier()
-        state = self._built()
-        if not state.eval_sets:
-            raise UsageError("There is no evaluation data. Return Data(train, eval=...) from build_data.")
-        self._warn_if_untrained("scored")
-        evaluation = Evaluator(state).run(self.step, best=self._job is None, grace=math.inf)
-        assert evaluation is not None
-        return evaluation.metrics
+        return self._evaluation().metrics
 
     def save_model(self, path: Path | str, *, overwrite: bool = False) -> None:
         """Export the best weights, else the averaged, else the current. Every process can read them on return.
@@ -223,6 +217,17 @@ class Trainer:
                 load_for_use(saved, state)
             self._state = state
         return self._state
+
+    def _evaluation(self) -> Evaluation:
+        self._group.barrier()
+        state = self._built()
+        if not state.eval_sets:
+            raise UsageError("There is no evaluation data. Return Data(train, eval=...) from build_data.")
+        self._warn_if_untrained("scored")
+        evaluator = Evaluator(state, samples_answers=False)
+        evaluation = evaluator.run(self.step, best=self._job is None, grace=math.inf)
+        assert evaluation is not None
+        return evaluation
 
     def _is_trained(self) -> bool:
         return bool(self._built().progress.step or self._job or self.model in _TRAINED)

@@ -34,6 +34,7 @@ PRIVATE = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.ops.aten": "_to_copy _unsafe_view",
+    "torch.ops.mkldnn": "_linear_pointwise",
     "torch.ops.aten.add.Tensor": "_schema",
     "torch.optim.optimizer:": "_global_optimizer_post_hooks _global_optimizer_pre_hooks",
     "torch.utils": "_python_dispatch _pytree",

@@ -136,7 +136,7 @@ def _measure(state: TrainState, strategy: _Watched, fakes: FakeTensors) -> Parts
         loader.open(None)
         list(first_updates(state, loader, plan_without_deadline(state, loader), _STEPS))
         if state.eval_sets:
-            Evaluator(state).run(0, sample=True)
+            Evaluator(state, samples_answers=False).run(0, sample=True)
     parameters = state.weights.parameters.values()
     layers = [_bytes(layer.parameters()) for layer in repeated_layers(state.model)]
     widest = DTYPES[state.precision].itemsize

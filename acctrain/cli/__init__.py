@@ -16,11 +16,14 @@ from acctrain.monitor.console import say, showing_warnings
 _COMMANDS = {
     "train": "train a recipe, or resume its run",
     "check": "try a recipe and its data before queueing a job",
-    "evaluate": "score a run's model, also on a new labelled file",
+    "evaluate": "score a run's model, or any model on a labelled file",
     "predict": "add a model's predictions to a file",
+    "chat": "talk to a language model",
+    "audit": "list the training rows that are likely mislabelled",
     "status": "show where a run stands",
     "stop": "pause a running run",
-    "export": "write the model of a run's newest checkpoint",
+    "export": "write a run's model for transformers, peft, llama.cpp or ONNX Runtime",
+    "push": "upload a model to the Hugging Face Hub",
     "report": "draw runs on one HTML page",
 }
 

@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"--processes is {options.processes}. Give 1 or more.")
     if options.sharded and (options.processes or 1) < 2:
         raise UsageError("--sharded needs the number of shards. Add --processes, such as 2.")
+    command.announce("Checking")
     from acctrain.check.trial import try_out
 
     with redirect_stdout(sys.stderr):  # Whatever the recipe prints must not spoil the JSON.

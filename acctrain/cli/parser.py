@@ -27,3 +27,27 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="also replace files that acctrain did not write")
+
+
+def add_generation(parser: argparse.ArgumentParser, *, max_new_tokens: int) -> None:
+    group = parser.add_argument_group("for language models")
+    group.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=max_new_tokens,
+        action=AtLeastOne,
+        metavar="N",
+        help="the longest response (default: %(default)s)",
+    )
+    group.add_argument("--temperature", type=float, default=0.0, metavar="T", help="sample at this (default: greedy)")
+    group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this much probability")
+    group.add_argument("--seed", type=int, default=0, metavar="N", help="the seed of the samples (default: 0)")
+
+
+class AtLeastOne(argparse.Action):
+    """This action stores a number, and refuses one below 1."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if value < 1:
+            raise UsageError(f"{flag} is {value}. Give 1 or more.")
+        setattr(namespace, self.dest, value)

@@ -2,18 +2,16 @@
 
 import argparse
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from acctrain.bucket.folder import view_folder
-from acctrain.cli.parser import add_overwrite, add_trust
-from acctrain.cli.recipes import BUILT_IN, load_recipe_class
-from acctrain.cli.stored import refuse_untrusted_recipe
+from acctrain.cli.models import MODEL_HELP, Model, as_file, find_model, open_folder
+from acctrain.cli.parser import AtLeastOne, add_generation, add_overwrite, add_trust
 from acctrain.config.url import local_path
-from acctrain.errors import UsageError
-from acctrain.folder.layout import RunFolder
+from acctrain.files import check_source
 from acctrain.folder.provenance import note_own_file
 
 INPUT_ROLES = {
@@ -30,12 +28,14 @@ INPUT_ROLES = {
     "anchor": "the text to embed as a query",
     "positive": "the text to embed as a document",
 }
-_OPTIONS = ("encoding", "header", "max_new_tokens", "overwrite", "max_lost")
+_OPTIONS = ("encoding", "header", "max_new_tokens", "overwrite", "max_lost", "top_k", "temperature", "top_p", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder or URL, or its model/")
-    parser.add_argument("file", metavar="FILE", help="the rows to predict, in any format that training reads")
+    parser.add_argument("run", metavar="RUN", help=MODEL_HELP)
+    parser.add_argument(
+        "file", metavar="FILE", help="the rows to predict, in any format that training reads; - for standard input"
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -50,8 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--header", type=boolean, default=True, metavar="BOOL", help="whether the first row names the columns"
     )
     parser.add_argument(
-        "--max-new-tokens", type=int, default=256, metavar="N", help="the longest response (default: 256)"
+        "--top-k",
+        type=int,
+        default=0,
+        action=AtLeastOne,
+        metavar="K",
+        help="also list a classifier's K likeliest labels",
     )
+    add_generation(parser, max_new_tokens=256)
     parser.add_argument(
         "--max-lost", type=float, metavar="SHARE", help="the share of rows that the model may be unable to spell"
     )
@@ -76,41 +82,27 @@ def boolean(text: str) -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.max_new_tokens < 1:
-        raise UsageError(f"--max-new-tokens is {args.max_new_tokens}. Give 1 or more.")
     output = local_path(args.output, "--output") if args.output else None
     options = {name: value for name, value in vars(args).items() if name in _OPTIONS or name.endswith("_column")}
-    predict(args.run, args.file, output, trusted=args.trust_checkpoint, **options)
+    with as_file(args.file) as source:
+        predict(args.run, source, output, trusted=args.trust_checkpoint, **options)
 
 
 def predict(run: Path | str, source: str, output: Path | None, *, trusted: bool = False, **options: Any) -> None:
-    """Have the run's recipe write `source` with its answers. `options` are named as the command's flags are."""
-    folder = view_folder(run)
-    if not folder.exists() or folder.path.is_file():
-        raise UsageError(f"{run} is not a folder. Give the run folder first, then the file to predict.")
-    from acctrain.files import Request
-
-    model_dir = folder.fetch_model()
-    task = Request.read_facts(model_dir)
-    recipe = load_recipe_class(_recipe_of(folder, task.get("task"), trusted=trusted))
-    named = {name.removesuffix("_column"): options.pop(name) for name in list(options) if name.endswith("_column")}
-    given = {role: column for role, column in named.items() if column is not None}
-    recipe.predict_file(Request(model_dir, task, source, output, given, **options))
+    """Have the model's recipe write `source` with its answers. `options` are named as the command's flags are."""
+    folder = open_folder(run)
+    check_source(source)
+    model = find_model(folder, trusted=trusted)
+    model.recipe.predict_file(make_request(model, source, output, options))
     if output is not None:
         note_own_file(output)
 
 
-def _recipe_of(folder: RunFolder, exported_by: str | None, *, trusted: bool) -> str:
-    """Return the recipe that predicts: the built-in one that the export names, or else the run's own."""
-    if exported_by in BUILT_IN:
-        return exported_by
-    settings = folder.read_config()
-    if not settings or not folder.has_model():
-        raise UsageError(
-            f"{folder.shown} holds no model from a built-in recipe that reads files. Give a run folder or its "
-            "model/. If the run was killed before it wrote one, use `acctrain export` first."
-        )
-    reference = settings["recipe"]["class"]
-    if not trusted:
-        refuse_untrusted_recipe(folder, reference)
-    return reference
+def make_request(model: Model, source: str, output: Path | None, options: Mapping[str, Any]) -> Any:
+    """Return the `Request` for a file, in which each option ROLE_column names a role's column."""
+    from acctrain.files import Request
+
+    columns = {name: value for name, value in options.items() if name.endswith("_column")}
+    given = {name.removesuffix("_column"): value for name, value in columns.items() if value is not None}
+    others = {name: value for name, value in options.items() if name not in columns}
+    return Request(model.folder, model.facts, source, output, given, **others)

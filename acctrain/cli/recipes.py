@@ -61,6 +61,15 @@ def load_recipe_class(reference: str) -> Any:
     return found[own[0]]
 
 
+def load_fields_class(reference: str) -> Any:
+    """Return the class that has just a built-in recipe's fields, and imports no torch, or None if there is none."""
+    name = BUILT_IN.get(reference.replace("_", "-"))
+    module = f"acctrain.recipes.{reference.replace('-', '_')}.fields"
+    if name is None or importlib.util.find_spec(module) is None:
+        return None
+    return getattr(importlib.import_module(module), f"{name}Fields")
+
+
 def make_recipe(cls: Any, values: Mapping[str, Any]) -> Any:
     """Build a recipe from unparsed field values, after checking their names and converting their types."""
     fields = {field.name: field for field in recipe_fields(cls)}
@@ -71,7 +80,8 @@ def make_recipe(cls: Any, values: Mapping[str, Any]) -> Any:
     remember_secrets({"secret": [value for name, value in values.items() if not fields[name].repr]})
     missing = [flag(f"recipe.{name}") for name, field in fields.items() if is_required(field) and name not in values]
     if missing:
-        raise UsageError(f"{cls.__name__} needs {' and '.join(missing)}. Add --help to see what it takes.")
+        name = cls.__name__.removesuffix("Fields")
+        raise UsageError(f"{name} needs {' and '.join(missing)}. Add --help to see what it takes.")
     recipe = cls(**{name: coerce(f"recipe.{name}", value, types[name]) for name, value in values.items()})
     remember_secrets(recipe)
     return recipe

@@ -3,20 +3,22 @@
 import argparse
 import dataclasses
 import inspect
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from acctrain.cli.recipes import BUILT_IN, flag, load_recipe_class, make_recipe
+from acctrain.cli.recipes import BUILT_IN, flag, load_fields_class, load_recipe_class, make_recipe
 from acctrain.config.fields import check_names, field_help
 from acctrain.config.recipes import recipe_fields
 from acctrain.config.recording import is_required
 from acctrain.config.settings import HogwildConfig, TrainConfig, layered, make_config, plain, resolve
-from acctrain.config.url import local_path
+from acctrain.config.url import local_path, locate
 from acctrain.errors import UsageError
 from acctrain.folder.layout import RunFolder
+from acctrain.monitor.console import say
 from acctrain.redaction import is_secret, remember_secrets
 
 _GROUPS = ("recipe", "hogwild")
@@ -37,6 +39,18 @@ class CommandLine:
     reference: str
     recipe_values: dict[str, Any]
     config: TrainConfig
+
+    def announce(self, doing: str) -> None:
+        """Check a built-in recipe's fields and paths, and say what happens next, before any slow import."""
+        reads = ""
+        if kind := load_fields_class(self.reference):
+            fields = make_recipe(kind, self.recipe_values)
+            folder = locate(self.config.output_dir or Path("runs", self.reference.replace("_", "-")))
+            if isinstance(folder, Path) and not RunFolder(folder).holds_a_run():  # A finished run needs no files.
+                fields.check_paths()
+            reads = f", then reading {fields.train} and loading the model"
+        if not int(os.environ.get("RANK", 0)):
+            say(f"{doing} {self.reference}: importing its libraries{reads}.")
 
     def build(self) -> tuple[Any, TrainConfig]:
         return make_recipe(load_recipe_class(self.reference), self.recipe_values), self.config
@@ -159,6 +173,7 @@ def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
             group.add_argument(flag(name), metavar="X", help=f"{text}{note}".replace("%", "%%"))
 
     defaults: Any = {}
+    fitted: Mapping[str, str] = {}
     if reference:
         cls = load_recipe_class(reference)
         fields = recipe_fields(cls)
@@ -168,9 +183,10 @@ def _show_help(parser: argparse.ArgumentParser, reference: str | None) -> None:
             reference, {f"recipe.{name}": (texts[name], value) for name, value in values.items()}, inspect.getdoc(cls)
         )
         defaults = cls.defaults
+        fitted = getattr(cls, "fitted_help", {})
         if isinstance(defaults, property):
             defaults = cls(**{name: "" for name, value in values.items() if value is ...}).defaults
-    settings = plain(resolve(TrainConfig(), defaults))
+    settings: dict[str, Any] = plain(resolve(TrainConfig(), defaults)) | {**fitted}
     rows = {name: (text, settings[name]) for name, text in field_help(TrainConfig).items() if name != "hogwild"}
     for name, text in field_help(HogwildConfig).items():
         rows[f"hogwild.{name}"] = (text, settings["hogwild"][name])

@@ -2,17 +2,23 @@
 
 import argparse
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from acctrain.checkpoint.catalog import Catalog
 from acctrain.cli.recipes import BUILT_IN, flag
 from acctrain.cli.settings import from_values, split_words
-from acctrain.config.recipes import SCRIPT
+from acctrain.config.recipes import SCRIPT, recorded_recipe
 from acctrain.config.recording import DEFAULT, is_left_out
 from acctrain.config.settings import TrainConfig
 from acctrain.errors import UsageError
 from acctrain.folder.layout import RunFolder
 from acctrain.folder.provenance import is_own_run
+from acctrain.launching.imports import importing_libraries
 from acctrain.redaction import is_secret
+
+if TYPE_CHECKING:
+    from acctrain.update.state import TrainState
 
 FIELDS_HELP = (
     "A recipe's field that config.yaml leaves out, such as a secret, is given as\n--recipe.FIELD VALUE, or in the "
@@ -52,6 +58,33 @@ def stored_recipe(folder: RunFolder, settings: dict[str, Any], args: argparse.Na
             )
     recipe, config = dataclasses.replace(command, recipe_values=command.recipe_values | args.fields).build()
     return recipe, dataclasses.replace(config, trust_checkpoint=args.trust_checkpoint)
+
+
+def load_run(
+    folder: RunFolder, args: argparse.Namespace, check: Callable[[Any], None] = lambda recipe: None
+) -> tuple["TrainState", dict[str, Any]]:
+    """Rebuild a run's recipe with its newest checkpoint, and return that with the settings, less any secrets.
+
+    `check` may refuse the recipe before its data and its model are read.
+    """
+    if not Catalog(folder).names():
+        raise UsageError(f"{folder.shown} has no checkpoint yet, so it has no model.")
+    with importing_libraries():
+        from acctrain.job.building import build
+        from acctrain.job.state import load_for_use, read_newest
+        from acctrain.parallel.connect import connect
+        from acctrain.parallel.group import ProcessGroup
+
+    group = ProcessGroup(connect(None))
+    saved = read_newest(Catalog(folder), group)
+    assert saved is not None
+    recipe, config = stored_recipe(folder, folder.read_config() or saved["settings"], args)
+    check(recipe)
+    state = build(recipe, config, group, saved)
+    assert state is not None
+    load_for_use(saved, state)
+    # Only the recipe itself knows which of its fields are secret: an older checkpoint holds them all.
+    return state, saved["settings"] | {"recipe": recorded_recipe(recipe, folder.path)}
 
 
 def refuse_untrusted_recipe(folder: RunFolder, reference: str) -> None:

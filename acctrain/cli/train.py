@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     adopt_cluster_ranks()
     command = read_command_line(args.parser, args.words)
+    command.announce("Starting")
     processes = 1 if command.options.processes is None else command.options.processes
     restarts = 0 if str(command.config.max_restarts) == UNSET else int(command.config.max_restarts)
     if processes == 1 and (not restarts or "LOCAL_RANK" in os.environ):

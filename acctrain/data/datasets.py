@@ -73,6 +73,12 @@ def eval_sets(data: Data) -> dict[str, Any]:
     return {} if data.eval is None else {"": data.eval}
 
 
+def count_evaluated(data: Data) -> int | None:
+    """Return the number of evaluation examples, if there is one set and it has an index."""
+    sets = list(eval_sets(data).values())
+    return getattr(sets[0], "example_count", size_of(sets[0])) if len(sets) == 1 else None
+
+
 def is_stream(dataset: Any) -> bool:
     """Return whether a dataset can only be read from its start."""
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))

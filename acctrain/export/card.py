@@ -11,8 +11,9 @@ import yaml
 
 from acctrain.config.recording import DEFAULT
 from acctrain.folder.atomic import write_text
+from acctrain.folder.comparison import caption_of, changes_of
 from acctrain.folder.ownership import CARD, LocalFiles, may_replace_card, with_checksum
-from acctrain.folder.result import format_value
+from acctrain.folder.result import Result, format_value
 from acctrain.redaction import SECRET, printable, redacted_settings
 
 logger = logging.getLogger(__name__)
@@ -39,12 +40,12 @@ def write_card(
     settings: dict[str, Any],
     examples: int | None,
     step: int,
-    metrics: dict[str, float],
+    result: Result,
     *,
     overwrite: bool = False,
 ) -> None:
     """Write `README.md`, unless the user has written or edited it. It names no secret and no folder of this machine."""
-    if not any((model / name).exists() for name in ("config.json", "adapter_config.json")):
+    if not any((model / name).exists() for name in ("config.json", "adapter_config.json", "model.gguf")):
         return
     if not (overwrite or may_replace_card(LocalFiles(model))):
         logger.info("%s is your own, so it stays as it is, and no model card is written.", model / CARD)
@@ -58,8 +59,10 @@ def write_card(
     sections = {
         "Recipe and data": recipe | {"training examples": examples},
         "Settings": {name: settings[name] for name in _SETTINGS},
-        "Metrics": {name: value for name, value in metrics.items() if name.startswith("eval/")},
     }
+    changes = changes_of(result)
+    if not changes:
+        sections["Metrics"] = {name: value for name, value in result.metrics.items() if name.startswith("eval/")}
     lines = [
         "---",
         yaml.safe_dump(header).strip(),
@@ -76,12 +79,20 @@ def write_card(
         rows = [f"| {_cell(name)} | {_cell(value)} |" for name, value in values.items() if value is not None]
         if rows:
             lines += ["", f"## {title}", "", "| | |", "|---|---|", *rows]
+    if changes:
+        lines += ["", "## Metrics", "", f"These were measured {caption_of(result)}.", ""]
+        lines += ["| | Trained | Interval | Before training | Interval |", "|---|---|---|---|---|"]
+        for metric, before, before_interval, after, after_interval in changes:
+            lines.append(f"| {' | '.join(map(_cell, (metric, after, after_interval, before, before_interval)))} |")
     write_text(model / CARD, with_checksum("\n".join(lines) + "\n"))
 
 
 def _library_name(model: Path) -> str:
     if (model / "adapter_config.json").exists():
         return "peft"
+    for runtime in ("gguf", "onnx"):
+        if (model / f"model.{runtime}").exists():
+            return runtime
     if (model / "modules.json").exists():
         return "sentence-transformers"
     return "transformers"

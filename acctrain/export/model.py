@@ -21,10 +21,16 @@ T = TypeVar("T")
 Staging = Callable[[Path], AbstractContextManager[Path]]
 
 
-def export_model(state: TrainState, path: Path, staging: Staging, seconds: float = math.inf) -> bool:
+def export_model(
+    state: TrainState,
+    path: Path,
+    staging: Staging,
+    seconds: float = math.inf,
+    export: Callable[[nn.Module, Path], None] | None = None,
+) -> bool:
     """Export the best weights, else the averaged, else the current. Every rank must call it.
 
-    Return False if `seconds` ran out, in which case `path` is unchanged.
+    `export` takes the place of the recipe's own. Return False if `seconds` ran out, in which case `path` is unchanged.
     """
     group = state.group
     end = monotonic() + seconds
@@ -38,7 +44,7 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
         try:
             if group.is_main:
                 with whole_model as model, staging(path) as folder, group.heartbeat.writing(folder), evaluating(model):
-                    state.recipe.export(model, folder)
+                    (export or state.recipe.export)(model, folder)
                     follow_umask(folder)
         except UsageError as refusal:  # every rank has to raise it, or the others would wait
             return refusal
@@ -52,6 +58,8 @@ def export_model(state: TrainState, path: Path, staging: Staging, seconds: float
         except OSError as error:
             raise RunFailed(f"Could not write the model to {path}: {error}. Make room, then try again.") from error
 
+    best = state.best
+    state.recipe.before_export(best.chosen.tables if best.chosen and not best.is_stale else {})
     with state.holding(best=True):
         whole_model = attempt(lambda: state.strategy.whole_model(build, path.parent), interruptible=False)
         if whole_model is None:

@@ -8,7 +8,7 @@ from acctrain.files.fields import Field
 from acctrain.files.prepared import lost_rows
 from acctrain.files.prepared.cache import cached_records
 from acctrain.files.prepared.encoding import Encoder, encode_table
-from acctrain.files.prepared.records import Records
+from acctrain.files.prepared.records import Notes, Records
 from acctrain.files.roles import unused
 from acctrain.files.roles.columns import Columns
 from acctrain.files.table import Table
@@ -35,6 +35,14 @@ class DataFile(NamedTuple):
         if not len(records):
             raise UsageError(f"{table.name} has no usable row. Check its columns, and any warning above.")
         return records
+
+    def places(self, make_encoder: Callable[[Table, Columns], Encoder]) -> list[str]:
+        """Return the file and the line of each record. The cache does not hold those, so the table is encoded again."""
+        encoder = make_encoder(self.table, self.columns)
+        with Table.quietly():
+            chunks = Encoder.in_chunks(self.table.rows(), lambda row: sum(len(str(value)) for value in row.values))
+            records = (record for chunk in chunks for record in encoder.encode(chunk, Notes()))
+            return [record.row.where if record.row else self.table.name for record in records]
 
     def refuse_lost_rows(self, records: Records, max_lost: float | None = None, *, keeps_classes: bool = False) -> None:
         """Refuse the file if its records lack more than `max_lost` of its rows, or a twentieth if that is None.

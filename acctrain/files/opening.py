@@ -99,6 +99,15 @@ def open_table(
     return Table(name, [by_sentence(part) if tagged else part], files, options)
 
 
+def check_source(source: str) -> None:
+    """Refuse a local path or pattern that leads nowhere, without reading anything."""
+    path = Path(os.path.expanduser(source))
+    is_remote = "://" in source or (HUB_NAME.fullmatch(source) and not _looks_local(path))
+    with suppress(OSError):  # Reading will say what is wrong.
+        if not (is_remote or path.exists()):
+            _find_files(path)
+
+
 def _read_files(path: Path, options: Options, *, documents: bool | None, tagged: bool) -> tuple[list[Part], list[Path]]:
     """Return the parts of a file, a pattern or a folder, and the files behind them."""
     path, has_validation = _folder_of_split(path, options.split)

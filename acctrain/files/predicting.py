@@ -35,7 +35,7 @@ Answerer = Callable[[list[Row]], list[list[Any]]]
 
 @dataclass(frozen=True)
 class Request:
-    """A request is what `acctrain predict` was asked."""
+    """A request is what `acctrain predict` or `acctrain evaluate` was asked to do with a model and a file."""
 
     model_dir: Path
     facts: dict[str, Any]
@@ -49,6 +49,11 @@ class Request:
     max_new_tokens: int = 256
     overwrite: bool = False
     max_lost: float | None = None
+    top_k: int = 0
+    """A classifier also lists this many of its likeliest labels."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
 
     @property
     def trained_columns(self) -> dict[str, str]:
@@ -144,6 +149,11 @@ class Request:
         """Return what a built-in recipe has noted beside its export, or nothing for any other folder."""
         file = model_dir / _FACTS_FILE
         return upgrade_export(json.loads(file.read_text())) if file.is_file() else {}
+
+    @staticmethod
+    def with_usual_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Return some facts about a model, with the usual value of each that an export would also have."""
+        return upgrade_export(facts)
 
     @staticmethod
     def write_facts(model_dir: Path, facts: Mapping[str, Any]) -> None:

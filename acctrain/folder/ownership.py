@@ -128,6 +128,14 @@ def plan_replacement(
     return Replacement(new, ours, in_the_way, holds_trained_model)
 
 
+def exported_names(files: Files) -> list[str]:
+    """Return the files of the export in a folder, edited or not, and none of the others that it may hold."""
+    if record := read_record(files):
+        return [name for name in record["files"] if files.size(name) is not None]
+    names = [name for name in files.names() if _USUAL_NAMES.fullmatch(name)]
+    return names if any(name.endswith(WEIGHTS) for name in names) else []
+
+
 def may_replace_card(files: Files) -> bool:
     """Return whether the folder has no README, or one that is just as acctrain wrote it."""
     if files.size(CARD) is None:

@@ -30,6 +30,11 @@ class Result:
     """These are the latest `train/` metrics, and the `eval/` metrics of the weights in `model/`."""
     baseline: dict[str, float] = field(default_factory=dict)
     """These are the `eval/` metrics of the weights that the run began with, if they were scored."""
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    """These are the 95% confidence intervals of those `metrics` that have one."""
+    baseline_intervals: dict[str, list[float]] = field(default_factory=dict)
+    eval_examples: int | None = None
+    """The scores were measured on this many examples."""
     elapsed: float = 0.0
     """The run has taken this many seconds, over all its jobs."""
     model_step: int | None = None
@@ -46,7 +51,8 @@ class Result:
     """This holds the recipe's field that gave a `reused` result other evaluation data than the run itself had."""
 
     def _repr_html_(self) -> str:
-        shown = {name for name, value in vars(self).items() if value or type(value) is int} - {"metrics", "baseline"}
+        shown = {name for name, value in vars(self).items() if value or type(value) is int}
+        shown -= {"metrics", "baseline", "intervals", "baseline_intervals"}
         values = {name: value for name, value in vars(self).items() if name in shown}
         rows = (
             f"<tr><th>{html.escape(name)}</th><td>{html.escape(format_value(value))}</td></tr>"

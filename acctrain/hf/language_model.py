@@ -2,18 +2,21 @@
 
 import datetime
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
-from acctrain.errors import UsageError, first_few
+from acctrain.errors import RunFailed, UsageError, first_few
 from acctrain.files.prepared.encoding import Encoder
 from acctrain.files.prepared.splits import Split
 from acctrain.files.roles.columns import Columns
@@ -34,22 +37,34 @@ from acctrain.hf.chat.sequences import ChatEncoder
 from acctrain.hf.chat.template import PLAIN_TEMPLATE, Chat, Template, read_template, stop_ids
 from acctrain.hf.exporting.exported import Export, plan_export, save_model
 from acctrain.hf.exporting.saving import in_model_layout
+from acctrain.hf.generation.responder import Responder
+from acctrain.hf.generation.scoring import evaluation_scores, sample_answers, sampled_places
 from acctrain.hf.language_model_fields import LanguageModelFields
-from acctrain.hf.loading import is_quantized, quietly
+from acctrain.hf.loading import is_quantized, load, quietly, training_device
 from acctrain.hf.lora import adapters, nf4
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, save_adapter
 from acctrain.hf.lora.frozen import hold_frozen, narrowed
 from acctrain.hf.lora.starting_adapter import StartingAdapter
 from acctrain.hf.lora.token_rows import add_token_rows, untrained
+from acctrain.hf.losses.passes import language_model_loss
 from acctrain.hf.packing.token_cap import longest_example, token_cap
+from acctrain.hf.runtimes.gguf_files import GGUF_FILE, refuse_other_family, save_gguf
+from acctrain.hf.runtimes.gguf_vocabulary import Vocabulary
+from acctrain.hf.runtimes.llama_cpp import check_gguf
+from acctrain.hf.runtimes.modelfile import modelfile
 from acctrain.hf.stored import source_of, store_narrow
 from acctrain.hf.text_model import TextModel
+from acctrain.memory import format_bytes, free_bytes
 from acctrain.recipe import Origin
+from acctrain.weights import unwrap
 
 logger = logging.getLogger(__name__)
 
 _EXPORT_TYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LONG_EXAMPLE = 1024  # tokens, up to which activations are never recomputed unasked
+_CHECKED_ANSWERS = 16
+_COPY_BYTES_A_WEIGHT = 5  # fp32, and a margin for the passes
+_RESPONDERS: WeakKeyDictionary[nn.Module, Responder] = WeakKeyDictionary()  # Probing a template takes a while.
 
 
 @dataclass(frozen=True)
@@ -246,11 +261,80 @@ class LanguageModel:
     def save(self, model: Any, path: Path) -> None:
         """Write the merged model or the adapters alone, with the tokenizer."""
         if self.fields.exports_adapter:
-            with quietly():
-                save_adapter(model, self.text.name, path)
+            self.save_adapter(model, path)
         else:
             save_model(model, path)
+            self.text.save_tokenizer(path, truncating=False)
+
+    # Evaluation, and other runtimes
+
+    def scores(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        """Return a batch's `loss`. An evaluation also gets `token_accuracy` and, for chats, `exact_match`."""
+        if model.training or torch.is_grad_enabled():
+            return language_model_loss(model, batch)
+        return evaluation_scores(model, batch, self._responder(model))
+
+    def sample_answers(self, model: Any, examples: Any) -> list[dict[str, Any]]:
+        """Return the model's answers to a few of a dataset's `Example`s, which are the same ones each time."""
+        chosen = [examples[place] for place in sampled_places(len(examples))]
+        return sample_answers(model, chosen, self._responder(model))
+
+    def save_adapter(self, model: Any, path: Path) -> None:
+        """Write the adapters alone, with the tokenizer, whether or not the run's own export merges them."""
+        if not self.fields.lora_rank:
+            raise UsageError("This run trained all weights, so it has no adapter. Use --format transformers.")
+        if self.new_rows.size > self.text.config.get_text_config().vocab_size:
+            raise UsageError(
+                f"This run has added rows to the tables of {self.text.name}, so its adapters do not fit that model. "
+                "Use --format transformers."
+            )
+        with quietly():
+            save_adapter(model, self.text.name, path)
         self.text.save_tokenizer(path, truncating=False)
+
+    def save_gguf(self, model: Any, path: Path, *, quantize: str | None) -> None:
+        """Write `model.gguf` for llama.cpp, and the `Modelfile` with which Ollama takes it."""
+        config = adapters.base_of(model).config
+        responder = self._responder(model)
+        refuse_other_family(config)
+        if is_quantized(config) and _quantization(adapters.base_of(model)) not in (None, "bitsandbytes"):
+            raise UsageError(f"{self.text.name} is quantized in a way that GGUF cannot hold. Use --format adapter.")
+        text = modelfile(responder, GGUF_FILE, adds_bos=Vocabulary(responder, config.vocab_size).adds_bos)
+        with TemporaryDirectory(dir=path) as merged:
+            save_model(model, Path(merged))
+            save_gguf(Path(merged), config, responder, path, quantize=quantize)
+        (path / "Modelfile").write_text(text, encoding="utf-8")
+
+    def check_gguf(
+        self, model: Any, path: Path, examples: Any, *, quantize: str | None
+    ) -> dict[str, tuple[float, float]]:
+        """Run the file in llama.cpp on some of a dataset's `Example`s, as `Recipe.check_export` asks."""
+        chosen = [examples[place] for place in sampled_places(len(examples), _CHECKED_ANSWERS)]
+        return check_gguf(path / GGUF_FILE, model, self._responder(model), chosen, quantize=quantize)
+
+    def check_chat_files(self, model: Any, path: Path) -> None:
+        """Raise `RunFailed` unless an export has the tokens, the template and the stop tokens of training."""
+        tokenizer = self.text.check_tokenizer(path)
+        if self.is_chat and tokenizer.chat_template != self.text.tokenizer.chat_template:
+            raise RunFailed("The export disagrees with the run: it has another chat template.")
+        ends = load(GenerationConfig, str(path)).eos_token_id
+        if not set(self._responder(model).ends) <= set(ends if isinstance(ends, list) else [ends]):
+            raise RunFailed("The export disagrees with the run: it lacks a token that ends an answer.")
+
+    def has_room_for_a_copy(self) -> bool:
+        """Return whether the export can be loaded in fp32 beside the run's model, and warn if it cannot."""
+        needed = _COPY_BYTES_A_WEIGHT * adapters.skeleton(self.text.config).num_parameters()
+        device = training_device()
+        on_device = math.inf if device.type in ("cpu", "mps") else torch.accelerator.get_memory_info(device)[0]
+        if needed > min(free_bytes(), on_device):
+            logger.warning("The export has not been run, since that takes %s more memory.", format_bytes(needed))
+        return needed <= min(free_bytes(), on_device)
+
+    def _responder(self, model: Any) -> Responder:
+        model = adapters.base_of(unwrap(model))
+        if model not in _RESPONDERS:
+            _RESPONDERS[model] = Responder(model, self.text.tokenizer, is_chat=self.is_chat)
+        return _RESPONDERS[model]
 
     def _use_template(self, template: Template, origin: Origin | None, has_added_tokens: bool) -> NewRows:
         """Give the tokenizer a borrowed template, and return the rows of the markers that it lacked."""

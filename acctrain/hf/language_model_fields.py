@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Literal
 
 from acctrain.errors import Refusal, UsageError
 from acctrain.files.roles.columns import BESIDES
-from acctrain.hf.lora.frozen import FrozenType
+
+FrozenType = Literal["auto", "fp32", "bf16", "nf4"]
 
 _LORA_FIELDS = ("lora_alpha", "lora_dropout", "lora_targets", "lora_tokens")
 

@@ -88,7 +88,7 @@ def load_pretrained(
     return model.train()
 
 
-def load_exported(kind: Any, model_dir: Path) -> Any:
+def load_exported(kind: Any, model_dir: Path, **options: Any) -> Any:
     """Load an export for inference, on the accelerator if there is one."""
     if (model_dir / "adapter_config.json").is_file():
         require("peft", "lora")
@@ -97,7 +97,7 @@ def load_exported(kind: Any, model_dir: Path) -> Any:
     dtype: torch.dtype | str = torch.float32
     if device and kind is AutoModelForCausalLM:
         dtype = _widest_type_that_fits(model_dir, device)
-    model = load(kind, str(model_dir), dtype=dtype, use_kernels=False)
+    model = load(kind, str(model_dir), use_kernels=False, **{"dtype": dtype} | options)
     return model.to(device or "cpu").eval()
 
 

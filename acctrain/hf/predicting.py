@@ -14,8 +14,9 @@ from acctrain.files.roles.preferences import ConversationField, is_whole
 from acctrain.files.roles.schemas import CHAT_SCHEMA, CLASSIFICATION_SCHEMA
 from acctrain.files.roles.unused import warn_of_unused
 from acctrain.files.table import Table
-from acctrain.hf.answers import ADDED, classifier, generator
+from acctrain.hf.answers import classifier, generator
 from acctrain.hf.loading import load
+from acctrain.hf.read_off import ReadOff
 from acctrain.hf.spelling import refuse_unspelt_input
 
 log = logging.getLogger(__name__)
@@ -27,12 +28,14 @@ def predict_labels(request: Request) -> None:
     forms = {"labelled": request.header, "documents": facts["documents"]}
     table = request.open(CLASSIFICATION_SCHEMA.names, **forms)
     columns = _find_columns(table, request, classifying=True)
-    added = ADDED[load(AutoConfig, str(request.model_dir)).problem_type]
-    request.write(table, added, lambda: classifier(request.model_dir, columns, facts))
+    read_off = ReadOff(load(AutoConfig, str(request.model_dir)), request)
+    request.write(table, read_off.columns, partial(classifier, request, columns, read_off))
 
 
 def predict_responses(request: Request) -> None:
     """Write the file with the response of a language model that `causal-lm` or `preference` has exported."""
+    if request.top_k:
+        raise UsageError("--top-k lists a classifier's labels. To sample answers, give --temperature and --top-p.")
     has_learnt_pairs = "chosen" in request.trained_columns
     if has_learnt_pairs:
         request = _with_prompts_of_pairs(request)
@@ -40,8 +43,7 @@ def predict_responses(request: Request) -> None:
     columns = _find_columns(table, request, classifying=False)
     if has_learnt_pairs:
         columns = _as_pairs_were_read(request, table, columns)
-    answerer = partial(generator, request.model_dir, columns, request.facts, request.max_new_tokens)
-    request.write(table, ["generated_response"], answerer)
+    request.write(table, ["generated_response"], partial(generator, request, columns))
 
 
 def _with_prompts_of_pairs(request: Request) -> Request:
@@ -76,7 +78,10 @@ def _find_columns(table: Table, request: Request, *, classifying: bool) -> Colum
     given = request.given
     trained = request.facts["columns"]
     besides = [] if classifying else list(BESIDES)
-    roles = [role for role in trained if role != "label"] if classifying else ["messages", "prompt", "text", *besides]
+    roles = ["messages", "prompt", "text", *besides]
+    if classifying:  # Of a model that was trained elsewhere, only the file can tell whether it takes pairs.
+        has_pairs = "pair" in given or bool(table.matching(CLASSIFICATION_SCHEMA.usual["pair"]))
+        roles = [role for role in trained if role != "label"] or ["text", "pair"][: 1 + has_pairs]
     as_trained = {
         role: name
         for role, name in request.as_trained(table, roles).items()

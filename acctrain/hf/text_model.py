@@ -13,7 +13,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
-from acctrain.errors import UsageError
+from acctrain.errors import RunFailed, UsageError
 from acctrain.files.predicting import Request
 from acctrain.files.prepared.encoding import Encoder
 from acctrain.files.prepared.records import Record
@@ -28,6 +28,7 @@ from acctrain.hf.heads import clear_loaded_head, is_classifier
 from acctrain.hf.labelled import Tokens, classifier_collator, encode_labelled, plain_backend, tokenize
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN, context_length
 from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained, quietly
+from acctrain.hf.lora.adapter_files import CONFIG_FILE, find_base
 from acctrain.hf.losses.passes import class_logits, logits_by_batch
 from acctrain.hf.packing.batches import Collator, token_count
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_embedding, packs_for_generating
@@ -38,6 +39,7 @@ from acctrain.hf.stored import load_weights
 
 Purpose = Literal["classification", "embedding", "generation"]
 
+_PROBE = " Where's my  CARD (no. 12345)?\n\tIt's naïve: e-mail a@b.org, 日本 🙂"
 _PACKS = {"classification": packs_for_classifying, "embedding": packs_for_embedding, "generation": packs_for_generating}
 
 
@@ -52,11 +54,13 @@ class TextModel:
     """An example has at most this many tokens."""
     purpose: Purpose | None = None
     """With a purpose, examples are packed only for the families in which the built-in recipes pack them."""
+    pads: bool = False
+    """Examples are padded whatever the family, as any runtime but ours needs them."""
 
     @staticmethod
     def open(name: str | Path, max_length: int | None = None, purpose: Purpose | None = None) -> "TextModel":
         """Read a model's config and tokenizer. `max_length` is by default the tokenizer's, and at most the model's."""
-        config = load(AutoConfig, str(name))
+        config = load(AutoConfig, find_base(Path(name)) if _holds_adapters(name) else str(name))
         tokenizer = load(AutoTokenizer, str(name))
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UsageError(f"{name} has no tokenizer.json. Save its tokenizer there, or choose another model.")
@@ -92,6 +96,10 @@ class TextModel:
         room = longest_example(self.config, checkpointed=checkpointed)
         return replace(self, max_length=min(self.context_length, max(room, self.max_length)))
 
+    def padded(self) -> "TextModel":
+        """Return this model with a collator that pads, for a model that was loaded plainly."""
+        return replace(self, pads=True)
+
     def token_cap(self, on_cpu: int = 2048) -> int:
         """Return the most tokens for one forward pass, as `Data(max_tokens=...)` takes it. A GPU may get more."""
         return token_cap(self.config, usual=on_cpu)
@@ -101,6 +109,8 @@ class TextModel:
     @property
     def packed(self) -> bool:
         """Return whether a batch's examples are laid end to end, without padding."""
+        if self.pads:
+            return False
         if self.purpose:
             return _PACKS[self.purpose](self.config)
         return packs_for_classifying(self.config) or packs_for_generating(self.config)
@@ -186,6 +196,8 @@ class TextModel:
 
     def load_lazily(self, kind: Any, **options: Any) -> Any:
         """Load the model as `load` does, but leave its weights in their files unless it is quantized."""
+        if _holds_adapters(self.name):
+            raise UsageError(f"{self.name} holds only adapters. Give their base as the model, and them to --init-from.")
         if "labels" in options:
             options["pad_token_id"] = self.tokenizer.pad_token_id
         model = load_pretrained(kind, self.name, lazily=not is_quantized(self.config), **options)
@@ -224,11 +236,27 @@ class TextModel:
         table = inner.get_input_embeddings() if inner and self.packed else None
         return table if type(table) is nn.Embedding else None
 
+    def check_tokenizer(self, path: Path) -> Any:
+        """Return an export's tokenizer, or raise `RunFailed` unless it reads texts as this one does."""
+        theirs = load(AutoTokenizer, str(path))
+        probes = [_PROBE, " ".join(self.tokenizer.get_added_vocab())]
+        is_same = theirs.get_vocab() == self.tokenizer.get_vocab() and all(
+            plain_backend(theirs).encode(*texts).ids == plain_backend(self.tokenizer).encode(*texts).ids
+            for texts in (probes[:1], probes)
+        )
+        if not is_same:
+            raise RunFailed("The export disagrees with the run: its tokenizer gives other tokens.")
+        return theirs
+
     def save_tokenizer(self, path: Path, *, truncating: bool = True) -> None:
         """Write the tokenizer into an export. If it is `truncating`, `truncation=True` cuts at `max_length`."""
         if truncating:
             self.tokenizer.model_max_length = self.max_length
         save_tokenizer(self.tokenizer, path)
+
+
+def _holds_adapters(name: str | Path) -> bool:
+    return Path(name, CONFIG_FILE).is_file() and not Path(name, "config.json").is_file()
 
 
 def _as_list(item: Example | Sequence[Example]) -> Sequence[Example]:

@@ -3,7 +3,7 @@
 import logging
 
 from acctrain.config.units import format_duration
-from acctrain.data.datasets import size_of
+from acctrain.data.datasets import count_evaluated, size_of
 from acctrain.deadline.kept_work import kept_work
 from acctrain.export.card import write_card
 from acctrain.export.model import export_model
@@ -11,8 +11,8 @@ from acctrain.folder import atomic
 from acctrain.folder.replacing import swapped_in
 from acctrain.folder.result import STATUS, Result, write_result
 from acctrain.job.job import Job
-from acctrain.job.outcome import find_setback, say_outcome
-from acctrain.metrics import Evaluation
+from acctrain.job.outcome import compared_tables, find_setback, say_changes, say_outcome
+from acctrain.metrics import SAMPLES, Evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,8 @@ def close_job(job: Job, stop_reason: str) -> Result:
             state.ema.warn_of_initial_weights(result.model_step, final=result.status == "finished")
         if result.status == "finished":
             _explain_unused_budget(job, stop_reason)
+        if evaluation and result.step:
+            say_changes(result, compared_tables(evaluation, state.best).get(SAMPLES, []))
         say_outcome(result, state, job.folder)
     return job.group.broadcast(result)
 
@@ -169,6 +171,9 @@ def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: 
         num_processes=job.group.size,
         metrics=job.monitor.train_metrics | (evaluation.metrics if evaluation else {}),
         baseline=job.state.best.baseline or {},
+        intervals=evaluation.intervals if evaluation else {},
+        baseline_intervals=job.state.best.baseline_intervals,
+        eval_examples=count_evaluated(job.state.data),
         elapsed=round(progress.elapsed, 3),
         model_step=model_step,
         dropped=dropped,
@@ -177,9 +182,9 @@ def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: 
     if job.group.is_main:
         folder.tables.unlink(missing_ok=True)
         if evaluation and evaluation.tables:
-            atomic.write_json(folder.tables, evaluation.tables)
+            atomic.write_json(folder.tables, compared_tables(evaluation, job.state.best))
         if model_step is not None:
-            write_card(folder.model, job.settings, size_of(job.state.data.train), model_step, result.metrics)
+            write_card(folder.model, job.settings, size_of(job.state.data.train), model_step, result)
         job.monitor.stopped(stop_reason)
         write_result(folder.result, result)
     job.flush()

@@ -7,6 +7,7 @@ from typing import Any
 from acctrain.config.recipes import run_settings
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.config.settings import given as chosen
+from acctrain.data.datasets import count_evaluated
 from acctrain.deadline.clock import Clock
 from acctrain.folder.layout import START_AFRESH, RunFolder
 from acctrain.folder.result import Result
@@ -49,14 +50,16 @@ def _scored_again(result: Result, state: TrainState, clock: Clock, folder: RunFo
         "%s keeps the old ones, by which any best weights were chosen.",
         folder.shown / folder.result.name,
     )
-    result = replace(result, baseline={})
+    result = replace(
+        result, baseline={}, baseline_intervals={}, intervals={}, eval_examples=count_evaluated(state.data)
+    )
     metrics = {name: value for name, value in result.metrics.items() if not name.startswith("eval/")}
     if not state.eval_sets:
         return replace(result, metrics=metrics)
     if evaluation := Evaluator(state).run(result.step, seconds=clock.left(), best=True):
         if state.group.is_main:
             say(format_metrics(evaluation.metrics))
-        return replace(result, metrics=metrics | evaluation.metrics)
+        return replace(result, metrics=metrics | evaluation.metrics, intervals=evaluation.intervals)
     return replace(result, metrics=metrics, dropped=["evaluation"])
 
 

@@ -356,7 +356,7 @@ class Job:
             if evaluation.step:
                 self.schedule.evaluated(evaluation.metrics[best.metric])
         if not evaluation.step:
-            best.baseline = evaluation.metrics
+            best.set_baseline(evaluation)
         self.progress.mark_evaluated()
 
     def _record_evaluation_time(self, evaluation: Evaluation | None) -> None:

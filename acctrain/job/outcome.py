@@ -3,11 +3,15 @@
 import math
 import shlex
 from collections.abc import Mapping
+from typing import Any
 
 from acctrain.config.units import format_duration
+from acctrain.folder.comparison import caption_of, changes_of, with_interval
 from acctrain.folder.layout import RunFolder
 from acctrain.folder.result import Result, format_value
-from acctrain.monitor.console import say
+from acctrain.metrics import SAMPLES, Evaluation
+from acctrain.monitor.console import format_rows, say, say_table
+from acctrain.monitor.summary import shortened
 from acctrain.update.best import Best
 from acctrain.update.state import TrainState
 
@@ -25,6 +29,7 @@ _DIVERGED = 2.0  # A loss must grow to this many times its first value, since on
 # Such a model may end at chance, and so a little above where it began.
 _EXPLODED = 100.0
 _RECOVERED = 0.5
+_SAMPLE_CHARACTERS = 200
 
 
 def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
@@ -62,6 +67,38 @@ def _worse_scores(best: Best, before: Mapping[str, float], last: Mapping[str, fl
 def _fell(sign: int, before: float, after: float) -> bool:
     """Return whether a score has got worse, as one that has become NaN has."""
     return not math.isnan(before) and not sign * after >= sign * before
+
+
+def compared_tables(evaluation: Evaluation, best: Best) -> dict[str, list[dict[str, Any]]]:
+    """Return an evaluation's tables, with the starting weights' answer beside each sample's own."""
+    samples = evaluation.tables.get(SAMPLES)
+    if not samples or len(samples) != len(best.baseline_samples):
+        return evaluation.tables
+
+    def compared(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        for column, value in now.items():
+            row |= {"before": then.get(column), "after": value} if column == "answer" else {column: value}
+        return row
+
+    return evaluation.tables | {SAMPLES: list(map(compared, best.baseline_samples, samples))}
+
+
+def say_changes(result: Result, samples: list[dict[str, Any]]) -> None:
+    """Print a few answers, and then each score beside the one that the run began with."""
+    for number, sample in enumerate(samples, 1):
+        cells = {name: shortened(" ".join(str(cell).split()), _SAMPLE_CHARACTERS) for name, cell in sample.items()}
+        say_table(f"Sample {number}", cells)
+    if changes := changes_of(result):
+        rows = [
+            {
+                "": change.metric,
+                "before": with_interval(change.before, change.before_interval),
+                "after": with_interval(change.after, change.after_interval),
+            }
+            for change in changes
+        ]
+        say(f"Scores {caption_of(result)}:\n{format_rows(rows)}")
 
 
 def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:

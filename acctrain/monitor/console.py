@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic
 
@@ -100,6 +100,14 @@ class ProgressDisplay:
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {format_value(value)}" for name, value in metrics.items())
+
+
+def format_rows(rows: Sequence[Mapping[str, object]]) -> str:
+    """Return rows as indented columns under their names. A column that is empty throughout is left out."""
+    names = [name for name in rows[0] if any(row.get(name) not in (None, "") for row in rows)]
+    lines = [names, *([" ".join(format_value(row.get(name, "")).split()) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def say_table(title: str, rows: Mapping[str, str]) -> None:

@@ -1,11 +1,12 @@
 """Define the base of the built-in recipes, which fine-tune a Hugging Face model on a user's files."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -15,11 +16,17 @@ from acctrain.files import Request, Table
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.detection import advising_on_errors
 from acctrain.recipes.common.examples import Examples
+from acctrain.recipes.fields import FileFields
 
+logger = logging.getLogger(__name__)
+
+_RUNTIMES = {"onnx": "ONNX Runtime", "adapter": "peft"}
+_CHECKED_WITHOUT_EVAL = 64  # training examples
 _TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
 _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
 _LENGTHS = ("epochs", "steps", "time_budget")
+_NOTED_FIELDS = ("max_length", "long_texts", "control_tokens", "bit_depth")  # An export says how it was read.
 _KEPT_FIELDS = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
 
 
@@ -34,39 +41,22 @@ class Reading:
     """So many examples go through the model in each evaluation, beside those of `data.eval`."""
 
 
+class PlainScoring(NamedTuple):
+    """These functions make padded batches of a recipe's examples, and score them as its evaluation does."""
+
+    collate: Callable[[list[Any]], Any]
+    loss: Callable[[Any, Any], Any]
+
+
 R = TypeVar("R", bound=Reading)
 
 
 @dataclass(kw_only=True)
-class FileRecipe(Recipe, Generic[R]):
+class FileRecipe(FileFields, Recipe, Generic[R]):
     """A file recipe reads its files into a `Reading`, and loads a model that fits it.
 
-    A subclass implements the five methods that raise `NotImplementedError` here, beside `loss`, `export` and
-    `predict_file`.
+    A subclass implements the methods that raise `NotImplementedError` here, beside `loss`, `export` and `predict_file`.
     """
-
-    train: str
-    """The training data: a file, a glob, a folder, an s3:// or gs:// URL, or the name of a Hugging Face dataset."""
-    eval: str | None = None
-    """The evaluation data. Without it, the training data's validation split is used, or part of it is held out."""
-    eval_fraction: float | None = None
-    """The share to hold out when there is no evaluation data; 0 for none. Unset, a tenth, or less of a large file."""
-    group_column: str | int | None = None
-    """A column, such as a patient or a customer, whose rows are all trained on or all held out."""
-    hold_out: Literal["auto", "rows"] = "auto"
-    """auto takes a validation split, or holds out copies and related rows together. rows takes single training rows."""
-    max_lost: float | None = None
-    """The share of rows that may be unusable. Unset, a twentieth, and no whole class."""
-    model: str
-    """A Hugging Face model's name, or a folder."""
-    encoding: str | None = None
-    """The files' text encoding, such as cp1252, when it is not UTF-8."""
-    header: bool = True
-    """Whether the first row names the columns."""
-    all_parts: bool = True
-    """Whether like sheets of a workbook, and like lists of a JSON document, are all read."""
-    keep_totals: bool = False
-    """Whether a row such as Total, which adds up the rows above it, is an example."""
 
     began_with: Mapping[str, Any] | None = field(default=None, init=False, repr=False, compare=False)
     """These are the fields of the run that this job resumes."""
@@ -74,6 +64,8 @@ class FileRecipe(Recipe, Generic[R]):
     """This is what `init_from` names, in a run's first job."""
     eval_reader: "FileRecipe[R] | None" = field(default=None, init=False, repr=False, compare=False)
     """This recipe reads the file of `acctrain evaluate RUN FILE`, which may have other columns."""
+    scored: Request | None = field(default=None, init=False, repr=False, compare=False)
+    """With this, the recipe only scores its `model` as it is, on its one file, with that model's labels."""
     _reading: R | None = field(default=None, init=False, repr=False, compare=False)
 
     usual_settings: ClassVar[Mapping[str, Any]] = {}
@@ -95,22 +87,6 @@ class FileRecipe(Recipe, Generic[R]):
 
         cls.defaults = property(defaults)  # type: ignore[assignment, method-assign]
 
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            choices = get_args(declared.type) if get_origin(declared.type) is Literal else ()
-            value = getattr(self, declared.name)
-            if choices and value not in choices:
-                listed = f"{', '.join(map(str, choices[:-1]))} or {choices[-1]}"
-                raise UsageError(f"--recipe.{declared.name} is {value!r}. Give {listed}.")
-        if self.eval_fraction is not None and not 0 <= self.eval_fraction < 1:
-            raise UsageError(f"--recipe.eval_fraction is {self.eval_fraction}. Give a share from 0 to under 1.")
-        if self.eval_fraction and self.eval is not None:
-            raise UsageError("Give either --recipe.eval or --recipe.eval_fraction, not both.")
-        if self.max_lost is not None and not 0 <= self.max_lost <= 1:
-            raise UsageError(f"--recipe.max_lost is {self.max_lost}. Give a share from 0 to 1.")
-        if self.group_column is not None and self.hold_out == "rows":
-            raise UsageError("--recipe.hold_out rows ignores groups. Leave it out, or leave out --recipe.group_column.")
-
     # What each recipe declares
 
     def open_file(self, source: str, split: str) -> Table:
@@ -131,6 +107,18 @@ class FileRecipe(Recipe, Generic[R]):
 
     def fitted_settings(self) -> dict[str, Any]:
         """Return the defaults that depend on the data and the model, with `lr` and `epochs` among them."""
+        raise NotImplementedError
+
+    def load_export(self, path: Path) -> Any:
+        """Return the model of an export, in any of the recipe's formats, as its users would load it."""
+        raise NotImplementedError
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        """Raise `RunFailed` unless an export's tokenizer or processor, and its labels or stop tokens, are the run's."""
+        raise NotImplementedError
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        """Return how to score a model that has none of our fast paths. An export's outputs may be in other units."""
         raise NotImplementedError
 
     # The data
@@ -228,3 +216,59 @@ class FileRecipe(Recipe, Generic[R]):
         predictor = next(kind for kind in type(self).__mro__ if "predict_file" in vars(kind))
         task = vars(predictor).get("command_name")
         Request.write_facts(path, {"task": task, "columns": self.reading.examples.columns, **facts})
+
+    # Scoring a model that was loaded from its files
+
+    @classmethod
+    def evaluate_file(cls, request: Request) -> Mapping[str, Any]:
+        declared = {one.name for one in fields(cls) if one.init}
+        if foreign := {role for role in request.given if f"{role}_column" not in declared}:
+            raise UsageError(f"{cls.command_name} has no use for --recipe.{min(foreign)}_column. Leave it out.")
+        noted = {name: value for name, value in request.facts.items() if name in _NOTED_FIELDS and name in declared}
+        reading: dict[str, Any] = {"encoding": request.encoding, "header": request.header, "max_lost": request.max_lost}
+        recipe = cls(train=request.source, model=str(request.model_dir), **noted, **reading)
+        columns = dict.fromkeys(request.facts.get("left_out", ()), "none") | request.given
+        recipe = recipe._with_columns(columns)
+        with Table.quietly():
+            table = recipe.open_file(request.source, "test")
+        roles = [role for role in request.trained_columns if f"{role}_column" in declared]
+        as_trained = replace(request, given={}).as_trained(table, roles)
+        recipe = recipe._with_columns(as_trained | columns)
+        recipe.scored = request
+        examples = recipe.build_data().eval
+        scores = recipe._plain_scores(recipe.load_export(request.model_dir), examples, of_export=True)
+        return {name: value for name, value in scores.items() if isinstance(value, float)} | {
+            **recipe.summarize(scores)
+        }
+
+    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
+        data = self.reading.data
+        examples = data.eval or [data.train[place] for place in range(min(len(data.train), _CHECKED_WITHOUT_EVAL))]
+
+        self.check_inputs(model, path)
+        with self.evaluation_context(model):
+            own = self._plain_scores(model, examples, of_export=False)
+        theirs = self._plain_scores(self.load_export(path), examples, of_export=True)
+        count = getattr(examples, "example_count", len(examples))
+        hf.compare_scores(own, theirs, count, lossy=self.is_lossy(format, quantize))
+        if data.eval:  # A subclass's `summarize` may need values that only its own loss returns.
+            scorer: Any = next(kind for kind in type(self).__mro__ if "plain_scoring" in vars(kind))
+            own, theirs = (scores | {**scorer.summarize(self, scores)} for scores in (own, theirs))
+        runtime = _RUNTIMES.get(format, format)
+        logger.info(
+            "The export was run in %s, on %d %s examples.", runtime, count, "held-out" if data.eval else "training"
+        )
+        return {name: (value, theirs[name]) for name, value in own.items() if isinstance(value, float)}
+
+    def is_lossy(self, format: str, quantize: str | None) -> bool:
+        """Return whether an export in this format has other weights than the run was scored with, by rounding."""
+        return quantize is not None
+
+    def _with_columns(self, columns: Mapping[str, str]) -> Self:
+        changes: dict[str, Any] = {f"{role}_column": name for role, name in columns.items()}
+        return replace(self, **changes)
+
+    def _plain_scores(self, model: Any, examples: Any, *, of_export: bool) -> dict[str, Any]:
+        length = self.reading.data.length
+        assert length is not None
+        return hf.score_examples(model, examples, *self.plain_scoring(of_export=of_export), length)

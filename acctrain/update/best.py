@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acctrain.config.settings import TrainConfig
 from acctrain.errors import UsageError
-from acctrain.metrics import Evaluation
+from acctrain.metrics import SAMPLES, Evaluation
 from acctrain.parallel.spill import Spill
 from acctrain.shards import local, refilled, with_local
 from acctrain.update.ema import Ema
@@ -33,6 +33,8 @@ class Best:
         self.evaluation: Evaluation | None = None
         self.weights: dict[str, Tensor] | None = None
         self.baseline: dict[str, float] | None = None  # Step 0's metrics are emptied if they are of other data.
+        self.baseline_intervals: dict[str, list[float]] = {}
+        self.baseline_samples: list[dict[str, Any]] = []
         self.in_doubt = False  # `evaluation` may be of other data than the job has.
         self.is_stale = False  # It is known to be.
         self.spill_folder: Path | None = None  # A CPU keeps its copy of the weights there, to leave memory to training.
@@ -67,6 +69,12 @@ class Best:
             self.weights = self._copy()
             self.evaluation = evaluation
 
+    def set_baseline(self, evaluation: Evaluation) -> None:
+        """Keep what the run's results will be compared with."""
+        self.baseline = evaluation.metrics
+        self.baseline_intervals = evaluation.intervals
+        self.baseline_samples = evaluation.tables.get(SAMPLES, [])
+
     def extend(self) -> None:
         """Take in the parameters that have just been unfrozen, while they are still those that scored best."""
         if self.weights:
@@ -76,7 +84,7 @@ class Best:
         """Note that the evaluation data has `changed`, or may have. Patience with other data does not count."""
         self.in_doubt = self.evaluation is not None
         if changed and self.baseline:
-            self.baseline = {}
+            self.set_baseline(Evaluation(0, {}, {}, {}))
         if changed and self.in_doubt:
             self.is_stale = True
             self._evaluations_since = 0
@@ -95,8 +103,11 @@ class Best:
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self.weights,
-            "run/best": self.evaluation,
+            "run/best": self.evaluation and self.evaluation[:3],
+            "run/best_intervals": self.evaluation and self.evaluation.intervals,
             "run/baseline": self.baseline,
+            "run/baseline_intervals": self.baseline_intervals,
+            "run/baseline_samples": self.baseline_samples,
             "run/evaluations_since_best": self._evaluations_since,
             "run/best_is_stale": self.is_stale,
         }
@@ -107,11 +118,14 @@ class Best:
         self._evaluations_since = 0
         self.in_doubt = self.is_stale = False
         self.baseline = saved["run/baseline"]
+        self.baseline_intervals = saved["run/baseline_intervals"]
+        self.baseline_samples = saved["run/baseline_samples"]
         if saved["best"] and saved["settings"]["best_metric"] == self._config.best_metric:
             room = self._copy()
             self.weights = {name: refilled(room.get(name), value) for name, value in saved["best"].items()}
             self.in_doubt = self.is_stale = saved["run/best_is_stale"]
-            self.evaluation = Evaluation(*saved["run/best"])
+            step, metrics, tables = saved["run/best"]
+            self.evaluation = Evaluation(step, metrics, tables, saved["run/best_intervals"])
             self._evaluations_since = saved["run/evaluations_since_best"]
 
     def _rank(self, evaluation: Evaluation) -> tuple[float, float]:

@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
-from numbers import Real
 from time import monotonic
 from typing import Any
 
@@ -20,10 +19,11 @@ from acctrain.data.order import derive, seed_generators
 from acctrain.data.prefetch import prefetched
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
-from acctrain.metrics import Evaluation, Gather, Mean, Scores, Totals, WholeBatch
-from acctrain.update.gathered import Piece, in_order, piece_of
+from acctrain.metrics import SAMPLES, Evaluation, Mean, Scores, Totals, WholeBatch
+from acctrain.recipe import Recipe
 from acctrain.update.memory import MemoryGuard
 from acctrain.update.state import TrainState
+from acctrain.update.tally import Tally, values_of
 from acctrain.update.whole_batch import Rows, compare, joined, rows_of
 from acctrain.weights import evaluating
 
@@ -32,28 +32,11 @@ _SAMPLE_BATCHES = 3
 
 
 @dataclass
-class _Part:
-    """What one rank found in one evaluation set."""
+class _Part(Tally):
+    """A rank's tally of one evaluation set, with what is not added up."""
 
-    totals: Totals = field(default_factory=Totals)
-    gathered: dict[str, list[Piece]] = field(default_factory=lambda: defaultdict(list))
     rows: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))  # These are each WholeBatch's.
-
-
-class _NotReturned(UsageError, KeyError):
-    """`summarize` has asked for a value that the loss did not return."""
-
-    __str__ = UsageError.__str__
-
-
-class _Given(dict[str, Any]):
-    """The values that `summarize` gets."""
-
-    def __missing__(self, key: str) -> None:
-        raise _NotReturned(
-            f"summarize needs {key!r}, and in evaluation the loss returned only {list(self)}. A loss that overrides "
-            'another can keep its values, as in super().loss(model, batch) | {"loss": ...}.'
-        )
+    samples: list[dict[str, Any]] = field(default_factory=list)
 
 
 def evaluation_batch_size(state: TrainState) -> int:
@@ -65,7 +48,8 @@ def evaluation_batch_size(state: TrainState) -> int:
 class Evaluator:
     """Scores the evaluation sets, and estimates how long that takes."""
 
-    def __init__(self, state: TrainState) -> None:
+    def __init__(self, state: TrainState, *, samples_answers: bool = True) -> None:
+        self._samples_answers = samples_answers and type(state.recipe).sample_answers is not Recipe.sample_answers
         self._state = state
         self._group = state.group
         self._batch_size = evaluation_batch_size(state)
@@ -107,7 +91,7 @@ class Evaluator:
         def summarize_all(step: int, everyone: Sequence[list[_Part]]) -> Evaluation:
             with suppress(ForkFailed):  # It may miss what the other fork collected.
                 in_a_fork(lambda: bool(self._summarize_all(step, everyone)))
-            return Evaluation(step, {}, {})
+            return Evaluation(step, {}, {}, {})
 
         self._run(0, seconds, 0.0, False, score_all, summarize_all)
 
@@ -151,7 +135,9 @@ class Evaluator:
     def _score_all(self, sample: bool) -> list[_Part]:
         try:
             with torch.no_grad():  # A fork's thread does not inherit it.
-                return [self._score(name, dataset, sample) for name, dataset in self._state.eval_sets.items()]
+                parts = [self._score(name, dataset, sample) for name, dataset in self._state.eval_sets.items()]
+                parts[0].samples = self._sample_answers()
+                return parts
         except RuntimeError as error:
             if "does not require grad" not in str(error):
                 raise
@@ -160,10 +146,31 @@ class Evaluator:
             ) from error
 
     def _summarize_all(self, step: int, everyone: Sequence[list[_Part]]) -> Evaluation:
-        evaluation = Evaluation(step, {}, {})
+        evaluation = Evaluation(step, {}, {}, {})
         for name, *parts in zip(self._state.eval_sets, *everyone, strict=True):
-            self._summarize(name, parts, evaluation)
+            evaluation.add(name, self._summarize(parts))
+        if samples := everyone[0][0].samples:
+            evaluation.tables[SAMPLES] = samples
         return evaluation
+
+    def _sample_answers(self) -> list[dict[str, Any]]:
+        """Return the recipe's samples on rank 0. Where passes have collectives, every rank must call it."""
+        state = self._state
+        recipe = state.recipe
+        samples: list[dict[str, Any]] = []
+        is_needed = self._group.is_main or state.strategy.lockstep
+        if not (self._samples_answers and is_needed):
+            return samples
+
+        def answer(model: Any) -> Scores:
+            with recipe.evaluation_context(model):
+                samples.extend(recipe.sample_answers(model))
+            return {"loss": Mean(0.0, 0)}
+
+        seed_generators(derive(state.config.seed, "samples"), self._group.device)
+        with state.autocast():
+            state.strategy.forward(answer)
+        return samples
 
     def _score(self, name: str, dataset: Any, sample: bool) -> _Part:
         """Score this rank's share of one evaluation set, and note how long the batches that are left would take."""
@@ -239,12 +246,11 @@ class Evaluator:
             self._wholes |= {(name, key): score for key, score in scores.items() if isinstance(score, WholeBatch)}
             if not micro.counts:
                 continue
-            part.totals.add_scores(scores)
+            places = [index + offset for index in micro.indices]
+            part.add(scores, places)
             for key, score in scores.items():
-                if isinstance(score, Gather):
-                    part.gathered[key].append(piece_of(key, score.tensor, [index + offset for index in micro.indices]))
-                elif isinstance(score, WholeBatch):
-                    part.rows[key].append(rows_of(key, score, [index + offset for index in micro.indices]).on_cpu())
+                if isinstance(score, WholeBatch):
+                    part.rows[key].append(rows_of(key, score, places).on_cpu())
         part.totals.read()  # The clock and the deadline must see the device's time too.
 
     def _compare_rows(self, everyone: Sequence[list[_Part]]) -> None:
@@ -273,19 +279,11 @@ class Evaluator:
                         self._group.heartbeat.beat()
                 parts[0].totals.add(self._group.broadcast(totals))
 
-    def _summarize(self, name: str, parts: list[_Part], evaluation: Evaluation) -> None:
-        """Add one set's metrics and tables to `evaluation`, with those of the recipe's `summarize`."""
-        pieces = defaultdict[str, list[Piece]](list)
-        for part in parts:
-            for key, own in part.gathered.items():
-                pieces[key] += own
-        means = Totals.of(part.totals for part in parts).means()
-        given = _Given(means | {key: in_order(own) for key, own in pieces.items()})
-        summary = self._state.recipe.summarize(given)
+    def _summarize(self, parts: list[_Part]) -> dict[str, Any]:
+        """Return one set's means, with the metrics and tables of the recipe's `summarize`."""
+        values = values_of(parts)
+        means = {key: value for key, value in values.items() if isinstance(value, float)}
+        summary = self._state.recipe.summarize(values)
         if not isinstance(summary, Mapping):
             raise UsageError(f"summarize returned a {type(summary).__name__}. It must return a dict of metrics.")
-        for key, value in (means | dict(summary)).items():
-            if isinstance(value, Real) or getattr(value, "ndim", None) == 0:
-                evaluation.metrics[f"eval/{name}/{key}" if name else f"eval/{key}"] = float(value)
-            elif isinstance(value, list) and all(isinstance(row, dict) for row in value):
-                evaluation.tables[f"{key} ({name})" if name else key] = value
+        return means | dict(summary)

@@ -11,7 +11,7 @@ from test_causal_lm import SUMS, chat, stock_loss
 from test_chat_templates import FOLDER
 from tiny_models import CHAT_TEMPLATE, save_decoder, write_jsonl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, GenerationMixin, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import acctrain
 from acctrain import UsageError
@@ -347,6 +347,17 @@ def test_the_exchanges_of_a_conversation_are_held_out_together(read):
     )
 
 
+def noting_prompts(monkeypatch):
+    noted = []
+
+    def complete(model, prompts, *_):
+        noted.extend(prompt.ids for prompt in prompts)
+        return [[] for _ in prompts]
+
+    monkeypatch.setattr("acctrain.hf.answers.complete", complete)
+    return noted
+
+
 def test_predict_gives_the_model_the_prompt_that_training_did(read, tmp_path, monkeypatch, capsys):
     row = FORMS["Alpaca"] | {"input": "<end>", "tools": [SCHEMA]}
     (tmp_path / "own.jinja").write_text(CALLING)
@@ -354,10 +365,9 @@ def test_predict_gives_the_model_the_prompt_that_training_did(read, tmp_path, mo
     acctrain.train(recipe, acctrain.TrainConfig(output_dir=tmp_path / "run", steps=1))
     assert "[[done<end>]]" in capsys.readouterr().err
     assert AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template == CALLING
-    prompts = []
-    monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids) or input_ids)
+    prompts = noting_prompts(monkeypatch)
     assert main(["predict", str(tmp_path / "run"), recipe.train]) == 0
-    assert prompts[0][0].tolist() == recipe.reading.examples.train[0].ids[: -len("done") - 1].tolist()
+    assert prompts[0] == recipe.reading.examples.train[0].ids[: -len("done") - 1].tolist()
 
 
 MAMBAS = {
@@ -444,10 +454,9 @@ def test_an_input_column_that_fills_late_or_only_in_evaluation_is_named(read, tm
 def test_predict_leaves_out_what_training_did_and_names_what_it_misses(read, tmp_path, monkeypatch, capsys):
     recipe = read(FORMS["Alpaca"], system_column="none")
     recipe.export(recipe.build_model(), tmp_path / "model")
-    prompts = []
-    monkeypatch.setattr(GenerationMixin, "generate", lambda _, input_ids, **__: prompts.append(input_ids) or input_ids)
+    prompts = noting_prompts(monkeypatch)
     source = write_jsonl(tmp_path / "new.jsonl", [{"system": "Be brief", "instruction": "Do"}])
     assert main(["predict", str(tmp_path / "model"), source]) == 2
     assert re.search("Every training row had a context.*--context-column none", capsys.readouterr().err)
     assert main(["predict", str(tmp_path / "model"), source, "--context-column", "none"]) == 0
-    assert recipe.tokenizer.decode(prompts[0][0]) == "<start>user\nDo<end>\n<start>assistant\n"
+    assert recipe.tokenizer.decode(prompts[0]) == "<start>user\nDo<end>\n<start>assistant\n"

@@ -224,7 +224,7 @@ def test_the_scores_are_those_of_the_export_beside_a_second_model(make, decoder,
     result = fit(make(**fields), run, epochs=2, **SETTINGS | {"precision": "bf16", "lr": 5e-3}).result
     assert result.metrics["train/accuracy"] > 0.8
     assert_scores(result.metrics, margins := stock_margins(run / "model", decoder, NEW))
-    (table,) = json.loads((run / "tables.json").read_text()).values()
+    table = json.loads((run / "tables.json").read_text())["Most wrongly ranked pairs"]
     wrong = [index for index in margins.argsort().tolist() if margins[index] < 0]
     assert wrong
     assert table == [NEW[index] | {"margin": pytest.approx(margins[index].item(), abs=1e-4)} for index in wrong]

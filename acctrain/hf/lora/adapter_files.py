@@ -3,18 +3,20 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from torch import Tensor
 
 from acctrain import UsageError
 from acctrain.errors import require
 from acctrain.folder.layout import RunFolder
-from acctrain.hf.lora.adapters import PREFIX
+from acctrain.hf.lora.adapters import ADAPTER, PREFIX
 from acctrain.hf.lora.token_rows import rows_of, tables_of
-from acctrain.weights import for_safetensors
+from acctrain.weights import for_safetensors, plain_name
 
 CONFIG_FILE = "adapter_config.json"
 ROWS_KEY = "token_adapter.trainable_tokens_delta"  # Despite its name, it holds the rows themselves.
@@ -36,6 +38,24 @@ def save_adapter(adapted: Any, base: str, path: Path) -> None:
     config.save_pretrained(path)
     save_file(for_safetensors(tensors), path / "adapter_model.safetensors", metadata={"format": "pt"})
     model.generation_config.save_pretrained(path)
+
+
+def save_classifier_adapter(model: Any, base: str, path: Path, replacing: Mapping[Tensor, Tensor]) -> None:
+    """Write the adapters that are in a classifier's layers, with the whole of each other layer that was trained.
+
+    `replacing` maps some of the model's tensors to other values for the export.
+    """
+    config = deepcopy(model.peft_config[ADAPTER])
+    trained = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    config.modules_to_save = sorted({name.rpartition(".")[0] for name in trained if ".lora_" not in name})
+    config.base_model_name_or_path, config.revision = _public_name(base)
+    config.inference_mode = True
+    config.save_pretrained(path)
+    tensors = {
+        PREFIX + name.replace(f".{ADAPTER}.", "."): replacing.get(weight, weight).detach()
+        for name, weight in trained.items()
+    }
+    save_file(for_safetensors(tensors), path / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 def find_base(folder: Path) -> str:

@@ -33,6 +33,8 @@ def add_lora(
     """
     peft = require("peft", "lora")
     head = [] if model.can_generate() else list(set(model.parameters()) - set(model.base_model.parameters()))
+    if pooler := _pooler_of(model):
+        head += pooler.parameters()
     modules, parameters = _targets(model, targets)
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
     known = sorted({name.rpartition(".")[2] for name in [*linear[:-1], *_expert_weights(model)]})
@@ -111,12 +113,19 @@ def _linear_layers(model: Any) -> str | list[str]:
     if not model.can_generate():  # peft would adapt a classifier's own layers too.
         prefix = "" if model.base_model is model else model.base_model_prefix
         layers = model.base_model.named_modules(prefix=prefix)
-        return [name for name, module in layers if isinstance(module, nn.Linear | Conv1D)]
+        pooling = set(pooler.modules()) if (pooler := _pooler_of(model)) else set()
+        return [name for name, module in layers if isinstance(module, nn.Linear | Conv1D) and module not in pooling]
     if model.config.model_type not in _MAMBAS:
         return ALL_LINEAR
     linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     head = model.get_output_embeddings()
     return sorted({name.rpartition(".")[2] for name, module in linear.items() if module is not head} - {"out_proj"})
+
+
+def _pooler_of(model: Any) -> nn.Module | None:
+    """Return a classifier's pooler. It is trained whole, since the base model's files may not have one."""
+    pooler = None if model.can_generate() else getattr(model.base_model, "pooler", None)
+    return pooler if isinstance(pooler, nn.Module) else None
 
 
 def _expert_weights(model: nn.Module) -> list[str]:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from acctrain.hf.language_model_fields import FrozenType
 from acctrain.hf.loading import training_device
 from acctrain.hf.lora import nf4
 from acctrain.hf.lora.token_rows import rows_of
@@ -21,7 +22,6 @@ from acctrain.hf.stored import Source, source_of, store
 from acctrain.readers import children_read
 from acctrain.weights import with_parameters
 
-FrozenType = Literal["auto", "fp32", "bf16", "nf4"]
 Slot = tuple[nn.Module, str]
 _SHAPES = "_acctrain_shapes"  # This attribute of a module holds the unpacked shape of each low-precision weight.
 

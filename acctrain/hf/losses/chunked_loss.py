@@ -146,6 +146,27 @@ class _ChunkedTokenLosses(torch.autograd.Function):
         return states_grad, weight_grad, bias_grad, shifts_grad, None, None, None, None
 
 
+@torch.no_grad()
+def chunked_predictions(
+    states: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    cap: float | None = None,
+    shifted: Tensor | None = None,
+    shifts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the loss of each token and the likeliest token in its place, without gradients."""
+    head = _Head(weight, _compute_dtype(states), bias, shifted, shifts)
+    losses = []
+    guesses = []
+    for rows in _chunks(states, weight):
+        logits = head.logits(states[rows].to(head.dtype), rows)
+        guesses.append(logits.argmax(1))
+        losses.append(_losses_leaving_gradient(logits, targets[rows], cap, needed=False))
+    return torch.cat(losses)[:, 0], torch.cat(guesses)
+
+
 def _compute_dtype(states: Tensor) -> torch.dtype:
     device = states.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,7 @@ from acctrain.files.prepared.splits import Split
 from acctrain.hf.lora.adapters import base_of
 from acctrain.hf.lora.token_rows import rows_of
 from acctrain.hf.losses.balancing import balancing_coefficient, with_balancing
-from acctrain.hf.losses.chunked_loss import TiedTable, chunked_cross_entropy, chunked_token_losses
+from acctrain.hf.losses.chunked_loss import TiedTable, chunked_cross_entropy, chunked_predictions, chunked_token_losses
 from acctrain.hf.packing.attention import IMPLEMENTATION
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import DECODERS, ENCODER_TAILS, logit_cap, logit_scale
@@ -115,10 +115,29 @@ def summed_token_loss(model: Any, batch: dict[str, Any]) -> Tensor:
 
 def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **options: Any) -> tuple[Tensor, Any]:
     """Return the loss of the marked tokens, and the model's output. `options` go to the model."""
-    targets = batch["inputs"]["input_ids"].flatten().index_select(0, batch["marked"])
     if not _is_packed(batch):
         logits, output = _model_logits(model, batch, **options)
-        return F.cross_entropy(logits, targets, reduction="sum" if summed else "none"), output
+        return F.cross_entropy(logits, _targets(batch), reduction="sum" if summed else "none"), output
+    return _through_chunked_head(model, batch, chunked_cross_entropy if summed else chunked_token_losses, options)
+
+
+def token_predictions(model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Return the loss of each marked token, and the token that the model finds likeliest in its place."""
+    model = base_of(model)
+    if _is_packed(batch):
+        return _through_chunked_head(model, batch, chunked_predictions, {})[0]
+    logits, _ = _model_logits(model, batch)
+    return F.cross_entropy(logits, _targets(batch), reduction="none"), logits.argmax(1)
+
+
+def _targets(batch: dict[str, Any]) -> Tensor:
+    return batch["inputs"]["input_ids"].flatten().index_select(0, batch["marked"])
+
+
+def _through_chunked_head(
+    model: Any, batch: dict[str, Any], chunked: Callable[..., Any], options: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Run a packed batch up to the head. Return what `chunked` makes of the states, and the model's output."""
     inputs = _inputs_for(model, batch, options)
     head = model.get_output_embeddings()
     table = model.get_input_embeddings()
@@ -132,10 +151,9 @@ def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **opti
     scale = logit_scale(model.config)
     if scale != 1:
         states = states * scale
-    loss = chunked_cross_entropy if summed else chunked_token_losses
     rows = rows_of(head)
     shifts = (rows.ids, rows.shifts(states, weight)) if rows else ()
-    return loss(states, weight, targets, head.bias, logit_cap(model.config), *shifts), output
+    return chunked(states, weight, _targets(batch), head.bias, logit_cap(model.config), *shifts), output
 
 
 def _model_logits(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:

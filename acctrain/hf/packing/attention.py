@@ -55,7 +55,7 @@ def _attention(
     """Attend over (rows, heads, tokens, size), and return (rows, tokens, heads, size) as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     weighting = Weighting(scale, dropout, softcap, s_aux)
-    if not isinstance(attention_mask, Stream) and weighting.is_plain_softmax:  # `generate` in a callback gets here.
+    if not isinstance(attention_mask, Stream) and weighting.is_plain_softmax:  # Padded rows get here.
         sdpa = AttentionInterface()["sdpa"]
         return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
     # Rotary embeddings and norms leave some of the three in fp32. One cast here serves all examples.
@@ -76,6 +76,8 @@ def _within_examples(query: Tensor, key: Tensor, value: Tensor, stream: Stream, 
     if copies is not None:
         query, key, value = (take_rows(tensor, copies.spread) for tensor in (query, key, value))
         return _within_examples(query, key, value, stream._replace(copies=None), weighting).index_select(0, copies.kept)
+    if stream.attention:
+        return stream.attention(query, key, value, stream, weighting)
     if can_use_varlen(query, key, value, stream, weighting):
         return varlen_attention(query, key, value, stream, weighting.scale)
     return plain_attention(query, key, value, stream, weighting)

@@ -76,6 +76,7 @@ class Collator:
             "inputs": inputs,
             "starts": torch.from_numpy(starts),
             "owners": owners.flatten(),  # This is each token's example. Padding has the number after the last.
+            "marks": marks.flatten(),
             "marked": marks.flatten().nonzero()[:, 0],
             "labels": torch.tensor([example.label for example in examples]),
         }
@@ -108,7 +109,7 @@ def _originals(examples: list[Example], starts: np.ndarray) -> np.ndarray | None
 def _share_prefixes(batch: dict[str, Any], originals: np.ndarray) -> dict[str, Any]:
     """Return the batch with each shared prefix only once in its inputs.
 
-    `starts` and `owners` still count every token. The new key `before` has the token that predicts each marked one.
+    `starts`, `owners` and `marks` still count every token. The new `before` has what predicts each marked token.
     """
     inputs = batch["inputs"]
     filler = np.arange(len(originals), len(batch["owners"]))

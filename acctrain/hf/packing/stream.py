@@ -1,7 +1,7 @@
 """This module describes examples that are laid end to end, so that attention can keep them apart."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,8 @@ class Stream(NamedTuple):
     reach: int | None = None
     """Under a sliding window, a token sees those that are at most this far away."""
     copies: Copies | None = None
+    attention: Callable[..., Tensor] | None = None
+    """Generation attends through its cache, with this in the place of `plain_attention`."""
 
     @property
     def shape(self) -> tuple[int, ...]:

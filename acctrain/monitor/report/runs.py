@@ -11,6 +11,7 @@ from typing import Any
 from acctrain.bucket.folder import existing_folder
 from acctrain.errors import UsageError
 from acctrain.folder.atomic import read_json
+from acctrain.folder.comparison import Change, caption_of, changes_of
 from acctrain.folder.history import read_history
 from acctrain.folder.layout import RunFolder
 from acctrain.monitor.status import goodput
@@ -44,6 +45,9 @@ class Run:
     jobs: int
     pauses: list[int]
     scores: dict[str, float]
+    changes: list[Change]
+    measured: str
+    """These words say what the `changes` were measured on."""
     series: dict[str, Series]
     seconds: dict[str, float]
     settings: dict[str, Any]
@@ -95,6 +99,8 @@ def _read_run(folder: RunFolder, name: str, color: int) -> Run:
         jobs=len(jobs),
         pauses=pauses,
         scores={key: value for key, value in metrics.items() if key == "train/loss" or key.startswith("eval/")},
+        changes=changes_of(result) if result else [],
+        measured=caption_of(result) if result else "",
         series=series,
         seconds={ACTIVITIES.get(key, key): max(spent, 0) for key, spent in journal.get("seconds", {}).items()},
         settings=_flatten(redacted_settings(settings)) | {"output_dir": None},  # the name says as much

@@ -9,48 +9,37 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from acctrain import Origin, UsageError, hf
+from acctrain import Estimate, Origin, UsageError, hf
 from acctrain.files import CHAT_SCHEMA, Request, Split, Table
-from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.base import FileRecipe, PlainScoring
+from acctrain.recipes.causal_lm.fields import CausalLMFields
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
     LanguageModelReading,
+    adapter_is_lossy,
+    export_language_model,
     language_model_facts,
+    load_language_model,
     open_language_model,
     tokenize_for_language_model,
 )
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
-from acctrain.recipes.common.text import check_max_length, describe_lengths
+from acctrain.recipes.common.text import describe_lengths
 
 _TOKENS_A_PASS = 512  # on a CPU
 
 
 @dataclass(kw_only=True)
-class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
+class CausalLM(CausalLMFields, FileRecipe[LanguageModelReading]):
     """Fine-tune a Hugging Face language model on chats, on prompts and responses, or on plain text."""
 
-    messages_column: str | int | None = None
-    """The column with lists of messages: a name, a position from 1, or a path such as data.turns."""
-    prompt_column: str | int | None = None
-    """The column with the prompt, or a template of several, such as '{title}: {body}'."""
-    response_column: str | int | None = None
-    """The column with the response."""
-    text_column: str | int | None = None
-    """The column with plain text, all of which is scored."""
-    label_column: str | int | None = None
-    """The column that says whether an answer is good. Rows with false are left out. none trains on every row."""
-
     command_name = "causal-lm"
+    export_formats = ("gguf", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
     kept_fields = (*hf.LanguageModelFields.kept_fields, "label_column")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_max_length(self.max_length)
-        self.check_fields()
 
     @property
     def tokenizer(self) -> Any:
@@ -126,10 +115,16 @@ class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     # Training and use
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        return hf.language_model_loss(model, batch)
+        return self.reading.language_model.scores(model, batch)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
-        return {"perplexity": math.exp(min(metrics["loss"], 700))}  # Beyond that, exp overflows.
+        loss = metrics["loss"]
+        if not isinstance(loss, Estimate):
+            return {"perplexity": _exp(loss)}
+        return {"perplexity": Estimate(_exp(loss), _exp(loss.low), _exp(loss.high))}
+
+    def sample_answers(self, model: Any) -> list[dict[str, Any]]:
+        return self.reading.language_model.sample_answers(model, self.reading.examples.eval or ())
 
     def export(self, model: Any, path: Path) -> None:
         self.reading.language_model.save(model, path)
@@ -138,6 +133,41 @@ class CausalLM(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     @classmethod
     def predict_file(cls, request: Request) -> None:
         hf.predict_responses(request)
+
+    @classmethod
+    def facts_for(cls, model_dir: Path) -> Mapping[str, Any] | None:
+        is_causal = hf.architecture_of(model_dir).endswith(("ForCausalLM", "LMHeadModel"))
+        if not is_causal or (model_dir / "modules.json").is_file():
+            return None
+        return {"columns": {}, "control_tokens": None, "long_texts": "fit"}
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        export_language_model(self, model, path, format, quantize)
+
+    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
+        if format != "gguf":
+            fits = self.reading.language_model.has_room_for_a_copy()
+            return super().check_export(model, path, format, quantize) if fits else {}
+        examples = self.reading.examples.eval or self.reading.examples.train
+        with self.evaluation_context(model):
+            return self.reading.language_model.check_gguf(model, path, examples, quantize=quantize)
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        self.reading.language_model.check_chat_files(model, path)
+
+    def is_lossy(self, format: str, quantize: str | None) -> bool:
+        return format == "adapter" and adapter_is_lossy(self)
+
+    def load_export(self, path: Path) -> Any:
+        return load_language_model(self, path)
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        language_model = self.reading.language_model
+        return PlainScoring(language_model.text.padded().collator, language_model.scores)
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 700))  # Beyond that, exp overflows.
 
 
 def _first_row(train: Split, text: hf.TextModel) -> str:

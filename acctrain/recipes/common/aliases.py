@@ -13,3 +13,5 @@ Answerer = Callable[[list[Row]], list[list[Any]]]
 """This maps some rows to the values that `acctrain predict` adds to each."""
 Merge = bool | Literal["auto", "numbers"]
 """These are the values of `merge_labels`."""
+Weights = bool | Literal["balanced"] | dict[str, float]
+"""These are the values of `class_weights`."""

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from acctrain.files import Encoder, Table
-from acctrain.hf import LanguageModel, LanguageModelFields
-from acctrain.recipes.base import Reading
+from transformers import AutoModelForCausalLM
+
+from acctrain.files import Encoder, Request, Table
+from acctrain.hf import BaseFiles, LanguageModel, LanguageModelFields, load_export
+from acctrain.recipes.base import FileRecipe, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.common.text import (
@@ -89,3 +92,30 @@ def _left_out(sources: Sources) -> list[str]:
     """Return the roles whose usual columns the user has turned off."""
     named = [role for role in LanguageModelFields.extra_roles if getattr(sources.recipe, f"{role}_column") is not None]
     return [role for role in named if role not in sources.train.columns]
+
+
+def export_language_model(
+    recipe: FileRecipe[LanguageModelReading], model: Any, path: Path, format: str, quantize: str | None
+) -> None:
+    """Write a language model as GGUF, or its adapters alone."""
+    reading = recipe.reading
+    if format == "adapter":
+        reading.language_model.save_adapter(model, path)
+        recipe.finish_export(path, **reading.facts)
+    else:
+        reading.language_model.save_gguf(model, path, quantize=quantize)
+        BaseFiles.of(recipe.model, preprocessors=False).write(path)
+        Request.write_facts(path, {"task": recipe.command_name, "format": format})
+
+
+def load_language_model(recipe: FileRecipe[Any], path: Path) -> Any:
+    """Load an export plainly. One that is to be compared with its run is in fp32, on the run's own base."""
+    if recipe.scored:
+        return load_export(AutoModelForCausalLM, path)
+    return load_export(AutoModelForCausalLM, path, recipe.model, dtype="float32")
+
+
+def adapter_is_lossy(fields: LanguageModelFields) -> bool:
+    """Return whether a run was scored on rounded weights, which its adapter on the base's own files does not have."""
+    is_rounded = fields.frozen_dtype in ("bf16", "nf4") or fields.export_dtype in ("bf16", "fp16")
+    return is_rounded and not fields.exports_adapter

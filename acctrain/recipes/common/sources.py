@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,9 @@ class Sources:
     @staticmethod
     def open(recipe: FileRecipe[Any], has_validation: Callable[[Table], bool] | None = None) -> "Sources":
         """Open the recipe's files. `has_validation` overrules a table on whether its source has a validation split."""
+        if recipe.scored:
+            table = recipe.open_file(recipe.train, "test")
+            return Sources(recipe, [DataFile(table, recipe.find_columns(table))], holds_out=False)
         train = recipe.open_file(recipe.train, "train")
         own_eval = recipe.eval
         if own_eval is None and recipe.eval_fraction is None and recipe.group_column is None:
@@ -131,7 +134,7 @@ class Sources:
         for file, own in zip(self.files, records, strict=True):
             if any(file is other for other in unchecked):
                 lost_labels = file is self.train and own.notes["lost_labels"]
-                keeps_classes = bool(lost_labels) and has_classes(own)
+                keeps_classes = bool(lost_labels) and not recipe.scored and has_classes(own)
                 file.refuse_lost_rows(own, self.eval_reader.max_lost, keeps_classes=keeps_classes)
         return records
 
@@ -154,6 +157,8 @@ class Sources:
         groups = group(records[0]) if self.recipe.hold_out == "auto" else splits[0].rows
         train, *given = map(select, splits)
         evaluation = given[0] if given else None
+        if self.recipe.scored:  # Nothing is trained, and the one file is scored whole.
+            evaluation = replace(train)
         if self.holds_out and (held := choose_held_out(train, groups)).any():
             evaluation = evaluation if given else train.where(held)
             train = train.where(~held)
@@ -178,7 +183,7 @@ class Sources:
         # A file for another recipe may have columns that this one can use. Whoever names a column means it.
         if not self.recipe.eval_reader and not _named_columns(self.recipe):
             warn_of_other_recipe(self.recipe, self.train.table, examples.columns.values())
-        if examples.overlap:
+        if not self.recipe.scored and examples.overlap:
             logger.warning("%d of the evaluation examples are also in the training data.", examples.overlap)
         train = dataset(examples.train)
         return Data(train, eval=None if examples.eval is None else dataset(examples.eval), **rest)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 _READING = 2
 """This is the version of how files become examples. It is part of the cache's keys and of a run's fingerprint."""
-_SHORTEST_LIMIT = 8
 
 
 class DefaultModels(NamedTuple):
@@ -47,11 +47,6 @@ SENTENCE_ENCODERS = DefaultModels(
 )
 
 
-def check_max_length(max_length: int | None) -> None:
-    if max_length is not None and max_length < _SHORTEST_LIMIT:
-        raise UsageError(f"--recipe.max_length is {max_length}. Give at least {_SHORTEST_LIMIT} tokens.")
-
-
 def check_unused_columns(sources: Sources, left_out: Collection[str] = ()) -> None:
     """Name the columns that look like input and that the model will not see, or refuse to do without them.
 
@@ -59,7 +54,7 @@ def check_unused_columns(sources: Sources, left_out: Collection[str] = ()) -> No
     """
     recipe = sources.recipe
     files = sources.files[1:] if recipe.eval_reader else sources.files
-    if recipe.began_with is None:
+    if recipe.began_with is None and not recipe.scored:
         files[0].refuse_deciding_column(left_out=left_out)
     named = set() if recipe.group_column is None else {str(recipe.group_column)}
     for file in files:
@@ -121,3 +116,8 @@ def export_facts(text: TextModel, long_texts: str, defaults: DefaultModels) -> d
     """Return what `predict` and `init_from` need to know of how the texts were read."""
     is_multilingual = text.name == defaults.multilingual
     return {"max_length": text.max_length, "long_texts": long_texts, "multilingual": is_multilingual}
+
+
+def plain_facts(model_dir: Path) -> dict[str, Any]:
+    """Return the facts of a text model that was trained elsewhere."""
+    return {"columns": {}, "max_length": TextModel.open(model_dir).max_length, "long_texts": "cut"}

@@ -55,7 +55,7 @@ class Digits(Recipe):
     def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Any]:
         images, labels = batch
         logits = model(images)
-        return {
-            "loss": F.cross_entropy(logits, labels),
-            "accuracy": Mean((logits.argmax(-1) == labels).sum(), len(labels)),
-        }
+        is_right = logits.argmax(-1) == labels
+        if model.training:
+            return {"loss": F.cross_entropy(logits, labels), "accuracy": Mean(is_right.sum(), len(labels))}
+        return {"loss": Mean.of(F.cross_entropy(logits, labels, reduction="none")), "accuracy": Mean.of(is_right)}

@@ -1,6 +1,9 @@
 """Give a transformer the pooler that makes one vector of each text."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,7 +51,7 @@ def embed(model: Any, part: dict[str, Any]) -> Tensor:
         raise refusal(model.name_or_path, f"is a {type(model).__name__} and gives no states of its tokens")
     states = output.last_hidden_state.flatten(0, 1)
     with torch.autocast(states.device.type, enabled=False):
-        return getattr(model, _POOLER)(states.float(), part)
+        return getattr(model, _POOLER)(partial(_pool, states=states.float(), part=part))
 
 
 def save_encoder(model: Any, path: Path) -> None:
@@ -75,8 +78,9 @@ class SentencePooler(nn.Module):
             }
         )
 
-    def forward(self, states: Tensor, part: dict[str, Any]) -> Tensor:
-        vectors = torch.cat([_pool(mode, states, part) for mode in self._pooling], 1)
+    def forward(self, pool: Callable[[str], Tensor]) -> Tensor:
+        """Return the vectors, given the function that pools the texts' states in one mode."""
+        vectors = torch.cat([pool(mode) for mode in self._pooling], 1)
         for layer in self.layers.values():
             vectors = layer(vectors)
         return vectors[:, : self._width]
@@ -102,6 +106,38 @@ def _pool(mode: str, states: Tensor, part: dict[str, Any]) -> Tensor:
         pooled.index_add(0, owners, states)[:-1]
         / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)[:, None]
     )
+
+
+class PaddedEncoder(nn.Module):
+    """This module gives `sentence_embedding` for texts that are padded on the right, in operations that ONNX has."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def forward(self, pooled: Tensor | None = None, **inputs: Tensor) -> SimpleNamespace:
+        """Return the vectors of the tokens that are `pooled`, which by default are all but the padding."""
+        options = {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
+        states = self.model(**inputs, **options).last_hidden_state
+        mask = (inputs["attention_mask"] if pooled is None else pooled).to(states.dtype)[..., None]
+        return SimpleNamespace(sentence_embedding=getattr(self.model, _POOLER)(partial(_pool_padded, states, mask)))
+
+
+def _pool_padded(states: Tensor, mask: Tensor, mode: str) -> Tensor:
+    if mode == "max":
+        return states.masked_fill(mask == 0, torch.finfo(states.dtype).min).amax(1)
+    ranks = mask.cumsum(1)
+    count = ranks[:, -1:]
+    if mode in ("cls", "lasttoken"):
+        mask = mask * (ranks == (1 if mode == "cls" else count))
+    elif mode == "weightedmean":
+        mask = mask * torch.ones_like(mask).cumsum(1)
+    total = mask.sum(1)
+    return (states * mask).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
 class Normalize(nn.Module):

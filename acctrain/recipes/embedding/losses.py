@@ -10,11 +10,17 @@ from acctrain import Mean
 _NEVER = -1e9  # finite, so that a text without negatives has a gradient of 0 and not of NaN
 
 
-def contrast(scores: Tensor, right: Tensor, wrong: Tensor) -> Mean:
-    """Return the cross-entropy of each right candidate among the wrong ones, as a mean for each row that has one."""
+def row_losses(scores: Tensor, right: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's mean cross-entropy of a right candidate among the wrong ones, and whether it has one."""
     rivals = scores.masked_fill(~wrong, _NEVER).logsumexp(1, keepdim=True)
     counts = right.sum(1)
-    return Mean(((F.softplus(rivals - scores) * right).sum(1) / counts.clamp(min=1)).sum(), (counts > 0).sum())
+    return (F.softplus(rivals - scores) * right).sum(1) / counts.clamp(min=1), counts > 0
+
+
+def contrast(scores: Tensor, right: Tensor, wrong: Tensor) -> Mean:
+    """Return the mean of `row_losses` over the rows that have a right candidate."""
+    losses, is_counted = row_losses(scores, right, wrong)
+    return Mean(losses.sum(), is_counted.sum())
 
 
 def _scores(queries: Tensor, candidates: Tensor, scale: float) -> Tensor:

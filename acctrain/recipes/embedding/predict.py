@@ -42,7 +42,7 @@ def _find_column(request: Request, table: Table) -> tuple[str, Field]:
             f"Give only one of {' and '.join(map(table.column_flag, request.given))}: a row gets one vector."
         )
     names: dict[str, str | None] = {**(request.given or trained)}
-    if not names and "anchor" in request.facts["columns"] and not table.has("text"):
+    if not names and "text" not in request.trained_columns and not table.has("text"):
         names = {role: None for role in _ROLES[1:] if table.matching(usual_names(table, role))}
     role, name = next(iter(names.items()), ("text", None))
     usual = CLASSIFICATION_SCHEMA.usual["text"] if role == "text" else usual_names(table, role)

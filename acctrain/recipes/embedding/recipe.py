@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,21 +15,22 @@ from torch import nn
 
 from acctrain import Gather, Mean, TrainConfig, UsageError, WholeBatch, hf
 from acctrain.files import Classes, Encoder, Records, Request, Split, Table
-from acctrain.recipes.base import FileRecipe, Reading
-from acctrain.recipes.common.aliases import Columns, Merge
+from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
+from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
     SENTENCE_ENCODERS,
-    check_max_length,
     check_unused_columns,
     describe_lengths,
     export_facts,
     open_text_model,
+    plain_facts,
     tokenize,
 )
 from acctrain.recipes.embedding.checks import check_labelled, check_pairs
 from acctrain.recipes.embedding.columns import KNOWN, find_columns
-from acctrain.recipes.embedding.encoder import add_pooler, auto_class, embed, lower_case, save_encoder
+from acctrain.recipes.embedding.encoder import PaddedEncoder, add_pooler, auto_class, embed, lower_case, save_encoder
 from acctrain.recipes.embedding.examples import (
     AnchorPairs,
     Classmates,
@@ -39,6 +40,7 @@ from acctrain.recipes.embedding.examples import (
     matches,
     token_count,
 )
+from acctrain.recipes.embedding.fields import EmbeddingFields
 from acctrain.recipes.embedding.holding_out import anchor_groups, held_out_anchors
 from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 from acctrain.recipes.embedding.predict import predict
@@ -68,48 +70,14 @@ class MatchedTexts(Reading):
 
 
 @dataclass(kw_only=True)
-class Embedding(FileRecipe[MatchedTexts]):
+class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
     """Fine-tune a Hugging Face model to give texts that belong together like vectors, for search and matching."""
 
-    model: str = "auto"
-    """A sentence-transformers model or a plain encoder. auto is all-MiniLM-L6-v2, or a multilingual one."""
-    max_length: int | None = None
-    """The most tokens in an example. Unset, as many as the model and the memory take."""
-    long_texts: Literal["fit", "cut"] = "fit"
-    """fit keeps as much of a long text as it can. cut keeps the first 512 tokens."""
-    anchor_column: str | int | None = None
-    """The column with a pair's query: a name, a position from 1, a path such as post.body, or '{title}: {body}'."""
-    positive_column: str | int | None = None
-    """The column with the text that the query should find, or with a list of them."""
-    negative_column: str | int | None = None
-    """The columns with texts, or lists of texts, that it should not find, joined by commas; or none."""
-    text_column: str | int | None = None
-    """In place of pairs, the column with a labelled text."""
-    label_column: str | int | None = None
-    """The column with a text's label, or with 1 or 0 for whether a pair belongs together; or none."""
-    merge_labels: Merge = "auto"
-    """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
-    query_prompt: str | None = None
-    """What goes before each anchor or labelled text. Unset, the model's own."""
-    document_prompt: str | None = None
-    """What goes before each positive and negative. Unset, the model's own."""
-    max_negatives: int = 16
-    """The most negatives of a pair's own. Later ones are left out."""
-    scale: float = 20.0
-    """What the loss multiplies cosines by: the inverse of its temperature."""
-
     command_name = "embedding"
+    export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     kept_fields = ("model", "max_length", "long_texts", "merge_labels")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_max_length(self.max_length)
-        if self.max_negatives < 0:
-            raise UsageError(f"--recipe.max_negatives is {self.max_negatives}. Give 0 or more.")
-        if not 0 < self.scale <= 1000:
-            raise UsageError(f"--recipe.scale is {self.scale}. Give a number above 0 and up to 1,000, such as 20.")
 
     @property
     def tokenizer(self) -> Any:
@@ -293,6 +261,52 @@ class Embedding(FileRecipe[MatchedTexts]):
     @classmethod
     def predict_file(cls, request: Request) -> None:
         predict(request)
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        if any(self.reading.data.collate.skipped):  # type: ignore[union-attr]
+            raise UsageError(
+                "This model leaves its prompt out of each vector, and an ONNX graph cannot tell where that ends. "
+                "Use --format transformers."
+            )
+        export_onnx(self, model, path, quantize, lambda batch: batch["parts"][0]["inputs"], "sentence_embedding")
+
+    def load_export(self, path: Path) -> Any:
+        config = self.reading.text.config
+        model = hf.load_export(auto_class(self.model, config), path)
+        if (path / "model.onnx").is_file():  # An ONNX graph has its pooling within.
+            return model
+        return PaddedEncoder(add_pooler(model, read_sentence_config(str(path), config))).to(model.device).eval()
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        lowers_case_itself = self.reading.sentence_config.lowers_case and (path / "modules.json").is_file()
+        if not lowers_case_itself:  # sentence-transformers does that before the tokenizer, where a model asks for it.
+            self.reading.text.check_tokenizer(path)
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        collate: Any = self.reading.data.collate
+
+        def vectors_of(model: Any, part: dict[str, Any]) -> torch.Tensor:
+            if not of_export:
+                return embed(model, part)
+            pooled = (part["pooled_into"] < len(part["starts"])).view_as(part["inputs"]["input_ids"])
+            return model(**part["inputs"], pooled=pooled).sentence_embedding
+
+        def loss(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+            vectors = torch.cat([vectors_of(model, part) for part in batch["parts"]])
+            return {"loss": Mean(0.0, 0), "vectors": Gather(F.normalize(vectors, dim=1))}
+
+        return PlainScoring(replace(collate, texts=self.reading.text.padded().collator), loss)
+
+    @classmethod
+    def facts_for(cls, model_dir: Path) -> Mapping[str, Any] | None:
+        has_modules = (model_dir / "modules.json").is_file()
+        name = hf.architecture_of(model_dir)
+        is_encoder = name.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and "LMHead" not in name
+        if not (is_encoder or (has_modules and "Classification" not in name)):
+            return None
+        facts = plain_facts(model_dir)
+        own = read_sentence_config(str(model_dir), hf.TextModel.open(model_dir).config).max_length
+        return facts | {"max_length": min(own or facts["max_length"], facts["max_length"])}
 
 
 def _prompts_of(sentence_config: SentenceConfig) -> tuple[str, str]:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acctrain import Estimate
 from acctrain.files import Split, fixed_permutation
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.embedding.examples import AnchorPairs, Texts, identities
-from acctrain.recipes.embedding.losses import contrast
+from acctrain.recipes.embedding.losses import row_losses
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +49,13 @@ class Search:
         A wrong candidate that ties with the right one ranks first.
         """
         queries, candidates = vectors[self._order.argsort()].split([len(self.queries), len(self.candidates)])
-        total = count = 0.0
+        losses = torch.zeros(2, len(queries), dtype=torch.float64)  # each query's, and whether it has one
         ranks = torch.full((len(queries),), math.inf, dtype=torch.float64)
         cosines = torch.zeros(2, len(queries))
         nearest = torch.zeros(2, len(queries), dtype=torch.int64)
         for some, among, right, wrong in self._chunks():
             scores = queries[some] @ candidates[among].T
-            loss = contrast(scale * scores, right, wrong)
-            total = total + float(loss.total)
-            count = count + float(loss.count)
+            losses[:, some] = torch.stack(row_losses(scale * scores, right, wrong)).double()
             rivals = scores.masked_fill(~wrong, -math.inf)
             for side, (cosine, place) in enumerate([rivals.max(1), scores.masked_fill_(~right, -math.inf).max(1)]):
                 cosines[side, some] = cosine
@@ -65,9 +64,9 @@ class Search:
             ranks[some] = (1.0 + (rivals >= best[:, None]).sum(1).double()).where(best.isfinite(), math.inf)
         misses = np.flatnonzero(ranks > 1)
         worst = misses[np.argsort(-ranks.numpy()[misses], kind="stable")][:ROWS_SHOWN]
-        return ({"loss": total / count} if count else {}) | {
-            "recall_at_1": 1 - len(misses) / len(ranks),
-            "mrr": ranks.reciprocal().mean().item(),
+        return ({"loss": Estimate.mean(*losses.numpy())} if losses[1].any() else {}) | {
+            "recall_at_1": Estimate.mean(ranks.numpy() == 1),
+            "mrr": Estimate.mean(ranks.reciprocal().numpy(), highest=1),
             "Worst misses": [self._miss(query, ranks[query].item(), *nearest[:, query].tolist()) for query in worst],
         }
 
@@ -103,7 +102,10 @@ class LabelSearch(Search):
     def _chunks(self) -> Iterator[Chunk]:
         for some in _slices(0, len(self.queries), len(self.candidates)):
             right = torch.from_numpy(self.queries.labels[some, None] == self.candidates.labels)
-            yield some, slice(0, len(self.candidates)), right, ~right
+            # A model that is scored without its run searches the file's own texts, and none may find itself.
+            is_other = torch.from_numpy(self.queries.rows[some, None] != self.candidates.rows)
+            is_other |= self.queries.records is not self.candidates.records
+            yield some, slice(0, len(self.candidates)), right & is_other, ~right
 
     def _miss(self, query: int, rank: float, found: int, right: int) -> dict[str, Any]:
         text, nearest, *rest = super()._miss(query, rank, found, right).items()

@@ -22,21 +22,20 @@ def predict_pictures(request: Request) -> None:
     if "image" not in request.given:
         ImageTable.refuse_path_template(pictures.columns["image"].name, table.name)
     decoding = ImageDecoding(vision.size, request.facts["bit_depth"])
-    request.write(table, ("predicted_label", "confidence"), partial(_answerer, vision, pictures, decoding))
+    read_off = hf.ReadOff(vision.config, request)
+    request.write(table, read_off.columns, partial(_answerer, vision, pictures, decoding, read_off))
 
 
-def _answerer(vision: hf.VisionModel, pictures: ImageTable, decoding: ImageDecoding) -> Answerer:
+def _answerer(vision: hf.VisionModel, pictures: ImageTable, decoding: ImageDecoding, read_off: hf.ReadOff) -> Answerer:
     model = vision.load_for_prediction()
     collate = ImageCollator(vision.mean, vision.std)
-    names = vision.config.id2label
 
     @torch.inference_mode()
     def labels_of(examples: list[ImageExample]) -> list[list[Any]]:
         if not examples:
             return []
         logits = model(pixel_values=pixel_values(send_to_device(collate(examples), model.device))).logits
-        confidences, labels = (values.tolist() for values in logits.softmax(1).max(1))
-        return [[names[label], round(value, 4)] for label, value in zip(labels, confidences, strict=True)]
+        return read_off(logits.cpu())
 
     def answer(rows: list[Row]) -> list[list[Any]]:
         answers: list[list[Any]] = []
@@ -46,7 +45,7 @@ def _answerer(vision: hf.VisionModel, pictures: ImageTable, decoding: ImageDecod
             for row, pixels in chunk:
                 if isinstance(pixels, str):
                     unreadable[pixels].append(row)
-                answers.append([None, None] if isinstance(pixels, str) else next(found))
+                answers.append([None] * len(read_off.columns) if isinstance(pixels, str) else next(found))
         for reason, some in unreadable.items():
             Request.warn_of_rows(some, f"no label for a row {reason}")
         return answers

@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,18 +14,28 @@ import torch
 from torch import nn
 from transformers import AutoModelForImageClassification
 
-from acctrain import Origin, TrainConfig, UsageError, hf
+from acctrain import Origin, RunFailed, TrainConfig, UsageError, hf
 from acctrain.files import ImageDecoding, ImageTable, Record, Request, Split, Table
-from acctrain.recipes.base import FileRecipe, Reading
-from acctrain.recipes.common.aliases import Columns, Merge
-from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
+from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
+from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.auditing import likely_mislabelled
+from acctrain.recipes.common.classifiers import (
+    check_labels,
+    class_scoring,
+    read_task,
+    single_label_for_scoring,
+    with_a_faster_head,
+)
+from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
+from acctrain.recipes.common.tasks.calibration import calibration_facts
 from acctrain.recipes.common.tasks.cells import BadLabel
 from acctrain.recipes.common.tasks.choice import choose_quietly
 from acctrain.recipes.common.tasks.single_label import SingleLabel
-from acctrain.recipes.common.tasks.task import Task, Weights
+from acctrain.recipes.common.tasks.task import Task
 from acctrain.recipes.image_classification.batches import ImageCollator, Pictures, count_patches, pixel_values
+from acctrain.recipes.image_classification.fields import ImageClassificationFields
 from acctrain.recipes.image_classification.predict import predict_pictures
 
 logger = logging.getLogger(__name__)
@@ -39,44 +49,22 @@ class LabelledPictures(Reading):
 
     vision: hf.VisionModel
     task: Task
+    exported_labels: list[str]
+    """These are the labels of the export's outputs, in its order."""
 
 
 @dataclass(kw_only=True)
-class ImageClassification(FileRecipe[LabelledPictures]):
+class ImageClassification(ImageClassificationFields, FileRecipe[LabelledPictures]):
     """Fine-tune a Hugging Face model to give each picture a label."""
 
-    train: str
-    """A folder or zip with a folder for each class, a table of paths and labels, or a Hugging Face dataset."""
-    model: str = "microsoft/resnet-50"
-    """A Hugging Face model's name, or a folder."""
-    image_column: str | int | None = None
-    """A table's column with the picture or its path: a name, a position from 1, or a template such as 'a/{id}.jpg'."""
-    label_column: str | int | None = None
-    """A table's column with the label."""
-    merge_labels: Merge = "auto"
-    """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
-    class_weights: Weights = False
-    """For lopsided data: balanced, or weights such as {cracked: 5}."""
-    image_size: int | None = None
-    """The side of the square that pictures are resized to. Unset, the model's own, or less for small pictures."""
-    bit_depth: int | None = None
-    """How many of their 16 bits the pictures use, such as 12. Unset, as many as the brightest of a sample needs."""
-    heic: bool = True
-    """Whether HEIC photos are read, which takes pillow-heif."""
-    augment: bool = True
-    """Whether training pictures are shifted, zoomed, turned and lit a little differently each time."""
-    mirror: bool = False
-    """Whether half of the training pictures are mirrored left to right. It suits most photos, and no writing."""
+    calibration: Mapping[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The next export notes this of its held-out confidences."""
 
     command_name = "image-classification"
+    export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.05}
     kept_fields = ("merge_labels", "bit_depth", "heic")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.bit_depth is not None and not 8 <= self.bit_depth <= 16:
-            raise UsageError(f"--recipe.bit_depth is {self.bit_depth}. Give a number from 8 to 16.")
 
     def before_init_from(self, origin: Origin) -> None:
         """Go on with the source's scale. The full 16 bits are chosen anew, since earlier releases knew no other."""
@@ -98,19 +86,29 @@ class ImageClassification(FileRecipe[LabelledPictures]):
     def read(self) -> LabelledPictures:
         sources = Sources.open(self, partial(ImageTable.has_validation, of_tables=self.hold_out == "auto"))
         files = [ImageTable(*file) for file in sources.files]
-        if all(file.is_folder for file in files) and (self.image_column, self.label_column) != (None, None):
+        names_columns = self.scored.given if self.scored else (self.image_column, self.label_column) != (None, None)
+        if names_columns and all(file.is_folder for file in files):
             raise UsageError(f"{self.train} is no table, and its folders are its labels. Leave the column flags out.")
         train = files[0]
         if len(files) > 1 and files[1].is_folder:
             files[1].name_classes(train.labels())
+        vision = hf.VisionModel.open(self.model)
+        if self.scored:
+            train.name_classes(vision.config.id2label.values())
         for file in files:
             file.stamp()
-        side = 0 if self.image_size else train.usual_side(heic=self.heic)
+        if not self.scored:
+            vision = vision.resized(self.image_size, 0 if self.image_size else train.usual_side(heic=self.heic))
         self.bit_depth = self.bit_depth or train.usual_bit_depth()
-        vision = hf.VisionModel.open(self.model).resized(self.image_size, side)
         decoding = ImageDecoding(vision.size, self.bit_depth, self.heic)
         records = sources.encode(lambda *file: ImageTable(*file).encoder(decoding), decoding.cache_key())
-        task, codes = read_task(sources, records, partial(self._make_task, sources))
+        task: Task
+        if self.scored:
+            task, labels = single_label_for_scoring(vision.config, records[0].label_counts())
+            codes = [records[0].label_codes(task.codes)]
+        else:
+            task, codes = read_task(sources, records, partial(self._make_task, sources))
+            labels = task.outputs
         held_out = partial(held_out_rows, self, usual=_USUAL_HELD_OUT)
         examples = sources.split(records, held_out, codes, group=ImageTable.group_copies)
         task.fit(examples.train.labels, self.class_weights)
@@ -133,7 +131,9 @@ class ImageClassification(FileRecipe[LabelledPictures]):
             max_tokens=vision.patch_cap(),
         )
         base_files = hf.BaseFiles.of(self.model, preprocessors=False)
-        return LabelledPictures(examples=examples, data=data, base_files=base_files, vision=vision, task=task)
+        return LabelledPictures(
+            examples=examples, data=data, base_files=base_files, vision=vision, task=task, exported_labels=labels
+        )
 
     def fitted_settings(self) -> dict[str, Any]:
         count = len(self.reading.examples.train)
@@ -188,8 +188,7 @@ class ImageClassification(FileRecipe[LabelledPictures]):
     # Training and use
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        logits = model(pixel_values=pixel_values(batch)).logits.float()
-        return self.reading.task.loss(logits, batch["labels"], training=model.training)
+        return self.reading.task.loss(_logits(model, batch).float(), batch["labels"], training=model.training)
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         rows = self.reading.examples.eval
@@ -202,11 +201,45 @@ class ImageClassification(FileRecipe[LabelledPictures]):
 
         return self.reading.task.summarize(metrics, rows.labels, cells)
 
+    def before_export(self, tables: Mapping[str, list[dict[str, Any]]]) -> None:
+        self.calibration = calibration_facts(tables)
+
     def export(self, model: Any, path: Path) -> None:
         hf.save_model(model, path)
         self.reading.vision.save_processor(path)
-        self.finish_export(path, bit_depth=self.bit_depth)
+        self.finish_export(path, bit_depth=self.bit_depth, **self.calibration)
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        export_onnx(self, model, path, quantize, lambda batch: {"pixel_values": pixel_values(batch)})
+
+    def load_export(self, path: Path) -> Any:
+        return hf.load_export(AutoModelForImageClassification, path)
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        own, theirs = ([one.size, *one.mean, *one.std] for one in (self.reading.vision, hf.VisionModel.open(str(path))))
+        if not all(map(partial(math.isclose, abs_tol=1e-4), own, theirs)):
+            raise RunFailed("The export disagrees with the run: its processor gives other pixels.")
+        check_labels(path, self.reading.task.outputs)
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        reading = self.reading
+        loss = class_scoring(reading.task, _logits, reading.exported_labels if of_export else None)
+        return PlainScoring(ImageCollator(reading.vision.mean, reading.vision.std), loss)
+
+    def audit(self) -> list[dict[str, Any]]:
+        train = self.reading.examples.train
+        unchanged = replace(self.reading.data.train, augment=False, mirror=False)
+        suspects = likely_mislabelled(self, _logits, unchanged, self.reading.task.outputs)
+        return [{"where": train.records.text(train.rows[place]), **verdict} for place, verdict in suspects]
 
     @classmethod
     def predict_file(cls, request: Request) -> None:
         predict_pictures(request)
+
+    @classmethod
+    def facts_for(cls, model_dir: Path) -> Mapping[str, Any] | None:
+        return {"columns": {}} if "ForImageClassification" in hf.architecture_of(model_dir) else None
+
+
+def _logits(model: Any, batch: dict[str, Any]) -> torch.Tensor:
+    return model(pixel_values=pixel_values(batch)).logits

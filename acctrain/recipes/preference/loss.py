@@ -42,17 +42,18 @@ def preference_loss(model: Any, batch: dict[str, Any], beta: float) -> dict[str,
     tokens = TokenLosses.of(model, batch, balancing=model.training)
     chosen, ratios = log_probabilities(tokens)
     margins = beta * (ratios - batch["reference"])
-    pairs = len(ratios)
-    total = -F.logsigmoid(margins).sum()
-    scores: dict[str, Any] = {
-        "loss": Mean(total, pairs),
-        "accuracy": Mean((margins > 0).sum(), pairs),
-        "margin": Mean(margins.detach().sum(), pairs),
-        "chosen_log_prob": Mean(chosen.detach().sum(), pairs),
-    }
+    losses = -F.logsigmoid(margins)
+    values = {"loss": losses, "accuracy": margins > 0, "margin": margins.detach(), "chosen_log_prob": chosen.detach()}
     if not model.training:
-        return scores | {"margins": Gather(margins)}
-    return scores | tokens.balanced_scores(total, pairs)
+        return {name: Mean.of(own) for name, own in values.items()} | {"margins": Gather(margins)}
+    scores = {name: Mean(own.sum(), len(own)) for name, own in values.items()}
+    return scores | tokens.balanced_scores(losses.sum(), len(losses))
+
+
+def scores_without_reference(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """Return the scores that need no starting model: how likely the chosen answers are, and how often likelier."""
+    chosen, ratios = log_probabilities(TokenLosses.of(model, batch))
+    return {"loss": Mean(0.0, 0), "chosen_log_prob": Mean.of(chosen), "chosen_is_likelier": Mean.of(ratios > 0)}
 
 
 def train_as_evaluated(model: nn.Module) -> None:

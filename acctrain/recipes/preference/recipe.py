@@ -1,9 +1,8 @@
 """Fine-tune a causal language model by direct preference optimization."""
 
-import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,20 +11,29 @@ from torch import Tensor, nn
 
 from acctrain import Origin, UsageError, hf
 from acctrain.files import CHAT_SCHEMA, PREFERENCE_SCHEMA, Example, Request, Split, Table
-from acctrain.recipes.base import FileRecipe
+from acctrain.recipes.base import FileRecipe, PlainScoring
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
     LanguageModelReading,
+    adapter_is_lossy,
+    export_language_model,
     language_model_facts,
+    load_language_model,
     open_language_model,
     tokenize_for_language_model,
 )
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
-from acctrain.recipes.common.text import check_max_length, describe_lengths
-from acctrain.recipes.preference.loss import log_probabilities, preference_loss, train_as_evaluated
+from acctrain.recipes.common.text import describe_lengths
+from acctrain.recipes.preference.fields import PreferenceFields
+from acctrain.recipes.preference.loss import (
+    log_probabilities,
+    preference_loss,
+    scores_without_reference,
+    train_as_evaluated,
+)
 
 _TOKENS_A_PASS = 1024  # on a CPU
 _SHOWN_CHARACTERS = 300
@@ -39,31 +47,27 @@ class PairsOnTheStoredBase(hf.PairSplit):
         return f"{super().fingerprint} on the stored base"
 
 
+@dataclass(frozen=True)
+class ChosenAnswers:
+    """This dataset has each pair's prompt with its chosen answer."""
+
+    pairs: hf.PairSplit
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.pairs.sides(index)[0]
+
+
 @dataclass(kw_only=True)
-class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
+class Preference(PreferenceFields, FileRecipe[LanguageModelReading]):
     """Teach a Hugging Face language model to prefer the chosen answer of each pair to the rejected one, with DPO."""
 
-    prompt_column: str | int | None = None
-    """The column with the prompt, or a template of several. With none, the prompt is what both answers begin with."""
-    chosen_column: str | int | None = None
-    """The column with the better answer: a text, or messages."""
-    rejected_column: str | int | None = None
-    """The column with the worse answer."""
-    chat_template: str | None = None
-    """In place of the model's: a Jinja file, a model that has one, a template, or none to join texts as they are."""
-    beta: float = 0.1
-    """How strongly the model is held to the one that it started from."""
-
     command_name = "preference"
+    export_formats = ("gguf", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.0, "batch_size": 8}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_max_length(self.max_length)
-        self.check_fields()
-        if not 0 < self.beta < math.inf:
-            raise UsageError(f"--recipe.beta is {self.beta}. Give a number above 0, such as 0.1.")
 
     @property
     def tokenizer(self) -> Any:
@@ -134,6 +138,8 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
 
     @property
     def _joins_texts(self) -> bool:
+        if self.scored:
+            return not self.scored.facts["chat"]
         return str(self.chat_template).lower() == "none" and self.chat_template is not None
 
     def _held_out(self, whole: Split, groups: np.ndarray) -> np.ndarray:
@@ -173,10 +179,16 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
             return log_probabilities(hf.TokenLosses.of(model, batch)).ratios
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
+        if "chosen_is_likelier" in metrics:  # A model that is scored plainly has no reference to have margins over.
+            return {}
         margins = metrics["margins"].numpy()
         worst = [index for index in np.argsort(margins, kind="stable")[:ROWS_SHOWN] if margins[index] <= 0]
         rows = [self._shown_pair(index) | {"margin": float(margins[index])} for index in worst]
         return {"Most wrongly ranked pairs": rows}
+
+    def sample_answers(self, model: Any) -> list[dict[str, Any]]:
+        pairs = self.reading.data.eval
+        return self.reading.language_model.sample_answers(model, ChosenAnswers(pairs) if pairs else ())
 
     def export(self, model: Any, path: Path) -> None:
         self.reading.language_model.save(model, path)
@@ -185,6 +197,31 @@ class Preference(hf.LanguageModelFields, FileRecipe[LanguageModelReading]):
     @classmethod
     def predict_file(cls, request: Request) -> None:
         hf.predict_responses(request)
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        export_language_model(self, model, path, format, quantize)
+
+    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
+        if format != "gguf":
+            fits = self.reading.language_model.has_room_for_a_copy()
+            return super().check_export(model, path, format, quantize) if fits else {}
+        examples = ChosenAnswers(self.reading.data.eval or self.reading.data.train)
+        with self.evaluation_context(model):
+            return self.reading.language_model.check_gguf(model, path, examples, quantize=quantize)
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        self.reading.language_model.check_chat_files(model, path)
+
+    def is_lossy(self, format: str, quantize: str | None) -> bool:
+        return format == "adapter" and adapter_is_lossy(self)
+
+    def load_export(self, path: Path) -> Any:
+        return load_language_model(self, path)
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        language_model = self.reading.language_model
+        padded = replace(language_model, text=language_model.text.padded())
+        return PlainScoring(padded.pair_batching()["collate"], scores_without_reference)
 
     def _shown_pair(self, index: int) -> dict[str, Any]:
         def answer(side: Example) -> str:

@@ -3,37 +3,42 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from acctrain import Origin, TrainConfig, UsageError, hf
-from acctrain.files import CLASSIFICATION_SCHEMA, Records, Request, Split, Table
-from acctrain.recipes.base import FileRecipe, Reading
-from acctrain.recipes.common.aliases import Columns, Merge
-from acctrain.recipes.common.classifiers import read_task, with_a_faster_head
+from acctrain.files import CLASSIFICATION_SCHEMA, DataFile, Records, Request, Split, Table
+from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
+from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.auditing import likely_mislabelled
+from acctrain.recipes.common.classifiers import check_labels, class_scoring, read_task, with_a_faster_head
+from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
+from acctrain.recipes.common.tasks.calibration import calibration_facts
 from acctrain.recipes.common.tasks.choice import are_amounts, choose, choose_quietly
 from acctrain.recipes.common.tasks.multi_label import MultiLabel
 from acctrain.recipes.common.tasks.regression import Regression
 from acctrain.recipes.common.tasks.scorers import rows_from_score
 from acctrain.recipes.common.tasks.single_label import SingleLabel
-from acctrain.recipes.common.tasks.task import Task, Weights
+from acctrain.recipes.common.tasks.task import Task
 from acctrain.recipes.common.text import (
     SENTENCE_ENCODERS,
-    check_max_length,
     check_unused_columns,
     describe_lengths,
     export_facts,
     open_text_model,
+    plain_facts,
     tokenize,
 )
+from acctrain.recipes.text_classification.fields import TextClassificationFields
+from acctrain.recipes.text_classification.scoring import task_for_scoring
 from acctrain.recipes.text_classification.thresholds import (
     can_export_thresholds,
     choose_thresholds,
@@ -51,50 +56,24 @@ class LabelledTexts(Reading):
     task: Task
     tuning: Split | None
     """Thresholds are chosen on these rows."""
-    has_documents: bool
-    """Each text is a file, and its folder is its label."""
+    file: DataFile
+    """This is the training data."""
+    exported_labels: list[str]
+    """These are the labels of the export's outputs, in its order."""
 
 
 @dataclass(kw_only=True)
-class TextClassification(FileRecipe[LabelledTexts]):
+class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
     """Fine-tune a Hugging Face model to give texts, or pairs of texts, a label, several labels or a score."""
 
-    model: str = "auto"
-    """A Hugging Face model's name, or a folder. auto is all-MiniLM-L6-v2 for English, and else a multilingual one."""
-    max_length: int | None = None
-    """The most tokens in an example. Unset, as many as the model and the memory take."""
-    long_texts: Literal["fit", "cut"] = "fit"
-    """fit keeps as much of a long text as it can. cut keeps the first 512 tokens."""
-    text_column: str | int | None = None
-    """The column with the text: a name, a position from 1, a path such as post.body, or '{title}: {body}'."""
-    pair_column: str | int | None = None
-    """The column with the second text of a pair."""
-    label_column: str | int | None = None
-    """The column with the label. With a column of 0s and 1s for each label, their names joined by commas."""
-    merge_labels: Merge = "auto"
-    """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
-    task: Literal["auto", "single-label", "multi-label", "regression"] = "auto"
-    """auto, single-label, multi-label or regression. auto is single-label unless the labels are clearly not."""
-    label_separator: str | None = None
-    """What joins several labels in one cell, such as a comma."""
-    class_weights: Weights | None = None
-    """For lopsided data: balanced, false, or weights such as {spam: 5}. Only multi-label is balanced by default."""
-    tune_thresholds: bool | None = None
-    """Whether multi-label chooses each label's threshold. Unset, it does if the model has a bias to export them in."""
+    calibration: Mapping[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The next export notes this of its held-out confidences."""
 
     command_name = "text-classification"
+    export_formats = ("onnx", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     kept_fields = ("model", "max_length", "long_texts", "task", "tune_thresholds", "merge_labels")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_max_length(self.max_length)
-        is_useless = self.task in ("single-label", "regression") or not self.label_separator
-        if self.label_separator is not None and is_useless:
-            raise UsageError(
-                "--recipe.label_separator splits cells for the task multi-label. Give one, or leave it out."
-            )
 
     @property
     def tokenizer(self) -> Any:
@@ -130,18 +109,24 @@ class TextClassification(FileRecipe[LabelledTexts]):
             cache_key=[self.long_texts],
             has_classes=self._has_classes,
         )
-        task, codes = read_task(sources, records, partial(self._make_task, sources))
+        if self.scored:
+            task, labels = task_for_scoring(text.config, self.scored.facts, records[0].label_counts())
+            codes = [records[0].label_codes(task.codes)]
+        else:
+            task, codes = read_task(sources, records, partial(self._make_task, sources))
+            labels = task.outputs
 
         def held_out(whole: Split, groups: Any) -> Any:
             return held_out_rows(self, whole, groups, usual=_USUAL_HELD_OUT, strata=task.strata(whole.labels))
 
         examples = sources.split(records, held_out, codes)
         tuning = None
-        if isinstance(task, MultiLabel):
+        if isinstance(task, MultiLabel) and not self.scored:
             wanted = can_export_thresholds(text) if self.tune_thresholds is None else self.tune_thresholds
             examples, tuning = hold_out_for_thresholds(examples, task, wanted=wanted and self.eval_fraction != 0)
         weights = isinstance(task, MultiLabel) if self.class_weights is None else self.class_weights
-        task.fit(examples.train.labels, weights)
+        if not self.scored:
+            task.fit(examples.train.labels, weights)
         first = examples.train[0]
         data = sources.as_data(
             examples,
@@ -160,7 +145,8 @@ class TextClassification(FileRecipe[LabelledTexts]):
             text=text,
             task=task,
             tuning=tuning,
-            has_documents=sources.train.table.has_documents,
+            file=sources.train,
+            exported_labels=labels,
         )
 
     def fitted_settings(self) -> dict[str, Any]:
@@ -169,7 +155,8 @@ class TextClassification(FileRecipe[LabelledTexts]):
         batch_size = 16 if count < 1000 else 32 if count < 4000 else 64
         epochs = min(20, max(3, math.ceil(600 / math.ceil(count / batch_size))))
         # 3e-4 suits the default model's 6 layers of width 384. Larger models need less: 7.5e-5 for BERT-base.
-        lr = 3e-4 * min(1, 6 * 384 / self.reading.text.size) * math.sqrt(batch_size / 64)
+        lr = 1e-3 if self.lora_rank else 3e-4 * min(1, 6 * 384 / self.reading.text.size)
+        lr *= math.sqrt(batch_size / 64)
         return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": self.reading.task.best_metric}
 
     def describe(self) -> Mapping[str, Any]:
@@ -205,10 +192,19 @@ class TextClassification(FileRecipe[LabelledTexts]):
         if not isinstance(task, SingleLabel):
             task.initialize(self._output_layer(model))
         self._head().start_from_base(model, self.model, text.config, tell=self.starts_from_base)
+        if self.lora_rank:
+            hf.add_lora(model, self.lora_rank)  # The adapters are in the model's own layers, so it needs no wrapper.
         return model
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        return self._head().fit_initial(model, tensors, origin)
+        tensors = self._head().fit_initial(model, tensors, origin)
+        # An adapted layer's own weights have other names. Checkpoints keep them, so they may be any model's.
+        held = {name.replace(".base_layer.", "."): name for name in model.state_dict()}
+        if any(".lora_" in name and name not in held for name in tensors):
+            raise UsageError(
+                f"{origin.shown} has adapters. Give its --recipe.lora_rank, or start from its model/ folder."
+            )
+        return {held.get(name, name): tensor for name, tensor in tensors.items()}
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
         return with_a_faster_head(super().build_optimizer(model, config), model, config.lr)
@@ -246,22 +242,77 @@ class TextClassification(FileRecipe[LabelledTexts]):
         rows = self.reading.data.eval
         return self.reading.task.summarize(metrics, rows.labels, lambda index: rows.records.text(rows.rows[index]))
 
+    def before_export(self, tables: Mapping[str, list[dict[str, Any]]]) -> None:
+        self.calibration = calibration_facts(tables)
+
     def export(self, model: Any, path: Path) -> None:
-        text = self.reading.text
-        task = self.reading.task
-        self._choose_thresholds(model)
-        changed = {} if isinstance(task, SingleLabel) else task.exported(self._output_layer(model))
+        changed = self._exported_head(model)
         hf.save_model(model, path, replacing=changed)
-        text.save_tokenizer(path)
-        facts = export_facts(text, self.long_texts, SENTENCE_ENCODERS)
-        facts |= {"documents": self.reading.has_documents, "separator": task.separator}
-        if isinstance(task, MultiLabel) and not changed:
-            facts["thresholds"] = task.thresholds.sigmoid().tolist()
-        self.finish_export(path, **facts)
+        self._finish_export(path, folded=bool(changed))
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        if format == "onnx":
+            export_onnx(self, model, path, quantize)
+            return
+        if not self.lora_rank:
+            raise UsageError("This run trained all weights, so it has no adapter. Use --format transformers.")
+        changed = self._exported_head(model)
+        hf.save_classifier_adapter(model, self.model, path, changed)
+        options = {name: getattr(model.config, name) for name in ("id2label", "problem_type", "pad_token_id")}
+        self._finish_export(path, folded=bool(changed), format="adapter", classifier=options)
+
+    def load_export(self, path: Path) -> Any:
+        return hf.load_export(AutoModelForSequenceClassification, path, base=self.model)
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        self.reading.text.check_tokenizer(path)
+        check_labels(path, self.reading.task.outputs)
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        reading = self.reading
+        labels = reading.exported_labels if of_export else None
+        folded = not self.scored and can_export_thresholds(reading.text)
+        loss = class_scoring(reading.task, lambda model, batch: model(**batch["inputs"]).logits, labels, folded=folded)
+        return PlainScoring(reading.text.padded().collator, loss)
+
+    def audit(self) -> list[dict[str, Any]]:
+        reading = self.reading
+        if not isinstance(reading.task, SingleLabel):
+            raise UsageError(f"The audit is for rows with one label each, and this run's task is {reading.task.name}.")
+        train = reading.examples.train
+        suspects = likely_mislabelled(self, hf.class_logits, train, reading.task.outputs)
+        places = reading.file.places(reading.text.labelled_encoder)
+        return [
+            {"where": places[train.rows[place]], "text": train.records.text(train.rows[place]), **verdict}
+            for place, verdict in suspects
+        ]
 
     @classmethod
     def predict_file(cls, request: Request) -> None:
         hf.predict_labels(request)
+
+    @classmethod
+    def facts_for(cls, model_dir: Path) -> Mapping[str, Any] | None:
+        if not hf.architecture_of(model_dir).endswith("ForSequenceClassification"):
+            return None
+        return plain_facts(model_dir) | {"separator": None}
+
+    def _exported_head(self, model: Any) -> dict[Tensor, Tensor]:
+        """Return the output layer's tensors that the export has other values for."""
+        task = self.reading.task
+        self._choose_thresholds(model)
+        return {} if isinstance(task, SingleLabel) else task.exported(self._output_layer(model))
+
+    def _finish_export(self, path: Path, *, folded: bool, **more: Any) -> None:
+        reading = self.reading
+        reading.text.save_tokenizer(path)
+        facts = export_facts(reading.text, self.long_texts, SENTENCE_ENCODERS)
+        facts |= {"documents": reading.file.table.has_documents, "separator": reading.task.separator}
+        if isinstance(reading.task, MultiLabel) and not folded:
+            facts["thresholds"] = reading.task.thresholds.sigmoid().tolist()
+        if isinstance(reading.task, Regression):
+            facts["scale"] = reading.task.scale  # The loss is in these units.
+        self.finish_export(path, **facts, **self.calibration, **more)
 
     def _choose_thresholds(self, model: Any) -> None:
         reading = self.reading

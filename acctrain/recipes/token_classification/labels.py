@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from acctrain import UsageError
 from acctrain.files import Records
 from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.token_classification.examples import labels_in
-from acctrain.recipes.token_classification.tags import look_alikes, tag_names
+from acctrain.recipes.token_classification.tags import look_alikes, parse_tag, tag_names
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,21 @@ def find_labels(sources: Sources, records: list[Records]) -> Labels:
             ", ".join(only_in_eval[:10]),
         )
     return Labels(names, tag_names(names), only_in_eval)
+
+
+def labels_of_model(config: Any, sources: Sources, records: Records) -> Labels:
+    """Return a trained model's labels, to score it on these records."""
+    tags = [config.id2label[number] for number in range(config.num_labels)]
+    names = sorted({label for tag in tags if (label := parse_tag(tag).label)})
+    used = labels_in(records)
+    if used and set(used).isdisjoint(names):
+        raise UsageError(
+            f"{sources.last.table.name} has none of the model's labels. It has {', '.join(used[:5])}, and the model "
+            f"has {', '.join(names[:5])}."
+        )
+    if unknown := sorted({*used} - {*names}):
+        logger.warning("The model lacks some labels, so their entities count as missed: %s.", ", ".join(unknown[:10]))
+    return Labels(names, tags, unknown)
 
 
 def rarest_labels(records: Records) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch.nn.functional as F
@@ -17,21 +17,24 @@ from transformers import AutoModelForTokenClassification
 
 from acctrain import Gather, Mean, Origin, hf
 from acctrain.files import Encoder, Request, Split, Table
-from acctrain.recipes.base import FileRecipe, Reading
+from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.classifiers import check_labels
+from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
     DefaultModels,
-    check_max_length,
     describe_lengths,
     export_facts,
     open_text_model,
+    plain_facts,
     tokenize,
 )
 from acctrain.recipes.token_classification.columns import SCHEMA
 from acctrain.recipes.token_classification.examples import UNSCORED, TagCollator, Windows, encode, text_of, words_of
-from acctrain.recipes.token_classification.labels import Labels, find_labels, rarest_labels
+from acctrain.recipes.token_classification.fields import TokenClassificationFields
+from acctrain.recipes.token_classification.labels import Labels, find_labels, labels_of_model, rarest_labels
 from acctrain.recipes.token_classification.predict import predict_entities
 from acctrain.recipes.token_classification.reading import annotated_reader, find_scheme, warn_of_lone_tokens
 from acctrain.recipes.token_classification.scores import Answer, likeliest, read_entities, score_entities, token_logits
@@ -56,34 +59,14 @@ class TaggedTexts(Reading):
 
 
 @dataclass(kw_only=True)
-class TokenClassification(FileRecipe[TaggedTexts]):
+class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
     """Fine-tune a Hugging Face model to find entities in texts, or to tag each word."""
 
-    model: str = "auto"
-    """A Hugging Face model's name, or a folder. auto is roberta-base for English, and else xlm-roberta-base."""
-    max_length: int | None = None
-    """The most tokens in a window. A longer text goes in several, which overlap."""
-    long_texts: Literal["fit", "cut"] = "fit"
-    """It has no effect here, since a long text goes in windows."""
-    tokens_column: str | int | None = None
-    """The column with the list of tokens: a name, a position from 1, or a path such as data.words."""
-    tags_column: str | int | None = None
-    """The column with a tag for each token."""
-    text_column: str | int | None = None
-    """The column with the text that the spans lie in."""
-    spans_column: str | int | None = None
-    """The column with the entities, each as a start, an end and a label."""
-    split_words: bool = True
-    """Whether the tokenizer, also the exported one, reads punctuation as if it stood between spaces, as BERT's does."""
-
     command_name = "token-classification"
+    export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     kept_fields = ("model", "max_length", "long_texts", "split_words")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_max_length(self.max_length)
 
     @property
     def tokenizer(self) -> Any:
@@ -108,6 +91,9 @@ class TokenClassification(FileRecipe[TaggedTexts]):
         sources = Sources.open(self)
         scheme = find_scheme(*sources.train)
         per_word = scheme == "per word"  # for the evaluation's tags too
+        if self.scored:  # The model's tokenizer is as it was trained.
+            per_word = self.scored.facts["per_word"]
+            self.split_words = False
         for table, columns in sources.files:
             if "tokens" in columns:
                 warn_of_lone_tokens(table, columns["tokens"])
@@ -120,7 +106,7 @@ class TokenClassification(FileRecipe[TaggedTexts]):
             text = replace(text, tokenizer=tokenizer)
         encoder = partial(_encoder, text, per_word)
         records, preprocessing = tokenize(sources, text, encoder, _MODELS, options=[per_word])
-        labels = find_labels(sources, records)
+        labels = labels_of_model(text.config, sources, records[0]) if self.scored else find_labels(sources, records)
         if scheme != "prefixed":
             how = "each word has its own" if per_word else "neighbours with the same tag are one entity"
             logger.info("The tags have no B- or I-, so %s.", how)
@@ -195,12 +181,10 @@ class TokenClassification(FileRecipe[TaggedTexts]):
     # Training and use
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        logits = token_logits(model, batch)
-        total = F.cross_entropy(logits, batch["targets"], ignore_index=UNSCORED, reduction="sum")
-        scores: dict[str, Any] = {"loss": Mean(total, (batch["targets"] != UNSCORED).sum())}
         if not model.training:
-            scores["confidence"], scores["predicted"] = map(Gather, likeliest(logits, batch))
-        return scores
+            return _evaluation_scores(model, batch)
+        total = F.cross_entropy(token_logits(model, batch), batch["targets"], ignore_index=UNSCORED, reduction="sum")
+        return {"loss": Mean(total, (batch["targets"] != UNSCORED).sum())}
 
     def summarize(self, metrics: dict[str, Any]) -> Mapping[str, Any]:
         reading = self.reading
@@ -229,6 +213,40 @@ class TokenClassification(FileRecipe[TaggedTexts]):
     @classmethod
     def predict_file(cls, request: Request) -> None:
         predict_entities(request)
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        export_onnx(self, model, path, quantize)
+
+    def load_export(self, path: Path) -> Any:
+        return hf.load_export(AutoModelForTokenClassification, path)
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        self.reading.text.check_tokenizer(path)
+        check_labels(path, self.reading.labels.tags)
+
+    def plain_scoring(self, *, of_export: bool) -> PlainScoring:
+        return PlainScoring(TagCollator(self.reading.text.padded().collator), _evaluation_scores)
+
+    @classmethod
+    def facts_for(cls, model_dir: Path) -> Mapping[str, Any] | None:
+        if not hf.architecture_of(model_dir).endswith("ForTokenClassification"):
+            return None
+        tags = hf.TextModel.open(model_dir).config.id2label.values()
+        return plain_facts(model_dir) | {"per_word": not any(tag.startswith(("B-", "I-")) for tag in tags)}
+
+
+def _evaluation_scores(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    logits = token_logits(model, batch)
+    losses = F.cross_entropy(logits, batch["targets"], ignore_index=UNSCORED, reduction="none")
+    places = batch["places"]
+    is_own = F.pad(places.diff() > 0, (1, 0), value=True)  # A shorter example's row repeats its last place.
+    is_scored = is_own & (batch["targets"][places] != UNSCORED)
+    confidence, predicted = likeliest(logits, batch)
+    return {
+        "loss": Mean.of((losses[places] * is_own).sum(1), is_scored.sum(1)),
+        "confidence": Gather(confidence),
+        "predicted": Gather(predicted),
+    }
 
 
 def texts_of(split: Split) -> Iterator[tuple[str, list[Entity]]]:

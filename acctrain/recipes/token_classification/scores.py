@@ -1,6 +1,5 @@
 """Turn a model's logits into entities, and those into scores and tables."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from heapq import nlargest
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from acctrain.recipes.common.tasks.classifying import by_label
+from acctrain.recipes.common.tasks.classifying import Hits
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.token_classification.tags import Entity, Tag, chunks, parse_tag
 
@@ -56,32 +55,27 @@ def score_entities(texts: Iterable[tuple[str, list[Entity], dict[Entity, float]]
 
     Only the same start, end and label make a hit.
     """
-    support = Counter[str]()
-    chosen = Counter[str]()
-    hits = Counter[str]()
+    numbers: dict[str, int] = {}
+    listed: tuple[list[list[int]], ...] = [], [], []  # Each text's true labels, predicted ones, and hits.
     missed: list[dict[str, Any]] = []
     wrong: list[dict[str, Any]] = []
     for text, entities, predicted in texts:
         gold = set(entities)
-        support.update(entity.label for entity in gold)
-        chosen.update(entity.label for entity in predicted)
-        hits.update(entity.label for entity in gold & predicted.keys())
+        for rows, some in zip(listed, (gold, predicted, gold & predicted.keys()), strict=True):
+            rows.append([numbers.setdefault(entity.label, len(numbers)) for entity in sorted(some)])
         # One from each text, so that a single long one does not fill the table.
         if len(missed) < ROWS_SHOWN and (miss := min(gold - predicted.keys(), default=None)):
             missed.append(_shown(text, miss) | {"predicted": _overlapping(text, miss, predicted)})
         if error := max(sorted(predicted.keys() - gold), key=predicted.__getitem__, default=None):
             row = _shown(text, error) | {"annotated": _overlapping(text, error, entities), "score": predicted[error]}
             wrong = nlargest(ROWS_SHOWN, [*wrong, row], key=lambda row: row["score"])
-    labels = sorted(support | chosen)
-    table = by_label(labels, *(np.array([counts[label] for label in labels]) for counts in (support, chosen, hits)))
+    hits = Hits.of(len(numbers), *listed)
+    scores = hits.scores("micro_f1", "precision", "recall")
+    by_label = sorted(hits.by_label(list(numbers), "entities"), key=lambda row: (row["f1"], row["label"]))
     return {
-        "f1": 2 * hits.total() / max(support.total() + chosen.total(), 1),
-        "precision": hits.total() / max(chosen.total(), 1),
-        "recall": hits.total() / max(support.total(), 1),
-        "Scores by entity type": [
-            {"entities" if key == "examples" else key: value for key, value in row.items()}
-            for row in table["Scores by class"]
-        ],
+        "f1": scores.pop("micro_f1"),
+        **scores,
+        "Scores by entity type": by_label,
         "Missed entities": missed,
         "Most confident wrong entities": wrong,
     }

@@ -2,17 +2,19 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
-from acctrain import UsageError
+from acctrain import Estimate, UsageError
 from acctrain.files import Classes
-from acctrain.recipes.common.aliases import Merge
-from acctrain.recipes.common.tasks.task import Task, Weights
+from acctrain.recipes.common.aliases import Merge, Weights
+from acctrain.recipes.common.tasks.task import Task
 
 
 class Classifying(Task):
@@ -35,6 +37,14 @@ class Classifying(Task):
         if unseen := self._classes.names[len(self.outputs) :]:
             facts["labels_only_in_eval"] = unseen
         return facts
+
+    def as_trained(self, logits: Tensor, labels: list[str], *, folded: bool) -> Tensor:
+        return logits[:, self.places_in(labels)]
+
+    def places_in(self, labels: list[str]) -> list[int]:
+        """Return where each of the outputs is among an export's labels."""
+        numbers = {name: number for number, name in enumerate(self.outputs)} | self._classes.numbers
+        return np.argsort([numbers[label] for label in labels]).tolist()
 
     @abstractmethod
     def _counts(self, codes: np.ndarray) -> np.ndarray:
@@ -60,23 +70,54 @@ class Classifying(Task):
         return chosen
 
 
-def by_label(names: list[str], support: np.ndarray, chosen: np.ndarray, hits: np.ndarray) -> dict[str, Any]:
-    """Return each class's scores, and their macro F1.
+class Hits(NamedTuple):
+    """These sparse matrices count, for each example and class, what is true, what was chosen, and what is both."""
 
-    As in scikit-learn, that is over the classes that occur or are predicted.
-    """
-    present = np.flatnonzero(support + chosen)
-    f1 = 2 * hits / np.maximum(support + chosen, 1)
-    return {
-        "macro_f1": float(f1[present].mean()) if len(present) else 0.0,
-        "Scores by class": [
+    support: Any
+    chosen: Any
+    hits: Any
+
+    @staticmethod
+    def of(classes: int, *listed: Sequence[Sequence[int]]) -> "Hits":
+        """Count three lists, each with the numbers of some classes for each example."""
+
+        def matrix(rows: Sequence[Sequence[int]]) -> Any:
+            columns = np.fromiter(chain.from_iterable(rows), np.int64)
+            bounds = np.cumsum([0, *map(len, rows)])
+            return csr_array((np.ones(len(columns), np.int64), columns, bounds), shape=(len(rows), classes)).T
+
+        return Hits(*map(matrix, listed))
+
+    def scores(self, *names: str) -> dict[str, float]:
+        """Return some of macro_f1, micro_f1, precision and recall, with their intervals.
+
+        As in scikit-learn, the macro F1 is over the classes that occur or are predicted.
+        """
+
+        def of_draw(draws: np.ndarray) -> dict[str, float]:
+            support, chosen, hits = (counts @ draws for counts in self)
+            present = support + chosen > 0
+            scores = {
+                "macro_f1": (2 * hits[present] / (support + chosen)[present]).sum() / max(present.sum(), 1),
+                "micro_f1": 2 * hits.sum() / max(support.sum() + chosen.sum(), 1),
+                "precision": hits.sum() / max(chosen.sum(), 1),
+                "recall": hits.sum() / max(support.sum(), 1),
+            }
+            return {name: float(scores[name]) for name in names}
+
+        return Estimate.bootstrap(of_draw, self.support.shape[1])
+
+    def by_label(self, names: list[str], counted: str = "examples") -> list[dict[str, Any]]:
+        """Return a row of scores for each class that occurs or is predicted, the worst first."""
+        support, chosen, hits = (counts.sum(1) for counts in self)
+        f1 = 2 * hits / np.maximum(support + chosen, 1)
+        return [
             {
                 "label": names[label],
-                "examples": int(support[label]),
+                counted: int(support[label]),
                 "precision": float(hits[label] / max(chosen[label], 1)),
                 "recall": float(hits[label] / max(support[label], 1)),
                 "f1": float(f1[label]),
             }
-            for label in sorted(present, key=lambda label: f1[label])
-        ],
-    }
+            for label in sorted(np.flatnonzero(support + chosen), key=lambda label: f1[label])
+        ]

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acctrain import Gather, Mean
-from acctrain.recipes.common.aliases import Merge
+from acctrain import Estimate, Gather, Mean
+from acctrain.recipes.common.aliases import Merge, Weights
 from acctrain.recipes.common.tasks.cells import split_labels
-from acctrain.recipes.common.tasks.classifying import Classifying, by_label
+from acctrain.recipes.common.tasks.classifying import Classifying, Hits
 from acctrain.recipes.common.tasks.label_sets import LabelSets
-from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, cells_of
 from acctrain.recipes.common.tasks.thresholds import choose_thresholds
 
 
@@ -25,8 +25,11 @@ class MultiLabel(Classifying):
     problem_type = "multi_label_classification"
     best_metric = "max:eval/micro_f1"
 
-    def __init__(self, files: list[Counter[str]], merge: Merge, separator: str | None) -> None:
-        labels = split_labels(dict.fromkeys(cell for cells in files for cell in cells), separator)
+    def __init__(
+        self, files: list[Counter[str]], merge: Merge, separator: str | None, labels: dict[str, list[str]] | None = None
+    ) -> None:
+        """Number the classes. `labels` has each cell's, if the cells are split already."""
+        labels = labels or split_labels(dict.fromkeys(cell for cells in files for cell in cells), separator)
         super().__init__(files, labels, merge)
         self.separator = separator
         self.codes = {cell: code for code, cell in enumerate(labels)}
@@ -64,10 +67,16 @@ class MultiLabel(Classifying):
 
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
         targets = self._table.ticks(codes)[:, : len(self.outputs)].to(logits.dtype)
-        weights = self._weights_on(logits.device) if training else None
-        total = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
-        scores: dict[str, Any] = {"loss": Mean(total, targets.numel())}
-        return scores if training else scores | self._judged(logits - self.thresholds.to(logits.device), codes)
+        if training:
+            weights = self._weights_on(logits.device)
+            total = F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum")
+            return {"loss": Mean(total, targets.numel())}
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+        return {"loss": Mean.of(losses), **self._judged(logits - self.thresholds.to(logits.device), codes)}
+
+    def as_trained(self, logits: Tensor, labels: list[str], *, folded: bool) -> Tensor:
+        logits = super().as_trained(logits, labels, folded=folded)
+        return logits + self.thresholds.to(logits.device) if folded else logits
 
     def _judged(self, margins: Tensor, codes: Tensor) -> dict[str, Gather]:
         """Return each example's labels as bits, since there may be many, and the confidence of its worst mistake."""
@@ -82,24 +91,20 @@ class MultiLabel(Classifying):
         names = self._classes.names
         confidence = metrics["confidence"].numpy()
         packed = metrics["chosen"].numpy()
-        support = self._counts(codes)
-        chosen, hits = np.zeros((2, len(names)), np.int64)
-
-        def ticks(index: int) -> np.ndarray:
-            return np.unpackbits(packed[index], count=len(names), bitorder="little")
-
-        for index, code in enumerate(codes):
-            own = ticks(index)
-            chosen += own
-            hits[self._sets[code]] += own[self._sets[code]]
-        return by_label(names, support, chosen, hits) | {
-            "micro_f1": float(2 * hits.sum() / max(support.sum() + chosen.sum(), 1)),
-            "accuracy": float((confidence == 0).mean()),
+        chosen = [np.flatnonzero(np.unpackbits(bits, count=len(names), bitorder="little")).tolist() for bits in packed]
+        true = [self._sets[code] for code in codes]
+        hits = Hits.of(
+            len(names), true, chosen, [[*{*one} & {*other}] for one, other in zip(true, chosen, strict=True)]
+        )
+        return {
+            **hits.scores("macro_f1", "micro_f1"),
+            "accuracy": Estimate.mean(confidence == 0),
+            "Scores by class": hits.by_label(names),
             "Most confident mistakes": [
                 {
                     **cells_of(text(index)),
                     "label": self.show(codes[index]),
-                    "predicted": ", ".join(names[label] for label in np.flatnonzero(ticks(index))),
+                    "predicted": ", ".join(names[label] for label in chosen[index]),
                     "confidence": float(confidence[index]),
                 }
                 for index in np.argsort(-confidence, kind="stable")[:ROWS_SHOWN]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acctrain import Gather, Mean, UsageError
+from acctrain import Estimate, Gather, Mean, UsageError
 from acctrain.files import parse_number
+from acctrain.recipes.common.aliases import Weights
 from acctrain.recipes.common.tasks.cells import BadLabel
-from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Task, Weights, cells_of
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Task, cells_of
 
 
 class Regression(Task):
@@ -22,7 +23,7 @@ class Regression(Task):
     problem_type = "regression"
     best_metric = "min:eval/rmse"
 
-    def __init__(self, files: list[Counter[str]], column: str) -> None:
+    def __init__(self, files: list[Counter[str]], column: str, scale: float = 1.0) -> None:
         values = {cell: parse_number(cell) for cells in files for cell in cells}
         for cell, value in values.items():
             if value is None:
@@ -34,7 +35,7 @@ class Regression(Task):
         self.codes = {cell: code for code, cell in enumerate(values)}
         self.values = np.array([*values.values()], np.float64)
         self.mean = 0.0
-        self.scale = 1.0
+        self.scale = scale
         self._targets = self._standardized()
 
     def strata(self, codes: np.ndarray) -> np.ndarray:
@@ -63,8 +64,13 @@ class Regression(Task):
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
         self._targets = self._targets.to(codes.device)  # they stay there, since each copy to a GPU would wait for it
         targets = self._targets[codes]
-        scores: dict[str, Any] = {"loss": Mean((logits[:, 0] - targets).square().sum(), len(codes))}
-        return scores if training else scores | {"predicted": Gather(logits[:, 0])}
+        losses = (logits[:, 0] - targets).square()
+        if training:
+            return {"loss": Mean(losses.sum(), len(codes))}
+        return {"loss": Mean.of(losses), "predicted": Gather(logits[:, 0])}
+
+    def as_trained(self, logits: Tensor, labels: list[str], *, folded: bool) -> Tensor:
+        return (logits - self.mean) / self.scale
 
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
         from scipy.stats import rankdata
@@ -72,11 +78,17 @@ class Regression(Task):
         true = self.values[codes]
         predicted = metrics["predicted"].double().numpy() * self.scale + self.mean
         errors = np.abs(predicted - true)
+
+        def correlations(draws: np.ndarray) -> dict[str, float]:
+            one, other = true.repeat(draws), predicted.repeat(draws)
+            return {"pearson": _correlation(one, other), "spearman": _correlation(rankdata(one), rankdata(other))}
+
+        def distances(draws: np.ndarray) -> dict[str, float]:
+            return {"mae": draws @ errors / len(draws), "rmse": np.sqrt(draws @ np.square(errors) / len(draws))}
+
         return {
-            "pearson": _correlation(true, predicted),
-            "spearman": _correlation(rankdata(true), rankdata(predicted)),
-            "mae": float(errors.mean()),
-            "rmse": float(np.sqrt(np.square(errors).mean())),
+            **Estimate.bootstrap(correlations, len(true), (-1, 1)),
+            **Estimate.bootstrap(distances, len(true), (0, np.inf)),
             "Largest errors": [
                 {**cells_of(text(index)), "label": float(true[index]), "predicted": float(predicted[index])}
                 for index in np.argsort(-errors, kind="stable")[:ROWS_SHOWN]

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from acctrain import Gather, Mean
 from acctrain.files import Field, parse_list
-from acctrain.recipes.common.aliases import Merge
+from acctrain.recipes.common.aliases import Merge, Weights
+from acctrain.recipes.common.tasks.calibration import coverage_tables
 from acctrain.recipes.common.tasks.cells import BadLabel, split_labels
-from acctrain.recipes.common.tasks.classifying import Classifying, by_label
-from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, Weights, cells_of
+from acctrain.recipes.common.tasks.classifying import Classifying, Hits
+from acctrain.recipes.common.tasks.task import ROWS_SHOWN, Shown, cells_of
 
 
 class SingleLabel(Classifying):
@@ -46,22 +47,33 @@ class SingleLabel(Classifying):
     def loss(self, logits: Tensor, codes: Tensor, *, training: bool) -> dict[str, Any]:
         known = codes < len(self.outputs)
         confidence, predicted = logits.detach().softmax(1).max(1)
-        weights = self._weights_on(logits.device) if training else None
-        total = F.cross_entropy(logits, codes.where(known, -100), weights, reduction="sum")
-        scores: dict[str, Any] = {
+        targets = codes.where(known, -100)
+        if not training:
+            return {
+                "loss": Mean.of(F.cross_entropy(logits, targets, reduction="none"), known),
+                "accuracy": Mean.of(predicted == codes),
+                "predicted": Gather(predicted),
+                "confidence": Gather(confidence),
+            }
+        weights = self._weights_on(logits.device)
+        total = F.cross_entropy(logits, targets, weights, reduction="sum")
+        return {
             "loss": Mean(total, known.sum() if weights is None else weights[codes].sum()),
             "accuracy": Mean((predicted == codes).sum(), len(codes)),
         }
-        return scores if training else scores | {"predicted": Gather(predicted), "confidence": Gather(confidence)}
 
     def summarize(self, metrics: Mapping[str, Any], codes: np.ndarray, text: Shown) -> dict[str, Any]:
         names = self._classes.names
         predicted = metrics["predicted"].numpy()
         confidence = metrics["confidence"].numpy()
-        counts = (np.bincount(ids, minlength=len(names)) for ids in (codes, predicted, codes[codes == predicted]))
+        right = [[code] if code == guess else [] for code, guess in zip(codes, predicted, strict=True)]
+        hits = Hits.of(len(names), codes[:, None].tolist(), predicted[:, None].tolist(), right)
         wrong = np.flatnonzero(codes != predicted)
         confusions = Counter(zip(codes[wrong], predicted[wrong], strict=True))
-        return by_label(names, *counts) | {
+        return {
+            **hits.scores("macro_f1"),
+            "Scores by class": hits.by_label(names),
+            **coverage_tables(confidence, codes == predicted),
             "Commonest confusions": [
                 {"label": names[label], "predicted": names[guess], "examples": count}
                 for (label, guess), count in confusions.most_common(ROWS_SHOWN)

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
-Weights = bool | Literal["balanced"] | dict[str, float]
+from acctrain.recipes.common.aliases import Weights
+
 Shown = Callable[[int], str | dict[str, Any]]
 """This maps an example's place to its text, or to the cells that show it in a table."""
 ROWS_SHOWN = 20
@@ -53,6 +54,10 @@ class Task(ABC):
 
     def initialize(self, head: nn.Linear) -> None:  # noqa: B027
         """Fit the output layer out for training."""
+
+    @abstractmethod
+    def as_trained(self, logits: Tensor, labels: list[str], *, folded: bool) -> Tensor:
+        """Return an export's logits, for its `labels`, as the loss takes them. `folded` means after `exported`."""
 
     def exported(self, head: nn.Linear) -> dict[Tensor, Tensor]:
         """Return the output layer's parameters that the export has other values for."""

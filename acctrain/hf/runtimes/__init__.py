@@ -1,0 +1,1 @@
+"""This package writes exports for other runtimes than transformers, and runs every kind of export."""
