@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class CommandLine:
             if isinstance(folder, Path) and not RunFolder(folder).holds_a_run():  # A finished run needs no files.
                 fields.check_paths()
             reads = f", then reading {fields.train} and loading the model"
-        if not int(os.environ.get("RANK", 0)):
+        if not sys.modules.get("torch") and not int(os.environ.get("RANK", 0)):
             say(f"{doing} {self.reference}: importing its libraries{reads}.")
 
     def build(self) -> tuple[Any, TrainConfig]:

@@ -19,6 +19,7 @@ from .packing.batches import Collator as Collator
 from .predicting import predict_labels as predict_labels
 from .predicting import predict_responses as predict_responses
 from .read_off import ReadOff as ReadOff
+from .runtimes.language_models import LanguageModelExports as LanguageModelExports
 from .runtimes.onnx_files import save_onnx as save_onnx
 from .runtimes.running import compare_scores as compare_scores
 from .runtimes.running import load_export as load_export

@@ -2,13 +2,11 @@
 
 import datetime
 import logging
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +14,7 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
-from acctrain.errors import RunFailed, UsageError, first_few
+from acctrain.errors import UsageError, first_few
 from acctrain.files.prepared.encoding import Encoder
 from acctrain.files.prepared.splits import Split
 from acctrain.files.roles.columns import Columns
@@ -40,7 +38,7 @@ from acctrain.hf.exporting.saving import in_model_layout
 from acctrain.hf.generation.responder import Responder
 from acctrain.hf.generation.scoring import evaluation_scores, sample_answers, sampled_places
 from acctrain.hf.language_model_fields import LanguageModelFields
-from acctrain.hf.loading import is_quantized, load, quietly, training_device
+from acctrain.hf.loading import is_quantized, quietly
 from acctrain.hf.lora import adapters, nf4
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, save_adapter
 from acctrain.hf.lora.frozen import hold_frozen, narrowed
@@ -48,13 +46,8 @@ from acctrain.hf.lora.starting_adapter import StartingAdapter
 from acctrain.hf.lora.token_rows import add_token_rows, untrained
 from acctrain.hf.losses.passes import language_model_loss
 from acctrain.hf.packing.token_cap import longest_example, token_cap
-from acctrain.hf.runtimes.gguf_files import GGUF_FILE, refuse_other_family, save_gguf
-from acctrain.hf.runtimes.gguf_vocabulary import Vocabulary
-from acctrain.hf.runtimes.llama_cpp import check_gguf
-from acctrain.hf.runtimes.modelfile import modelfile
 from acctrain.hf.stored import source_of, store_narrow
 from acctrain.hf.text_model import TextModel
-from acctrain.memory import format_bytes, free_bytes
 from acctrain.recipe import Origin
 from acctrain.weights import unwrap
 
@@ -62,8 +55,6 @@ logger = logging.getLogger(__name__)
 
 _EXPORT_TYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LONG_EXAMPLE = 1024  # tokens, up to which activations are never recomputed unasked
-_CHECKED_ANSWERS = 16
-_COPY_BYTES_A_WEIGHT = 5  # fp32, and a margin for the passes
 _RESPONDERS: WeakKeyDictionary[nn.Module, Responder] = WeakKeyDictionary()  # Probing a template takes a while.
 
 
@@ -213,8 +204,8 @@ class LanguageModel:
                     "Leave out --recipe.merge_lora false."
                 )
             grow_tables(model, self.new_rows)
-        dequantizes = bool(_quantization(model) and fields.lora_rank and fields.merge_lora)
-        if dequantizes and _quantization(model) != "bitsandbytes":
+        dequantizes = bool(quantization_of(model) and fields.lora_rank and fields.merge_lora)
+        if dequantizes and quantization_of(model) != "bitsandbytes":
             raise UsageError(
                 f"Adapters cannot be merged into the quantized weights of {name}. "
                 "Give --recipe.merge_lora false, or the unquantized model."
@@ -266,18 +257,18 @@ class LanguageModel:
             save_model(model, path)
             self.text.save_tokenizer(path, truncating=False)
 
-    # Evaluation, and other runtimes
+    # Evaluation and adapters
 
     def scores(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         """Return a batch's `loss`. An evaluation also gets `token_accuracy` and, for chats, `exact_match`."""
         if model.training or torch.is_grad_enabled():
             return language_model_loss(model, batch)
-        return evaluation_scores(model, batch, self._responder(model))
+        return evaluation_scores(model, batch, self.responder(model))
 
     def sample_answers(self, model: Any, examples: Any) -> list[dict[str, Any]]:
         """Return the model's answers to a few of a dataset's `Example`s, which are the same ones each time."""
         chosen = [examples[place] for place in sampled_places(len(examples))]
-        return sample_answers(model, chosen, self._responder(model))
+        return sample_answers(model, chosen, self.responder(model))
 
     def save_adapter(self, model: Any, path: Path) -> None:
         """Write the adapters alone, with the tokenizer, whether or not the run's own export merges them."""
@@ -292,45 +283,8 @@ class LanguageModel:
             save_adapter(model, self.text.name, path)
         self.text.save_tokenizer(path, truncating=False)
 
-    def save_gguf(self, model: Any, path: Path, *, quantize: str | None) -> None:
-        """Write `model.gguf` for llama.cpp, and the `Modelfile` with which Ollama takes it."""
-        config = adapters.base_of(model).config
-        responder = self._responder(model)
-        refuse_other_family(config)
-        if is_quantized(config) and _quantization(adapters.base_of(model)) not in (None, "bitsandbytes"):
-            raise UsageError(f"{self.text.name} is quantized in a way that GGUF cannot hold. Use --format adapter.")
-        text = modelfile(responder, GGUF_FILE, adds_bos=Vocabulary(responder, config.vocab_size).adds_bos)
-        with TemporaryDirectory(dir=path) as merged:
-            save_model(model, Path(merged))
-            save_gguf(Path(merged), config, responder, path, quantize=quantize)
-        (path / "Modelfile").write_text(text, encoding="utf-8")
-
-    def check_gguf(
-        self, model: Any, path: Path, examples: Any, *, quantize: str | None
-    ) -> dict[str, tuple[float, float]]:
-        """Run the file in llama.cpp on some of a dataset's `Example`s, as `Recipe.check_export` asks."""
-        chosen = [examples[place] for place in sampled_places(len(examples), _CHECKED_ANSWERS)]
-        return check_gguf(path / GGUF_FILE, model, self._responder(model), chosen, quantize=quantize)
-
-    def check_chat_files(self, model: Any, path: Path) -> None:
-        """Raise `RunFailed` unless an export has the tokens, the template and the stop tokens of training."""
-        tokenizer = self.text.check_tokenizer(path)
-        if self.is_chat and tokenizer.chat_template != self.text.tokenizer.chat_template:
-            raise RunFailed("The export disagrees with the run: it has another chat template.")
-        ends = load(GenerationConfig, str(path)).eos_token_id
-        if not set(self._responder(model).ends) <= set(ends if isinstance(ends, list) else [ends]):
-            raise RunFailed("The export disagrees with the run: it lacks a token that ends an answer.")
-
-    def has_room_for_a_copy(self) -> bool:
-        """Return whether the export can be loaded in fp32 beside the run's model, and warn if it cannot."""
-        needed = _COPY_BYTES_A_WEIGHT * adapters.skeleton(self.text.config).num_parameters()
-        device = training_device()
-        on_device = math.inf if device.type in ("cpu", "mps") else torch.accelerator.get_memory_info(device)[0]
-        if needed > min(free_bytes(), on_device):
-            logger.warning("The export has not been run, since that takes %s more memory.", format_bytes(needed))
-        return needed <= min(free_bytes(), on_device)
-
-    def _responder(self, model: Any) -> Responder:
+    def responder(self, model: Any) -> Responder:
+        """Return what prompts a loaded model and reads its answers."""
         model = adapters.base_of(unwrap(model))
         if model not in _RESPONDERS:
             _RESPONDERS[model] = Responder(model, self.text.tokenizer, is_chat=self.is_chat)
@@ -389,7 +343,7 @@ class LanguageModel:
         if came_quantized and fields.export_dtype != "auto" and not fields.lora_rank:
             raise UsageError(f"{text.name} is quantized already. Leave out --recipe.export_dtype.")
         model = text.load_lazily(AutoModelForCausalLM)
-        if came_quantized and _quantization(model) in (None, "bitsandbytes"):
+        if came_quantized and quantization_of(model) in (None, "bitsandbytes"):
             store_narrow(model)  # transformers leaves a quantized model's other weights in the files' types.
         ends = stop_ids(model, text.tokenizer, Chat(text.tokenizer) if self.is_chat else None)
         try:
@@ -453,7 +407,7 @@ class LanguageModel:
         return each * adapters.skeleton(config).num_parameters()
 
 
-def _quantization(model: Any) -> str | None:
+def quantization_of(model: Any) -> str | None:
     """Return the method by which a loaded model is quantized. transformers dequantizes some as it loads them."""
     quantizer = getattr(model, "hf_quantizer", None)
     return quantizer.quantization_config.quant_method if quantizer else None

@@ -1,6 +1,5 @@
 """Define the base of the built-in recipes, which fine-tune a Hugging Face model on a user's files."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from copy import copy
@@ -16,17 +15,13 @@ from acctrain.files import Request, Table
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.detection import advising_on_errors
 from acctrain.recipes.common.examples import Examples
+from acctrain.recipes.common.scoring import compare_with_export, score_file
 from acctrain.recipes.fields import FileFields
 
-logger = logging.getLogger(__name__)
-
-_RUNTIMES = {"onnx": "ONNX Runtime", "adapter": "peft"}
-_CHECKED_WITHOUT_EVAL = 64  # training examples
 _TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
 _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
 _LENGTHS = ("epochs", "steps", "time_budget")
-_NOTED_FIELDS = ("max_length", "long_texts", "control_tokens", "bit_depth")  # An export says how it was read.
 _KEPT_FIELDS = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
 
 
@@ -221,54 +216,12 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
 
     @classmethod
     def evaluate_file(cls, request: Request) -> Mapping[str, Any]:
-        declared = {one.name for one in fields(cls) if one.init}
-        if foreign := {role for role in request.given if f"{role}_column" not in declared}:
-            raise UsageError(f"{cls.command_name} has no use for --recipe.{min(foreign)}_column. Leave it out.")
-        noted = {name: value for name, value in request.facts.items() if name in _NOTED_FIELDS and name in declared}
-        reading: dict[str, Any] = {"encoding": request.encoding, "header": request.header, "max_lost": request.max_lost}
-        recipe = cls(train=request.source, model=str(request.model_dir), **noted, **reading)
-        columns = dict.fromkeys(request.facts.get("left_out", ()), "none") | request.given
-        recipe = recipe._with_columns(columns)
-        with Table.quietly():
-            table = recipe.open_file(request.source, "test")
-        roles = [role for role in request.trained_columns if f"{role}_column" in declared]
-        as_trained = replace(request, given={}).as_trained(table, roles)
-        recipe = recipe._with_columns(as_trained | columns)
-        recipe.scored = request
-        examples = recipe.build_data().eval
-        scores = recipe._plain_scores(recipe.load_export(request.model_dir), examples, of_export=True)
-        return {name: value for name, value in scores.items() if isinstance(value, float)} | {
-            **recipe.summarize(scores)
-        }
+        return score_file(cls, request)
 
     def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
-        data = self.reading.data
-        examples = data.eval or [data.train[place] for place in range(min(len(data.train), _CHECKED_WITHOUT_EVAL))]
-
         self.check_inputs(model, path)
-        with self.evaluation_context(model):
-            own = self._plain_scores(model, examples, of_export=False)
-        theirs = self._plain_scores(self.load_export(path), examples, of_export=True)
-        count = getattr(examples, "example_count", len(examples))
-        hf.compare_scores(own, theirs, count, lossy=self.is_lossy(format, quantize))
-        if data.eval:  # A subclass's `summarize` may need values that only its own loss returns.
-            scorer: Any = next(kind for kind in type(self).__mro__ if "plain_scoring" in vars(kind))
-            own, theirs = (scores | {**scorer.summarize(self, scores)} for scores in (own, theirs))
-        runtime = _RUNTIMES.get(format, format)
-        logger.info(
-            "The export was run in %s, on %d %s examples.", runtime, count, "held-out" if data.eval else "training"
-        )
-        return {name: (value, theirs[name]) for name, value in own.items() if isinstance(value, float)}
+        return compare_with_export(self, model, path, format, lossy=self.is_lossy(format, quantize))
 
     def is_lossy(self, format: str, quantize: str | None) -> bool:
         """Return whether an export in this format has other weights than the run was scored with, by rounding."""
         return quantize is not None
-
-    def _with_columns(self, columns: Mapping[str, str]) -> Self:
-        changes: dict[str, Any] = {f"{role}_column": name for role, name in columns.items()}
-        return replace(self, **changes)
-
-    def _plain_scores(self, model: Any, examples: Any, *, of_export: bool) -> dict[str, Any]:
-        length = self.reading.data.length
-        assert length is not None
-        return hf.score_examples(model, examples, *self.plain_scoring(of_export=of_export), length)

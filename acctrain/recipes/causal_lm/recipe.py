@@ -145,15 +145,15 @@ class CausalLM(CausalLMFields, FileRecipe[LanguageModelReading]):
         export_language_model(self, model, path, format, quantize)
 
     def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
+        exports = hf.LanguageModelExports(self.reading.language_model)
         if format != "gguf":
-            fits = self.reading.language_model.has_room_for_a_copy()
-            return super().check_export(model, path, format, quantize) if fits else {}
+            return super().check_export(model, path, format, quantize) if exports.has_room_for_a_copy() else {}
         examples = self.reading.examples.eval or self.reading.examples.train
         with self.evaluation_context(model):
-            return self.reading.language_model.check_gguf(model, path, examples, quantize=quantize)
+            return exports.check_gguf(model, path, examples, quantize=quantize)
 
     def check_inputs(self, model: Any, path: Path) -> None:
-        self.reading.language_model.check_chat_files(model, path)
+        hf.LanguageModelExports(self.reading.language_model).check_chat_files(model, path)
 
     def is_lossy(self, format: str, quantize: str | None) -> bool:
         return format == "adapter" and adapter_is_lossy(self)

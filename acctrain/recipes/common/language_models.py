@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 from acctrain.files import Encoder, Request, Table
-from acctrain.hf import BaseFiles, LanguageModel, LanguageModelFields, load_export
+from acctrain.hf import BaseFiles, LanguageModel, LanguageModelExports, LanguageModelFields, load_export
 from acctrain.recipes.base import FileRecipe, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.sources import Sources
@@ -103,7 +103,7 @@ def export_language_model(
         reading.language_model.save_adapter(model, path)
         recipe.finish_export(path, **reading.facts)
     else:
-        reading.language_model.save_gguf(model, path, quantize=quantize)
+        LanguageModelExports(reading.language_model).save_gguf(model, path, quantize=quantize)
         BaseFiles.of(recipe.model, preprocessors=False).write(path)
         Request.write_facts(path, {"task": recipe.command_name, "format": format})
 
