@@ -361,7 +361,8 @@ class Job:
 
     def _record_evaluation_time(self, evaluation: Evaluation | None) -> None:
         if evaluation or not self.group.interrupts.signalled:
-            self.scheduler.costs.took("evaluation", max(self.evaluator.estimate, self.monitor.evaluating.last))
+            recurring = self.monitor.evaluating.last - self.evaluator.spent_once
+            self.scheduler.costs.took("evaluation", max(self.evaluator.estimate, recurring))
 
     def _check_metric(self, evaluation: Evaluation) -> None:
         try:

@@ -58,6 +58,7 @@ class Evaluator:
         # The seconds that the batches not yet scored would take, in memory that a fork shares.
         self._skipped = memoryview(mmap.mmap(-1, 8)).cast("d")
         self.estimate = 0.0  # It is the seconds of a whole evaluation, judged by the last one, however far that got.
+        self.spent_once = 0.0  # So many seconds of the last one went into reference scores, which are kept.
 
     def run(
         self, step: int, *, seconds: float = math.inf, grace: float = 0.0, best: bool = False, sample: bool = False
@@ -68,11 +69,13 @@ class Evaluator:
         """
         reference = self._state.reference
         start = monotonic()
+        self.spent_once = 0.0
         if reference and not sample:
             if not reference.score_evaluation_data(seconds=seconds, grace=grace):
                 self.estimate = 2 * (monotonic() - start)
                 return None
-            seconds -= monotonic() - start
+            self.spent_once = monotonic() - start
+            seconds -= self.spent_once
         return self._run(step, seconds, grace, best, lambda: self._score_all(sample), self._summarize_all)
 
     def time(self, seconds: float) -> None:

@@ -82,7 +82,8 @@ def new_machine(cluster, run_url, tmp_path_factory):
 
 
 def evaluated_steps(job):
-    return [int(step) for step in re.findall(r"step (\d+) +eval/", job.output)]
+    """Those after some training. Step 0 is evaluated too."""
+    return [int(step) for step in re.findall(r"step ([1-9]\d*) +eval/", job.output)]
 
 
 def status(run_url):

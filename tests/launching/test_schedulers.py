@@ -86,7 +86,8 @@ def test_the_tasks_of_srun_form_one_job(tmp_path):
 def test_tasks_that_are_not_one_job_are_told_how_to_stay_apart(tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)
     codes, output = as_tasks(lambda rank: [word.format(rank) for word in words])
-    assert codes == [2, 2] and "WORLD_SIZE=1" in output and output.count("\n") == 1
+    starting, error = output.splitlines()
+    assert codes == [2, 2] and starting.startswith("Starting") and "WORLD_SIZE=1" in error
     assert not list(tmp_path.iterdir())
 
 

@@ -38,7 +38,8 @@ def compiled(folder, name, precision):
     ("name", "how", "processes", "precision"),
     [("classifier", "torchrun", 1, "fp32"), ("lora", "torchrun", 1, "fp32"), ("lora", "fsdp", 2, "bf16")],
 )
-def test_a_compiled_recipe_scores_as_a_plain_one_and_resumes(tmp_path, name, how, processes, precision):
+def test_a_compiled_recipe_scores_as_a_plain_one_and_resumes(tmp_path, monkeypatch, name, how, processes, precision):
+    monkeypatch.setattr("harness.TIMEOUT", 360)  # With an empty cache, the compiler takes minutes on one core.
     rows = [{"text": "ab" * n + "?", "label": "xy"[n % 2]} for n in range(1, 21)]
     write_jsonl(tmp_path / "rows.jsonl", rows[4:])
     write_jsonl(tmp_path / "eval.jsonl", rows[:4])

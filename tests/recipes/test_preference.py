@@ -120,7 +120,8 @@ class Plainly(Preference):
         return torch.optim.SGD(model.parameters(), lr=config.lr)
 
 
-IMPLIED = [{side: f"Say {row['prompt']} {row[side]}" for side in ("chosen", "rejected")} for row in PAIRS]
+# TRL would count a space before the answers as theirs, and we count all tokens that they share as the prompt.
+IMPLIED = [{side: f"Say {row['prompt']}:{row[side]}" for side in ("chosen", "rejected")} for row in PAIRS]
 
 
 @pytest.mark.parametrize(
@@ -510,7 +511,7 @@ def test_swapping_disturbs_neither_loader_workers_nor_the_best_weights(make, tmp
     fit(make(**fields), tmp_path / "ahead", **settings)
     request.getfixturevalue("short_stretches")
     fit(make(**fields), tmp_path / "run", loader_workers=1, log_every=1, **settings)
-    assert rows_of(tmp_path / "run")[0]["train/margin"] == 0
+    assert next(row for row in rows_of(tmp_path / "run") if row["step"] == 1)["train/margin"] == 0
     assert_identical(exported(tmp_path / "run"), exported(tmp_path / "ahead"))
 
 

@@ -84,7 +84,8 @@ def complete(
     sequences = [_Sequence(prompt, decoder.sampling.seed) for prompt in prompts]
     waiting = sorted((one for one in sequences if not one.is_done), key=lambda one: one.longest)
     on_cpu = decoder.model.device.type == "cpu"
-    with evaluating(decoder.model), faster_products(decoder.model) if on_cpu else nullcontext():
+    uncompiled = torch.compiler.set_stance("force_eager")  # Each step has other shapes, and a cache to write to.
+    with evaluating(decoder.model), uncompiled, faster_products(decoder.model) if on_cpu else nullcontext():
         if decoder.model.config._attn_implementation == IMPLEMENTATION:
             # Every row has room for the longest sequence, so those of very different lengths go apart.
             for _, group in groupby(waiting, lambda one: ((one.longest - 1) // 512).bit_length()):

@@ -57,7 +57,7 @@ def _recipe_for(kind: "type[FileRecipe[Any]]", request: Request) -> "FileRecipe[
     noted |= {"encoding": request.encoding, "header": request.header, "max_lost": request.max_lost}
 
     def with_columns(columns: Mapping[str, str]) -> "FileRecipe[Any]":
-        named = {f"{role}_column": name for role, name in columns.items()}
+        named: dict[str, Any] = {f"{role}_column": name for role, name in columns.items()}
         return kind(train=request.source, model=str(request.model_dir), **noted | named)
 
     given = dict.fromkeys(request.facts.get("left_out", ()), "none") | request.given
