@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from acctrain.branches import ParallelBranches
     from acctrain.callback import Callback
+    from acctrain.config.importing import import_named
     from acctrain.config.settings import HogwildConfig, TrainConfig
     from acctrain.data.datasets import Data
+    from acctrain.data.rounds import Rounds
     from acctrain.errors import RunFailed, UsageError
     from acctrain.estimates import Estimate
     from acctrain.folder.result import Result
@@ -36,12 +38,14 @@ __all__ = [
     "ParallelBranches",
     "Recipe",
     "Result",
+    "Rounds",
     "RunFailed",
     "TrainConfig",
     "Trainer",
     "Turn",
     "UsageError",
     "WholeBatch",
+    "import_named",
     "launch",
     "progress",
     "train",
@@ -51,8 +55,10 @@ __all__ = [
 _HOMES = {
     "branches": ["ParallelBranches"],
     "callback": ["Callback"],
+    "config.importing": ["import_named"],
     "config.settings": ["HogwildConfig", "TrainConfig"],
     "data.datasets": ["Data"],
+    "data.rounds": ["Rounds"],
     "errors": ["RunFailed", "UsageError"],
     "estimates": ["Estimate"],
     "folder.result": ["Result"],

@@ -133,13 +133,18 @@ class Recipe:
     def rollouts(self, model: Any, seed: int) -> Iterator[Any]:
         """Yield a batch for each update, made with the current weights, in place of training data.
 
-        Each process or Hogwild worker runs its own generator, with its own `seed`.
+        Each process or Hogwild worker runs its own generator, with its own `seed`. A resume restores the random
+        generators among its variables. To keep more, return an iterator that has `state_dict` and `load_state_dict`.
         """
         raise UsageError("build_data returned no training data. Return some, or give the recipe a rollouts method.")
 
     def describe(self) -> Mapping[str, Any]:
         """Return facts about the data for `acctrain check`, as JSON values. It runs after `build_data`."""
         return {}
+
+    def named_code(self) -> list[str]:
+        """Return the code that the fields name, as `file.py:function`. Another's run folder then needs trust."""
+        return []
 
     def checkpoints_frozen_weights(self) -> bool:
         """Return False to leave frozen weights out of checkpoints, when `build_model` always loads the same ones."""

@@ -193,7 +193,8 @@ class Trainer:
             job = opening.open_job(self._state)
         self._state = job.state
         if self._group.is_main and job.state:
-            note_own_run(self._folder, recipe_reference(type(self._recipe), self._folder.path))
+            reference = recipe_reference(type(self._recipe), self._folder.path)
+            note_own_run(self._folder, reference, self._recipe.named_code())
         if isinstance(job, NothingToDo):
             self._last_step = job.result.step
         else:

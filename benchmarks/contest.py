@@ -69,12 +69,14 @@ class Trial:
         callback.on_step_end = lambda *args, **kwargs: self.record_step()
         return callback
 
-    def command(self, recipe: str, batch_size: int, processes: int = 1, **fields: Any) -> None:
+    def command(
+        self, recipe: str, batch_size: int, processes: int = 1, settings: Mapping[str, Any] | None = None, **fields: Any
+    ) -> None:
         """Time `acctrain train` by its own log, and end it after the last timed step. It is not evaluated."""
         run = self.folder / "run"
         flags = {"output-dir": run, "seed": self.seed, "batch-size": batch_size, "processes": processes, "log-every": 1}
         flags |= {"best-metric": "none", "eval-at-start": False, "eval-every": "never"}  # No peer evaluates either.
-        flags |= {f"recipe.{name}": value for name, value in fields.items()}
+        flags |= {**(settings or {}), **{f"recipe.{name}": value for name, value in fields.items()}}
         words = [sys.executable, "-m", "acctrain", "train", recipe, *(f"--{key}={one}" for key, one in flags.items())]
         with psutil.Popen(words) as job:
             while len(rows := list(read_history(run / "metrics.jsonl"))) < self.steps:
@@ -98,7 +100,10 @@ class Contender:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def main(contenders: Mapping[str, Contender], batch_size: int, flops_per_example: Callable[[Path], float]) -> None:
+def main(
+    contenders: Mapping[str, Contender], batch_size: int, flops_per_example: Callable[[Path], float] | None
+) -> None:
+    """Where the work of an example is not known beforehand, there is no ceiling to compare with."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--data", type=Path, required=True, help="the folder with the publisher's files")
     parser.add_argument("--only", nargs="+", choices=contenders, default=list(contenders))
@@ -117,16 +122,20 @@ def main(contenders: Mapping[str, Contender], batch_size: int, flops_per_example
             trials[name].append((speed, peak / 1e9))
             print(f"{name}, seed {seed}: {speed:.2f}/s, {peak / 1e9:.2f} GB", file=sys.stderr)
 
-    flops, rate = flops_per_example(args.data), _matrix_product_rate()
     print(f"Precision: {'bf16' if _has_bf16() else 'fp32'}")
-    print(f"Ceiling: {flops / 1e9:.2f} GFLOP an example at {rate / 1e9:.0f} GFLOP/s is {rate / flops:.1f} examples/s\n")
-    print("| | Examples/s, median (range) | Peak memory | Share of the ceiling |\n|---|---|---|---|")
+    ceiling = None
+    if flops_per_example:
+        flops, rate = flops_per_example(args.data), _matrix_product_rate()
+        ceiling = rate / flops
+        print(f"Ceiling: {flops / 1e9:.2f} GFLOP an example at {rate / 1e9:.0f} GFLOP/s is {ceiling:.1f} examples/s")
+    print("\n| | Examples/s, median (range) | Peak memory | Share of the ceiling |\n|---|---|---|---|")
     for name, rows in trials.items():
         speeds, peaks = zip(*rows, strict=True)
         speed = statistics.median(speeds)
+        share = f"{speed / ceiling:.0%}" if ceiling else ""
         print(
             f"| {name} | {speed:.3g} ({min(speeds):.3g} to {max(speeds):.3g}) "
-            f"| {statistics.median(peaks):.1f} GB | {speed * flops / rate:.0%} |"
+            f"| {statistics.median(peaks):.1f} GB | {share} |"
         )
 
 

@@ -55,8 +55,8 @@ PRIVATE = {
     "gcsfs.core.GCSFileSystem": "_merge",
     argparse.ArgumentParser: "_option_string_actions",
     torch.nn.Module: (
-        "_backward_hooks _backward_pre_hooks _buffers _compiled_call_impl _forward_hooks _forward_pre_hooks _modules "
-        "_non_persistent_buffers_set _parameters"
+        "_backward_hooks _backward_pre_hooks _buffers _call_impl _compiled_call_impl _forward_hooks _forward_pre_hooks "
+        "_modules _non_persistent_buffers_set _parameters"
     ),
     lambda: torch.compile(torch.nn.Identity()): "_orig_mod",
     lambda: torch.optim.AdamW([torch.ones(1)], fused=True): (

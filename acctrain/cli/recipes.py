@@ -6,14 +6,12 @@ import importlib.util
 import inspect
 import logging
 import os
-import sys
 from collections.abc import Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any, get_type_hints
 
 from acctrain import recipes
 from acctrain.config.fields import check_names, coerce
+from acctrain.config.importing import import_source
 from acctrain.config.recipes import SCRIPT, hyphenated, recipe_fields
 from acctrain.config.recording import DEFAULT, is_left_out, is_required
 from acctrain.errors import UsageError
@@ -41,7 +39,7 @@ def load_recipe_class(reference: str) -> Any:
         raise UsageError(
             f"Unknown recipe '{reference}'. Give one of {', '.join(BUILT_IN)}, file.py[:Class] or module:Class."
         )
-    module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
+    module = import_source(source)
 
     from acctrain.recipe import Recipe
 
@@ -113,31 +111,3 @@ def _fill_in_omitted(field: dataclasses.Field[Any], value: Any, annotation: Any)
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def _load_file(path: Path) -> ModuleType:
-    """Import a file under its own name. As with `python file.py`, it can import its neighbours."""
-    path = path.expanduser().resolve()
-    if not path.is_file():
-        raise UsageError(f"There is no recipe file {path}. Check the path.")
-    name = path.stem.replace(".", "_")
-    while name in sys.modules or name in sys.stdlib_module_names:
-        if getattr(sys.modules.get(name), "__file__", None) == str(path):
-            return sys.modules[name]
-        name += "_"
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
-    return module
-
-
-def _load_module(name: str) -> ModuleType:
-    if not name.startswith("acctrain."):  # A copied folder must not stand in for a library that is not installed.
-        sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise UsageError(f"There is no module {name}. Install it, or give the recipe as file.py:Class.") from None

@@ -57,6 +57,8 @@ def stored_recipe(folder: RunFolder, settings: dict[str, Any], args: argparse.Na
                 "and only a field that its config.yaml leaves out takes a flag."
             )
     recipe, config = dataclasses.replace(command, recipe_values=command.recipe_values | args.fields).build()
+    for reference in () if args.trust_checkpoint else recipe.named_code():
+        _refuse_unless_own(folder, "the function", reference)
     return recipe, dataclasses.replace(config, trust_checkpoint=args.trust_checkpoint)
 
 
@@ -90,8 +92,13 @@ def load_run(
 def refuse_untrusted_recipe(folder: RunFolder, reference: str) -> None:
     """Refuse to import what a run folder names, unless it is built in or the user has trained that run with it."""
     runs_nothing = reference.replace("_", "-") in BUILT_IN or reference.startswith(("__main__:", SCRIPT))
-    if not (runs_nothing or is_own_run(folder, reference)):
+    if not runs_nothing:
+        _refuse_unless_own(folder, "the recipe", reference)
+
+
+def _refuse_unless_own(folder: RunFolder, kind: str, reference: str) -> None:
+    if not is_own_run(folder, reference):
         raise UsageError(
-            f"{folder.shown} names the recipe {reference}, and loading that runs its code. There is no record that you "
+            f"{folder.shown} names {kind} {reference}, and loading that runs its code. There is no record that you "
             f"trained this folder with it, so it may be a copy. If you trust it, pass --trust-checkpoint."
         )

@@ -110,6 +110,8 @@ def _with_paths_anchored(plain: Any, folder: Path, *, names_files: bool) -> Any:
     if not isinstance(plain, str):
         return plain
     text = str(plain)
+    if (code := re.fullmatch(r"(.+\.py):(\w+)", text)) and os.path.isfile(code[1]):
+        return f"{anchored(code[1], folder)}:{code[2]}"
     if not isinstance(plain, _PathText) and not (len(text) < 4096 and re.search(r"\w[/.]|[/.]\w", text)):
         return text
     is_pattern = "/" in text or (names_files and re.search(r"\.\w+$|-\*$", text))

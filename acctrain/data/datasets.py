@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from acctrain.data.rounds import Rounds
 from acctrain.data.sampling import Mix
 from acctrain.errors import UsageError
 
@@ -48,6 +49,8 @@ class Data:
     """Weights say how often to draw: a number for each training example, or a dict with each dataset's share."""
     drop_last: bool = False
     """Set this to leave out an epoch's last training batch when it is short."""
+    rounds: Rounds | None = None
+    """With rounds, the model turns each batch of examples into samples, and the loss gets those."""
     example: str = ""
     """This text shows one example as the model sees it. A job prints it when it starts."""
 
@@ -62,6 +65,8 @@ class Data:
             _validate(dataset, f"evaluation {name!r}" if name else "evaluation")
             if isinstance(dataset, Iterator):
                 raise UsageError("The evaluation data is an iterator, which can be read only once. Pass list(...).")
+        if self.rounds and not all(map(size_of, [self.train, *eval_sets(self).values()])):
+            raise UsageError("Data(rounds=...) needs datasets with an index, such as lists.")
         if self.length is None and (self.packed or self.max_tokens):
             raise UsageError("Data(packed=..., max_tokens=...) needs length=, a function from an example to its size.")
 

@@ -1,8 +1,8 @@
-"""Load each update's batch from a map-style dataset, a stream, or a recipe's rollouts."""
+"""Load each update's batch from a map-style dataset or a stream."""
 
 import logging
 import math
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -10,7 +10,7 @@ from typing import Any
 
 from acctrain.config.settings import TrainConfig
 from acctrain.data.batches import Batch, Batcher, MicroBatch
-from acctrain.data.order import derive, seed_generators
+from acctrain.data.order import derive
 from acctrain.data.prefetch import prefetched
 from acctrain.data.sampling import Sampler
 from acctrain.data.stream import Stream, no_full_batch
@@ -18,7 +18,7 @@ from acctrain.data.transfer import pinned
 from acctrain.data.unreadable import name_examples, unreadable
 from acctrain.data.watching import snapshot
 from acctrain.deadline.costs import SIGNAL_GRACE
-from acctrain.errors import RunFailed, UsageError
+from acctrain.errors import RunFailed
 from acctrain.parallel.group import ProcessGroup
 from acctrain.position import Position, move_to, progress
 
@@ -56,8 +56,9 @@ class Loader:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Restore, on every rank, the state that `open` does not."""
 
-    def prepare(self) -> None:
-        """Get ready for `batch`. Every rank must call it."""
+    def prepare(self, step: int, seconds: float) -> bool:
+        """Get ready for `batch`, or return False if a signal or `seconds` cut that short. Every rank must call it."""
+        return True
 
     def batch(self, step: int) -> Batch:
         """Return this rank's part of a step's batch. A step that is tried again gets the same."""
@@ -253,12 +254,13 @@ class StreamLoader(Loader):
         if isinstance(self._dataset, Sized) and len(self._dataset):
             self.steps_per_epoch = self._count_batches(len(self._dataset))
 
-    def prepare(self) -> None:
-        place = self._stream.place
-        self._examples, self._first = self._group.broadcast((place.batch, place.position * self._config.batch_size))
+    def prepare(self, step: int, seconds: float) -> bool:
+        self.examples()
+        return True
 
     def examples(self) -> Any:
-        self.prepare()
+        place = self._stream.place
+        self._examples, self._first = self._group.broadcast((place.batch, place.position * self._config.batch_size))
         return self._examples
 
     def prefetch(self, position: Position, *, whole: bool, steady: bool) -> None:
@@ -293,24 +295,3 @@ class StreamLoader(Loader):
 
     def _load(self, step: int) -> Batch:
         return self._batcher.cut(self._examples, range(len(self._examples)), derive(self._config.seed, "step", step))
-
-
-class RolloutLoader(Loader):
-    """This loader has each rank make its own batches with the current weights."""
-
-    def __init__(
-        self, batcher: Batcher, config: TrainConfig, group: ProcessGroup, rollouts: Callable[[int], Any]
-    ) -> None:
-        super().__init__(batcher, config, group)
-        self._start = rollouts
-        self._rollouts: Iterator[Any] | None = None
-
-    def _load(self, step: int) -> Batch:
-        seed = derive(self._config.seed, "rollouts", self._group.rank, step)  # workers of one rank never share a step
-        seed_generators(seed, self._group.device)
-        if self._rollouts is None:
-            self._rollouts = iter(self._start(seed))
-        if (collated := next(self._rollouts, None)) is None:
-            raise UsageError("rollouts() ended before the run did. Make it yield for as long as it is asked.")
-        micro = MicroBatch([0], seed + 1, collated=collated, places=[self._group.rank])
-        return Batch([micro], self._group.size, seed=derive(self._config.seed, "step", step))

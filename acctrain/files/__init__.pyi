@@ -23,6 +23,7 @@ from .roles.schemas import CHAT_SCHEMA as CHAT_SCHEMA
 from .roles.schemas import CLASSIFICATION_SCHEMA as CLASSIFICATION_SCHEMA
 from .roles.schemas import PREFERENCE_SCHEMA as PREFERENCE_SCHEMA
 from .roles.schemas import Schema as Schema
+from .roles.verdicts import find_verdicts as find_verdicts
 from .rows import Row as Row
 from .rows import as_text as as_text
 from .rows import normalize_name as normalize_name

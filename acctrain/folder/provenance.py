@@ -6,6 +6,7 @@ Losing them is harmless: a command then asks for `--trust-checkpoint` or `--over
 
 import hashlib
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,18 @@ from acctrain.folder.atomic import read_json, write_json
 from acctrain.folder.layout import RunFolder
 
 
-def note_own_run(folder: RunFolder, recipe: str) -> None:
-    """Note that the user has run the recipe of this reference in this folder."""
+def note_own_run(folder: RunFolder, recipe: str, code: Iterable[str]) -> None:
+    """Note that the user has run the recipe of this reference in this folder, with the `code` that its fields name."""
     for key in _keys(folder):
-        _write("run", key, {"recipe": _resolved(recipe)})
+        _write("run", key, {"recipe": _resolved(recipe), "code": [_resolved(reference) for reference in code]})
 
 
-def is_own_run(folder: RunFolder, recipe: str | None = None) -> bool:
-    """Return whether the user has trained in this very folder, and with this recipe if one is given."""
+def is_own_run(folder: RunFolder, reference: str | None = None) -> bool:
+    """Return whether the user has trained in this very folder, and with this recipe or other code if one is given."""
     notes = filter(None, (_read("run", key) for key in _keys(folder)))
-    return any(recipe is None or note.get("recipe") == _resolved(recipe) for note in notes)
+    return any(
+        reference is None or _resolved(reference) in [note.get("recipe"), *note.get("code", ())] for note in notes
+    )
 
 
 def note_own_file(path: Path) -> None:

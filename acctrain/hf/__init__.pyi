@@ -2,6 +2,9 @@ from .chat.pairs import PairSplit as PairSplit
 from .exporting.base_files import BaseFiles as BaseFiles
 from .exporting.exported import as_exported as as_exported
 from .exporting.exported import save_model as save_model
+from .generation.decoding import Completion as Completion
+from .generation.decoding import Prompt as Prompt
+from .generation.decoding import sample_completions as sample_completions
 from .generation.responder import generate as generate
 from .heads import Head as Head
 from .heads import HeadRow as HeadRow

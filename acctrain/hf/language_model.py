@@ -19,6 +19,7 @@ from acctrain.files.prepared.encoding import Encoder
 from acctrain.files.prepared.splits import Split
 from acctrain.files.roles.columns import Columns
 from acctrain.files.table import Table
+from acctrain.hf.chat.control import ControlTokens
 from acctrain.hf.chat.documents import document_encoder
 from acctrain.hf.chat.markers import (
     NewRows,
@@ -31,6 +32,7 @@ from acctrain.hf.chat.markers import (
 )
 from acctrain.hf.chat.pair_texts import ChatReader, PlainReader
 from acctrain.hf.chat.pairs import PairCollator, encode_pairs, padded_size
+from acctrain.hf.chat.prompts import PromptEncoder
 from acctrain.hf.chat.sequences import ChatEncoder
 from acctrain.hf.chat.template import PLAIN_TEMPLATE, Chat, Template, read_template, stop_ids
 from acctrain.hf.exporting.exported import Export, plan_export, save_model
@@ -152,17 +154,30 @@ class LanguageModel:
         )
         return Encoder(encode)
 
+    def prompt_encoder(self, table: Table, columns: Columns) -> Encoder:
+        """Return the encoder of a table of prompts, which may have reference answers."""
+        tokenizer = self.text.tokenizer
+        chat = Chat(tokenizer, self.fields.date) if self.is_chat else None
+        control = chat.control if chat else ControlTokens(tokenizer)
+        max_length = self.text.max_length
+        return Encoder(
+            PromptEncoder(list(table.columns), columns, control, chat, max_length, self.fields.control_tokens)
+        )
+
     def pair_batching(self) -> dict[str, Any]:
         """Return the arguments `collate`, `length` and `packed` of `Data`, for a `PairSplit`."""
         packed = self.text.packed
         collate = PairCollator(packed=packed, pad_id=self.text.tokenizer.pad_token_id)
         return {"collate": collate, "length": self.text.token_count if packed else padded_size, "packed": packed}
 
-    def fitted_to(self, train: Split, origin: Origin | None = None) -> "LanguageModel":
-        """Return the model for this training data, with the adapters' shape of the run that it starts from."""
+    def fitted_to(self, train: Split, origin: Origin | None = None, *, generated: int = 0) -> "LanguageModel":
+        """Return the model for this training data, with the adapters' shape of the run that it starts from.
+
+        Each example may grow by `generated` tokens.
+        """
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         room = longest_example(self.text.config, checkpointed=False, sharers=sharers)
-        longest = int(train.records.lengths[train.rows].max())
+        longest = int(train.records.lengths[train.rows].max()) + generated
         is_long = self.fields.activation_checkpointing is None and longest > max(room, _LONG_EXAMPLE)
         if is_long:
             logger.info(

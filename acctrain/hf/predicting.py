@@ -33,7 +33,7 @@ def predict_labels(request: Request) -> None:
 
 
 def predict_responses(request: Request) -> None:
-    """Write the file with the response of a language model that `causal-lm` or `preference` has exported."""
+    """Write the file with the response of a language model that a built-in recipe has exported."""
     if request.top_k:
         raise UsageError("--top-k lists a classifier's labels. To sample answers, give --temperature and --top-p.")
     has_learnt_pairs = "chosen" in request.trained_columns
@@ -43,6 +43,8 @@ def predict_responses(request: Request) -> None:
     columns = _find_columns(table, request, classifying=False)
     if has_learnt_pairs:
         columns = _as_pairs_were_read(request, table, columns)
+    elif request.facts.get("chat") is False:
+        columns = _as_plain_text(columns)
     request.write(table, ["generated_response"], partial(generator, request, columns))
 
 
@@ -58,12 +60,17 @@ def _with_prompts_of_pairs(request: Request) -> Request:
     return replace(request, facts=request.facts | {"columns": trained}, given=given)
 
 
+def _as_plain_text(columns: Columns) -> Columns:
+    """Return the prompt as a text to continue, for a model that was trained without a chat template."""
+    if "prompt" not in columns:
+        raise UsageError("This model was trained on plain text, and takes no messages. Give --prompt-column.")
+    return {"text": columns["prompt"]}
+
+
 def _as_pairs_were_read(request: Request, table: Table, columns: Columns) -> Columns:
     """Return the columns as they were read from the pairs of training."""
     if not request.facts["chat"]:
-        if "prompt" not in columns:
-            raise UsageError("This model was trained on plain text, and takes no messages. Give --prompt-column.")
-        return {"text": columns["prompt"]}
+        return _as_plain_text(columns)
     name = request.facts["columns"]["chosen"]
     if "prompt" in columns.keys() - request.given.keys() and table.has(name):
         chosen = ConversationField.within(Field.of(table, table.find_named(name, "")))

@@ -74,6 +74,8 @@ class Builder:
     def build_state(self, data: Data, strategy: Strategy) -> TrainState:
         """Build the model with its initial weights, and all that trains it."""
         recipe = self._recipe
+        if data.rounds:
+            _check_rounds(self.config, strategy)
         source = self._source()
         seed_generators(self._seed, self._group.device)
         model = _checked("build_model", self._run(partial(build_model, recipe)), nn.Module)
@@ -124,6 +126,16 @@ def _check(config: TrainConfig, data: Data, group: ProcessGroup) -> None:
             f"build_data returned datasets of different sizes on different processes: {sizes}. "
             "Return the whole data on each; the trainer shares it out."
         )
+
+
+def _check_rounds(config: TrainConfig, strategy: Strategy) -> None:
+    if strategy.lockstep:
+        raise UsageError(
+            "This recipe samples from its model, which each process needs whole for that, so it cannot be sharded. "
+            "Launch it without FSDP. To save memory, train LoRA adapters."
+        )
+    if not strategy.steps_here or config.max_skipped_examples:
+        raise UsageError("A recipe that samples in rounds goes neither with Hogwild nor with max_skipped_examples.")
 
 
 def _with_the_lowest_cap(data: Data, group: ProcessGroup) -> Data:

@@ -161,7 +161,8 @@ def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: 
     model_step = None if "export" in dropped else (job.state.best.chosen or progress).step
     if STATUS[stop_reason] == "finished":
         last = job.latest.metrics if job.latest and job.latest.step == progress.step else {}
-        message = find_setback(job.state, job.monitor.train_metrics | last)
+        useless = job.state.rounds.reason_to_stop if job.state.rounds else None
+        message = useless or find_setback(job.state, job.monitor.train_metrics | last)
     else:
         message = request.message if request and request.stop_reason == stop_reason else None
     result = Result(

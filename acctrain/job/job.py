@@ -95,7 +95,7 @@ class Job:
         if os.access(self.folder.stop, os.F_OK):
             interrupts.ask(Request("stop_file"))
         request = interrupts.request.stop_reason if interrupts.request else self._stalled
-        return self.scheduler.next(request, saving=self.writer.busy, converged=self.state.best.out_of_patience)
+        return self.scheduler.next(request, saving=self.writer.busy, converged=self.state.stops_early)
 
     def _plan_for_uploads(self) -> None:
         """Check on the bucket, and tell the scheduler how long the last uploads will take."""

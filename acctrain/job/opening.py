@@ -219,7 +219,7 @@ class Opening:
         state = run.state
         if not run.saved or finished.step != state.progress.step:
             return None
-        converged = state.best.out_of_patience
+        converged = state.stops_early
         if not self.group.on_main(lambda: scheduler.is_finished(converged=converged) and self.folder.has_model()):
             return None
         changes = self.group.on_main(partial(changes_to_a_finished_run, run.saved["settings"], run.settings, finished))
@@ -261,7 +261,8 @@ class Opening:
         group.on_main(lambda: self.folder.last_metrics(state.progress.step))
         step = TrainStep(state, loader, scheduler.plan, schedule, scaler, has_callbacks=bool(self.callbacks))
         scoring = Scoring(state.reference, loader, scheduler.plan) if state.reference else None
-        stragglers = Stragglers(group) if group.size > 1 else None
+        # A rank that happens to get long samples is not a slow one.
+        stragglers = Stragglers(group) if group.size > 1 and not state.rounds else None
 
         def findings() -> dict[str, list[int]]:
             return {"slow_ranks": stragglers.slow if stragglers else [], "skipped_examples": sorted(loader.skipped)}

@@ -36,7 +36,7 @@ def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
     """Return a sentence on how the run has diverged or ended worse, if it has. `last` has its last metrics."""
     best = state.best
     first_loss = state.progress.first_loss
-    has_fixed_target = state.data.train is not None and not state.optimizers.takes_turns
+    has_fixed_target = state.data.train is not None and not (state.rounds or state.optimizers.takes_turns)
     # How many times its first value the training loss has become.
     growth = last.get("train/loss", 0.0) / first_loss if has_fixed_target and first_loss and first_loss > 0 else 0.0
     if best.baseline:
@@ -104,7 +104,10 @@ def say_changes(result: Result, samples: list[dict[str, Any]]) -> None:
 def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
     """Print how the job has ended, where the model is, and how to go on."""
     is_paused = result.status == "paused"
-    why = _WHY[result.stop_reason] + (f" ({result.message})" if result.message and is_paused else "")
+    says_why = bool(state.rounds and state.rounds.reason_to_stop) and not is_paused  # Its message has advice too.
+    why = "" if says_why else _WHY[result.stop_reason]
+    if result.message and is_paused:
+        why += f" ({result.message})"
     parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]
     if result.message and not is_paused:
         parts.append(result.message)
@@ -114,7 +117,7 @@ def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
         parts.append("There was no time to score step 0, so the model has not been compared with it.")
     parts.append(_where_the_model_is(result, state, folder))
     if not is_paused:
-        parts.append(_how_to_improve(result, state))
+        parts.append("" if says_why else _how_to_improve(result, state))
     elif state.config.resume:
         parts.append("Run the same command to resume.")
     else:

@@ -51,12 +51,13 @@ def expected_bytes(state: TrainState) -> tuple[int, int]:
 
 
 def snapshot_bytes(state: TrainState) -> int:
-    """Return the size of what a background save copies: the weights, their average and Adam's two moments."""
+    """Return the size of what a background save copies: the weights, their other versions, and Adam's moments."""
     tensors = state.weights.saved().values()
     weights = sum(tensor.nbytes for tensor in tensors)
     average = weights if state.ema.averages else 0
     moments = 2 * sum(tensor.nbytes for tensor in tensors if tensor.requires_grad)
-    return weights + average + moments
+    starting = moments // 2 if state.data.rounds and state.data.rounds.with_reference else 0
+    return weights + average + moments + starting
 
 
 def make_scheduler(state: TrainState, steps_per_epoch: float, clock: Clock, earlier: dict[str, Any]) -> Scheduler:

@@ -101,7 +101,7 @@ class DataCheck:
                 if training:
                     raise
                 return unknown  # To score or export a model, not all of its data need be there.
-            collate = state.data.collate
+            collate = None if state.rounds else state.data.collate  # With rounds, it takes samples.
             is_plain = getattr(collate, "only_lays_out", False)
             batches = sample.sample_batches(blocks, collate, seconds / 8) if collate and not is_plain else {}
             return {"size": size_of(dataset), "examples": found, "batches": batches}

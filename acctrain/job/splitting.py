@@ -128,11 +128,12 @@ def _value_error(state: TrainState, dataset: Any, loss: Loss) -> float:
 def _some(state: TrainState, dataset: Any, size: int) -> list[Any]:
     """Return a few examples, or none if one cannot be read. Training will then say which."""
     try:
-        examples = read(dataset, shuffled(0, 0, len(dataset), 0, size))
+        indices = shuffled(0, 0, len(dataset), 0, size)
+        examples = state.rounds.trial_samples(indices)[:size] if state.rounds else read(dataset, indices)
         state.batcher.collate(examples, MicroBatch(range(size), 0, copy.deepcopy(examples)))
     except Exception:
         return []
-    return examples
+    return examples if len(examples) == size else []
 
 
 def _explain(error: float) -> str:

@@ -72,6 +72,7 @@ TABLE = (
     Row(Stage.RECIPE, lambda run: run.state.ema, sharded=True, for_evaluation=True),
     Row(Stage.RECIPE, lambda run: run.state.best, sharded=True, for_evaluation=True),
     Row(Stage.RECIPE, lambda run: run.state.reference or _NO_REFERENCE, sharded=True, for_evaluation=True),
+    Row(Stage.RECIPE, lambda run: run.state.rounds or _NO_ROUNDS, sharded=True),
     Row(Stage.RECIPE, lambda run: run.state.modes, for_evaluation=True),
     Row(Stage.RECIPE, lambda run: run.state.attributes, sharded=True, collective=True, for_evaluation=True),
     Row(Stage.RECIPE, lambda run: run.state.user_state, for_evaluation=True),
@@ -155,7 +156,7 @@ def load_for_use(saved: Checkpoint | None, state: TrainState) -> None:
 
 def steady_entries(state: TrainState) -> set[str]:
     """Return the names of the entries that no pass changes, and that stay as they are until the optimizer's step."""
-    names = {"optimizer", "more optimizers", "ema", "reference weights"}
+    names = {"optimizer", "more optimizers", "ema", "reference weights", "starting weights"}
     if has_trusted_loss(state.recipe) and not state.weights.buffers():
         names.add("model")
     return names
@@ -183,6 +184,7 @@ class Recorded:
 
 
 _NO_REFERENCE: Owner = Recorded(lambda: {"reference weights": {}})  # Every checkpoint has this entry.
+_NO_ROUNDS: Owner = Recorded(dict)
 
 
 class LoaderPlace:

@@ -1,7 +1,9 @@
 """Compile a model as the setting `compile` and an Accelerate config's `dynamo_config` ask."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend
 from torch import nn
@@ -27,4 +29,13 @@ def compile_as_configured(model: nn.Module, setting: bool | None, accelerator: A
     modules = [*layers, model] if whole or not layers else layers
     for module in modules:
         if module._compiled_call_impl is None:
-            module.compile(**options)
+            _compile(module, options)
+
+
+def _compile(module: nn.Module, options: dict[str, Any]) -> None:
+    """Compile one module. `Module.compile` silently passes over torch's own, such as a `TransformerEncoderLayer`."""
+    is_torchs_own = type(module).forward.__module__.startswith("torch.nn.")
+    if is_torchs_own and any(True for _ in module.children()):
+        module._compiled_call_impl = torch.compile(partial(module._call_impl), **options)
+    else:
+        module.compile(**options)

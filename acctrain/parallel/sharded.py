@@ -95,7 +95,7 @@ class Sharded(Strategy):
         if options.recomputes:
             layers: list[Any] = repeated_layers(model)
             for layer in layers:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                layer.forward = partial(_recomputed, layer.forward)
             if not layers:
                 logger.warning("fsdp_activation_checkpointing has no effect: the model has no list of layers.")
         for block in blocks:
@@ -279,3 +279,8 @@ def _mesh(group: ProcessGroup, shards: int) -> Any:
         groups = [dist.new_subgroups_by_enumeration(one.tolist(), timeout=FOREVER)[0] for one in (ranks.T, ranks)]
         made += groups
     return DeviceMesh.from_group(groups, group.device.type, ranks, mesh_dim_names=("replicas", "shards"))
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Checkpoint a layer. The compiler can enter this function, and would pass over a bare `checkpoint`."""
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

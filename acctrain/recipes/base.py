@@ -18,7 +18,6 @@ from acctrain.recipes.common.examples import Examples
 from acctrain.recipes.common.scoring import compare_with_export, score_file
 from acctrain.recipes.fields import FileFields
 
-_TRAINED_PER_EVALUATED = 9  # examples, so that evaluations are a tenth of all the examples that a run sees
 _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
 _LENGTHS = ("epochs", "steps", "time_budget")
@@ -41,6 +40,8 @@ class PlainScoring(NamedTuple):
 
     collate: Callable[[list[Any]], Any]
     loss: Callable[[Any, Any], Any]
+    length: Callable[[Any], int] | None = None
+    """This replaces the data's own, where that takes samples."""
 
 
 R = TypeVar("R", bound=Reading)
@@ -67,6 +68,10 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     """These are the defaults that do not depend on the data."""
     kept_fields: ClassVar[tuple[str, ...]] = ()
     """Each of these fields, if it is left at its default, takes the value of the run that is resumed."""
+    noted_fields: ClassVar[tuple[str, ...]] = ("max_length", "long_texts", "control_tokens", "bit_depth")
+    """An export that is scored without its run takes these fields from its facts, where it has them."""
+    trained_per_evaluated: ClassVar[float] = 9
+    """So many examples are trained on for each that is evaluated, so that evaluations take little of the time."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Lay a subclass's dict of `defaults` over its parent's, which it would otherwise hide."""
@@ -141,7 +146,7 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         if self.reading.data.eval is None:
             return defaults | {"best_metric": None}
         evaluated = len(self.reading.data.eval) + self.reading.extra_evaluated
-        cheap_enough = _TRAINED_PER_EVALUATED * evaluated / len(self.reading.examples.train)
+        cheap_enough = self.trained_per_evaluated * evaluated / len(self.reading.examples.train)
         epochs = max(cheap_enough, defaults["epochs"] / _MOST_EVALUATIONS)
         return defaults | {"eval_at_start": True, "eval_every": f"{round(epochs, 2):g}epoch"}
 

@@ -42,6 +42,8 @@ class _Part(Tally):
 def evaluation_batch_size(state: TrainState) -> int:
     """Return the examples of an evaluation batch: `batch_size`, or enough to give every rank a micro-batch."""
     config = state.config
+    if state.data.rounds:
+        return state.group.size * state.data.rounds.eval_batch_size
     return max(config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size))
 
 
@@ -159,21 +161,11 @@ class Evaluator:
     def _sample_answers(self) -> list[dict[str, Any]]:
         """Return the recipe's samples on rank 0. Where passes have collectives, every rank must call it."""
         state = self._state
-        recipe = state.recipe
-        samples: list[dict[str, Any]] = []
         is_needed = self._group.is_main or state.strategy.lockstep
         if not (self._samples_answers and is_needed):
-            return samples
-
-        def answer(model: Any) -> Scores:
-            with recipe.evaluation_context(model):
-                samples.extend(recipe.sample_answers(model))
-            return {"loss": Mean(0.0, 0)}
-
+            return []
         seed_generators(derive(state.config.seed, "samples"), self._group.device)
-        with state.autocast():
-            state.strategy.forward(answer)
-        return samples
+        return list(state.call(state.recipe.sample_answers, as_evaluated=True))
 
     def _score(self, name: str, dataset: Any, sample: bool) -> _Part:
         """Score this rank's share of one evaluation set, and note how long the batches that are left would take."""
@@ -218,6 +210,10 @@ class Evaluator:
         config = self._state.config
         size = self._batch_size
         seed = derive(config.seed, "evaluation", name)
+        if rounds := self._state.rounds:
+            for start in range(0, len(dataset), size):
+                yield rounds.evaluation_batch(dataset, range(start, min(start + size, len(dataset))), seed)
+            return
         if total := size_of(dataset):
 
             def make(start: int) -> Batch:

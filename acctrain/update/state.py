@@ -4,21 +4,22 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
 from acctrain.data.batches import Batcher, MicroBatch
 from acctrain.data.datasets import Data, eval_sets, is_stream, size_of
-from acctrain.data.loaders import IndexedLoader, Loader, RolloutLoader, StreamLoader
+from acctrain.data.loaders import IndexedLoader, Loader, StreamLoader
 from acctrain.data.order import seed_generators
+from acctrain.data.rollouts import RolloutLoader
 from acctrain.data.sampling import Sampler, make_sampler
 from acctrain.data.transfer import to_device
 from acctrain.deadline.progress import Progress
 from acctrain.errors import UsageError
 from acctrain.launching.cpu import release_freed_pages
-from acctrain.metrics import Scores, read_scores
+from acctrain.metrics import Mean, Scores, read_scores
 from acctrain.parallel.attributes import Attributes
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.strategy import Strategy, Workload
@@ -35,10 +36,13 @@ from acctrain.update.non_finite import Skips
 from acctrain.update.optimizers import Optimizers
 from acctrain.update.precision import DTYPES, choose_precision
 from acctrain.update.rollback import Rollback
+from acctrain.update.rounds import RoundLoader, RoundMaker
 from acctrain.weights import renormed_tables
 
 if TYPE_CHECKING:
     from acctrain.reference.component import Reference
+
+T = TypeVar("T")
 
 
 class TrainState:
@@ -92,6 +96,7 @@ class TrainState:
         self.ema = Ema(self.weights, config.ema_decay, warmup=bool(config.ema_warmup))
         self.best = Best(config, self.weights, self.ema)
         self.reference: Reference | None = None  # `Builder` adds it, for a recipe that defines `reference_scores`.
+        self.rounds = RoundMaker(self, data.rounds) if data.rounds else None
         self.user_state = UserState(recipe, self.model)
         self.attributes = Attributes(self.weights, group)
         self.start_new_run()
@@ -143,6 +148,24 @@ class TrainState:
         with nullcontext() if fp32 else self.autocast():
             return self.strategy.forward(score)
 
+    def call(self, function: Callable[[nn.Module], T], *, as_evaluated: bool) -> T:
+        """Give the model to a function that returns no loss, in the precision of an update or of an evaluation."""
+        results = []
+
+        def score(model: nn.Module) -> Scores:
+            with self.recipe.evaluation_context(model) if as_evaluated else nullcontext():
+                results.append(function(model))
+            return {"loss": Mean(0.0, 0)}
+
+        with self.autocast():
+            self.strategy.forward(score)
+        return results[0]
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether the run is to finish, as its metric has stopped improving or its samples teach nothing."""
+        return self.best.out_of_patience or bool(self.rounds and self.rounds.reason_to_stop)
+
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context in which a forward pass computes in the run's precision."""
         if self.precision == "fp32" or (self.falls_back_to_fp32 and not torch.is_grad_enabled()):
@@ -155,6 +178,8 @@ class TrainState:
         self.skips = Skips(self.config.max_skipped_updates)
         if self.reference:
             self.reference.start(self.config.init_from)
+        if self.rounds:
+            self.rounds.start()
         self.move_to(0.0)
 
     def move_to(self, fraction: float) -> None:
@@ -217,17 +242,31 @@ class TrainState:
             raise failure
 
     def make_loader(self) -> Loader:
-        """Return the loader that suits the training data: rollouts, a stream, or a dataset with an index."""
+        """Return the loader that suits the training data: rollouts, rounds, a stream, or a dataset with an index."""
         if self.config.max_skipped_examples and (self.sampler is None or self.config.hogwild.workers):
             raise UsageError(
                 "max_skipped_examples needs training data that has an index, and does not go with Hogwild. A stream "
                 "cannot go on after it has raised, so let it catch its own errors."
             )
         if self.data.train is None:
-            return RolloutLoader(self.batcher, self.config, self.group, partial(self.recipe.rollouts, self.model))
+            rollouts = partial(self.recipe.rollouts, self.model)
+            return RolloutLoader(self.batcher, self.config, self.group, rollouts, self._without_a_trace)
+        if self.rounds:
+            return RoundLoader(self, self.rounds)
         if self.sampler is None:
             return StreamLoader(self.batcher, self.config, self.group)
         return IndexedLoader(self.batcher, self.config, self.group, self.sampler)
+
+    @contextmanager
+    def _without_a_trace(self) -> Iterator[None]:
+        """Afterwards, put back the buffers and the recipe's own state."""
+        restore_buffers = self.weights.remember_buffers()
+        own = copy.deepcopy(self.user_state.state_dict())
+        try:
+            yield
+        finally:
+            restore_buffers()
+            self.user_state.load_state_dict(own)
 
     def workload(self) -> Workload:
         """Describe what is to be trained, for the strategy."""

@@ -81,6 +81,7 @@ class TrainStep:
         self._whole_batches = [WholeBatches(state) for _ in state.optimizers.objectives]
         self._shared_batch: Batch | None = None  # It is kept for the later turns of a step.
 
+        self._preparing = Stopwatch()
         self._reading = Stopwatch()
         self._passing = Stopwatch()
         self._in_backward = Stopwatch()
@@ -92,8 +93,11 @@ class TrainStep:
         With optimizers that take turns, each turn that is due makes an update on the same batch.
         """
         optimizers = self._state.optimizers
-        self._loader.prepare()
         move_to(Position(step, min(self._plan.fraction_done(step, decision.budget_used), 1.0)))
+        with self._preparing:  # With rounds, this is where the model samples.
+            if not self._loader.prepare(step, decision.seconds):
+                return None
+        decision = decision._replace(seconds=decision.seconds - self._preparing.last)
         due = optimizers.due(step)
         updates = []
         for objective in due:
@@ -352,7 +356,7 @@ class TrainStep:
     def _stoppable_seconds(self) -> float:
         """Return the seconds of the last update that a signal could have interrupted. Backward passes cannot be."""
         own = self._passing.last - self._in_backward.total if self._interruptible else self._reading.last
-        return own + self._prefetching.last
+        return self._preparing.last + own + self._prefetching.last
 
 
 def _refuse_lone_example(error: ValueError) -> None:

@@ -91,8 +91,23 @@ def test_a_sample_depends_on_its_seed_and_number_and_not_on_its_neighbours():
 def test_tokens_are_drawn_as_often_as_transformers_would(temperature, top_p):
     logits = torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     expected = transformers.TopPLogitsWarper(top_p)(None, logits / temperature).softmax(1)[0]
-    drawn = Sampling(temperature, top_p).choose(logits.expand(5000, -1), (np.arange(5000) / 5000).tolist())
-    torch.testing.assert_close(drawn.bincount(minlength=12) / 5000, expected, atol=5e-4, rtol=0)
+    spread = torch.full((1, 300), -torch.inf).index_copy(1, places := torch.arange(12) * 27, logits)
+    drawn, log_probs = Sampling(temperature, top_p).choose(
+        spread.expand(20_000, -1), [np.random.default_rng(0)] * 20_000
+    )
+    shares = drawn.bincount(minlength=300)[places] / 20_000
+    assert shares.sum() == pytest.approx(1)
+    assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / 20_000).sqrt() + 1e-6).all()
+    torch.testing.assert_close(log_probs, (spread[0] / temperature).log_softmax(0)[drawn])
+
+
+def test_rounding_changes_a_drawn_token_only_in_a_near_tie():
+    """With one number on the cumulative sum, this much would change a third of these tokens."""
+    logits = torch.zeros(200, 50_000)
+    logits[:, 0] = 10
+    nudged = logits.index_fill(1, torch.tensor(0), 10.00005)
+    drawn = (Sampling(1.0).choose(own, [*map(np.random.default_rng, range(200))])[0] for own in (logits, nudged))
+    assert torch.equal(*drawn)
 
 
 def answers(monkeypatch, capsys, text, *words):

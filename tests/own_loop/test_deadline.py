@@ -31,10 +31,17 @@ def loop(*words):
     runpy.run_path(str(LOOPS), run_name="__main__")
 
 
+def loop_on_two(kind, *words):
+    """The loop on Accelerate checks that transformers' Trainer is not imported, so it needs a launch of its own."""
+    if kind == "accelerate":
+        run(*launcher("torchrun"), LOOPS, kind, *words)
+    else:
+        on_ranks(2, loop, kind, *words)
+
+
 @pytest.mark.parametrize("kind", ["accelerate", "trainer"])
 def test_a_signal_to_every_process_stops_all_on_one_step_and_the_resume_is_exact(tmp_path, kind):
-    fresh = kind == "accelerate"  # That loop checks that transformers' Trainer has not been imported.
-    on_ranks(2, loop, kind, tmp_path / "unbroken", 40, 0, fresh=fresh)
+    loop_on_two(kind, tmp_path / "unbroken", 40, 0)
     with Job(*launcher("torchrun"), LOOPS, kind, folder := tmp_path / "paused", 40, 0.3) as job:
         job.until(lambda: (folder / "at-1").exists())
         for process in job.process.children(recursive=True):  # as Slurm does, loader workers included
@@ -43,7 +50,7 @@ def test_a_signal_to_every_process_stops_all_on_one_step_and_the_resume_is_exact
         assert not job.survivors()
     step, reason, _ = end_of(folder)
     assert (reason, step < 40) == ("signal", True)
-    on_ranks(2, loop, kind, folder, 40, 0, fresh=fresh)
+    loop_on_two(kind, folder, 40, 0)
     assert end_of(folder) == end_of(tmp_path / "unbroken") == [40, None, end_of(folder)[2]]
 
 

@@ -1,10 +1,13 @@
 """The setting `compile`, with torch's default compiler."""
 
+import os
+
 import pytest
 import torch
 from harness import exported, on_ranks
 from tiny_models import save_decoder, save_encoder, write_jsonl
-from toys import StopAt, fit
+from torch import nn
+from toys import StopAt, Toy, fit
 
 from acctrain.recipes import CausalLM, TextClassification
 
@@ -55,3 +58,18 @@ def test_a_compiled_recipe_scores_as_a_plain_one_and_resumes(tmp_path, monkeypat
     weights = [exported(tmp_path / run) for run in ("paused", "whole")]
     for key in filter(lambda key: not key.endswith("key.bias"), weights[0]):  # Its gradient is only rounding.
         torch.testing.assert_close(weights[0][key], weights[1][key], rtol=0, atol=tolerance)
+
+
+def graphs_of_torch_s_own_layers(folder):
+    class Encoded(Toy):
+        def build_model(self):
+            return nn.Sequential(nn.Linear(5, 8), nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 2))
+
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = "EAGER"
+    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "true"
+    fit(Encoded(), folder, steps=2)
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_torch_s_own_layers_are_compiled_too(tmp_path):
+    assert on_ranks(1, graphs_of_torch_s_own_layers, tmp_path)[0] > 0

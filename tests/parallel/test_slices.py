@@ -11,7 +11,6 @@ from accelerate.utils import patch_environment
 from harness import (
     BIN,
     ROOT,
-    TOY,
     assert_close,
     assert_identical,
     assert_same_model,
@@ -201,6 +200,22 @@ def test_replicas_of_shards_give_the_result_of_one_process(tmp_path):
         assert_close(exported(tmp_path / name), exported(tmp_path / "plain"))
 
 
+SQUASHED = """
+import torch
+from toys import Toy
+
+class Squash(torch.nn.Linear):
+    def forward(self, states):
+        return super().forward(states.tanh())
+
+class Squashed(Toy):
+    def build_model(self):
+        model = super().build_model()
+        model[-1] = Squash(self.width, 2)
+        return model
+"""
+
+
 @pytest.mark.long
 def test_a_config_file_s_options_reach_the_job(tmp_path):
     config = yaml.safe_load((ROOT / "accelerate_configs/fsdp.yaml").read_text())
@@ -215,10 +230,11 @@ def test_a_config_file_s_options_reach_the_job(tmp_path):
         "--main_process_port",
         free_port(),
     ]
-    job = ["-m", "acctrain", "train", TOY, "--steps", 3, "--output-dir", tmp_path / "run"]
+    (tmp_path / "squashed.py").write_text(SQUASHED)
+    job = ["-m", "acctrain", "train", tmp_path / "squashed.py", "--steps", 3, "--output-dir", tmp_path / "run"]
     output = run(*launch, *job, env={"TORCH_LOGS": "graph_code"}).stdout
     assert output.count("no effect on this job: fsdp_state_dict_type.") == 1
-    assert "TRACED GRAPH" in output
+    assert "TRACED GRAPH" in output and ".tanh()" in output
     assert exported(tmp_path / "run").keys() == Toy().build_model().state_dict().keys()
 
 

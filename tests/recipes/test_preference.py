@@ -27,7 +27,7 @@ from acctrain.cli.predict import predict
 from acctrain.errors import collecting_warnings
 from acctrain.hf.losses import chunked_loss
 from acctrain.recipes import CausalLM, Preference
-from acctrain.recipes.preference.loss import train_as_evaluated
+from acctrain.recipes.common.dropout import train_as_evaluated
 from acctrain.reference import scoring
 
 PAIRS = [
@@ -121,7 +121,9 @@ class Plainly(Preference):
 
 
 # TRL would count a space before the answers as theirs, and we count all tokens that they share as the prompt.
-IMPLIED = [{side: f"Say {row['prompt']}:{row[side]}" for side in ("chosen", "rejected")} for row in PAIRS]
+IMPLIED = [
+    {side: f"Say {row['prompt']}:{row[side].replace(' ', '=')}" for side in ("chosen", "rejected")} for row in PAIRS
+]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ transformers' cache copies itself in each step, and keeps a finished sequence un
 written in place, and a finished sequence's row goes to another.
 """
 
+import math
 from collections.abc import Callable
 from itertools import count
 
@@ -17,6 +18,7 @@ from acctrain.hf.packing.stream import Stream
 Attention = Callable[[Tensor, Tensor, Tensor, Stream, Weighting], Tensor]
 
 _BLOCK_ROWS = 16
+_LENGTH_STEP = 32  # A CPU compiles a kernel for each new shape of matrix product.
 
 
 class KeyValueCache:
@@ -24,15 +26,15 @@ class KeyValueCache:
 
     def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
         self._rows = rows
-        self._capacity = capacity
+        self._capacity = _rounded_up(capacity)
         self._device = device
         self._layers: list[list[Tensor]] = []  # Each has its keys and its values, as (rows, heads, capacity, size).
 
-    def prefilling(self, first_row: int, lengths: list[int]) -> Attention:
-        """Return the attention for packed prompts of these lengths, which go into the rows from `first_row` on."""
-        rows = torch.arange(first_row, first_row + len(lengths)).repeat_interleave(torch.tensor(lengths))
+    def prefilling(self, rows: list[int], lengths: list[int]) -> Attention:
+        """Return the attention for packed prompts of these lengths, which go into these rows."""
+        owners = torch.tensor(rows).repeat_interleave(torch.tensor(lengths))
         places = torch.cat([torch.arange(length) for length in lengths])
-        store = self._storing(rows.to(self._device), places.to(self._device))
+        store = self._storing(owners.to(self._device), places.to(self._device))
 
         def attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
             store(key, value)
@@ -49,7 +51,7 @@ class KeyValueCache:
         blocks = []
         for start in range(0, len(positions), size):
             rows = slice(start, min(start + size, len(positions)))
-            behind = places[rows, None] - torch.arange(max(positions[rows]) + 1, device=self._device)
+            behind = places[rows, None] - torch.arange(_rounded_up(max(positions[rows]) + 1), device=self._device)
             blocks.append((rows, behind[:, None, None], behind[:, None, None] >= 0))
 
         def attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
@@ -63,11 +65,11 @@ class KeyValueCache:
 
         return attention
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """Copy the first `length` tokens of one row into another."""
+    def copy(self, source: int, targets: slice, length: int) -> None:
+        """Copy the first `length` tokens of one row into others."""
         for layer in self._layers:
             for held in layer:
-                held[target, :, :length] = held[source, :, :length]
+                held[targets, :, :length] = held[source, :, :length]
 
     def _storing(self, rows: Tensor, places: Tensor) -> Callable[[Tensor, Tensor], list[Tensor]]:
         """Return the function that each layer of one pass calls with its new keys and values."""
@@ -75,15 +77,26 @@ class KeyValueCache:
 
         def store(*new: Tensor) -> list[Tensor]:
             turn = next(turns)
-            if turn == len(self._layers):  # Zeros, since even a weight of 0 would let a NaN through.
-                self._layers.append(
-                    [one.new_zeros(self._rows, one.shape[1], self._capacity, one.shape[2]) for one in new]
-                )
+            if turn == len(self._layers):
+                self._layers.append(self._new_layer(*new))
             for held, one in zip(self._layers[turn], new, strict=True):
                 held[rows, :, places] = one[: len(rows)]  # A stream may end in filler.
             return self._layers[turn]
 
         return store
+
+    def _new_layer(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return a layer's keys and values as zeros, since even a weight of 0 would let a NaN through."""
+        _, heads, size = key.shape
+        if key.is_cpu:  # The product with a query is twice as fast when the tokens lie side by side.
+            keys = key.new_zeros(self._rows, heads, size, self._capacity).mT
+        else:
+            keys = key.new_zeros(self._rows, heads, self._capacity, size)
+        return [keys, value.new_zeros(self._rows, heads, self._capacity, value.shape[2])]
+
+
+def _rounded_up(length: int) -> int:
+    return math.ceil(length / _LENGTH_STEP) * _LENGTH_STEP
 
 
 def _attend_once(query: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, weighting: Weighting) -> Tensor:
@@ -94,4 +107,7 @@ def _attend_once(query: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, w
         ]
     # The heads that share their keys stand in for a sequence of queries, so that nothing is repeated.
     grouped = query.unflatten(1, (keys.shape[1], -1))
+    if query.is_cpu:  # The fused kernel is made for many queries.
+        scores = ((grouped * weighting.scale) @ keys.mT).masked_fill_(~allowed, -torch.inf)
+        return (scores.softmax(-1) @ values).flatten(1, 2)
     return F.scaled_dot_product_attention(grouped, keys, values, allowed, scale=weighting.scale).flatten(1, 2)

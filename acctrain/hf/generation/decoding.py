@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from itertools import accumulate, chain, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,12 +49,22 @@ class Prompt:
     """This gets the tokens so far after each new one, and returns whether to go on."""
 
 
+class Completion(NamedTuple):
+    """A completion is what was generated after a prompt."""
+
+    tokens: list[int]
+    """These include the token that ended it, unless it was cut off."""
+    log_prob: float
+    """This is the sum of the tokens' log-probabilities."""
+
+
 class _Sequence:
     """A prompt that is being continued."""
 
     def __init__(self, prompt: Prompt, seed: int) -> None:
         self.prompt = prompt
         self.tokens: list[int] = []
+        self.log_prob = 0.0
         self.random = np.random.default_rng([seed, prompt.number])
         self.is_done = prompt.room < 1
 
@@ -66,8 +76,9 @@ class _Sequence:
     def longest(self) -> int:
         return len(self.prompt.ids) + self.prompt.room
 
-    def append(self, token: int, ends: Collection[int]) -> None:
+    def append(self, token: int, log_prob: float, ends: Collection[int]) -> None:
         self.tokens.append(token)
+        self.log_prob += log_prob
         goes_on = self.prompt.watch is None or self.prompt.watch(self.tokens)
         self.is_done = token in ends or len(self.tokens) == self.prompt.room or not goes_on
 
@@ -80,7 +91,23 @@ def complete(
     At most `rows` are generated at once; by default as many as suit the device. With a sharded model, every rank must
     call it with the same prompts.
     """
-    decoder = _Decoder(base_of(unwrap(model)), ends, sampling or Sampling())
+    return [completion.tokens for completion in _generate(model, prompts, ends, sampling or Sampling(), rows)]
+
+
+def sample_completions(
+    model: Any, prompts: Iterable[Prompt], ends: Collection[int], temperature: float = 1.0
+) -> list[Completion]:
+    """Draw a completion for each prompt, from its `number` alone. At a temperature of 0 it is the greedy one.
+
+    None of the model's own generation settings applies.
+    """
+    return _generate(model, prompts, ends, Sampling(temperature), 0)
+
+
+def _generate(
+    model: Any, prompts: Iterable[Prompt], ends: Collection[int], sampling: Sampling, rows: int
+) -> list[Completion]:
+    decoder = _Decoder(base_of(unwrap(model)), ends, sampling)
     sequences = [_Sequence(prompt, decoder.sampling.seed) for prompt in prompts]
     waiting = sorted((one for one in sequences if not one.is_done), key=lambda one: one.longest)
     on_cpu = decoder.model.device.type == "cpu"
@@ -96,7 +123,7 @@ def complete(
                 alike = list(group)
                 for start in range(0, len(alike), _PADDED_ROWS):
                     decoder.run_padded(alike[start : start + _PADDED_ROWS])
-    return [sequence.tokens for sequence in sequences]
+    return [Completion(sequence.tokens, sequence.log_prob) for sequence in sequences]
 
 
 def is_sharded(model: Any) -> bool:
@@ -125,15 +152,16 @@ class _Decoder:
             if waiting and len(active) <= _REFILL_BELOW * rows:
                 admitted = [waiting.popleft() for _ in range(min(rows - len(active), len(waiting)))]
                 for chunk in _in_passes(admitted):
-                    self._advance(chunk, self._prefill(chunk, cache, len(active)))
-                    active += chunk
+                    logits = self._prefill(chunk, cache, len(active))
+                    self._advance([*chain(*chunk)], logits)
+                    active += chain(*chunk)
             else:
                 self._advance(active, self._decode(active, cache))
             for row in reversed(range(len(active))):
                 if active[row].is_done:
                     last = active.pop()
                     if row < len(active):
-                        cache.move(len(active), row, last.length)
+                        cache.copy(len(active), slice(row, row + 1), last.length)
                         active[row] = last
 
     def run_padded(self, sequences: list[_Sequence]) -> None:
@@ -157,14 +185,21 @@ class _Decoder:
                 synced_gpus=False,
             )
 
-    def _prefill(self, sequences: list[_Sequence], cache: KeyValueCache, first_row: int) -> Tensor:
-        """Put the prompts into the cache, and return the logits that follow each."""
-        lengths = [sequence.length for sequence in sequences]
-        inputs = Collator(packed=True, pad_id=0, causal=True)([_example(one) for one in sequences])["inputs"]
+    def _prefill(self, groups: list[list[_Sequence]], cache: KeyValueCache, first_row: int) -> Tensor:
+        """Put the prompts into the cache, and return the logits that follow each. A group's sequences have the same."""
+        lengths = [group[0].length for group in groups]
+        sizes = [len(group) for group in groups]
+        rows = list(accumulate(sizes[:-1], initial=first_row))
+        inputs = Collator(packed=True, pad_id=0, causal=True)([_example(group[0]) for group in groups])["inputs"]
         last = torch.tensor(lengths).cumsum(0) - 1
         if copies := inputs["attention_mask"].copies:
             last = copies.spread[last]
-        return self._logits(inputs, last, cache.prefilling(first_row, lengths))
+        logits = self._logits(inputs, last, cache.prefilling(rows, lengths))
+        for row, size, length in zip(rows, sizes, lengths, strict=True):
+            if size > 1:
+                cache.copy(row, slice(row + 1, row + size), length)
+        owners = torch.arange(len(groups)).repeat_interleave(torch.tensor(sizes))
+        return logits.index_select(0, owners.to(logits.device))
 
     def _decode(self, sequences: list[_Sequence], cache: KeyValueCache) -> Tensor:
         """Put each sequence's newest token into the cache, and return the logits that follow it."""
@@ -182,11 +217,12 @@ class _Decoder:
         return token_logits(self.model, send_to_device(batch, self.model.device))
 
     def _advance(self, sequences: list[_Sequence], logits: Tensor) -> None:
-        tokens = self.sampling.choose(logits, [sequence.random.random() for sequence in sequences])
+        tokens, log_probs = self.sampling.choose(logits, [sequence.random for sequence in sequences])
         if self._is_sharded:  # Ranks whose devices round a near-tie differently would make different passes.
             dist.broadcast(tokens, 0)
-        for sequence, token in zip(sequences, tokens.tolist(), strict=True):
-            sequence.append(token, self._ends)
+        drawn = torch.stack([tokens.float(), log_probs], 1).tolist()  # The host waits for a device once.
+        for sequence, (token, log_prob) in zip(sequences, drawn, strict=True):
+            sequence.append(int(token), log_prob, self._ends)
 
     def _fitting_rows(self, capacity: int) -> int:
         """Return how many sequences of this length the cache may hold."""
@@ -208,11 +244,12 @@ def _example(sequence: _Sequence) -> Example:
     return Example(ids, np.zeros_like(ids))
 
 
-def _in_passes(sequences: list[_Sequence]) -> Iterator[list[_Sequence]]:
-    chunk: list[_Sequence] = []
-    for sequence in sequences:
-        if chunk and sum(one.length for one in chunk) + sequence.length > _PREFILL_TOKENS:
+def _in_passes(sequences: list[_Sequence]) -> Iterator[list[list[_Sequence]]]:
+    """Yield the sequences for each pass over prompts, in groups of neighbours that have the same one."""
+    chunk: list[list[_Sequence]] = []
+    for prompt, group in groupby(sequences, lambda one: list(one.prompt.ids)):
+        if chunk and sum(other[0].length for other in chunk) + len(prompt) > _PREFILL_TOKENS:
             yield chunk
             chunk = []
-        chunk.append(sequence)
+        chunk.append(list(group))
     yield chunk

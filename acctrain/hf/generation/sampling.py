@@ -4,10 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from acctrain.errors import UsageError
+
+_BLOCK = 128  # Most vocabularies are a multiple of it.
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,37 @@ class Sampling:
         if self.seed < 0:
             raise UsageError(f"--seed is {self.seed}. Give 0 or more.")
 
-    def choose(self, logits: Tensor, uniforms: Sequence[float]) -> Tensor:
-        """Return a token for each row of logits, given a random number from 0 to 1 for each."""
-        if not self.temperature:
-            return logits.argmax(1)
-        probabilities = ((logits - logits.amax(1, keepdim=True)) / self.temperature).softmax(1)
-        if self.top_p < 1:
-            descending = probabilities.sort(1, descending=True).values
-            kept = (descending.cumsum(1) - descending < self.top_p).sum(1, keepdim=True)
-            probabilities = probabilities.masked_fill(probabilities < descending.gather(1, kept - 1), 0)
-        cumulative = probabilities.cumsum(1)
-        # In (0, total], a point lies within a token whose probability is above 0.
-        points = (1 - torch.tensor(uniforms, device=logits.device))[:, None].clamp(min=1e-30) * cumulative[:, -1:]
-        return (cumulative < points).sum(1)
+    def choose(self, logits: Tensor, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+        """Return a token for each row of logits, and its log-probability at the temperature, or else at 1."""
+        scaled = logits - logits.amax(1, keepdim=True)
+        if self.temperature not in (0, 1):
+            scaled /= self.temperature
+        weights = scaled.exp()
+        tokens = _draw(self._likeliest(weights), generators) if self.temperature else logits.argmax(1)
+        return tokens, scaled.gather(1, tokens[:, None])[:, 0] - weights.sum(1).log()
+
+    def _likeliest(self, weights: Tensor) -> Tensor:
+        """Return the weights, with 0 for the tokens beyond `top_p`."""
+        if self.top_p == 1:
+            return weights
+        descending = weights.sort(1, descending=True).values
+        before = descending.cumsum(1) - descending
+        kept = (before < self.top_p * weights.sum(1, keepdim=True)).sum(1, keepdim=True)
+        return weights.masked_fill(weights < descending.gather(1, kept - 1), 0)
+
+
+def _draw(weights: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+    """Draw a column of each row in proportion to its weight: first a block of columns, and then one in that block.
+
+    Each draw is a race of exponential clocks, whose winner rounding can change only in a near-tie. With one number on
+    the cumulative sum, rounding in the likely tokens' weights would shift every rare token to a neighbour.
+    """
+    if spare := -weights.shape[1] % _BLOCK:
+        weights = F.pad(weights, (0, spare))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    count = blocks.shape[1]
+    times = np.stack([generator.standard_exponential(count + _BLOCK, np.float32) for generator in generators])
+    of_blocks, of_columns = torch.from_numpy(times).clamp(min=1e-30).to(weights.device).split([count, _BLOCK], 1)
+    block = (blocks.sum(2) / of_blocks).argmax(1)
+    columns = blocks[torch.arange(len(blocks), device=weights.device), block]
+    return block * _BLOCK + (columns / of_columns).argmax(1)

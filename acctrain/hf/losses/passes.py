@@ -98,9 +98,9 @@ def language_model_loss(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
     return with_balancing(model, total, output.router_logits, batch)
 
 
-def token_log_probs(model: Any, batch: dict[str, Any]) -> Tensor:
+def token_log_probs(model: Any, batch: dict[str, Any], temperature: float = 1.0) -> Tensor:
     """Return the log-probability of each marked token of a batch, without ever holding all the logits."""
-    return -token_loss(base_of(model), batch, summed=False)[0]
+    return -token_loss(base_of(model), batch, summed=False, temperature=temperature)[0]
 
 
 def token_logits(model: Any, batch: dict[str, Any]) -> Tensor:
@@ -113,12 +113,17 @@ def summed_token_loss(model: Any, batch: dict[str, Any]) -> Tensor:
     return token_loss(model, batch)[0]
 
 
-def token_loss(model: Any, batch: dict[str, Any], *, summed: bool = True, **options: Any) -> tuple[Tensor, Any]:
+def token_loss(
+    model: Any, batch: dict[str, Any], *, summed: bool = True, temperature: float = 1.0, **options: Any
+) -> tuple[Tensor, Any]:
     """Return the loss of the marked tokens, and the model's output. `options` go to the model."""
     if not _is_packed(batch):
         logits, output = _model_logits(model, batch, **options)
+        if temperature != 1:
+            logits = logits / temperature
         return F.cross_entropy(logits, _targets(batch), reduction="sum" if summed else "none"), output
-    return _through_chunked_head(model, batch, chunked_cross_entropy if summed else chunked_token_losses, options)
+    chunked = chunked_cross_entropy if summed else chunked_token_losses
+    return _through_chunked_head(model, batch, chunked, options, temperature)
 
 
 def token_predictions(model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -135,7 +140,7 @@ def _targets(batch: dict[str, Any]) -> Tensor:
 
 
 def _through_chunked_head(
-    model: Any, batch: dict[str, Any], chunked: Callable[..., Any], options: dict[str, Any]
+    model: Any, batch: dict[str, Any], chunked: Callable[..., Any], options: dict[str, Any], temperature: float = 1.0
 ) -> tuple[Any, Any]:
     """Run a packed batch up to the head. Return what `chunked` makes of the states, and the model's output."""
     inputs = _inputs_for(model, batch, options)
@@ -148,12 +153,14 @@ def _through_chunked_head(
         inputs["inputs_embeds"], weight = TiedTable.apply(weight, inputs.pop("input_ids"), table.padding_idx)
     output = model.base_model(**inputs)
     states = _predicting_states(output.last_hidden_state, batch)
-    scale = logit_scale(model.config)
+    scale = logit_scale(model.config) / temperature
     if scale != 1:
         states = states * scale
+    bias = head.bias if head.bias is None or temperature == 1 else head.bias / temperature
+    cap = logit_cap(model.config)
     rows = rows_of(head)
     shifts = (rows.ids, rows.shifts(states, weight)) if rows else ()
-    return chunked(states, weight, _targets(batch), head.bias, logit_cap(model.config), *shifts), output
+    return chunked(states, weight, _targets(batch), bias, cap and cap / temperature, *shifts), output
 
 
 def _model_logits(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, Any]:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
 
-from acctrain import Estimate, Origin, UsageError, hf
+from acctrain import Estimate, UsageError, hf
 from acctrain.files import CHAT_SCHEMA, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, PlainScoring
 from acctrain.recipes.causal_lm.fields import CausalLMFields
@@ -17,11 +16,9 @@ from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
+    LanguageModelMixin,
     LanguageModelReading,
-    adapter_is_lossy,
-    export_language_model,
     language_model_facts,
-    load_language_model,
     open_language_model,
     tokenize_for_language_model,
 )
@@ -32,18 +29,13 @@ _TOKENS_A_PASS = 512  # on a CPU
 
 
 @dataclass(kw_only=True)
-class CausalLM(CausalLMFields, FileRecipe[LanguageModelReading]):
+class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRecipe[LanguageModelReading]):
     """Fine-tune a Hugging Face language model on chats, on prompts and responses, or on plain text."""
 
     command_name = "causal-lm"
-    export_formats = ("gguf", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
     kept_fields = (*hf.LanguageModelFields.kept_fields, "label_column")
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.reading.language_model.text.tokenizer
 
     # The data
 
@@ -92,26 +84,6 @@ class CausalLM(CausalLMFields, FileRecipe[LanguageModelReading]):
         lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text)
         return {**lengths, **super().describe()}
 
-    # The model
-
-    def load_model(self) -> nn.Module:
-        return self.reading.language_model.load_lazily()
-
-    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        return self.reading.language_model.fit_initial_weights(model, tensors, origin)
-
-    def checkpoints_frozen_weights(self) -> bool:
-        return not self.lora_rank
-
-    def narrowed_parameters(self, model: Any) -> set[nn.Parameter]:
-        return hf.LanguageModel.narrowed_parameters(model)
-
-    def sparse_embedding(self, model: Any) -> nn.Embedding | None:
-        return self.reading.language_model.text.token_table(model)
-
-    def memory_savers(self) -> list[dict[str, Any]]:
-        return self.reading.language_model.memory_savers()
-
     # Training and use
 
     def loss(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
@@ -126,10 +98,6 @@ class CausalLM(CausalLMFields, FileRecipe[LanguageModelReading]):
     def sample_answers(self, model: Any) -> list[dict[str, Any]]:
         return self.reading.language_model.sample_answers(model, self.reading.examples.eval or ())
 
-    def export(self, model: Any, path: Path) -> None:
-        self.reading.language_model.save(model, path)
-        self.finish_export(path, **self.reading.facts)
-
     @classmethod
     def predict_file(cls, request: Request) -> None:
         hf.predict_responses(request)
@@ -141,25 +109,8 @@ class CausalLM(CausalLMFields, FileRecipe[LanguageModelReading]):
             return None
         return {"columns": {}, "control_tokens": None, "long_texts": "fit"}
 
-    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
-        export_language_model(self, model, path, format, quantize)
-
-    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
-        exports = hf.LanguageModelExports(self.reading.language_model)
-        if format != "gguf":
-            return super().check_export(model, path, format, quantize) if exports.has_room_for_a_copy() else {}
-        examples = self.reading.examples.eval or self.reading.examples.train
-        with self.evaluation_context(model):
-            return exports.check_gguf(model, path, examples, quantize=quantize)
-
-    def check_inputs(self, model: Any, path: Path) -> None:
-        hf.LanguageModelExports(self.reading.language_model).check_chat_files(model, path)
-
-    def is_lossy(self, format: str, quantize: str | None) -> bool:
-        return format == "adapter" and adapter_is_lossy(self)
-
-    def load_export(self, path: Path) -> Any:
-        return load_language_model(self, path)
+    def answered_examples(self, model: Any) -> Any:
+        return self.reading.examples.eval or self.reading.examples.train
 
     def plain_scoring(self, *, of_export: bool) -> PlainScoring:
         language_model = self.reading.language_model

@@ -1,13 +1,15 @@
-"""These are the steps of reading that the recipes for language models share."""
+"""These are the steps that the recipes for language models share: reading, and then the model and its exports."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from torch import nn
 from transformers import AutoModelForCausalLM
 
+from acctrain import Origin
 from acctrain.files import Encoder, Request, Table
 from acctrain.hf import BaseFiles, LanguageModel, LanguageModelExports, LanguageModelFields, load_export
 from acctrain.recipes.base import FileRecipe, Reading
@@ -60,6 +62,7 @@ def tokenize_for_language_model(
     model: LanguageModel,
     make_encoder: Callable[[LanguageModel, Table, Columns], Encoder],
     options: Collection[Any] = (),
+    cache_key: Collection[Any] = (),
 ) -> Tokenized:
     fields = model.fields
     return tokenize(
@@ -68,7 +71,7 @@ def tokenize_for_language_model(
         partial(make_encoder, model),
         _MODELS,
         options=[fields.control_tokens, *options],
-        cache_key=[fields.long_texts, fields.date],
+        cache_key=[fields.long_texts, fields.date, *cache_key],
     )
 
 
@@ -94,28 +97,81 @@ def _left_out(sources: Sources) -> list[str]:
     return [role for role in named if role not in sources.train.columns]
 
 
-def export_language_model(
-    recipe: FileRecipe[LanguageModelReading], model: Any, path: Path, format: str, quantize: str | None
-) -> None:
-    """Write a language model as GGUF, or its adapters alone."""
-    reading = recipe.reading
-    if format == "adapter":
-        reading.language_model.save_adapter(model, path)
-        recipe.finish_export(path, **reading.facts)
-    else:
-        LanguageModelExports(reading.language_model).save_gguf(model, path, quantize=quantize)
-        BaseFiles.of(recipe.model, preprocessors=False).write(path)
-        Request.write_facts(path, {"task": recipe.command_name, "format": format})
+R = TypeVar("R", bound=LanguageModelReading)
+
+if TYPE_CHECKING:
+    _Host = FileRecipe
+else:
+    _Host = Generic
 
 
-def load_language_model(recipe: FileRecipe[Any], path: Path) -> Any:
-    """Load an export plainly. One that is to be compared with its run is in fp32, on the run's own base."""
-    if recipe.scored:
-        return load_export(AutoModelForCausalLM, path)
-    return load_export(AutoModelForCausalLM, path, recipe.model, dtype="float32")
+class LanguageModelMixin(_Host[R]):
+    """This mixin hands a file recipe's weights and exports over to its reading's language model."""
 
+    export_formats = ("gguf", "adapter")
 
-def adapter_is_lossy(fields: LanguageModelFields) -> bool:
-    """Return whether a run was scored on rounded weights, which its adapter on the base's own files does not have."""
-    is_rounded = fields.frozen_dtype in ("bf16", "nf4") or fields.export_dtype in ("bf16", "fp16")
-    return is_rounded and not fields.exports_adapter
+    @property
+    def tokenizer(self) -> Any:
+        return self.reading.language_model.text.tokenizer
+
+    def answered_examples(self, model: Any) -> Any:
+        """Return a dataset of `Example`s with marked answers, on which another runtime is compared with the model."""
+        raise NotImplementedError
+
+    # The model
+
+    def load_model(self) -> nn.Module:
+        return self.reading.language_model.load_lazily()
+
+    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
+        return self.reading.language_model.fit_initial_weights(model, tensors, origin)
+
+    def checkpoints_frozen_weights(self) -> bool:
+        return not self.reading.language_model.fields.lora_rank
+
+    def narrowed_parameters(self, model: Any) -> set[nn.Parameter]:
+        return LanguageModel.narrowed_parameters(model)
+
+    def sparse_embedding(self, model: Any) -> nn.Embedding | None:
+        return self.reading.language_model.text.token_table(model)
+
+    def memory_savers(self) -> list[dict[str, Any]]:
+        return self.reading.language_model.memory_savers()
+
+    # Exports
+
+    def export(self, model: Any, path: Path) -> None:
+        self.reading.language_model.save(model, path)
+        self.finish_export(path, **self.reading.facts)
+
+    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
+        language_model = self.reading.language_model
+        if format == "adapter":
+            language_model.save_adapter(model, path)
+            self.finish_export(path, **self.reading.facts)
+        else:
+            LanguageModelExports(language_model).save_gguf(model, path, quantize=quantize)
+            BaseFiles.of(self.model, preprocessors=False).write(path)
+            Request.write_facts(path, {"task": self.command_name, "format": format})
+
+    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
+        exports = LanguageModelExports(self.reading.language_model)
+        if format != "gguf":
+            return super().check_export(model, path, format, quantize) if exports.has_room_for_a_copy() else {}
+        with self.evaluation_context(model):
+            return exports.check_gguf(model, path, self.answered_examples(model), quantize=quantize)
+
+    def check_inputs(self, model: Any, path: Path) -> None:
+        LanguageModelExports(self.reading.language_model).check_chat_files(model, path)
+
+    def is_lossy(self, format: str, quantize: str | None) -> bool:
+        """Return whether the run was scored on rounded weights, which an adapter on the base's own files lacks."""
+        fields = self.reading.language_model.fields
+        is_rounded = fields.frozen_dtype in ("bf16", "nf4") or fields.export_dtype in ("bf16", "fp16")
+        return format == "adapter" and is_rounded and not fields.exports_adapter
+
+    def load_export(self, path: Path) -> Any:
+        """Load an export plainly. One that is to be compared with its run is in fp32, on the run's own base."""
+        if self.scored:
+            return load_export(AutoModelForCausalLM, path)
+        return load_export(AutoModelForCausalLM, path, self.model, dtype="float32")

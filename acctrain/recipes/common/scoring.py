@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_NOTED_FIELDS = ("max_length", "long_texts", "control_tokens", "bit_depth")  # An export says how it was read.
 _RUNTIMES = {"onnx": "ONNX Runtime", "adapter": "peft"}
 _CHECKED_WITHOUT_EVAL = 64  # training examples
 
@@ -53,7 +52,7 @@ def _recipe_for(kind: "type[FileRecipe[Any]]", request: Request) -> "FileRecipe[
     declared = {one.name for one in fields(kind) if one.init}
     if foreign := {role for role in request.given if f"{role}_column" not in declared}:
         raise UsageError(f"{kind.command_name} has no use for --recipe.{min(foreign)}_column. Leave it out.")
-    noted = {name: value for name, value in request.facts.items() if name in _NOTED_FIELDS and name in declared}
+    noted = {name: value for name, value in request.facts.items() if name in kind.noted_fields and name in declared}
     noted |= {"encoding": request.encoding, "header": request.header, "max_lost": request.max_lost}
 
     def with_columns(columns: Mapping[str, str]) -> "FileRecipe[Any]":
@@ -68,4 +67,5 @@ def _recipe_for(kind: "type[FileRecipe[Any]]", request: Request) -> "FileRecipe[
 
 
 def _scores(recipe: "FileRecipe[Any]", model: Any, examples: Any, *, of_export: bool) -> dict[str, Any]:
-    return hf.score_examples(model, examples, *recipe.plain_scoring(of_export=of_export), recipe.reading.data.length)
+    collate, loss, length = recipe.plain_scoring(of_export=of_export)
+    return hf.score_examples(model, examples, collate, loss, length or recipe.reading.data.length)

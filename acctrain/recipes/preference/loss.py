@@ -1,18 +1,13 @@
 """Define the loss of direct preference optimization (Rafailov et al., 2023)."""
 
-import copy
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from torch import Tensor
 
 from acctrain import Gather, Mean
 from acctrain.hf import TokenLosses
-
-_RATES = ("dropout", "pdrop", "layerdrop", "jitter")
-_NO_RATE = "router_jitter_noise"  # Phi-3.5-MoE's router weighs its experts by it, in evaluation too
 
 
 class LogProbabilities(NamedTuple):
@@ -54,31 +49,3 @@ def scores_without_reference(model: Any, batch: dict[str, Any]) -> dict[str, Any
     """Return the scores that need no starting model: how likely the chosen answers are, and how often likelier."""
     chosen, ratios = log_probabilities(TokenLosses.of(model, batch))
     return {"loss": Mean(0.0, 0), "chosen_log_prob": Mean.of(chosen), "chosen_is_likelier": Mean.of(ratios > 0)}
-
-
-def train_as_evaluated(model: nn.Module) -> None:
-    """Turn off what only one of the two modes does, as it would be noise in every margin. The export keeps it all.
-
-    The adapters' dropout stays, since they have it only when it is asked for.
-    """
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
-            module.p = 0.0
-        vars(module).update(_zeros(module))
-        config = vars(module).get("config")  # some families read it in each pass
-        if module is not model and isinstance(config, PreTrainedConfig) and (zeros := _zeros(config)):
-            vars(module)["config"] = own = copy.copy(config)
-            vars(own).update(zeros)
-
-
-def _zeros(owner: Any) -> dict[str, Any]:
-    """Return a zero for each of the owner's dropout rates, and for RWKV's `rescale_every`.
-
-    That changes its weights in place for evaluation, which a swap of weights would not undo.
-    """
-    return {
-        name: type(value)(0)
-        for name, value in vars(owner).items()
-        if (isinstance(value, float) and name != _NO_RATE and any(word in name for word in _RATES) and value)
-        or (name == "rescale_every" and value)
-    }

@@ -3,24 +3,22 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from acctrain import Origin, UsageError, hf
+from acctrain import UsageError, hf
 from acctrain.files import CHAT_SCHEMA, PREFERENCE_SCHEMA, Example, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, PlainScoring
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.dropout import train_as_evaluated
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
+    LanguageModelMixin,
     LanguageModelReading,
-    adapter_is_lossy,
-    export_language_model,
     language_model_facts,
-    load_language_model,
     open_language_model,
     tokenize_for_language_model,
 )
@@ -32,7 +30,6 @@ from acctrain.recipes.preference.loss import (
     log_probabilities,
     preference_loss,
     scores_without_reference,
-    train_as_evaluated,
 )
 
 _TOKENS_A_PASS = 1024  # on a CPU
@@ -61,17 +58,12 @@ class ChosenAnswers:
 
 
 @dataclass(kw_only=True)
-class Preference(PreferenceFields, FileRecipe[LanguageModelReading]):
+class Preference(PreferenceFields, LanguageModelMixin[LanguageModelReading], FileRecipe[LanguageModelReading]):
     """Teach a Hugging Face language model to prefer the chosen answer of each pair to the rejected one, with DPO."""
 
     command_name = "preference"
-    export_formats = ("gguf", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.0, "batch_size": 8}
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.reading.language_model.text.tokenizer
 
     # The data
 
@@ -150,24 +142,9 @@ class Preference(PreferenceFields, FileRecipe[LanguageModelReading]):
     # The model
 
     def load_model(self) -> nn.Module:
-        model = self.reading.language_model.load_lazily()
+        model = super().load_model()
         train_as_evaluated(hf.LanguageModel.unwrap(model))
         return model
-
-    def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        return self.reading.language_model.fit_initial_weights(model, tensors, origin)
-
-    def checkpoints_frozen_weights(self) -> bool:
-        return not self.lora_rank
-
-    def narrowed_parameters(self, model: Any) -> set[nn.Parameter]:
-        return hf.LanguageModel.narrowed_parameters(model)
-
-    def sparse_embedding(self, model: Any) -> nn.Embedding | None:
-        return self.reading.language_model.text.token_table(model)
-
-    def memory_savers(self) -> list[dict[str, Any]]:
-        return self.reading.language_model.memory_savers()
 
     # Training and use
 
@@ -190,33 +167,12 @@ class Preference(PreferenceFields, FileRecipe[LanguageModelReading]):
         pairs = self.reading.data.eval
         return self.reading.language_model.sample_answers(model, ChosenAnswers(pairs) if pairs else ())
 
-    def export(self, model: Any, path: Path) -> None:
-        self.reading.language_model.save(model, path)
-        self.finish_export(path, **self.reading.facts)
-
     @classmethod
     def predict_file(cls, request: Request) -> None:
         hf.predict_responses(request)
 
-    def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
-        export_language_model(self, model, path, format, quantize)
-
-    def check_export(self, model: Any, path: Path, format: str, quantize: str | None) -> dict[str, tuple[float, float]]:
-        exports = hf.LanguageModelExports(self.reading.language_model)
-        if format != "gguf":
-            return super().check_export(model, path, format, quantize) if exports.has_room_for_a_copy() else {}
-        examples = ChosenAnswers(self.reading.data.eval or self.reading.data.train)
-        with self.evaluation_context(model):
-            return exports.check_gguf(model, path, examples, quantize=quantize)
-
-    def check_inputs(self, model: Any, path: Path) -> None:
-        hf.LanguageModelExports(self.reading.language_model).check_chat_files(model, path)
-
-    def is_lossy(self, format: str, quantize: str | None) -> bool:
-        return format == "adapter" and adapter_is_lossy(self)
-
-    def load_export(self, path: Path) -> Any:
-        return load_language_model(self, path)
+    def answered_examples(self, model: Any) -> Any:
+        return ChosenAnswers(self.reading.data.eval or self.reading.data.train)
 
     def plain_scoring(self, *, of_export: bool) -> PlainScoring:
         language_model = self.reading.language_model

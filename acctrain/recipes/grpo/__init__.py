@@ -1,0 +1,1 @@
+"""This is the recipe `grpo`. Start at `recipe.py`."""
