@@ -3,7 +3,7 @@
     python benchmarks/json_numbers.py --data DATA/gsm8k --output numbers
 
 That writes `numbers/train.jsonl`, from the first training questions, and `numbers/test.jsonl`, from all test
-questions. The reward is `benchmarks/json_numbers.py:is_right`.
+questions. The rewards are `has_the_form` and `is_right` of this file, with the weights 0.5 and 0.5.
 """
 
 import argparse
@@ -15,16 +15,22 @@ PROMPT = 'Text: {}\n\nReply with JSON only, in the form {{"numbers": [...]}}, li
 NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 
 
+def listed(text):
+    """The numbers of an answer that is nothing but the JSON object that was asked for, or else None."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    numbers = value["numbers"] if isinstance(value, dict) and value.keys() == {"numbers"} else None
+    return numbers if isinstance(numbers, list) and all(type(one) in (int, float) for one in numbers) else None
+
+
+def has_the_form(completions, **_):
+    return [float(listed(text) is not None) for text in completions]
+
+
 def is_right(completions, numbers, **_):
-    """1 for an answer that is nothing but the JSON object, with the right numbers in their order."""
-
-    def parsed(text):
-        try:
-            return json.loads(text)
-        except ValueError:
-            return None
-
-    return [float(parsed(text) == {"numbers": right}) for text, right in zip(completions, numbers, strict=True)]
+    return [float(listed(text) == right) for text, right in zip(completions, numbers, strict=True)]
 
 
 def rows(path):
@@ -46,6 +52,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder of GSM8K's train.jsonl and test.jsonl")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--prompts", type=int, default=1000, help="how many training questions to take")
+    parser.add_argument("--prompts", type=int, default=600, help="how many training questions to take")
     args = parser.parse_args()
     write(args.data, args.output, args.prompts)

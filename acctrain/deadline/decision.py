@@ -28,6 +28,7 @@ class Plan:
     save_every: Interval
     picks_best: bool = False
     evaluates_at_start: bool = False
+    times_a_sample: bool = True  # whether a sample of the evaluation costs much less than the whole
     first_step: int = 0  # where this job took over
     ready: float = 0.0  # when its start-up was over
     restarted_at: float = 0.0  # when its start-up began, if an earlier round of workers came before
@@ -142,6 +143,8 @@ def _baseline(plan: Plan, costs: Costs, now: float) -> Decision:
     job = plan.limit - costs.closing - now
     budget = plan.budget_end - costs.closing - now
     seconds = min(job / 2, budget / 3, max(budget / 10, _SHORT_EVALUATION))
+    if costs.evaluation is None and not plan.times_a_sample:
+        return Decision("evaluate", seconds=seconds)
     if costs.evaluation is None:
         return Decision("time evaluation", seconds=min(seconds, job / 3))
     if costs.evaluation > seconds:

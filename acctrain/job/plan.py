@@ -126,6 +126,7 @@ def _plan(state: TrainState, steps_per_epoch: float, step: int, clock: Clock, bu
         save_every=Interval.parse(config.save_every),
         picks_best=bool(state.best.metric),
         evaluates_at_start=bool(config.eval_at_start and state.eval_sets),
+        times_a_sample=not state.rounds,  # Rounds evaluate in a few large batches.
         first_step=step,
         ready=clock.now(),
         restarted_at=clock.restarted_at,

@@ -201,25 +201,21 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
         def rows(chosen: list[tuple[float, int]]) -> list[dict[str, Any]]:
             return [_row(questions[index], answers[index][0]) | {"reward": reward} for reward, index in chosen]
 
-        return {"Best answers": rows(ranked[::-1][:shown]), "Worst answers": rows(ranked[:shown])}
-
-    def sample_answers(self, model: Any) -> list[dict[str, Any]]:
-        responder = self.reading.language_model.responder(model)
-        rows = []
-        for question, tokens in self._greedy_answers(model, _SAMPLES_SHOWN):
-            rows.append(_row(question, responder.answer_in(tokens) + ("" if responder.has_ended(tokens) else " ...")))
-        return rows
+        return {
+            "Samples": [_row(questions[index], answers[index][0]) for index in _some_of(questions, _SAMPLES_SHOWN)],
+            "Best answers": rows(ranked[::-1][:shown]),
+            "Worst answers": rows(ranked[:shown]),
+        }
 
     def answered_examples(self, model: Any) -> list[Example]:
-        answered = self._greedy_answers(model, _ANSWERS_CHECKED)
-        return [example for question, tokens in answered for example in examples_of(question.ids, [tokens])]
-
-    def _greedy_answers(self, model: Any, count: int) -> list[tuple[Question, list[int]]]:
-        """Return a few questions, which are the same each time, with the model's answers."""
         dataset = self.reading.data.eval or self.reading.data.train
-        questions = [dataset[index] for index in sorted(fixed_permutation(len(dataset))[:count])]
+        questions = [dataset[index] for index in _some_of(dataset, _ANSWERS_CHECKED)]
         groups = self._complete(model, questions, [0] * len(questions), training=False)
-        return [(question, group[0].tokens) for question, group in zip(questions, groups, strict=True)]
+        return [
+            example
+            for question, (completion,) in zip(questions, groups, strict=True)
+            for example in examples_of(question.ids, [completion.tokens])
+        ]
 
     # Exports
 
@@ -253,3 +249,8 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
 def _row(question: Question, answer: str) -> dict[str, Any]:
     row = {"prompt": question.text[-_SHOWN_CHARACTERS:], "answer": answer}
     return row | ({"reference": question.reference[-_SHOWN_CHARACTERS:]} if question.reference else {})
+
+
+def _some_of(questions: Questions, count: int) -> list[int]:
+    """Return the indices of a few questions, which are the same each time."""
+    return sorted(fixed_permutation(len(questions))[:count].tolist())
