@@ -4,7 +4,7 @@ acctrain train recipes/a3c.py --hogwild.workers 2    # A3C: each worker updates 
 acctrain train recipes/a3c.py --processes 2          # A2C: one update from all the processes' rollouts
 """
 
-from collections.abc import Iterator
+import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -120,29 +120,8 @@ class A3C(Recipe):
         groups = [{"params": model.actor.parameters()}, {"params": model.critic.parameters(), "lr": 3 * config.lr}]
         return torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=True)
 
-    def rollouts(self, model: ActorCritic, seed: int) -> Iterator[dict[str, Tensor]]:
-        """Play on, handing over `n_steps` of every environment at a time."""
-        random = np.random.default_rng(seed)
-
-        def reset(env: Any) -> Any:
-            return env.reset(seed=int(random.integers(FIRST_TRAINING_SEED, 2**31)))[0]
-
-        with ExitStack() as stack:
-            envs = [stack.enter_context(self.make_env()) for _ in range(self.envs)]
-            observations = np.array([reset(env) for env in envs])
-            while True:
-                steps = []
-                for _ in range(self.n_steps):
-                    with torch.no_grad():
-                        logits = model(observations).float().cpu().numpy()
-                    actions = (logits + random.gumbel(size=logits.shape)).argmax(-1)  # A sample of the softmax.
-                    reached, rewards, terminated, truncated = step_all(envs, actions)
-                    steps.append((observations, actions, rewards, reached, terminated, truncated))
-                    observations = reached.copy()
-                    for i in np.flatnonzero(terminated | truncated):
-                        observations[i] = reset(envs[i])
-                names = "observations", "actions", "rewards", "reached", "terminated", "truncated"
-                yield {name: torch.from_numpy(np.stack(column)) for name, *column in zip(names, *steps, strict=True)}
+    def rollouts(self, model: ActorCritic, seed: int) -> "Player":
+        return Player(model, [self.make_env() for _ in range(self.envs)], self.n_steps, seed)
 
     def loss(self, model: ActorCritic, batch: Any) -> dict[str, Any]:
         if not model.training:
@@ -171,6 +150,55 @@ class A3C(Recipe):
                 going = np.flatnonzero(~(terminated | truncated))
                 envs, observations = [envs[i] for i in going], reached[going]
         return total
+
+
+class Player:
+    """Plays on, handing over `n_steps` of every environment at a time. Its state makes a resume exact."""
+
+    def __init__(self, model: ActorCritic, envs: list[Any], n_steps: int, seed: int) -> None:
+        self.model = model
+        self.envs = envs
+        self.n_steps = n_steps
+        self.random = np.random.default_rng(seed)
+        self.episodes: list[list[int]] = [[] for _ in envs]  # Each has its seed, and then its actions so far.
+        self.observations = np.array([self.begin(i) for i in range(len(envs))])
+        for env in envs:
+            weakref.finalize(self, env.close)
+
+    def __iter__(self) -> "Player":
+        return self
+
+    def __next__(self) -> dict[str, Tensor]:
+        steps = []
+        for _ in range(self.n_steps):
+            with torch.no_grad():
+                logits = self.model(self.observations).float().cpu().numpy()
+            actions = (logits + self.random.gumbel(size=logits.shape)).argmax(-1)  # A sample of the softmax.
+            reached, rewards, terminated, truncated = step_all(self.envs, actions)
+            steps.append((self.observations, actions, rewards, reached, terminated, truncated))
+            self.observations = reached.copy()
+            for episode, action in zip(self.episodes, actions.tolist(), strict=True):
+                episode.append(action)
+            for i in np.flatnonzero(terminated | truncated):
+                self.observations[i] = self.begin(i)
+        names = "observations", "actions", "rewards", "reached", "terminated", "truncated"
+        return {name: torch.from_numpy(np.stack(column)) for name, *column in zip(names, *steps, strict=True)}
+
+    def begin(self, i: int) -> Any:
+        self.episodes[i] = [int(self.random.integers(FIRST_TRAINING_SEED, 2**31))]
+        return self.envs[i].reset(seed=self.episodes[i][0])[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"random": self.random.bit_generator.state, "episodes": [np.array(one) for one in self.episodes]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Gymnasium cannot save an environment, so each episode is played again from its seed."""
+        self.random.bit_generator.state = state["random"]
+        for i, (env, episode) in enumerate(zip(self.envs, state["episodes"], strict=False)):
+            self.episodes[i] = episode.tolist()
+            self.observations[i] = env.reset(seed=self.episodes[i][0])[0]
+            for action in episode[1:]:
+                self.observations[i] = step_all([env], action[None])[0][0]
 
 
 def step_all(envs: list[Any], actions: Any) -> list[Any]:

@@ -68,6 +68,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     """These are the defaults that do not depend on the data."""
     kept_fields: ClassVar[tuple[str, ...]] = ()
     """Each of these fields, if it is left at its default, takes the value of the run that is resumed."""
+    reads_all_columns: ClassVar[bool] = False
+    """A table's other columns have a use too, so they are no sign that it is meant for another recipe."""
     noted_fields: ClassVar[tuple[str, ...]] = ("max_length", "long_texts", "control_tokens", "bit_depth")
     """An export that is scored without its run takes these fields from its facts, where it has them."""
     trained_per_evaluated: ClassVar[float] = 9

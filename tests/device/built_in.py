@@ -1,18 +1,19 @@
 """Each built-in recipe from its files to its predictions, on whichever device the process has."""
 
 import json
+import math
 from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
-from harness import exported
+from harness import exported, rows_of
 from tiny_models import save_decoder, save_encoder, write_jsonl
 from toys import StopAt, fit
 
 from acctrain import Callback
 from acctrain.cli.predict import predict
-from acctrain.recipes import CausalLM, Digits, TextClassification
+from acctrain.recipes import GRPO, CausalLM, Digits, TextClassification
 
 NAMES = ["digits", "single-label", "multi-label", "regression", "causal-lm", "lora"]
 SETTINGS = {
@@ -126,3 +127,29 @@ def whole_and_resumed(name, precision, folder):
     assert _fit(make, folder / "broken", StopAt(4), precision=precision).result.step == 4
     _fit(make, folder / "broken", precision=precision)
     return exported(folder / "whole"), exported(folder / "broken")
+
+
+def letters(completion_ids):
+    return [sum(15 <= token < 41 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def rounds_of_grpo(precision, folder):
+    """The device, and the lines of metrics of a run that is paused within its first round of two."""
+    files = prepare("causal-lm", folder / "files").keywords
+    settings = {"steps": 4, "batch_size": 3, "lr": 1e-3, "log_every": 1, "precision": precision}
+    for callbacks in ([StopAt(1)], []):
+        recipe = GRPO(**files, reward=letters, samples=4, max_new_tokens=40, updates=2, beta=0.1)
+        trainer = fit(recipe, folder / "run", *callbacks, **settings)
+    lines = [row for row in rows_of(folder / "run") if "train/loss" in row or not row["step"]]
+    timed = ("elapsed", "examples_per_second")
+    lines = [{name: value for name, value in row.items() if name not in timed} for row in lines]
+    return next(trainer.model.parameters()).device.type, precision, lines
+
+
+def assert_rounds_like_the_cpu_s(precision, lines, folder):
+    """In fp32 the first round has the same samples. In 16 bits, rounding changes some."""
+    expected = rounds_of_grpo("fp32", folder)[2]
+    assert [row.keys() for row in lines] == [row.keys() for row in expected]
+    assert all(0 < row["train/grad_norm"] < math.inf for row in lines[1:])
+    for row, on_cpu in list(zip(lines, expected, strict=True))[: 3 if precision == "fp32" else 1]:
+        assert row == pytest.approx(on_cpu, rel=1e-2, abs=1e-4)

@@ -63,6 +63,16 @@ def test_with_deterministic_kernels_a_built_in_recipe_resumes_bit_for_bit(resume
     assert_identical(*resumed)
 
 
+@on_gpu("fp32", "bf16")
+def sampled(folder, precision):
+    return built_in.rounds_of_grpo(precision, folder)
+
+
+def test_grpo_samples_and_steps_as_on_the_cpu(sampled, tmp_path):
+    assert sampled[0] == "cuda"
+    built_in.assert_rounds_like_the_cpu_s(*sampled[1:], tmp_path)
+
+
 def test_nf4_has_the_same_bits_when_a_gpu_packs_it():
     from acctrain.hf.lora import nf4
 

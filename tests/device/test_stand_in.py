@@ -120,6 +120,16 @@ def test_a_built_in_recipe_resumes_bit_for_bit(resumed):
     assert_identical(*resumed)
 
 
+@on_device("fp32", "bf16", "fp16", long=["bf16", "fp16"])
+def sampled(folder, precision):
+    return built_in.rounds_of_grpo(precision, folder)
+
+
+def test_grpo_samples_and_steps_as_on_the_cpu(sampled, tmp_path):
+    assert sampled[0] == stand_in.NAME
+    built_in.assert_rounds_like_the_cpu_s(*sampled[1:], tmp_path)
+
+
 class Noisy(Toy):
     """Its loss is a mean over examples, with noise that is drawn on the device."""
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from harness import assert_identical, exported
+from toys import StopAt, fit
 
 from acctrain import TrainConfig, Trainer, UsageError
 
@@ -134,3 +136,11 @@ def test_it_learns_under_the_trainer(tmp_path, workers):
 
     recipe.build_model = starts_out_wrong
     assert Trainer(recipe, config).fit().metrics["eval/return"] == 1 + 2 + 3 + 4
+
+
+def test_a_resume_carries_the_episodes_on_bit_for_bit(tmp_path):
+    settings = {"steps": 8, "eval_every": "never", "best_metric": "none", "patience": 0}
+    fit(A3C(envs=3, n_steps=7), tmp_path / "whole", **settings)
+    for callbacks in ([StopAt(4)], []):
+        fit(A3C(envs=3, n_steps=7), tmp_path / "paused", *callbacks, **settings)
+    assert_identical(exported(tmp_path / "paused"), exported(tmp_path / "whole"))

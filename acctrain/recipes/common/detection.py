@@ -52,6 +52,7 @@ class Kind(NamedTuple):
 _LISTED = (
     "causal-lm",
     "embedding",
+    "grpo",
     "image-classification",
     "preference",
     "text-classification",
@@ -81,7 +82,7 @@ def advising_on_errors(recipe: "FileRecipe[Any]") -> Iterator[None]:
 def warn_of_other_recipe(recipe: "FileRecipe[Any]", table: Table, used: Iterable[str]) -> None:
     """Warn of a table that seems to be for another recipe, although this one has found columns to use."""
     kind = kind_of(table, recipe.encoding)
-    if kind and kind.is_foreign_to(recipe):
+    if kind and not recipe.reads_all_columns and kind.is_foreign_to(recipe):
         names = " and ".join(map(repr, used))
         logger.warning("%s %s reads only its %s.", kind.advice(table.name), recipe.command_name, names)
 
@@ -89,7 +90,7 @@ def warn_of_other_recipe(recipe: "FileRecipe[Any]", table: Table, used: Iterable
 def kind_of(table: Table, encoding: str | None) -> Kind | None:
     """Return a table's most particular kind. It may be of others too, as when texts have both an intent and spans."""
     kinds = list(_kinds_of(table, encoding))
-    return kinds[0]._replace(also=tuple(chain(*(kind.recipes for kind in kinds[1:])))) if kinds else None
+    return kinds[0]._replace(also=tuple(chain(*(kind.recipes for kind in kinds)))) if kinds else None
 
 
 def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
@@ -111,7 +112,7 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
         if looks_like_conll(table.files[0], encoding):
             yield _TAGGED
         elif any(len(row.text(0).split()) > _WIDEST_CONLL for row in table.sample):
-            yield Kind("plain texts", ("causal-lm",))
+            yield Kind("plain texts", ("causal-lm",), ("grpo",))
         return
     words = columns([*ENTITY_SCHEMA.usual["tokens"], *ENTITY_SCHEMA.usual["text"]])
     tags = {key for key in columns(ENTITY_SCHEMA.usual["tags"]) if any(_are_tags(table, key, one) for one in words)}
@@ -125,7 +126,7 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
     if has(*PREFERENCE_SCHEMA.usual.values()):
         yield Kind("chosen and rejected answers", ("preference",))
     if are_lists(CHAT_SCHEMA.usual["messages"]):
-        yield Kind("conversations", ("causal-lm",))
+        yield Kind("conversations", ("causal-lm",), ("grpo",))
     if tags or (are_lists(ENTITY_SCHEMA.usual["tokens"]) and are_lists(ENTITY_SCHEMA.usual["tags"])):
         yield _TAGGED
     if spans and has([*ENTITY_SCHEMA.usual["text"], "data"]):
@@ -135,7 +136,7 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
     if labelled and any(map(ImageTable.is_image, cells(table.columns))):
         yield _PICTURES
     if has(CHAT_SCHEMA.usual["prompt"], CHAT_SCHEMA.usual["response"]):
-        yield Kind("prompts and responses", ("causal-lm", "embedding") if are_pairs else ("causal-lm",))
+        yield Kind("prompts and responses", ("causal-lm", "embedding") if are_pairs else ("causal-lm",), ("grpo",))
     if are_pairs:
         has_labels = has(chain(*PAIRS["label"]))
         yield Kind("pairs of texts", ("embedding", "text-classification") if has_labels else ("embedding",))

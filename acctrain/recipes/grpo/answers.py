@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A hyphen after a word, a digit or a bracket is a dash or a subtraction, and no sign.
 _NUMBER = re.compile(
-    rf"(?P<sign>(?<![\w)\]])[-\u2212])?\\?[$€£]?(?<![\d.])(?P<value>{_DIGITS})(?P<exponent>e[-+]?\d+)?"
+    rf"(?P<sign>(?<![\w)\]])[-\u2212])?\\?[$€£]?(?P<value>{_DIGITS})(?P<exponent>e[-+]?\d+)?"
     r"(?:/(?P<divisor>[1-9]\d*))?"
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")

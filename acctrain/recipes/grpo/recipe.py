@@ -60,6 +60,7 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
     }
     kept_fields = (*hf.LanguageModelFields.kept_fields, "reward", "label_column")
     noted_fields = (*FileRecipe.noted_fields, "reward", "reward_weights", "max_new_tokens")
+    reads_all_columns = True
     trained_per_evaluated = 2  # A training prompt has many answers, and a backward pass.
 
     # The data
