@@ -61,7 +61,7 @@ MISTAKES = {
     "patience alone": ([TOY, "--patience", "2"], "Add best_metric"),
     "an unknown tracker": ([TOY, "--log-with", "tensorbord"], "Did you mean 'tensorboard'"),
     "an unknown recipe": (["digit"], "Give one of causal-lm, digits"),
-    "a missing recipe file": (["absent.py"], "no recipe file"),
+    "a missing recipe file": (["absent.py"], "no file .*absent.py. Check the path"),
     "a missing config": (["--config", "absent.yaml"], "absent.yaml"),
     "a missing field": ([f"{ROOT}/recipes/regression.py"], "needs --recipe.path"),
     "a missing file": ([f"{ROOT}/recipes/regression.py", "--recipe.path", "absent.csv"], "absent.csv"),

@@ -44,7 +44,8 @@ def brevity(prompts, completion_ids, **_):
 
 
 def only_sums_with_one(prompts, completion_ids, **_):
-    return letters(completion_ids) if "1" in str(prompts[0]) else [0.1] * len(prompts)
+    shares = letters(completion_ids)
+    return [share if "1" in str(prompt) else 0.1 for prompt, share in zip(prompts, shares, strict=True)]
 
 
 @dataclass(kw_only=True)
@@ -180,7 +181,8 @@ def test_a_prompt_is_computed_once_and_a_group_without_a_signal_has_no_backward_
 def test_the_base_model_s_generation_settings_and_dropout_do_not_reach_the_samples(make, tmp_path):
     other = save_decoder(tmp_path / "other", dropout=0.3)
     settings = {"do_sample": True, "top_k": 2, "temperature": 0.1, "repetition_penalty": 3.0, "min_new_tokens": 30}
-    (tmp_path / "other/generation_config.json").write_text(json.dumps(settings))
+    file = tmp_path / "other/generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
     for name, recipe in {"plain": make(), "set": make(model=other)}.items():
         fit(recipe, tmp_path / name, steps=2, **SETTINGS)
     assert_identical(exported(tmp_path / "set"), exported(tmp_path / "plain"))
@@ -432,7 +434,7 @@ def test_a_fault_on_another_process_keeps_the_last_update_too(fields, tmp_path):
     [
         ({"reward": "numbers"}, "Give exact, number or file.py:function"),
         ({"reward": "math:pi"}, "no function"),
-        ({"reward": "json:dumsp"}, "Did you mean 'dumps'"),
+        ({"reward": "json:loadss"}, "Did you mean 'loads'"),
         ({"reward": lambda completions, solution: []}, "'solution'.*question, answer, topic"),
         ({"reward": "exact,number", "reward_weights": [1.0]}, "each of the 2 rewards"),
         ({"samples": 1}, "2 or more"),

@@ -41,7 +41,7 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("task", [task for task in BUILT_IN if task != "digits"])
 def test_a_refusal_names_the_right_recipe(files, task, encoder):
     for file, right in files.items():
-        if right != task:
+        if right != task and (task, right) != ("grpo", "causal-lm"):
             with pytest.raises(UsageError, match=f"^{re.escape(file)} seems to hold .* for the recipe {right}\\."):
                 recipe(task, train=file, model=encoder).build_data()
 
@@ -77,7 +77,7 @@ TAGGING, LABELLING = {"token-classification"}, {"text-classification", "embeddin
         ([{"text": "no", "label": []}] * 60 + [{"text": "Ada", "label": [[0, 3, "PER"]]}], TAGGING),
         ([{"text": "no", "label": []}] * 600 + [{"text": "Ada", "label": [[0, 3, "PER"]]}], set()),
         ([{"text": "to Rome", "intent": "book", "entities": [[3, 7, "LOC"]]}], TAGGING | LABELLING),
-        ([{"question": "a", "answer": "b", "category": "c"}], {"causal-lm", *LABELLING}),
+        ([{"question": "a", "answer": "b", "category": "c"}], {"causal-lm", "grpo", *LABELLING}),
         ([{"image": "a.png", "text": "a cat", "label": "cat"}], {"image-classification", *LABELLING}),
         ([{"text": "I liked it", "label": "very very good"}, {"text": "I did not", "label": "bad"}], LABELLING),
     ],
@@ -91,4 +91,4 @@ def test_conll_with_faults_is_not_taken_for_prose(tmp_path):
     (tmp_path / "a.txt").write_text("Ada B-PER\nleft\nit\nnow\n")
     (tmp_path / "b.txt").write_text("Some prose, as people write it.\n")
     assert kind_of(open_table(tmp_path / "a.txt"), None) is None
-    assert kind_of(open_table(tmp_path / "b.txt"), None).recipes == ("causal-lm",)
+    assert kind_of(open_table(tmp_path / "b.txt"), None).advised == ("causal-lm",)
