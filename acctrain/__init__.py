@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from acctrain.errors import RunFailed, UsageError
     from acctrain.estimates import Estimate
     from acctrain.folder.result import Result
+    from acctrain.launching.heartbeat import heartbeat
     from acctrain.metrics import Gather, Mean, WholeBatch
     from acctrain.own_loop.callback import DeadlineCallback as DeadlineCallback
     from acctrain.own_loop.deadline import Deadline
@@ -45,6 +46,7 @@ __all__ = [
     "Turn",
     "UsageError",
     "WholeBatch",
+    "heartbeat",
     "import_named",
     "launch",
     "progress",
@@ -62,6 +64,7 @@ _HOMES = {
     "errors": ["RunFailed", "UsageError"],
     "estimates": ["Estimate"],
     "folder.result": ["Result"],
+    "launching.heartbeat": ["heartbeat"],
     "metrics": ["Gather", "Mean", "WholeBatch"],
     "own_loop.callback": ["DeadlineCallback"],
     "own_loop.deadline": ["Deadline"],

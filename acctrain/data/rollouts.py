@@ -71,7 +71,7 @@ class RolloutLoader(Loader):
 
     def _load(self, step: int) -> Batch:
         if self._rollouts is None and self._states:
-            self._rollouts = self._resumed(self._states[self._group.rank])
+            self._rollouts = self._resumed(self._states[self._group.rank], step)
         seed = self._seed(step)
         if self._rollouts is None:
             self._first_step = step
@@ -85,9 +85,14 @@ class RolloutLoader(Loader):
         seed_generators(seed, self._group.device)
         return seed
 
-    def _resumed(self, state: Mapping[str, Any]) -> Iterator[Any]:
-        """Start the iterator as the run first did, and then give it its state back."""
-        rollouts: Any = iter(self._start(self._seed(self._first_step)))
+    def _resumed(self, state: Mapping[str, Any], step: int) -> Iterator[Any]:
+        """Start the iterator as the run first did, and then give it its state back.
+
+        One that had no state to save gets a new seed, or whatever it seeds would repeat its numbers in every job.
+        """
+        new_seed = self._seed(step)
+        first_seed = self._seed(self._first_step)
+        rollouts: Any = iter(self._start(first_seed if "own" in state or state["random"] else new_seed))
         if is_seekable(rollouts) and "own" in state:
             rollouts.load_state_dict(deepcopy(state["own"]))
         elif inspect.isgenerator(rollouts):

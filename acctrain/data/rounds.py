@@ -24,7 +24,7 @@ class Rounds:
     updates: int = 1
     """Each round's samples serve this many updates."""
     with_reference: Callable[[Any, list[Any]], Sequence[Any]] | None = None
-    """This maps a model that holds the run's starting weights, and some training samples, to samples that say more."""
+    """This gets a model with the run's starting weights and some samples, and returns those with its scores added."""
     why_useless: Callable[[list[Any]], str | None] | None = None
     """This gets a round's samples, and returns a sentence if there is nothing to learn from them."""
     patience: int = 20

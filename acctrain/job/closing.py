@@ -145,7 +145,7 @@ def _explain_unused_budget(job: Job, stop_reason: str) -> None:
         completed = f"the run ended early, as its data is unlikely to gain from over {progress.epochs:.3g} epochs"
     cause = {
         "completed": completed,
-        "early_stopping": "patience ran out first",
+        "early_stopping": "patience ran out first" if job.state.best.out_of_patience else "it stopped learning",
         "time_budget": f"a step takes {format_duration(costs.pace)}, and {format_duration(costs.evaluation or 0.0)} "
         f"was set aside for the evaluation and {format_duration(costs.closing)} for saving and exiting",
     }[stop_reason]

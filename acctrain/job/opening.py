@@ -232,7 +232,7 @@ class Opening:
         if not saved:
             return
         mention_changes(saved["settings"], run.settings, ignored_defaults(saved, self.recipe.defaults, self.given))
-        if data.same_eval_data is not True:
+        if data.same_eval_data is not True or self.recipe.named_code():  # That code may have been edited.
             run.state.best.doubt(changed=data.same_eval_data is False)
         if self.group.on_main(lambda: changed_fields(saved["settings"]["recipe"], run.settings["recipe"])):
             run.state.best.outdate()

@@ -18,13 +18,22 @@ _PEER_LOST = (
 )
 
 
+_recipe_beats = 0
+
+
+def heartbeat() -> None:
+    """Say that a long piece of work, such as sampling, is advancing. `hang_timeout` then counts from now."""
+    global _recipe_beats
+    _recipe_beats += 1
+
+
 @dataclass
 class Heartbeat:
     """A heartbeat tells the watchdog that the main thread is making progress, or why it is not."""
 
     rank: int
     size: int
-    beats: int = 0
+    _beats: int = 0
     is_waiting: bool = False
     is_untimed: bool = False
     seconds_waited: float = 0.0
@@ -35,8 +44,12 @@ class Heartbeat:
     can_rescue: bool = False
     """Giving up on a silent rank would save an update. Otherwise it is waited for as long as the job may last."""
 
+    @property
+    def beats(self) -> int:
+        return self._beats + _recipe_beats
+
     def beat(self) -> None:
-        self.beats += 1
+        self._beats += 1
 
     def is_late(self, margin: float = 0.0) -> bool:
         """Return whether saving has to begin within `margin` seconds."""

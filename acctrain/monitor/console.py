@@ -73,8 +73,8 @@ class ProgressDisplay:
             )
 
     def show(self, step: int, progress: float, seconds_left: float, metrics: Mapping[str, float]) -> None:
-        loss = {name: value for name, value in metrics.items() if name == "train/loss"}
-        text = f"step {step}{self._total}  {format_metrics(loss)}"
+        shown = {name: value for name, value in metrics.items() if name in ("train/loss", "train/reward")}
+        text = f"step {step}{self._total}  {format_metrics(shown)}"
         if seconds_left < math.inf:
             text += f"  {format_duration(seconds_left)} left"
         self.show_text(progress, text)

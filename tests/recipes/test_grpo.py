@@ -8,6 +8,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
@@ -351,6 +352,19 @@ def test_a_run_without_any_signal_stops_and_says_why(make, tmp_path, value, toke
         ("<think>it is 4</think>I do not know", None),
         ("1e3", 1000),
         ("Done.5 are left", 5),
+        ("#### 1. Find the cost\nIt is 3.\n#### 2) Add\nThe total is 72.", 72),
+        ("#### 1.5 km/h\nIt took 2 tries.", 1.5),
+        ("The area is 24 m^2", 24),
+        (r"\boxed{24 \text{ cm}^{2}}", 24),
+        (r"\boxed{-2\frac{1}{2}}", -2.5),
+        (r"\boxed{\$10,\!000}", 10_000),
+        (r"\(\boxed{10\,000}\)", 10_000),
+        (r"\boxed{90^\circ}", 90),
+        (r"\boxed{9 \times 2 = 18}", 18),
+        ("<answer>\n48 + 24 = **72** clips.\n</answer>", 72),
+        (r"<answer>3 and 4 make \boxed{7}</answer>", 7),
+        ("<answer>3 or 4</answer>", None),
+        *((text, None) for text in (r"so \boxed{2\sqrt{3}}", r"\frac{\pi}{2}", "x^2+1", "(2,5)", "2^3", "x - 1")),
     ],
 )
 def test_the_final_number(text, number):
@@ -376,11 +390,43 @@ def test_functions_are_called_as_trl_calls_them(make, tmp_path, is_chat):
     recipe = make(train=write_jsonl(tmp_path / "one.jsonl", [row]), eval=None, eval_fraction=0, reward=[note, later])
     metrics = fit(recipe, tmp_path / "run", steps=2, **SETTINGS).result.metrics
     prompts, completions, ids, tests, step, columns = calls[-1]
-    texts = [recipe.tokenizer.decode(own, skip_special_tokens=True).strip() for own in ids]
+    texts = [recipe.tokenizer.decode(own, skip_special_tokens=True) for own in ids]
     assert completions == [[{"role": "assistant", "content": text}] if is_chat else text for text in texts]
     assert (prompts, tests, step, columns["Top Score"]) == ([prompt] * 4, [row["tests"]] * 4, 1, [3] * 4)
     assert (metrics["train/reward/later"], metrics["train/reward/seen"]) == (1, 2)
     assert metrics["train/reward"] == pytest.approx(1 + metrics["train/reward/note"])
+
+
+def test_a_function_sees_the_space_around_an_answer_and_a_built_in_reward_does_not(make, tmp_path):
+    class Spacious(GRPO):
+        def generate(self, model, prompts, temperature):
+            tokens = self.tokenizer.encode(" 0 ", add_special_tokens=False)
+            return [hf.Completion([*tokens, ENDS[1]], 0.0) for _ in prompts]
+
+    def spaced(completions):
+        return [text == " 0 " for text in completions]
+
+    metrics = fit(make(Spacious, reward=["exact", spaced]), tmp_path / "run", steps=1, **SETTINGS).result.metrics
+    assert (metrics["eval/reward/spaced"], metrics["eval/reward/exact"]) == (1, 1 / len(NEW))
+
+
+def test_a_long_round_of_healthy_work_is_no_hang(make, tmp_path):
+    def slow(completion_ids):
+        time.sleep(0.5)
+        return letters(completion_ids)
+
+    settings = SETTINGS | {"batch_size": 8, "hang_timeout": 2}
+    assert fit(make(reward=slow, eval=None, eval_fraction=0), tmp_path / "run", steps=1, **settings).result.step == 1
+
+
+def test_scores_by_a_function_that_has_been_edited_do_not_choose_the_export(make, tmp_path):
+    settings = SETTINGS | {"steps": 2, "eval_every": 1, "best_metric": "max:eval/reward"}
+    for offset, callbacks in ((100, [StopAt(1)]), (0, [])):
+        file = tmp_path / "edited.py"
+        file.write_text(f"def score(completions):\n    return [{offset} + len(text) / 100 for text in completions]\n")
+        sys.modules.pop("edited", None)
+        result = fit(make(reward=f"{file}:score"), tmp_path / "run", *callbacks, **settings).result
+    assert result.metrics["eval/reward"] < 1
 
 
 def stubborn(count):
@@ -460,6 +506,7 @@ def chat(*turns):
         ({"question": "2+2", "answer": "2+2=4\n#### 4"}, "number", "2+2", "2+2=4\n#### 4"),
         ({"Body": "Al has 2.", "Question": "How many?", "Answer": 2.0}, "number", "Al has 2.\nHow many?", "2.0"),
         ({"problem": "2+2", "solution": r"so \boxed{4}"}, "number", "2+2", r"so \boxed{4}"),
+        ({"problem": "2+2", "solution": r"\boxed{2\pi}"}, "exact", "2+2", r"\boxed{2\pi}"),
         ({"instruction": "Shout", "input": "a", "output": "A"}, "exact", "Shout\n\na", "A"),
         ({"messages": chat("hi", "yo", "again", "YO 2")}, "exact", "again", "YO 2"),
         ({"prompt": chat("hi"), "completion": chat("", "yo")[1:]}, "exact", "hi", "yo"),

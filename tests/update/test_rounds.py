@@ -9,7 +9,7 @@ from harness import assert_close, assert_identical, exported, on_ranks
 from torch import nn
 from toys import StopAt, fit, told
 
-from acctrain import Data, Mean, Recipe, Rounds, UsageError
+from acctrain import Data, Mean, Recipe, Rounds, UsageError, progress
 
 SETTINGS = {"steps": 6, "batch_size": 5, "lr": 0.1, "schedule": "constant", "warmup": 0, "max_grad_norm": 0}
 
@@ -126,3 +126,21 @@ def test_rollouts_resume_bit_for_bit(tmp_path, processes):
     assert_identical(exported(tmp_path / "paused"), exported(tmp_path / "whole"))
     assert not list(tmp_path.rglob("*.pickle"))
     assert fit(Drawing(), tmp_path / "paused", steps=7).result.step == 7
+
+
+def test_rollouts_whose_random_numbers_cannot_be_saved_do_not_repeat_them_in_the_next_job(tmp_path):
+    seen = []
+
+    class Hiding(Drawing):
+        def rollouts(self, model, seed):
+            environment = {"random": random.Random(seed)}
+            while True:
+                yield torch.tensor([[environment["random"].random(), 0.0], [1.0, 1.0]])
+
+        def loss(self, model, batch):
+            seen.append((progress().step, batch[0, 0].item()))
+            return super().loss(model, batch)
+
+    for callbacks in ([StopAt(2)], [StopAt(4)], []):
+        fit(Hiding(), tmp_path, *callbacks, steps=6)
+    assert len(set(dict(seen).values())) == 6

@@ -24,6 +24,7 @@ from acctrain.hf.losses.passes import token_logits
 from acctrain.hf.packing.attention import IMPLEMENTATION
 from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.stream import stream_of
+from acctrain.launching.heartbeat import heartbeat
 from acctrain.memory import free_bytes
 from acctrain.patching import replaced
 from acctrain.weights import evaluating, unwrap
@@ -223,6 +224,7 @@ class _Decoder:
         drawn = torch.stack([tokens.float(), log_probs], 1).tolist()  # The host waits for a device once.
         for sequence, (token, log_prob) in zip(sequences, drawn, strict=True):
             sequence.append(int(token), log_prob, self._ends)
+        heartbeat()
 
     def _fitting_rows(self, capacity: int) -> int:
         """Return how many sequences of this length the cache may hold."""

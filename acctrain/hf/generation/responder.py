@@ -52,12 +52,16 @@ class Responder:
     def has_ended(self, tokens: Sequence[int]) -> bool:
         return bool(tokens) and tokens[-1] in self.ends
 
-    def answer_in(self, tokens: Sequence[int]) -> str:
-        """Return the text of generated tokens, without what the template puts around an answer."""
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """Return the text of generated tokens, with the space around it."""
         said = list(takewhile(lambda token: token not in self.ends, tokens))
         if said[: len(self._opening)] == self._opening:
             said = said[len(self._opening) :]
-        text = self.tokenizer.decode(said, skip_special_tokens=True)
+        return self.tokenizer.decode(said, skip_special_tokens=True)
+
+    def answer_in(self, tokens: Sequence[int]) -> str:
+        """Return the text of generated tokens, without what the template puts around an answer."""
+        text = self.text_of(tokens)
         return text.strip().removesuffix(self.chat.ending(False).closing).strip() if self.chat else text
 
     def question_in(self, prompt: Sequence[int]) -> str:

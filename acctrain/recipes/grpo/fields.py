@@ -55,7 +55,7 @@ class GRPOFields(LanguageModelFields, FileFields):
 
     fitted_help: ClassVar[Mapping[str, str]] = {
         **FITTED_HELP,
-        "lr": "0.0001 with LoRA and 1e-05 without, or less for a model wider than 576",
+        "lr": "0.0001 with LoRA and 3e-05 without, or less for a model wider than 576",
         "epochs": "3 under 500 prompts, else 1",
         "eval_every": "at most ten times a run, and after two training prompts for each one evaluated",
     }

@@ -123,7 +123,7 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
         )
 
     def fitted_settings(self) -> dict[str, Any]:
-        lr = 1e-4 if self.lora_rank else 1e-5
+        lr = 1e-4 if self.lora_rank else 3e-5
         lr *= min(1, 576 / self.reading.language_model.width)
         return {"epochs": 3 if len(self.reading.examples.train) < 500 else 1, "lr": lr}
 
@@ -160,7 +160,8 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
         for question, seed, group in zip(questions, seeds, groups, strict=True):
             tokens = [completion.tokens for completion in group]
             texts = [responder.answer_in(own) for own in tokens]
-            rewards, metrics = reading.rewards.of(question, texts, tokens, seed)
+            written = [responder.text_of(own) for own in tokens]
+            rewards, metrics = reading.rewards.of(question, texts, written, tokens, seed)
             answers = [
                 Answer(completion.tokens, completion.log_prob, text, responder.has_ended(completion.tokens), reward)
                 for completion, text, reward in zip(group, texts, rewards, strict=True)

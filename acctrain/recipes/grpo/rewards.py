@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,10 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from transformers import set_seed
 
-from acctrain import RunFailed, UsageError, import_named, progress
+from acctrain import RunFailed, UsageError, heartbeat, import_named, progress
 from acctrain.recipes.grpo.answers import CHECKS
 from acctrain.recipes.grpo.calling import TimedOut, call_within
 from acctrain.recipes.grpo.fields import Reward
@@ -67,8 +69,10 @@ class Rewards:
                     f"columns of {file}, which are {', '.join(columns)}."
                 ) from None
 
-    def of(self, question: Question, answers: list[str], tokens: list[list[int]], seed: int) -> Rewarded:
-        """Score one prompt's answers. A function that draws random numbers gets the same ones on any process."""
+    def of(
+        self, question: Question, answers: list[str], written: list[str], tokens: list[list[int]], seed: int
+    ) -> Rewarded:
+        """Score one prompt's answers. A function gets them as `written`, and the same random numbers on any process."""
         logged: dict[str, list[float]] = defaultdict(list)
         values = {}
         for name, function in self.functions.items():
@@ -76,8 +80,9 @@ class Rewards:
                 values[name] = [CHECKS[function](answer, question.reference) for answer in answers]
             else:
                 set_seed(seed % 2**32)
-                arguments = _arguments(question, answers, tokens, logged)
+                arguments = _arguments(question, written, tokens, logged)
                 values[name] = self._call(name, function, arguments, question)
+                heartbeat()
         if len(values) > 1:
             logged |= {f"reward/{name}": [one for one in own if one is not None] for name, own in values.items()}
         totals = [self._total(own) for own in zip(*values.values(), strict=True)]
@@ -124,15 +129,24 @@ def _arguments(
 ) -> dict[str, Any]:
     """Return a function's arguments, each with an item for each answer. They are copies, which it may edit."""
     is_conversation = not isinstance(question.prompt, str)
-    step, fraction = progress()
     return {name: [deepcopy(value) for _ in answers] for name, value in question.columns.items()} | {
         "prompts": [deepcopy(question.prompt) for _ in answers],
         "completions": [[{"role": "assistant", "content": text}] if is_conversation else text for text in answers],
         "completion_ids": deepcopy(tokens),
-        "trainer_state": SimpleNamespace(global_step=step, max_steps=round(step / fraction) if fraction else step + 1),
+        "trainer_state": _trainer_state(),
         "log_metric": lambda name, value: logged[f"reward/{name}"].append(float(value)),
         "log_extra": lambda column, values: None,
     }
+
+
+def _trainer_state() -> SimpleNamespace:
+    """Return the fields of transformers' `TrainerState` that a recipe can know."""
+    step, fraction = progress()
+    return SimpleNamespace(
+        global_step=step,
+        max_steps=round(step / fraction) if step and fraction else sys.maxsize,
+        is_world_process_zero=not dist.is_initialized() or dist.get_rank() == 0,
+    )
 
 
 def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
