@@ -73,9 +73,10 @@ def contenders(name: str, task: Task) -> dict[str, Contender]:
     in_bf16 = {"model_init_kwargs": {"dtype": "bfloat16"}}
     peers = {
         "trl-4": partial(peer, task, micro_batch=4),
-        "trl-8": partial(peer, task, micro_batch=8),
-        "trl-4-static-cache": partial(peer, task, micro_batch=4, cache_implementation="static"),
         "trl-4-bf16-weights": partial(peer, task, micro_batch=4, **in_bf16),
+        "trl-8-bf16-weights": partial(peer, task, micro_batch=8, **in_bf16),
+        "trl-4-static-cache": partial(peer, task, micro_batch=4, cache_implementation="static", **in_bf16),
+        "trl-4-continuous": partial(peer, task, micro_batch=4, use_transformers_continuous_batching=True, **in_bf16),
     }
     found = {f"{name}-{kind}": Contender(train, 1, TIMED, KEEP_MEMORY) for kind, train in peers.items()}
     return found | {f"{name}-acctrain": Contender(partial(ours, task), 1, TIMED)}

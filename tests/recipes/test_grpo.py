@@ -354,6 +354,7 @@ def test_a_run_without_any_signal_stops_and_says_why(make, tmp_path, value, toke
         ("Done.5 are left", 5),
         ("#### 1. Find the cost\nIt is 3.\n#### 2) Add\nThe total is 72.", 72),
         ("#### 1.5 km/h\nIt took 2 tries.", 1.5),
+        ("#### 74 The answer is: 74", 74),
         ("The area is 24 m^2", 24),
         (r"\boxed{24 \text{ cm}^{2}}", 24),
         (r"\boxed{-2\frac{1}{2}}", -2.5),
@@ -406,8 +407,9 @@ def test_a_function_sees_the_space_around_an_answer_and_a_built_in_reward_does_n
     def spaced(completions):
         return [text == " 0 " for text in completions]
 
-    metrics = fit(make(Spacious, reward=["exact", spaced]), tmp_path / "run", steps=1, **SETTINGS).result.metrics
-    assert (metrics["eval/reward/spaced"], metrics["eval/reward/exact"]) == (1, 1 / len(NEW))
+    result = fit(make(Spacious, reward=["exact", spaced]), tmp_path / "run", steps=1, **SETTINGS).result
+    assert (result.metrics["eval/reward/spaced"], result.metrics["eval/reward/exact"]) == (1, 1 / len(NEW))
+    assert result.intervals["eval/reward/spaced"] == pytest.approx([0.566, 1], abs=1e-3)
 
 
 def test_a_long_round_of_healthy_work_is_no_hang(make, tmp_path):

@@ -35,8 +35,8 @@ def final_number(text: str) -> float | None:
     if marked is None and _WORD.search(text):
         return next(map(_value, reversed([*_NUMBER.finditer(text)])), None)
     result = (text if marked is None else marked).rpartition("=")[2]
-    numbers = list(_NUMBER.finditer(result))
-    return _value(numbers[0]) if len(numbers) == 1 and not _OPERATOR.search(_NUMBER.sub("", result)) else None
+    values = set(map(_value, _NUMBER.finditer(result)))
+    return values.pop() if len(values) == 1 and not _OPERATOR.search(_NUMBER.sub("", result)) else None
 
 
 def is_numeric(reference: str) -> bool:

@@ -94,7 +94,9 @@ class Objective:
 
 def evaluation_scores(batch: dict[str, Any]) -> dict[str, Any]:
     """Return an evaluation batch's metrics, and its answers for the report. It has no loss."""
-    means = {name: Mean.of(*terms.unbind(1)) for name, terms in _terms(batch).items()}
+    # Whole numbers are passed as such, so that a reward of 0 or 1 gets the confidence interval of a share.
+    terms = {name: own.long() if own.equal(own.round()) else own for name, own in _terms(batch).items()}
+    means = {name: Mean.of(*own.unbind(1)) for name, own in terms.items()}
     return {"loss": Mean(0.0, 0), **means, "answers": Gather(batch["shown"])}
 
 
