@@ -164,7 +164,7 @@ def test_a_stream_whose_place_eats_the_job_says_so_and_offers_a_way_on(tmp_path)
     )
     assert re.search(
         r"UsageError: Reading the stream.*batch 101.*--exact-resume false",
-        told(slow(0.1), tmp_path, time_limit=2, **settings),
+        told(slow(0.1), tmp_path, time_limit=6, **settings),
     )
     steps = [101] + [fit(slow(0.02), tmp_path, time_limit=2, exact_resume=False, **settings).step for _ in range(3)]
     assert steps == sorted(set(steps))

@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -165,7 +166,7 @@ def test_rows_that_are_appended_meanwhile_never_reach_a_later_run(
     on_each_block(lambda _: (tmp_path / "a.csv").write_bytes(content + b"late,9\r\n"))
     with monkeypatch.context() as patch, pytest.raises((UsageError, KeyboardInterrupt)) as error:
         if is_killed:
-            patch.setattr(encoding.Table, "check_unchanged", lambda _: signal.raise_signal(signal.SIGINT))
+            patch.setattr(encoding.Table, "check_unchanged", Mock(side_effect=KeyboardInterrupt))
         make().build_data()
     assert is_killed or "a.csv changed while it was read" in str(error.value)
     (tmp_path / "a.csv").write_bytes(content)
