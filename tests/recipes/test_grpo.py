@@ -137,9 +137,11 @@ def test_on_the_same_samples_the_losses_and_the_updates_are_those_of_trl(tmp_pat
     ours = rows_of(tmp_path / "run")
     assert not left and len(ours) == 4
     for own, theirs in zip(ours, peer.state.log_history, strict=False):
+        if own["train/cut_off"] == 1:  # A mean over no tokens is not logged. TRL logs it as 0.
+            own = {"train/loss": 0.0} | own
         for name in ("loss", "grad_norm", *(["reward"] if "reward" in theirs else [])):
             assert own[f"train/{name}"] == pytest.approx(theirs[name], rel=1e-3, abs=1e-6)
-    assert recipe.updates == 1 or max(row["train/clipped"] for row in ours) > 0
+    assert recipe.updates == 1 or max(row.get("train/clipped", 0) for row in ours) > 0
     assert recipe.updates > 1 or all(row["train/no_signal"] >= 2 / 3 for row in ours)
     moved = [
         torch.cat([(weight - start[name]).flatten() for name, weight in one.named_parameters()])
