@@ -41,7 +41,7 @@ class Estimate(float):
         if size < 2 or not math.isfinite(value):
             return value
         is_share = are_counted and bool(((values >= 0) & (values <= counts)).all())
-        if is_share and ((counts == 1).all() or value in (0, 1)):
+        if value == highest == 1 or (is_share and ((counts == 1).all() or value in (0, 1))):
             return _wilson(value, size)
 
         from scipy.special import stdtrit

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_ROLES = (*INPUT_ROLES, "label", "response", "tags", "spans", "negative", "chosen", "rejected")
+_ROLES = (*INPUT_ROLES, "label", "response", "target", "tags", "spans", "negative", "chosen", "rejected")
 _READER_OPTIONS = [*(f"{role}_column" for role in _ROLES), "encoding", "header", "max_lost"]
 _TABLES_SHOWN = ("Scores by", "Coverage")
 _TYPES: dict[str, Any] = {"header": boolean, "max_lost": float}

@@ -29,7 +29,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="also replace files that acctrain did not write")
 
 
-def add_generation(parser: argparse.ArgumentParser, *, max_new_tokens: int) -> None:
+def add_generation(parser: argparse.ArgumentParser, *, max_new_tokens: int | None) -> None:
     group = parser.add_argument_group("for language models")
     group.add_argument(
         "--max-new-tokens",
@@ -37,7 +37,7 @@ def add_generation(parser: argparse.ArgumentParser, *, max_new_tokens: int) -> N
         default=max_new_tokens,
         action=AtLeastOne,
         metavar="N",
-        help="the longest response (default: %(default)s)",
+        help=f"the longest response (default: {max_new_tokens or '256, or for an encoder-decoder its own limit'})",
     )
     group.add_argument("--temperature", type=float, default=0.0, metavar="T", help="sample at this (default: greedy)")
     group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this much probability")

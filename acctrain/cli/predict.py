@@ -1,4 +1,4 @@
-"""Add a trained model's labels, entities, embeddings or responses to a file."""
+"""Add a trained model's labels, entities, embeddings, scores or texts to a file."""
 
 import argparse
 import re
@@ -27,6 +27,10 @@ INPUT_ROLES = {
     "image": "the pictures, or their paths",
     "anchor": "the text to embed as a query",
     "positive": "the text to embed as a document",
+    "query": "the query to score passages for",
+    "passage": "the passage, or the list of them",
+    "source": "the text to translate or to summarise",
+    "audio": "the recordings, or their paths",
 }
 _OPTIONS = ("encoding", "header", "max_new_tokens", "overwrite", "max_lost", "top_k", "temperature", "top_p", "seed")
 
@@ -57,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="also list a classifier's K likeliest labels",
     )
-    add_generation(parser, max_new_tokens=256)
+    add_generation(parser, max_new_tokens=None)
     parser.add_argument(
         "--max-lost", type=float, metavar="SHARE", help="the share of rows that the model may be unable to spell"
     )

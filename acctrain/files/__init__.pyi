@@ -1,9 +1,11 @@
+from .audio import AudioTable as AudioTable
 from .conll import looks_like_conll as looks_like_conll
 from .data_file import DataFile as DataFile
 from .fields import Field as Field
 from .literals import parse_literal as parse_literal
 from .opening import check_source as check_source
 from .opening import open_table as open_table
+from .parallel import open_parallel as open_parallel
 from .pixels.decoding import ImageDecoding as ImageDecoding
 from .pixels.reading import ImageTable as ImageTable
 from .predicting import Request as Request

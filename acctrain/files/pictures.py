@@ -17,6 +17,7 @@ from typing import Any, cast
 from acctrain.errors import UsageError, first_few
 from acctrain.files.class_folders import Name, choose_split, classes_of, has_held_out_folder
 from acctrain.files.fields import Field
+from acctrain.files.media import Place, Unreadable, locate, stamp_files
 from acctrain.files.opening import open_table
 from acctrain.files.rows import Options, Part, Row
 from acctrain.files.table import Table
@@ -32,10 +33,6 @@ MAX_BYTES = 500_000_000
 _CLUTTER = re.compile(r"\..*|__MACOSX|@eaDir|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _NOTES = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)  # only files: a class may be called license
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet")
-
-
-class Unreadable(Exception):
-    """This error means that a picture is left out. Its message follows the words "3 rows"."""
 
 
 class Album:
@@ -180,46 +177,14 @@ def open_picture(table: Table, row: Row, field: Field) -> io.BufferedIOBase:
 
 
 def stamp_of(table: Table, field: Field) -> str:
-    """Return a hash that changes with any picture file that a table refers to. It reads none: they may be gigabytes."""
-    digest = hashlib.sha256()
-    for row in table.rows():
-        stamp: Any = None
-        with suppress(Unreadable, OSError, ValueError):
-            place = _place(table, row, field)
-            if isinstance(place, Path):
-                status = place.stat()
-                stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            elif isinstance(place, tuple):
-                stamp = place[1].CRC, place[1].file_size
-        digest.update(repr(stamp).encode())
-    return digest.hexdigest()[:32]
+    """Return a hash that changes with any picture file that a table refers to."""
+    return stamp_files(table, lambda row: _place(table, row, field))
 
 
-def without_bytes(value: Any) -> Any:
-    """Return a cell as it can be shown or written out. A dataset's picture becomes its file's name, if it has one."""
-    if isinstance(value, dict) and "bytes" in value:
-        return value.get("path")
-    if isinstance(value, list):
-        return [without_bytes(item) for item in value]
-    return None if isinstance(value, bytes) else value
-
-
-def _place(table: Table, row: Row, field: Field) -> "bytes | Path | tuple[zipfile.ZipFile, zipfile.ZipInfo]":
-    value = field.value(row)
+def _place(table: Table, row: Row, field: Field) -> Place:
     if isinstance(table, PictureFolder):
         return table.album.entry(row.values[0])
-    if isinstance(value, dict) and value.keys() & {"bytes", "path"}:  # as Hugging Face stores a picture
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, bytes):
-        return value
-    text = row.spell(value, field.name)
-    if not text.strip():
-        raise Unreadable("without a picture")
-    if re.match(r"\s*\w{2,}://", text):
-        raise Unreadable("whose picture is a URL (nothing is downloaded)")
-    folder = table.folder_of(row)
-    exact = folder / text
-    return exact if os.path.lexists(exact) else folder / os.path.expanduser(text.strip().replace("\\", "/"))
+    return locate(table, row, field, "picture")
 
 
 def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:

@@ -46,7 +46,8 @@ class Request:
     """These are the columns that flags name, by role."""
     encoding: str | None = None
     header: bool = True
-    max_new_tokens: int = 256
+    max_new_tokens: int | None = None
+    """Unset, the recipe chooses."""
     overwrite: bool = False
     max_lost: float | None = None
     top_k: int = 0

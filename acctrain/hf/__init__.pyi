@@ -1,4 +1,9 @@
 from .chat.pairs import PairSplit as PairSplit
+from .encoder_decoder.scores import TextScorer as TextScorer
+from .encoder_decoder.scores import TranscriptScorer as TranscriptScorer
+from .encoder_decoder.speech import Clip as Clip
+from .encoder_decoder.speech import SpeechModel as SpeechModel
+from .encoder_decoder.text import TextToTextModel as TextToTextModel
 from .exporting.base_files import BaseFiles as BaseFiles
 from .exporting.exported import as_exported as as_exported
 from .exporting.exported import save_model as save_model
@@ -28,6 +33,7 @@ from .runtimes.running import compare_scores as compare_scores
 from .runtimes.running import load_export as load_export
 from .runtimes.running import score_examples as score_examples
 from .sources import architecture_of as architecture_of
+from .spelling import language_of as language_of
 from .text_model import TextModel as TextModel
 from .token_losses import TokenLosses as TokenLosses
 from .vision.models import VisionModel as VisionModel

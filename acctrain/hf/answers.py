@@ -29,6 +29,8 @@ from acctrain.hf.read_off import ReadOff
 from acctrain.hf.runtimes.running import load_export
 from acctrain.launching.cpu import reusing_memory
 
+_USUAL_NEW_TOKENS = 256
+
 
 def classifier(request: Request, columns: Columns, read_off: ReadOff) -> Answerer:
     """Load an exported classifier, and return the function that gives rows their labels or scores."""
@@ -84,7 +86,7 @@ def generator(request: Request, columns: Columns) -> Answerer:
     @reusing_memory()
     def answer(rows: list[Row]) -> list[list[Any]]:
         prompts = [
-            Prompt(ids, responder.room(ids, request.max_new_tokens) if ids else 0, next(numbers))
+            Prompt(ids, responder.room(ids, request.max_new_tokens or _USUAL_NEW_TOKENS) if ids else 0, next(numbers))
             for ids in map(prompt_of, rows)
         ]
         unanswered = [row for row, prompt in zip(rows, prompts, strict=True) if prompt.room < 1]

@@ -9,7 +9,7 @@ import huggingface_hub
 from acctrain.errors import UsageError, first_line
 from acctrain.hf.lora.adapter_files import CONFIG_FILE
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*", "consolidated*"]
 
 

@@ -21,14 +21,13 @@ _RARE_LETTERS = "\U00010380\U00010381 \U00012000"  # Only a tokenizer that falls
 # An English model is chosen up to these shares of the rows.
 _MOST_UNSPELT = 0.01
 _MOST_FOREIGN = 0.1
+_FAIR_SHARE = 0.25
 _CLEARLY = 20  # times as likely as English
 
 
 def why_not_english(tokenizer: Any, files: list[tuple[Table, Columns]]) -> str | None:
     """Return why the English model with this tokenizer does not suit the files, if it does not."""
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier = _identifier()
     for table, columns in files:
         rows = table.survey.rows
         unspelt = _unspelt(tokenizer, table, columns)
@@ -40,6 +39,13 @@ def why_not_english(tokenizer: Any, files: list[tuple[Table, Columns]]) -> str |
             ((commonest, _),) = languages.most_common(1)
             return f"{share:.0%} of {table.name} is in another language than English ({commonest})"
     return None
+
+
+def language_of(texts: list[str]) -> str:
+    """Return the code of the language that the texts are in. It is English unless a fair share is clearly not."""
+    identifier = _identifier()
+    languages = Counter(filter(None, (_foreign_language(identifier, [text[:_CHARACTERS]]) for text in texts)))
+    return next((code for code, count in languages.most_common(1) if count > _FAIR_SHARE * len(texts)), "en")
 
 
 def refuse_unspelt(
@@ -94,6 +100,12 @@ def _lost_shares(tokenizer: Any, texts: list[str]) -> list[float]:
         lost |= letters.difference(*(range(*span) for span in encoding.offsets))
         shares.append(len(letters & lost) / max(len(letters), 1))
     return shares
+
+
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
 def _foreign_language(identifier: Any, texts: list[str]) -> str | None:

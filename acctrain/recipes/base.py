@@ -148,7 +148,7 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         if self.reading.data.eval is None:
             return defaults | {"best_metric": None}
         evaluated = len(self.reading.data.eval) + self.reading.extra_evaluated
-        cheap_enough = self.trained_per_evaluated * evaluated / len(self.reading.examples.train)
+        cheap_enough = self.trained_per_evaluated * evaluated / len(self.reading.data.train)
         epochs = max(cheap_enough, defaults["epochs"] / _MOST_EVALUATIONS)
         return defaults | {"eval_at_start": True, "eval_every": f"{round(epochs, 2):g}epoch"}
 

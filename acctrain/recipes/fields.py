@@ -78,3 +78,8 @@ class FileFields:
 def check_max_length(max_length: int | None) -> None:
     if max_length is not None and max_length < _SHORTEST_LIMIT:
         raise UsageError(f"--recipe.max_length is {max_length}. Give at least {_SHORTEST_LIMIT} tokens.")
+
+
+def check_lora_rank(rank: int) -> None:
+    if rank < 0:
+        raise UsageError(f"--recipe.lora_rank is {rank}. Give a rank such as 8, or 0 for no LoRA.")

@@ -20,7 +20,8 @@ from acctrain import UsageError
 from acctrain.errors import collecting_warnings
 from acctrain.files import Field, write_table
 from acctrain.files.class_folders import class_names, has_held_out_folder
-from acctrain.files.pictures import Album, Unreadable, holds_pictures, open_picture, open_pictures, stamp_of
+from acctrain.files.media import Unreadable
+from acctrain.files.pictures import Album, holds_pictures, open_picture, open_pictures, stamp_of
 from acctrain.files.pixels.decoding import ImageDecoding, as_array, decode_rows, usual_side
 
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [128, 128, 128]]], np.uint8)

@@ -19,7 +19,8 @@ import numpy as np
 from acctrain import UsageError
 from acctrain.errors import require, silenced
 from acctrain.files.fields import Field
-from acctrain.files.pictures import Unreadable, open_picture
+from acctrain.files.media import Unreadable
+from acctrain.files.pictures import open_picture
 from acctrain.files.pixels.copies import SIDE
 from acctrain.files.rows import Row
 from acctrain.files.table import Table

@@ -13,15 +13,8 @@ import xxhash
 from acctrain import UsageError
 from acctrain.files.class_folders import has_held_out_folder
 from acctrain.files.fields import Field
-from acctrain.files.pictures import (
-    SUFFIXES,
-    PictureFolder,
-    Unreadable,
-    holds_pictures,
-    open_pictures,
-    stamp_of,
-    without_bytes,
-)
+from acctrain.files.media import Unreadable, without_bytes
+from acctrain.files.pictures import SUFFIXES, PictureFolder, holds_pictures, open_pictures, stamp_of
 from acctrain.files.pixels.copies import find_copies
 from acctrain.files.pixels.decoding import AT_ONCE, ImageDecoding, decode_rows, pillow, usual_bit_depth, usual_side
 from acctrain.files.prepared.encoding import Encoder

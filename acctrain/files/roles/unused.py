@@ -28,7 +28,7 @@ _ABOUT_THE_ANSWER = re.compile(
     r"explan|justif|feedback|critique|comment|note|chosen|rejected|answer|solution|response|output"
 )
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4} \d")
-_TARGETS = ("response", "label", "chosen", "messages")
+_TARGETS = ("response", "label", "chosen", "messages", "target")
 # The share of rows with an earlier row's input and another answer: for a column that looks like input, and for any.
 _UNDECIDED = 0.1
 _NEARLY_ALL = 0.7
@@ -36,7 +36,7 @@ _NEARLY_ALL = 0.7
 
 def refuse_deciding_column(table: Table, columns: Columns, *, left_out: Collection[str]) -> None:
     """Refuse an unused column where rows that the model cannot tell apart differ in it, and in their answers too."""
-    role = next((role for role in ("messages", "prompt", "text") if role in columns), None)
+    role = next((role for role in ("messages", "prompt", "text", "source") if role in columns), None)
     if role is None or "{" in columns[role].name or columns.keys().isdisjoint(_TARGETS):
         return  # Whoever writes a template has chosen what the model sees.
     if not (limits := _candidates(table, columns, left_out)):
@@ -142,7 +142,7 @@ def _advice(table: Table, name: str, columns: Columns) -> str:
         return (
             f"What it is to see belongs in the conversation, or in the column that {table.column_flag('system')} names."
         )
-    role = next((role for role in ("text", "positive") if role in columns), "prompt")
+    role = next((role for role in ("text", "positive", "passage", "source") if role in columns), "prompt")
     return f"To use one, join columns with a template, as in {table.column_flag(role)} '{{{name}}}\\n{inside(role)}'."
 
 

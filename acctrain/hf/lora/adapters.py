@@ -41,7 +41,7 @@ def add_lora(
     advice = f"Choose from {', '.join(known)}, or leave out --recipe.lora_targets."
     alpha = alpha or 2 * rank
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM" if model.can_generate() else None,
+        task_type="CAUSAL_LM" if model.can_generate() and not model.config.is_encoder_decoder else None,
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=modules,

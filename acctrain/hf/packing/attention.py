@@ -55,9 +55,11 @@ def _attention(
     """Attend over (rows, heads, tokens, size), and return (rows, tokens, heads, size) as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     weighting = Weighting(scale, dropout, softcap, s_aux)
-    if not isinstance(attention_mask, Stream) and weighting.is_plain_softmax:  # Padded rows get here.
-        sdpa = AttentionInterface()["sdpa"]
-        return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
+    if not isinstance(attention_mask, Stream):  # Padded rows get here.
+        if weighting.is_plain_softmax and not (dropout and query.is_cpu):
+            sdpa = AttentionInterface()["sdpa"]
+            return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
+        weighting = weighting._replace(bias=others.get("position_bias"))
     # Rotary embeddings and norms leave some of the three in fp32. One cast here serves all examples.
     device = value.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype

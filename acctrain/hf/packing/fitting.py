@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 from acctrain.hf.packing.attention import IMPLEMENTATION
 from acctrain.hf.packing.dropout import use_cheap_dropout
@@ -11,6 +13,7 @@ from acctrain.hf.packing.experts import autocast_experts
 
 # In other families, norms of these names also feed the residual stream, or a router that works in fp32.
 _LIKE_LLAMA = {"gemma", "granite", "llama", "ministral", "ministral3", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
+_WITH_PLAIN_ATTENTION = {"bart", "m2m_100", "marian", "mbart", "mt5", "t5"}
 _NORMS = (".input_layernorm", ".post_attention_layernorm")
 
 
@@ -27,6 +30,18 @@ def fit_out(model: Any, *, packed: bool) -> Any:
     # process's, since a block that is recomputed in the backward pass has to choose the same kernel again.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return model
+
+
+def fit_out_padded(model: Any) -> Any:
+    """Add the fast paths to an encoder-decoder model, whose examples are padded."""
+    if model.config.model_type in _WITH_PLAIN_ATTENTION and model._can_set_attn_implementation():
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):  # T5's encoder and decoder each have a copy of the config.
+                part.set_attn_implementation(IMPLEMENTATION)
+    for name, module in list(model.named_modules()):
+        if type(module) is NewGELUActivation:  # It is the same function, in eight operations.
+            model.set_submodule(name, nn.GELU(approximate="tanh"))
+    return fit_out(model, packed=False)
 
 
 def _cast_once(norm: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:

@@ -25,10 +25,12 @@ class Weighting(NamedTuple):
     """The scores are soft-capped at this value, as in Gemma 2."""
     sinks: Tensor | None = None
     """Each head has a sink, a score that takes its share of the weight and has no value, as in gpt-oss."""
+    bias: Tensor | None = None
+    """This is added to the scores, as T5 does with its relative positions."""
 
     @property
     def is_plain_softmax(self) -> bool:
-        return self.cap is None and self.sinks is None
+        return self.cap is None and self.sinks is None and self.bias is None
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, stream: Stream, weighting: Weighting) -> Tensor:
@@ -89,6 +91,8 @@ def _eager_attention(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor 
     scores = (query * weighting.scale) @ key.mT
     if weighting.cap is not None:
         scores = (scores / weighting.cap).tanh() * weighting.cap
+    if weighting.bias is not None:
+        scores += weighting.bias.to(scores.dtype)
     if allowed is not None:
         # The mask is finite, since a padding token may see nothing, and leaves room to add a score in fp16.
         scores += scores.new_full(allowed.shape, torch.finfo(scores.dtype).min / 2).masked_fill_(allowed, 0)

@@ -81,7 +81,7 @@ class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRec
         return {"epochs": 3 if len(self.reading.examples.train) < 2000 else 1, "lr": lr}
 
     def describe(self) -> Mapping[str, Any]:
-        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text)
+        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
         return {**lengths, **super().describe()}
 
     # Training and use

@@ -13,13 +13,16 @@ from acctrain.files import (
     CHAT_SCHEMA,
     CLASSIFICATION_SCHEMA,
     PREFERENCE_SCHEMA,
+    AudioTable,
     ImageTable,
     Table,
     looks_like_conll,
     open_table,
     parse_literal,
 )
-from acctrain.recipes.embedding.columns import USUAL as PAIRS
+from acctrain.recipes.common.pairs import USUAL as PAIRS
+from acctrain.recipes.seq2seq.columns import USUAL as SEQ2SEQ
+from acctrain.recipes.seq2seq.columns import languages_in
 from acctrain.recipes.token_classification.columns import SCHEMA as ENTITY_SCHEMA
 from acctrain.recipes.token_classification.spans import holds_spans
 
@@ -55,6 +58,9 @@ _LISTED = (
     "grpo",
     "image-classification",
     "preference",
+    "reranker",
+    "seq2seq",
+    "speech-recognition",
     "text-classification",
     "token-classification",
 )
@@ -123,6 +129,8 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
         for key, own in columns(CLASSIFICATION_SCHEMA.usual["label"]).items()
     )
     are_pairs = has(chain(*PAIRS["anchor"]), chain(*PAIRS["positive"][:-1]))
+    if any(map(AudioTable.is_audio, cells(AudioTable.KNOWN))):
+        yield Kind("recordings", ("speech-recognition",))
     if has(*PREFERENCE_SCHEMA.usual.values()):
         yield Kind("chosen and rejected answers", ("preference",))
     if are_lists(CHAT_SCHEMA.usual["messages"]):
@@ -136,10 +144,14 @@ def _kinds_of(table: Table, encoding: str | None) -> Iterator[Kind]:
     if labelled and any(map(ImageTable.is_image, cells(table.columns))):
         yield _PICTURES
     if has(CHAT_SCHEMA.usual["prompt"], CHAT_SCHEMA.usual["response"]):
-        yield Kind("prompts and responses", ("causal-lm", "embedding") if are_pairs else ("causal-lm",), ("grpo",))
+        yield Kind(
+            "prompts and responses", ("causal-lm", "embedding") if are_pairs else ("causal-lm",), ("grpo", "seq2seq")
+        )
     if are_pairs:
         has_labels = has(chain(*PAIRS["label"]))
-        yield Kind("pairs of texts", ("embedding", "text-classification") if has_labels else ("embedding",))
+        yield Kind("pairs of texts", ("embedding", "reranker", *["text-classification"] * has_labels))
+    if languages_in(table) or has(chain(*SEQ2SEQ["source"]), chain(*SEQ2SEQ["target"][:-1])):
+        yield Kind("sources and targets", ("seq2seq",))
 
 
 def _are_tags(table: Table, tags: int, words: int) -> bool:

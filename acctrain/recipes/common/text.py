@@ -107,9 +107,9 @@ def tokenize(
     return Tokenized(records, [kept, sorted(tokenizer.get_vocab().items())])
 
 
-def describe_lengths(lengths: np.ndarray, text: TextModel) -> dict[str, Any]:
+def describe_lengths(lengths: np.ndarray, limit: int) -> dict[str, Any]:
     spread = {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
-    return {"lengths": {**spread, "limit": text.max_length}}
+    return {"lengths": {**spread, "limit": limit}}
 
 
 def export_facts(text: TextModel, long_texts: str, defaults: DefaultModels) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from acctrain import UsageError
 from acctrain.files import Split
 from acctrain.recipes.embedding.examples import AnchorPairs, distinct_matches, identities
+from acctrain.recipes.embedding.grades import is_graded
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def check_pairs(source: str, train: Split, held_out: Split | None) -> None:
             f"{source} pairs every anchor with every positive, so no text is a negative. Check "
             "--recipe.anchor_column, or add other anchors or negatives."
         )
-    if held_out is None:
+    if held_out is None or is_graded(held_out.records):
         return
     if (candidates := _count_candidates(held_out)) < _FEW_CANDIDATES:
         log.warning(

@@ -17,10 +17,11 @@ class Texts(NamedTuple):
     identities: list[int]
     """These are equal for equal texts."""
     are_documents: list[bool]
-    label: int = 0
+    label: float = 0
+    """This is the number of a class, or a pair's grade."""
 
     @staticmethod
-    def of(records: Records, rows: Any, label: int = 0) -> "Texts":
+    def of(records: Records, rows: Any, label: float = 0) -> "Texts":
         texts = [Example(*records[row]) for row in rows]
         return Texts(texts, identities(records)[rows].tolist(), records.follows[rows].tolist(), label)
 

@@ -28,7 +28,7 @@ class EmbeddingFields(FileFields):
     text_column: str | int | None = None
     """In place of pairs, the column with a labelled text."""
     label_column: str | int | None = None
-    """The column with a text's label, or with 1 or 0 for whether a pair belongs together; or none."""
+    """The column with a text's label, with 1 or 0 for whether a pair belongs together, or with its grade; or none."""
     merge_labels: Merge = "auto"
     """auto makes one class of Card and card, and of 1 and 1.0. true merges only the first, and numbers also 01."""
     query_prompt: str | None = None
@@ -45,7 +45,7 @@ class EmbeddingFields(FileFields):
         "lr": "at batch 32, 0.0001 for pairs and 0.0003 for labels, less for larger models",
         "epochs": "enough for 300 updates, from 3 to 10; 1 from 100,000 examples",
         "batch_size": "16 under 500 examples, else 32",
-        "best_metric": "max:eval/mrr",
+        "best_metric": "max:eval/mrr; max:eval/spearman for grades",
     }
 
     def __post_init__(self) -> None:

@@ -12,7 +12,9 @@ from acctrain import UsageError
 from acctrain.files import CLASSIFICATION_SCHEMA, Example, Field, Request, Row, Table
 from acctrain.hf import TextModel
 from acctrain.recipes.common.aliases import Answerer
-from acctrain.recipes.embedding.columns import KNOWN, texts_in, usual_names
+from acctrain.recipes.common.lists import texts_in
+from acctrain.recipes.common.pairs import usual_names
+from acctrain.recipes.embedding.columns import KNOWN
 from acctrain.recipes.embedding.encoder import add_pooler, auto_class, embed, lower_case
 from acctrain.recipes.embedding.examples import for_pooling
 from acctrain.recipes.embedding.prompts import unpooled_tokens

@@ -1,4 +1,7 @@
-"""Rows become records, one for each text. A pair's positive and its negatives follow its anchor."""
+"""Rows become records, one for each text. A pair's positive and its negatives follow its anchor.
+
+The anchor of a graded pair has the grade as its label.
+"""
 
 import heapq
 import unicodedata
@@ -9,7 +12,8 @@ from acctrain import UsageError
 from acctrain.files import Encoder, Notes, Record, Row, Table, parse_list
 from acctrain.hf import TextModel
 from acctrain.recipes.common.aliases import Columns
-from acctrain.recipes.embedding.columns import texts_in, verdict
+from acctrain.recipes.common.lists import texts_in
+from acctrain.recipes.common.pairs import grade, verdict
 
 _MOST_MEASURED = 64
 _CHARACTERS_SHOWN = 500
@@ -61,10 +65,15 @@ class Reader:
         self._max_negatives = max_negatives
         self._prompts = prompts
         self._ignores_case = model.tokenizer.tokenize("Some Text") == model.tokenizer.tokenize("some text")
-        self._judged = self._judged_wrong(table) if {"anchor", "label"} <= columns.keys() else {}
+        is_judged = {"anchor", "label"} <= columns.keys()
+        self._is_graded = is_judged and _has_grades(table, columns)
+        self._judged = self._judged_wrong(table) if is_judged and not self._is_graded else {}
 
     def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
-        texts = self._pairs(rows, notes) if "anchor" in self._columns else _labelled(rows, self._columns, notes)
+        if "anchor" not in self._columns:
+            texts = _labelled(rows, self._columns, notes)
+        else:
+            texts = _graded(rows, self._columns, notes) if self._is_graded else self._pairs(rows, notes)
         noted: Row | None = None
         for chunk in Encoder.in_chunks(texts, lambda one: len(one.text)):
             prompted = [(self._prompts[one.follows] + one.text,) for one in chunk]
@@ -108,10 +117,7 @@ class Reader:
             if len(negatives) > most:
                 notes.add("truncated", f"to {most} negatives (see --recipe.max_negatives)", row.where)
             for positive in positives:
-                yield _Text(
-                    row, anchor, copy_key=Record.pair_key(anchor, positive), related_key=Record.text_key(anchor)
-                )
-                yield _Text(row, positive, follows=True, related_key=Record.text_key(positive))
+                yield from _pair(row, anchor, positive)
                 yield from (_Text(row, text, follows=True) for text in negatives[:most])
 
     def _judged_wrong(self, table: Table) -> dict[int, list[str]]:
@@ -136,14 +142,51 @@ def _read_pair(row: Row, columns: Columns) -> tuple[str, list[str], bool | None]
     others = texts_in(columns["positive"], row)
     if "label" not in columns:
         return anchor, others, True
+    return anchor, others, verdict(_label(row, columns))
+
+
+def _label(row: Row, columns: Columns) -> str:
+    """Return the cell with a pair's verdict or grade, which may be blank."""
     cell = columns["label"].text(row).strip()
-    if cell and verdict(cell) is None:
+    if cell and grade(cell) is None:
         raise UsageError(
-            f"{row.where}, column {columns['label'].name!r}: expected 1 for a pair that belongs together or 0 for one "
-            f"that does not, but found {cell!r:.40}. This recipe learns no grades. Turn them into 1 and 0, or add "
-            "--recipe.label_column none if every pair belongs together. To predict the grade, use text-classification."
+            f"{row.where}, column {columns['label'].name!r}: expected 1 for a pair that belongs together, 0 for one "
+            f"that does not, or a grade such as 3.5, but found {cell!r:.40}. Turn the labels into numbers, or add "
+            "--recipe.label_column none if every pair belongs together."
         )
-    return anchor, others, verdict(cell)
+    return cell
+
+
+def _pair(row: Row, anchor: str, positive: str, label: str = "") -> Iterator[_Text]:
+    copy_key = Record.pair_key(anchor, positive)
+    yield _Text(row, anchor, label=label, copy_key=copy_key, related_key=Record.text_key(anchor))
+    yield _Text(row, positive, follows=True, related_key=Record.text_key(positive))
+
+
+def _has_grades(table: Table, columns: Columns) -> bool:
+    """Return whether any pair's label is a number other than 1 and 0."""
+    with Table.quietly():
+        graded = next((row for row in table.rows() if (cell := _label(row, columns)) and verdict(cell) is None), None)
+    if graded and "negative" in columns:
+        raise UsageError(
+            f"{graded.where} has a grade, and the negatives have none. Add --recipe.negative_column none to learn the "
+            "grades, or --recipe.label_column none if every positive belongs to its anchor."
+        )
+    return graded is not None
+
+
+def _graded(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[_Text]:
+    for row in rows:
+        anchor = columns["anchor"].text(row)
+        others = texts_in(columns["positive"], row)
+        value = grade(_label(row, columns))
+        if not anchor.strip() or not others or value is None:
+            notes.lose(
+                f"with a blank {'anchor' if not anchor.strip() else 'label' if others else 'positive'}", row.where
+            )
+            continue
+        for other in others:
+            yield from _pair(row, anchor, other, repr(value))
 
 
 def _labelled(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[_Text]:

@@ -41,6 +41,7 @@ from acctrain.recipes.embedding.examples import (
     token_count,
 )
 from acctrain.recipes.embedding.fields import EmbeddingFields
+from acctrain.recipes.embedding.grades import GradeCorrelation, GradedPairs, GradeLoss, check_grades, is_graded
 from acctrain.recipes.embedding.holding_out import anchor_groups, held_out_anchors
 from acctrain.recipes.embedding.losses import LabelLoss, PairLoss
 from acctrain.recipes.embedding.predict import predict
@@ -60,7 +61,7 @@ class MatchedTexts(Reading):
 
     text: hf.TextModel
     sentence_config: SentenceConfig
-    contrast: PairLoss | LabelLoss
+    contrast: PairLoss | LabelLoss | GradeLoss
     classes: list[str]
     """These are the names of the labels. Pairs have none."""
 
@@ -115,8 +116,11 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         held_out = partial(held_out_anchors, self, paired=paired)
         examples = sources.split(records, held_out, codes, group=anchor_groups, select=anchors_of)
         train = examples.train
-        contrast: PairLoss | LabelLoss
-        if paired:
+        contrast: PairLoss | LabelLoss | GradeLoss
+        if paired and is_graded(train.records):
+            check_grades(self.train, train)
+            contrast = GradeLoss(self.scale)
+        elif paired:
             check_pairs(self.train, train, examples.eval)
             anchors, positives = matches(train)
             contrast = PairLoss(anchors, positives, self.scale)
@@ -125,6 +129,8 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
             contrast = LabelLoss(self.scale)
 
         def as_dataset(split: Split) -> Any:
+            if paired and is_graded(split.records):
+                return GradedPairs(split) if split is train else GradeCorrelation(split)
             if split is train:
                 return AnchorPairs(split) if paired else Classmates(split)
             return PairSearch(split) if paired else LabelSearch(split, train, classes)
@@ -161,7 +167,8 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         # Labels reshape the space to a fixed set of classes. A search has to keep more of what the model knew.
         lr = (1e-4 if self.reading.paired else 3e-4) * min(1, 6 * 384 / self.reading.text.size)
         lr *= math.sqrt(batch_size / 32)
-        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": "max:eval/mrr"}
+        metric = "spearman" if isinstance(self.reading.data.eval, GradeCorrelation) else "mrr"
+        return {"batch_size": batch_size, "epochs": epochs, "lr": lr, "best_metric": f"max:eval/{metric}"}
 
     def describe(self) -> Mapping[str, Any]:
         reading = self.reading
@@ -174,7 +181,7 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
             "pooling": sentence_config.pooling,
             "prompts": {role: sentence_config.prompts[role] for role in roles if sentence_config.prompts.get(role)},
         }
-        shared = {**describe_lengths(lengths, reading.text), **super().describe()}
+        shared = {**describe_lengths(lengths, reading.text.max_length), **super().describe()}
         if not reading.paired:
             counts = np.bincount(train.labels).tolist()
             return {**facts, "labels": dict(zip(reading.classes, counts, strict=False)), **shared}
@@ -207,7 +214,7 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         if config.num_labels == 1:
             raise UsageError(
                 f"{self.model} gives a text or a pair one score, as a reranker does, and has no vectors to tune. Train "
-                "it with text-classification, on pairs with a label or a score. For vectors, choose a model such as "
+                "it with the recipe reranker. For vectors, choose a model such as "
                 "sentence-transformers/all-MiniLM-L6-v2."
             )
         logger.info("%s is a classifier. Its output layer is left out, and its tokens' states are pooled.", self.model)
@@ -231,7 +238,7 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         return add_pooler(text.load_lazily(auto_class(self.model, text.config)), self.reading.sentence_config)
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
-        has_negatives = self.reading.paired and self.reading.data.train.sizes.max() > 2
+        has_negatives = self.reading.paired and AnchorPairs(self.reading.examples.train).sizes.max() > 2
         if config.batch_size == 1 and not has_negatives:
             raise UsageError("An example's negatives are the others in its batch, so batch_size must be 2 or more.")
         return super().build_optimizer(model, config)

@@ -128,7 +128,7 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
         return {"epochs": 3 if len(self.reading.examples.train) < 500 else 1, "lr": lr}
 
     def describe(self) -> Mapping[str, Any]:
-        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text)
+        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
         return {**lengths, **super().describe()}
 
     def named_code(self) -> list[str]:

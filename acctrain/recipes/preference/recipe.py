@@ -125,7 +125,7 @@ class Preference(PreferenceFields, LanguageModelMixin[LanguageModelReading], Fil
 
     def describe(self) -> Mapping[str, Any]:
         pairs = self.reading.data.train.facts
-        lengths = describe_lengths(pairs["length"], self.reading.language_model.text)
+        lengths = describe_lengths(pairs["length"], self.reading.language_model.text.max_length)
         return {**lengths, **super().describe(), "duplicates": len(pairs) - len(np.unique(pairs["digest"]))}
 
     @property

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from acctrain import UsageError
 from acctrain.recipes.common.aliases import Merge, Weights
-from acctrain.recipes.fields import FITTED_HELP, FileFields, check_max_length
+from acctrain.recipes.fields import FITTED_HELP, FileFields, check_lora_rank, check_max_length
 
 
 @dataclass(kw_only=True)
@@ -49,8 +49,7 @@ class TextClassificationFields(FileFields):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_max_length(self.max_length)
-        if self.lora_rank < 0:
-            raise UsageError(f"--recipe.lora_rank is {self.lora_rank}. Give a rank such as 8, or 0 for no LoRA.")
+        check_lora_rank(self.lora_rank)
         is_useless = self.task in ("single-label", "regression") or not self.label_separator
         if self.label_separator is not None and is_useless:
             raise UsageError(

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from acctrain import Origin, TrainConfig, UsageError, hf
 from acctrain.files import CLASSIFICATION_SCHEMA, DataFile, Records, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
+from acctrain.recipes.common.adapters import with_adapted_names
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.auditing import likely_mislabelled
 from acctrain.recipes.common.classifiers import check_labels, class_scoring, read_task, with_a_faster_head
@@ -162,7 +163,7 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
     def describe(self) -> Mapping[str, Any]:
         task = self.reading.task
         examples = self.reading.examples
-        lengths = describe_lengths(examples.lengths, self.reading.text)
+        lengths = describe_lengths(examples.lengths, self.reading.text.max_length)
         return {"task": task.name, **task.describe(examples.train.labels), **lengths, **super().describe()}
 
     def _has_classes(self, records: Records) -> bool:
@@ -197,14 +198,7 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
         return model
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
-        tensors = self._head().fit_initial(model, tensors, origin)
-        # An adapted layer's own weights have other names. Checkpoints keep them, so they may be any model's.
-        held = {name.replace(".base_layer.", "."): name for name in model.state_dict()}
-        if any(".lora_" in name and name not in held for name in tensors):
-            raise UsageError(
-                f"{origin.shown} has adapters. Give its --recipe.lora_rank, or start from its model/ folder."
-            )
-        return {held.get(name, name): tensor for name, tensor in tensors.items()}
+        return with_adapted_names(model, self._head().fit_initial(model, tensors, origin), origin)
 
     def build_optimizer(self, model: Any, config: TrainConfig) -> torch.optim.Optimizer:
         return with_a_faster_head(super().build_optimizer(model, config), model, config.lr)

@@ -146,7 +146,11 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
         if labels.only_in_eval:
             facts["labels_only_in_eval"] = labels.only_in_eval
         texts = examples.train.digests[~examples.train.follows]
-        facts |= {"texts": len(texts), **describe_lengths(examples.lengths, self.reading.text), **super().describe()}
+        facts |= {
+            "texts": len(texts),
+            **describe_lengths(examples.lengths, self.reading.text.max_length),
+            **super().describe(),
+        }
         return facts | {"duplicates": len(texts) - len(np.unique(texts))}
 
     # The model

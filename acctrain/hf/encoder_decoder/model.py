@@ -1,0 +1,153 @@
+"""Define what all encoder-decoder models share: their targets, their loss, their adapters and their generation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from acctrain.hf.exporting.exported import save_model
+from acctrain.hf.generation.decoding import is_sharded
+from acctrain.hf.loading import load_exported, load_pretrained, quietly
+from acctrain.hf.lora.adapters import add_lora
+from acctrain.hf.packing.fitting import fit_out_padded
+from acctrain.hf.packing.stream import take_rows
+from acctrain.metrics import Gather, Mean
+
+USUAL_NEW_TOKENS = 256
+
+_WIDTH_STEP = 8  # A CPU compiles a kernel for each new shape of matrix product.
+
+
+def padded(rows: Sequence[np.ndarray], filler: int, most: int) -> tuple[Tensor, Tensor]:
+    """Return the rows as one tensor that is at most `most` wide, and a mask of their own tokens."""
+    lengths = np.array([len(row) for row in rows])
+    width = max(min(lengths.max() + -lengths.max() % _WIDTH_STEP, most), lengths.max())
+    mask = np.arange(width) < lengths[:, None]
+    ids = np.full(mask.shape, filler, np.int64)
+    ids[mask] = np.concatenate(rows)
+    return torch.from_numpy(ids), torch.from_numpy(mask)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderDecoder:
+    """An encoder-decoder model has a config and a tokenizer before its weights are loaded.
+
+    A subclass says what its encoder takes, as a batch's `inputs`.
+    """
+
+    name: str
+    config: Any
+    tokenizer: Any
+    prompt: tuple[int, ...]
+    """The decoder is given these tokens, such as a language's, and writes the target after them."""
+    max_target_length: int
+    """The decoder takes at most this many tokens, with its prompt."""
+
+    kind: ClassVar[Any]
+    """This class loads the model."""
+
+    @property
+    def width(self) -> int:
+        return getattr(self.config, "hidden_size", 1024)
+
+    def collate_targets(self, targets: Sequence[np.ndarray]) -> dict[str, Tensor]:
+        """Return the decoder's inputs, and where among them each token of the targets is predicted."""
+        rows = [np.concatenate([self.prompt, target[:-1]]) for target in targets]
+        ids, is_scored = padded(rows, self.tokenizer.pad_token_id, self.max_target_length)
+        is_scored[:, : len(self.prompt) - 1] = False
+        return {
+            "decoder_input_ids": ids,
+            "scored": is_scored.flatten().nonzero()[:, 0],
+            "targets": torch.from_numpy(np.concatenate(targets).astype(np.int64)),
+            "counts": is_scored.sum(1),
+        }
+
+    # The weights
+
+    def load_lazily(self) -> Any:
+        """Return the model for training, with its pretrained weights still in their files."""
+        model = fit_out_padded(load_pretrained(self.kind, self.name, lazily=True))
+        model.generation_config = self.generation_config(model)
+        return model
+
+    def generation_config(self, model: Any) -> Any:
+        """Return the settings with which the run generates, and its export too."""
+        raise NotImplementedError
+
+    @staticmethod
+    def add_lora(model: Any, rank: int) -> None:
+        """Freeze the model, and put adapters into those linear layers of its blocks that were to be trained."""
+        head = model.get_output_embeddings()
+        linear = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+        targets = [name for name, layer in linear.items() if layer.weight.requires_grad and layer is not head]
+        add_lora(model, rank, targets=targets)
+
+    def load_export(self, path: Path) -> Any:
+        """Load an export plainly, in evaluation mode."""
+        return load_exported(self.kind, path)
+
+    def save(self, model: Any, path: Path) -> None:
+        """Write the model, with any adapters merged in, and the tokenizer."""
+        save_model(model, path)
+        with quietly():
+            self.tokenizer.save_pretrained(path)
+
+    # Passes
+
+    def encode(self, model: Any, batch: dict[str, Any]) -> Tensor:
+        """Return the encoder's states for a batch."""
+        return model.get_encoder()(**batch["inputs"]).last_hidden_state
+
+    def scores(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+        """Return the `loss` of a batch's targets. An evaluation also gets the text that is `generated` for each."""
+        states = self.encode(model, batch)
+
+        def only_scored(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            return take_rows(args[0].flatten(0, 1), batch["scored"])[None]
+
+        # The padding follows each target, so the decoder needs no mask. Nor does it get logits.
+        with model.get_output_embeddings().register_forward_pre_hook(only_scored):
+            output = model(**_given(states, batch), decoder_input_ids=batch["decoder_input_ids"], use_cache=False)
+        losses = F.cross_entropy(output.logits.squeeze(0).float(), batch["targets"], reduction="none")
+        if model.training:
+            return {"loss": Mean(losses.sum(), len(losses))}
+        ids = batch["decoder_input_ids"]
+        totals = losses.new_zeros(ids.numel()).index_copy(0, batch["scored"], losses).view_as(ids).sum(1)
+        texts = [text for text, _ in self.generate(model, batch, states)]
+        return {"loss": Mean.of(totals, batch["counts"]), "generated": Gather(texts)}
+
+    @torch.no_grad()
+    def generate(
+        self, model: Any, batch: dict[str, Any], states: Tensor | None = None, max_new_tokens: int | None = None
+    ) -> list[tuple[str, bool]]:
+        """Return each example's text as the model's own `generate` writes it, and whether the limit has cut it off."""
+        if states is None:
+            batch = send_to_device(batch, model.device)
+            states = self.encode(model, batch)
+        options = self.generation_options() | {"do_sample": False, "synced_gpus": is_sharded(model)}
+        settings = model.generation_config
+        if max_new_tokens or not (settings.max_length or settings.max_new_tokens):  # transformers would stop at 20.
+            room = self.max_target_length - len(self.prompt)
+            options["max_new_tokens"] = min(max_new_tokens or USUAL_NEW_TOKENS, room)
+        with quietly():
+            sequences = model.generate(**_given(states, batch), **options).tolist()
+        texts = self.tokenizer.batch_decode(sequences, skip_special_tokens=True)
+        is_cut = [self.tokenizer.eos_token_id not in ids[len(self.prompt) :] for ids in sequences]
+        return list(zip(map(str.strip, texts), is_cut, strict=True))
+
+    def generation_options(self) -> dict[str, Any]:
+        """Return the arguments that make `generate` begin with the prompt, whatever the model was saved with."""
+        raise NotImplementedError
+
+
+def _given(states: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
+    """Return what the decoder gets of the encoder. It is made anew each time, since a beam search edits it."""
+    masks = {name: value for name, value in batch["inputs"].items() if name == "attention_mask"}
+    return {"encoder_outputs": BaseModelOutput(last_hidden_state=states), **masks}

@@ -1,0 +1,1 @@
+"""This is the recipe `reranker`. Start at `recipe.py`."""

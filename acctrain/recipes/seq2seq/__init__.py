@@ -1,0 +1,1 @@
+"""This is the recipe `seq2seq`. Start at `recipe.py`."""

@@ -1,0 +1,1 @@
+"""This is the recipe `speech-recognition`. Start at `recipe.py`."""
