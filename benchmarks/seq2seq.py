@@ -65,6 +65,9 @@ CONTENDERS = {
     "trainer-grouped-eager-halves-malloc": Contender(
         partial(peer, grouped=True, attention="eager", micro_batch=8), 2, SWEEP, KEEP_MEMORY
     ),
+    "trainer-grouped-eager-quarters-malloc": Contender(
+        partial(peer, grouped=True, attention="eager", micro_batch=4), 2, SWEEP, KEEP_MEMORY
+    ),
     "acctrain": Contender(ours, 2, SWEEP),
 }
 

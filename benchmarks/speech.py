@@ -53,12 +53,12 @@ def timed_recordings(trial: Trial) -> list[Recording]:
     return [one for one in recordings(trial.data, trial.folder) if one.take >= 5][::6][: EPOCH * BATCH]
 
 
-def peer(trial: Trial, *, frozen: bool, micro_batch: int = BATCH) -> None:
+def peer(trial: Trial, *, frozen: bool, micro_batch: int = BATCH, attention: str = "sdpa") -> None:
     import torch
     import transformers
 
     processor = transformers.AutoProcessor.from_pretrained(MODEL, language="en", task="transcribe")
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(MODEL)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(MODEL, attn_implementation=attention)
     if frozen:
         model.freeze_encoder()
     rows = [
@@ -81,13 +81,18 @@ def ours(trial: Trial, *, frozen: bool) -> None:
     trial.command("speech-recognition", BATCH, model=MODEL, train=train, freeze_encoder=frozen, eval_fraction=0)
 
 
+def tuned(*, frozen: bool, attention: str) -> Contender:
+    return Contender(partial(peer, frozen=frozen, micro_batch=2, attention=attention), 1, 3, KEEP_MEMORY)
+
+
 CONTENDERS = {
-    "trainer-frozen-malloc": Contender(partial(peer, frozen=True), 1, 4, KEEP_MEMORY),
-    "trainer-frozen-quarters-malloc": Contender(partial(peer, frozen=True, micro_batch=4), 1, 4, KEEP_MEMORY),
+    "trainer-frozen": Contender(partial(peer, frozen=True), 1, 3),
+    "trainer-frozen-pairs-malloc": tuned(frozen=True, attention="sdpa"),
+    "trainer-frozen-eager-pairs-malloc": tuned(frozen=True, attention="eager"),
     "acctrain-frozen": Contender(partial(ours, frozen=True), 1, 3 * EPOCH - 1),
-    "trainer-malloc": Contender(partial(peer, frozen=False), 1, 2, KEEP_MEMORY),
-    "trainer-quarters-malloc": Contender(partial(peer, frozen=False, micro_batch=4), 1, 2, KEEP_MEMORY),
-    "acctrain": Contender(partial(ours, frozen=False), 1, 2),
+    "trainer-pairs-malloc": tuned(frozen=False, attention="sdpa"),
+    "trainer-eager-pairs-malloc": tuned(frozen=False, attention="eager"),
+    "acctrain": Contender(partial(ours, frozen=False), 1, 3),
 }
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ PRIVATE = {
     "transformers.core_model_loading": "_materialize_copy",
     "datasets.iterable_dataset": "_BaseExamplesIterable",
     "datasets.iterable_dataset.BufferShuffledExamplesIterable": "_init_state_dict _iter_arrow",
+    "sacrebleu.CHRF": "_compute_score_from_stats _extract_corpus_statistics",
     "datasets.Image": "_type",
     "fsspec.asyn.AsyncFileSystem": "_cat_file _cp_file _find _get_file _info _isfile _ls _pipe_file _put_file _rm_file",
     "s3fs.S3FileSystem": "_call_s3 _lsdir",

@@ -31,7 +31,7 @@ _USUAL = {
         ("audio_path", "audio_file", "audio_filepath", "recording", "wav", "wav_path", "wav_filename", "clip"),
         ("path", "file_name", "file_path", "file"),
     ),
-    "text": (("text",), ("transcript", "transcription", "sentence"), ("normalized_text", "caption", "label")),
+    "text": (("text",), ("transcript", "transcription", "sentence"), ("normalized_text", "caption")),
 }
 _FRAMES_AT_ONCE = 2**23
 _SILENCE = 2e-4  # from the lowest sample to the highest, which is a few steps of 16 bits

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -17,13 +18,14 @@ from acctrain.files.text import read_head, read_lines
 log = logging.getLogger(__name__)
 
 _PARTNERS = {".source": ".target", ".src": ".tgt", ".input": ".output"}
+_LANGUAGE = re.compile(r"\.([a-z]{2}|[a-z]{2,3}[_-][a-z]{2,4})")
 
 
 def open_parallel(source: str, *, targets: str | bool = True, language: str | None = None, **options: Any) -> Table:
     """Open a file of sources beside its file of `targets`, or else any source as `open_table` does.
 
-    A file with a suffix of its own, such as .en, holds lines. With True, its targets are in the file that differs from
-    it only in that suffix; `language` chooses among several. With False, it has none.
+    A file with a suffix of its own, such as .en, holds lines. With True, its targets are in the file of the same name
+    with another language's suffix, or with .tgt for .src; `language` chooses among several. With False, it has none.
     """
     path = Path(os.path.expanduser(local_source(source)))
     if isinstance(targets, bool) and not _holds_lines(path):
@@ -65,9 +67,11 @@ def _partner(path: Path, language: str | None) -> Path:
     }
     code = (language or "").lower()
     usual = (_PARTNERS.get(own.suffix.lower()), f".{code}", f".{code.partition('_')[0]}")
-    found = [others[suffix] for suffix in usual if suffix in others][:1] or list(others.values())
+    found = [others[suffix] for suffix in usual if suffix in others][:1]
+    if not found and _LANGUAGE.fullmatch(own.suffix.lower()):
+        found = [file for suffix, file in others.items() if _LANGUAGE.fullmatch(suffix)]
     if len(found) != 1:
-        beside = f"{first_few((file.name for file in found), 5)} lie" if found else f"no other {own.stem}.* lies"
+        beside = f"{first_few((file.name for file in found), 5)} lie" if found else "none lies"
         raise UsageError(
             f"{path} is no table, and as lines it needs one file of targets, but {beside} beside it. Name the targets "
             "with --recipe.train_targets or --recipe.eval_targets, or save both as a CSV file."

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import pytest
 import torch
 from harness import exported, rows_of
-from tiny_models import save_decoder, save_encoder, write_jsonl
+from tiny_models import save_decoder, save_encoder, save_t5, save_whisper, write_jsonl, write_tone
 from toys import StopAt, fit
 
 from acctrain import Callback
 from acctrain.cli.predict import predict
-from acctrain.recipes import GRPO, CausalLM, Digits, TextClassification
+from acctrain.recipes import GRPO, CausalLM, Digits, Reranker, Seq2Seq, SpeechRecognition, TextClassification
 
-NAMES = ["digits", "single-label", "multi-label", "regression", "causal-lm", "lora"]
+NAMES = ["digits", "single-label", "multi-label", "regression", "causal-lm", "lora", "seq2seq", "speech", "reranker"]
 SETTINGS = {
     "steps": 6,
     "batch_size": 6,
@@ -32,6 +32,12 @@ def _row(name, number):
     text = f"{number % 7}+{number % 5}" + "?" * (number % 4)
     if name in ("causal-lm", "lora"):
         return {"question": text, "answer": f"is {number % 7 + number % 5}"}
+    if name == "seq2seq":
+        return {"source": f"{text} {number}", "target": f"is {number % 7 + number % 5}"}
+    if name == "reranker":
+        return {"query": f"{text} {number}", "passage": f"is {number}" + "!" * (number % 3)}
+    if name == "speech":
+        return {"audio": f"{number}.wav", "text": ["low", "mid", "very high"][number % 3]}
     labels = {"single-label": "abc"[number % 3], "multi-label": ["x", *"ab"[: number % 3]][number % 2 :] or ["b"]}
     return {"text": f"{text} {number}", "label": labels.get(name, number % 7 / 2)}
 
@@ -49,6 +55,14 @@ def prepare(name, folder, dropout=0.0):
     if name in ("causal-lm", "lora"):
         model = save_decoder(folder / "base", dropout=dropout, tie_word_embeddings=True)
         return partial(CausalLM, model=model, lora_rank=2 * (name == "lora"), **files)
+    if name == "seq2seq":
+        return partial(Seq2Seq, model=save_t5(folder / "base", dropout), **files)
+    if name == "reranker":
+        return partial(Reranker, model=save_encoder(folder / "base", dropout=dropout), mined_negatives=2, **files)
+    if name == "speech":
+        for number in range(len(rows)):
+            write_tone(folder / f"{number}.wav", 200 * (1 + number % 3) + number, 0.2 + number % 5 / 10)
+        return partial(SpeechRecognition, model=save_whisper(folder / "base", dropout), language="en", **files)
     weights = {"class_weights": "balanced"} if name == "single-label" else {}
     return partial(
         TextClassification, model=save_encoder(folder / "base", dropout=dropout), task=name, **files, **weights

@@ -19,7 +19,7 @@ import stand_in
 import torch
 from harness import ROOT, assert_close, assert_identical, exported
 from jobs import Jobs
-from tiny_models import save_encoder, save_t5, write_jsonl
+from tiny_models import save_encoder
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from toys import StopAt, Toy, fit, points, told
@@ -184,7 +184,6 @@ def train_example(folder, name):
     words = [f"{first}{second}" for first in "abcde" for second in "abcdef"]
     (folder / "texts.txt").write_text("\n".join(words))
     (folder / "table.csv").write_text("a,b\n" + "".join(f"{number},{number % 7}\n" for number in range(30)))
-    write_jsonl(folder / "pairs.jsonl", [{"source": word, "target": word[::-1]} for word in words])
     encoder = save_encoder(folder / "encoder")
     kind, *arguments = {
         "a3c": ["A3C", "CartPole-v1", 2, 4],
@@ -193,7 +192,6 @@ def train_example(folder, name):
         "gan": ["Gan"],
         "multidirectional_rnn": ["MultidirectionalRNN", 4, 1],
         "regression": ["Regression", folder / "table.csv"],
-        "seq2seq": ["Seq2Seq", folder / "pairs.jsonl", save_t5(folder / "t5"), 4],
     }[name]
     recipe = runpy.run_path(str(ROOT / "recipes" / f"{name}.py"))[kind](*arguments)
     sizes = {"batch_size": 400} if name in ("gan", "multidirectional_rnn") else {}

@@ -19,9 +19,10 @@ from harness import TRAIN, assert_close, assert_identical, exported, launcher, o
 from huggingface_hub import constants, hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.losses import CoSENTLoss, MultipleNegativesRankingLoss
 from tiny_models import save_decoder, save_encoder, save_t5, write_csv, write_jsonl
 from toys import StopAt, fit
 from transformers import AutoModel
@@ -563,3 +564,40 @@ def test_predict_takes_a_folder_s_files_and_a_list_s_one_text(encoder, tmp_path)
     (folder / "b.md").write_text("ef")
     predict(tmp_path / "run/model", str(folder), tmp_path / "notes.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "notes.npy"), expected)
+
+
+def graded(count, seed=0):
+    generator = random.Random(seed)
+    return [
+        {"sentence1": word(generator), "sentence2": word(generator), "score": number % 11 / 2}
+        for number in range(count)
+    ]
+
+
+def test_grades_train_as_cosent_and_are_scored_by_their_correlation(tmp_path, encoder):
+    files = {
+        name: write_jsonl(tmp_path / f"{name}.jsonl", graded(12, seed)) for seed, name in enumerate(("train", "eval"))
+    }
+    settings = QUICK | {"batch_size": 12, "steps": 1, "best_metric": "none"}
+    result = fit(Embedding(**files, model=encoder), tmp_path / "run", micro_batch_size=5, **settings).result
+
+    def vectors(model, rows):
+        return [
+            model.encode([row[side] for row in rows], convert_to_tensor=True) for side in ("sentence1", "sentence2")
+        ]
+
+    base = SentenceTransformer(encoder)
+    grades = torch.tensor([row["score"] for row in graded(12)])
+    expected = CoSENTLoss(base).compute_loss_from_embeddings(vectors(base, graded(12)), grades)
+    assert result.metrics["train/loss"] == pytest.approx(expected.item(), rel=1e-4)
+    cosines = torch.cosine_similarity(*vectors(SentenceTransformer(str(tmp_path / "run/model")), graded(12, 1)))
+    assert result.metrics["eval/spearman"] == pytest.approx(spearmanr(cosines, grades).statistic)
+    assert result.baseline.keys() == {"eval/loss", "eval/spearman", "eval/pearson"}
+
+
+def test_a_grade_may_have_a_decimal_comma_and_one_grade_alone_is_refused(tmp_path, encoder):
+    rows = [("sentence1", "sentence2", "score"), ("a", "b", "1"), ("c", "d", "0"), ("e", "f", "2,5")]
+    recipe = Embedding(train=write_csv(tmp_path / "a.csv", rows), model=encoder)
+    assert [example.label for example in recipe.build_data().train] == [1, 0, 2.5]
+    with pytest.raises(UsageError, match=r"has the grade 2\.5, so none is closer"):
+        Embedding(train=write_csv(tmp_path / "b.csv", [rows[0], rows[3], rows[3]]), model=encoder).build_data()

@@ -205,5 +205,5 @@ def test_a_reranker_never_loses_its_head_in_silence(tmp_path, reranker, caplog):
     tuned(tmp_path, reranker[0], [*"abcabcab"])
     assert sum("one score, which does not fit" in message for message in caplog.messages) == 1
     pairs = write_csv(tmp_path / "a.csv", [["query", "answer"], *zip(TEXTS, TEXTS[::-1], strict=True)])
-    with pytest.raises(UsageError, match=r"as a reranker does.*text-classification"):
+    with pytest.raises(UsageError, match=r"as a reranker does.*the recipe reranker"):
         Embedding(model=reranker[0], train=pairs).build_data()

@@ -1,14 +1,13 @@
-"""recipes/gan.py, distillation.py and seq2seq.py: they learn, on any processes, and their exports score as reported."""
+"""recipes/gan.py and distillation.py: they learn, on any processes, and their exports score as reported."""
 
-import json
 import runpy
 
 import pytest
 import torch
 from harness import ROOT, exported, on_ranks
-from tiny_models import save_t5, tiny_config, write_jsonl
+from tiny_models import tiny_config, write_jsonl
 from toys import fit
-from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from acctrain import UsageError
 from acctrain.errors import collecting_warnings
@@ -19,7 +18,7 @@ SHORT = {"steps": 6, "batch_size": 48, "lr": 1e-3, "precision": "fp32", "micro_b
 
 
 def recipe(name, *arguments, **fields):
-    cls = {"gan": "Gan", "distillation": "Distillation", "seq2seq": "Seq2Seq"}[name]
+    cls = {"gan": "Gan", "distillation": "Distillation"}[name]
     return runpy.run_path(str(ROOT / "recipes" / f"{name}.py"))[cls](*arguments, **fields)
 
 
@@ -31,13 +30,9 @@ def arguments(tmp_path_factory, encoder):
     teacher.save_pretrained(folder / "teacher")
     AutoTokenizer.from_pretrained(encoder).save_pretrained(folder / "teacher")
     (folder / "texts.txt").write_text("\n".join(WORDS))
-    write_jsonl(
-        folder / "pairs.jsonl", [{"source": word, "target": word[0] * " abcd".index(word[0])} for word in WORDS]
-    )
     return {
         "gan": (),
         "distillation": (folder / "texts.txt", str(folder / "teacher"), encoder),
-        "seq2seq": (folder / "pairs.jsonl", save_t5(folder / "t5"), 8),
     }
 
 
@@ -66,20 +61,6 @@ def test_the_student_comes_near_its_teacher(tmp_path, arguments):
     assert end["eval/loss"] == pytest.approx((taught * (taught / learnt).log()).sum(1).mean().item(), abs=1e-5)
 
 
-def test_t5_is_scored_on_what_it_generates(tmp_path, arguments):
-    built = recipe("seq2seq", *arguments["seq2seq"])
-    for steps in (4, 150):
-        metrics = fit(built, folder := tmp_path / str(steps), steps=steps, lr=0.01, precision="fp32").result.metrics
-        model, tokenizer = (auto.from_pretrained(folder / "model") for auto in (AutoModelForSeq2SeqLM, AutoTokenizer))
-        wrong = []
-        for source, target in (pairs := held_out(built)):
-            ids = model.generate(**tokenizer(source, return_tensors="pt"), max_new_tokens=8)[0]
-            wrong += [source] * (tokenizer.decode(ids, skip_special_tokens=True) != target)
-        assert metrics["eval/exact_match"] == 1 - len(wrong) / len(pairs)
-        assert [row["source"] for row in json.loads((folder / "tables.json").read_text())["mistakes"]] == wrong
-        assert bool(wrong) == (steps == 4)
-
-
 def train_each(arguments, folder):
     with collecting_warnings("acctrain") as warnings:
         found = {
@@ -96,13 +77,10 @@ def test_several_processes_get_one_s_result(tmp_path, arguments, how, processes)
     torch.testing.assert_close(several, train_each(arguments, tmp_path / "one"), rtol=2e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("distillation", b"\xff"), ("seq2seq", b'{"source": "a"}'), ("seq2seq", b"a,b")]
-)
-def test_a_bad_file_is_named(tmp_path, name, content):
-    (tmp_path / "given").write_bytes(content)
+def test_a_bad_file_is_named(tmp_path):
+    (tmp_path / "given").write_bytes(b"\xff")
     with pytest.raises(UsageError, match="given"):
-        recipe(name, tmp_path / "given").build_data()
+        recipe("distillation", tmp_path / "given").build_data()
 
 
 @pytest.mark.parametrize("part", ["", "model"])

@@ -14,7 +14,9 @@ from acctrain.recipes.common.detection import kind_of
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 ROWS = {
     "tokens": ({"tokens": ["a", "b"], "ner_tags": ["O", "B-X"]}, "token-classification"),
-    "triplets": ({"anchor": "a", "positive": "b", "negative": "c"}, "embedding"),
+    "triplets": ({"anchor": "a", "positive": "b", "negative": "c"}, "embedding or reranker"),
+    "translations": ({"translation": {"en": "a", "de": "b"}}, "seq2seq"),
+    "spoken": ({"file_name": "a.wav", "transcription": "a"}, "speech-recognition"),
     "ranked": ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference"),
     "chats": ({"messages": CHAT}, "causal-lm"),
 }
@@ -41,15 +43,16 @@ def files(tmp_path_factory):
 @pytest.mark.parametrize("task", [task for task in BUILT_IN if task != "digits"])
 def test_a_refusal_names_the_right_recipe(files, task, encoder):
     for file, right in files.items():
-        if right != task and (task, right) != ("grpo", "causal-lm"):
+        if task not in right.split() and (task, right) != ("grpo", "causal-lm"):
             with pytest.raises(UsageError, match=f"^{re.escape(file)} seems to hold .* for the recipe {right}\\."):
                 recipe(task, train=file, model=encoder).build_data()
 
 
 def test_the_right_recipe_s_refusals_name_no_other(files):
     for file, right in files.items():
+        fields = {"source_language": "en"} if right == "seq2seq" else {}
         with pytest.raises(UsageError, match=r"^Cannot load the model"):
-            recipe(right, train=file, model="/no/such/model").build_data()
+            recipe(right.split()[-1], train=file, model="/no/such/model", **fields).build_data()
 
 
 def test_a_refusal_of_the_model_does_not_blame_the_file(tmp_path):
@@ -77,7 +80,7 @@ TAGGING, LABELLING = {"token-classification"}, {"text-classification", "embeddin
         ([{"text": "no", "label": []}] * 60 + [{"text": "Ada", "label": [[0, 3, "PER"]]}], TAGGING),
         ([{"text": "no", "label": []}] * 600 + [{"text": "Ada", "label": [[0, 3, "PER"]]}], set()),
         ([{"text": "to Rome", "intent": "book", "entities": [[3, 7, "LOC"]]}], TAGGING | LABELLING),
-        ([{"question": "a", "answer": "b", "category": "c"}], {"causal-lm", "grpo", *LABELLING}),
+        ([{"question": "a", "answer": "b", "category": "c"}], {"causal-lm", "grpo", "seq2seq", "reranker", *LABELLING}),
         ([{"image": "a.png", "text": "a cat", "label": "cat"}], {"image-classification", *LABELLING}),
         ([{"text": "I liked it", "label": "very very good"}, {"text": "I did not", "label": "bad"}], LABELLING),
     ],

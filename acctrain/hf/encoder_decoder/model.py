@@ -57,13 +57,13 @@ class EncoderDecoder:
     def width(self) -> int:
         return getattr(self.config, "hidden_size", 1024)
 
-    def collate_targets(self, targets: Sequence[np.ndarray]) -> dict[str, Tensor]:
+    def collate_targets(self, targets: Sequence[np.ndarray]) -> dict[str, Any]:
         """Return the decoder's inputs, and where among them each token of the targets is predicted."""
         rows = [np.concatenate([self.prompt, target[:-1]]) for target in targets]
-        ids, is_scored = padded(rows, self.tokenizer.pad_token_id, self.max_target_length)
-        is_scored[:, : len(self.prompt) - 1] = False
+        ids, mask = padded(rows, self.tokenizer.pad_token_id, self.max_target_length)
+        is_scored = mask & (torch.arange(mask.shape[1]) >= len(self.prompt) - 1)
         return {
-            "decoder_input_ids": ids,
+            "decoder_inputs": {"decoder_input_ids": ids, "decoder_attention_mask": mask.long()},
             "scored": is_scored.flatten().nonzero()[:, 0],
             "targets": torch.from_numpy(np.concatenate(targets).astype(np.int64)),
             "counts": is_scored.sum(1),
@@ -75,6 +75,10 @@ class EncoderDecoder:
         """Return the model for training, with its pretrained weights still in their files."""
         model = fit_out_padded(load_pretrained(self.kind, self.name, lazily=True))
         model.generation_config = self.generation_config(model)
+        # Marian's table of positions is loaded as a parameter that trains, but is made anew and never saved.
+        for name, parameter in model.named_parameters():
+            if name in (model._keys_to_ignore_on_save or ()):
+                parameter.requires_grad_(False)
         return model
 
     def generation_config(self, model: Any) -> Any:
@@ -112,13 +116,12 @@ class EncoderDecoder:
         def only_scored(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
             return take_rows(args[0].flatten(0, 1), batch["scored"])[None]
 
-        # The padding follows each target, so the decoder needs no mask. Nor does it get logits.
         with model.get_output_embeddings().register_forward_pre_hook(only_scored):
-            output = model(**_given(states, batch), decoder_input_ids=batch["decoder_input_ids"], use_cache=False)
+            output = model(**_given(states, batch), **batch["decoder_inputs"], use_cache=False)
         losses = F.cross_entropy(output.logits.squeeze(0).float(), batch["targets"], reduction="none")
         if model.training:
             return {"loss": Mean(losses.sum(), len(losses))}
-        ids = batch["decoder_input_ids"]
+        ids = batch["decoder_inputs"]["decoder_input_ids"]
         totals = losses.new_zeros(ids.numel()).index_copy(0, batch["scored"], losses).view_as(ids).sum(1)
         texts = [text for text, _ in self.generate(model, batch, states)]
         return {"loss": Mean.of(totals, batch["counts"]), "generated": Gather(texts)}

@@ -11,7 +11,6 @@ import numpy as np
 from acctrain.errors import require
 from acctrain.estimates import Estimate
 
-_RESAMPLES = 200
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff"  # Thai, Lao, Burmese, Khmer, Japanese and Chinese
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[^\W_]|[\u0300-\u036f\u0900-\u0963\u0981-\u0dff])+")
 
@@ -44,12 +43,8 @@ class TextScorer:
         pairs = list(zip(texts, self.references, strict=True))
         streams = list(zip_longest(*self.references))
 
-        def of_corpus(metric: Any) -> float:
-            score = metric.corpus_score(texts, streams, n_bootstrap=_RESAMPLES)
-            return Estimate(score.score, max(score.score - score._ci, 0), min(score.score + score._ci, 100))
-
+        metrics = _of_corpus("chrf", self._chrf, texts, streams) | _of_corpus("bleu", self._bleu, texts, streams)
         rouge_l = [self._rouge.score_multi(own, text)["rougeL"].fmeasure for text, own in pairs]
-        metrics = {"chrf": of_corpus(self._chrf), "bleu": of_corpus(self._bleu)}
         metrics["rouge_l"] = Estimate.mean(np.array(rouge_l, float), highest=1)
         badness = [0 if text in own else 100 - self._chrf.sentence_score(text, own).score for text, own in pairs]
         return Scored(metrics, np.array(badness))
@@ -80,6 +75,19 @@ class TranscriptScorer:
             # Words that are written for a transcript without any count too, as they do in jiwer's own total.
             metrics[name] = Estimate.mean(errors[name], lengths if lengths.all() else np.maximum(lengths, 1e-9))
         return Scored(metrics, errors[self.main_metric])
+
+
+def _of_corpus(name: str, metric: Any, texts: Sequence[str], references: Sequence[Any]) -> dict[str, float]:
+    """Return a metric's `corpus_score`, in the two steps that it takes, so that the texts can be resampled between.
+
+    sacrebleu's own bootstrap fails where a resample scores 0.
+    """
+    counts = np.array(metric._extract_corpus_statistics(texts, references))
+
+    def scores(draws: np.ndarray) -> dict[str, float]:
+        return {name: metric._compute_score_from_stats((draws @ counts).tolist()).score}
+
+    return Estimate.bootstrap(scores, len(counts), (0, 100))
 
 
 def _letters(texts: Sequence[str]) -> str:

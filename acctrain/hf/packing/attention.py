@@ -14,6 +14,8 @@ from acctrain.hf.packing.varlen import can_use_varlen, varlen_attention
 
 IMPLEMENTATION = "acctrain_stream"
 
+_WIDEST_PADDED_BY_HAND = 1500  # Whisper's window, which is twice as fast that way in bf16.
+
 # Eager attention ignores these arguments too. It takes the window from the mask, since some models do not pass it.
 _IGNORED_ARGUMENTS = {
     "cache_position",
@@ -30,6 +32,8 @@ _IGNORED_ARGUMENTS = {
 def _mask(*, attention_mask: Any = None, **options: Any) -> Any:
     """Return the stream with the direction and the window that the model asks for, or else an SDPA mask."""
     if not isinstance(attention_mask, Stream):
+        if attention_mask is not None and not attention_mask.is_cpu:  # Looking for padding would wait for the device.
+            options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
     # transformers allows one of these shortcuts unless the model has added a pattern of its own.
     causal = options["allow_is_causal_skip"]
@@ -55,18 +59,18 @@ def _attention(
     """Attend over (rows, heads, tokens, size), and return (rows, tokens, heads, size) as transformers expects."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     weighting = Weighting(scale, dropout, softcap, s_aux)
-    if not isinstance(attention_mask, Stream):  # Padded rows get here.
-        if weighting.is_plain_softmax and not (dropout and query.is_cpu):
-            sdpa = AttentionInterface()["sdpa"]
-            return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
-        weighting = weighting._replace(bias=others.get("position_bias"))
-    # Rotary embeddings and norms leave some of the three in fp32. One cast here serves all examples.
     device = value.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    is_padded = not isinstance(attention_mask, Stream)
+    if is_padded and weighting.is_plain_softmax and not (query.is_cpu and (dropout or dtype == torch.bfloat16)):
+        sdpa = AttentionInterface()["sdpa"]
+        return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **others)
+    # Rotary embeddings and norms leave some of the three in fp32. One cast here serves all examples.
     query, key, value = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
     if not isinstance(attention_mask, Stream):
         causal = attention_mask is None and query.shape[1] > 1 and bool(module.is_causal)
-        return attend(query, key, value, attention_mask, causal, None, weighting), None
+        weighting = weighting._replace(bias=others.get("position_bias"))
+        return attend(query, key, value, attention_mask, causal, None, weighting, _WIDEST_PADDED_BY_HAND), None
     if unknown := {name for name, given in others.items() if given is not None} - _IGNORED_ARGUMENTS:
         raise _unsupported(type(module).__name__, f"the argument {min(unknown)}")
     return _within_examples(query.squeeze(0), key.squeeze(0), value.squeeze(0), attention_mask, weighting)[None], None

@@ -13,7 +13,7 @@ from acctrain.hf.packing.experts import autocast_experts
 
 # In other families, norms of these names also feed the residual stream, or a router that works in fp32.
 _LIKE_LLAMA = {"gemma", "granite", "llama", "ministral", "ministral3", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
-_WITH_PLAIN_ATTENTION = {"bart", "m2m_100", "marian", "mbart", "mt5", "t5"}
+_WITH_PLAIN_ATTENTION = {"bart", "m2m_100", "marian", "mbart", "mt5", "t5", "whisper"}
 _NORMS = (".input_layernorm", ".post_attention_layernorm")
 
 

@@ -55,13 +55,14 @@ def attend(
     causal: bool,
     reach: int | None,
     weighting: Weighting,
+    widest_by_hand: int = _WIDEST_BY_HAND,
 ) -> Tensor:
     """Attend within rows. The tensors are (rows, width, heads, size), and `allowed` is (rows, 1, width, width)."""
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     width = query.shape[2]
     rate = weighting.dropout
     # The fused CPU kernel has no dropout, and torch's fallback draws the slow masks.
-    is_eager = query.is_cpu and (rate > 0 or (query.dtype == torch.bfloat16 and width <= _WIDEST_BY_HAND))
+    is_eager = query.is_cpu and (rate > 0 or (query.dtype == torch.bfloat16 and width <= widest_by_hand))
     is_eager |= not weighting.is_plain_softmax
     if reach is not None and reach >= width - 1:  # The window covers the whole row.
         reach = None
@@ -79,7 +80,7 @@ def attend(
         output = F.scaled_dot_product_attention(
             query, key, value, allowed, rate, causal, scale=weighting.scale, enable_gqa=query.shape[1] != key.shape[1]
         )
-    elif (query.is_cpu and width <= _WIDEST_BY_HAND) or not torch.is_grad_enabled():
+    elif (query.is_cpu and width <= widest_by_hand) or not torch.is_grad_enabled():
         output = _eager_attention(query, key, value, allowed, weighting)
     else:  # The weights of all layers together would outgrow the rest of the pass.
         arguments = query, key, value, allowed, weighting

@@ -37,7 +37,6 @@ class SpeechRecognition(
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "batch_size": 16}
     kept_fields = ("language",)
-    noted_fields = ("language", "task")
 
     # The data
 
@@ -51,8 +50,9 @@ class SpeechRecognition(
         sources = Sources.open(self)
         files = [AudioTable(*file) for file in sources.files]
         model = hf.SpeechModel.open(self.model)
-        self.language = self.language or spoken_language(files[0], self.task, model.language)
-        model = model.speaking(self.language, self.task)
+        if not (self.scored and model.language):  # An export is scored with its own prompt.
+            self.language = self.language or spoken_language(files[0], self.task, model.language)
+            model = model.speaking(self.language, self.task)
         for file in files:
             file.stamp()
 
@@ -116,7 +116,7 @@ class SpeechRecognition(
 
     def export(self, model: Any, path: Path) -> None:
         self.reading.model.save(model, path)
-        self.finish_export(path, language=self.language)
+        self.finish_export(path)
 
     def check_inputs(self, model: Any, path: Path) -> None:
         own = self.reading.model
