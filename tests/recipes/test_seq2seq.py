@@ -73,7 +73,7 @@ def save_family(folder, family):
         )
     ids = {"pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1 if family == "marian" else 2}
     size = len(vocabulary) if family == "marian" else 320
-    sizes = {"vocab_size": size, "decoder_vocab_size": size, "max_position_embeddings": 40}
+    sizes = {"vocab_size": size, "decoder_vocab_size": size, "max_position_embeddings": 40, "scale_embedding": True}
     return _save(AutoModelForSeq2SeqLM, encoder_decoder_config(kind, **sizes, **ids), tokenizer, folder)
 
 

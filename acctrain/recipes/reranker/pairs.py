@@ -63,9 +63,9 @@ class Pairs:
 
     @property
     def has_rankings(self) -> bool:
-        """Return whether most queries that have a relevant passage also have a less relevant one."""
+        """Return whether a fair share of the queries that have a relevant passage also have a less relevant one."""
         highest, lowest = (extreme.reduceat(self.relevance, self._judged[:-1]) for extreme in (np.maximum, np.minimum))
-        return bool(2 * (highest > lowest).sum() > (highest > 0).sum())
+        return bool(4 * (highest > lowest).sum() > (highest > 0).sum())
 
     @property
     def mined(self) -> int:
