@@ -1,6 +1,6 @@
 """What ten minutes gain with seq2seq, speech-recognition and reranker, on their defaults.
 
-python benchmarks/gains.py summaries --data FOLDER      # SciTLDR
+python benchmarks/gains.py summaries --data FOLDER      # SciTLDR; or prompted_summaries, with "summarize: "
 python benchmarks/gains.py translation --data FOLDER    # XQuAD's questions, from English to German
 python benchmarks/gains.py digits --data FOLDER         # spoken digits, on takes 0 to 4
 python benchmarks/gains.py new_speaker --data FOLDER    # the same, on a speaker who is left out
@@ -70,11 +70,14 @@ def score_texts(prefix: str, examples: list[tuple[str, list[str]]], name: str) -
     }
 
 
-def summaries(data: Path, folder: Path) -> Job:
-    fields = {"train": data / "train.jsonl.gz", "prefix": seq2seq.PREFIX}
-    return Job(
-        "seq2seq", seq2seq.MODEL, fields, partial(score_texts, seq2seq.PREFIX, seq2seq.papers(data / "test.jsonl.gz"))
-    )
+def summaries(data: Path, folder: Path, prefix: str = "") -> Job:
+    fields = {"train": data / "train.jsonl.gz", "prefix": prefix}
+    return Job("seq2seq", seq2seq.MODEL, fields, partial(score_texts, prefix, seq2seq.papers(data / "test.jsonl.gz")))
+
+
+def prompted_summaries(data: Path, folder: Path) -> Job:
+    """The base model has learnt to follow this prefix, so it starts much higher."""
+    return summaries(data, folder, seq2seq.PREFIX)
 
 
 def translation(data: Path, folder: Path) -> Job:
@@ -179,7 +182,10 @@ def messages(data: Path, folder: Path) -> Job:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (summaries, translation, digits, new_speaker, passages, messages)}
+    jobs = {
+        job.__name__: job
+        for job in (summaries, prompted_summaries, translation, digits, new_speaker, passages, messages)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the publisher's files")

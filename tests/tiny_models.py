@@ -150,7 +150,9 @@ def save_whisper(folder: Path, dropout: float = 0.0, multilingual: bool = True) 
         settings["lang_to_id"] = {f"<|{name}|>": ids[name] for name in ("en", "zh", "de")}
         settings["task_to_id"] = {name: ids[name] for name in ("translate", "transcribe")}
         settings["forced_decoder_ids"] = [[1, None], [2, ids["transcribe"]]]
-    transformers.GenerationConfig(**ends, **settings, suppress_tokens=[vocabulary['"']]).save_pretrained(folder)
+    transformers.GenerationConfig(
+        **ends, **settings, suppress_tokens=[vocabulary['"']], begin_suppress_tokens=[vocabulary["Ġ"], ids["endoftext"]]
+    ).save_pretrained(folder)
     return str(folder)
 
 

@@ -103,6 +103,10 @@ class Batcher:
             own += [micro_batch(pieces[-1], counts=False) for _ in range(max(map(len, assigned)) - len(own))]
         return Batch(own, len(indices), dataset, seed)
 
+    def uncut(self) -> "Batcher":
+        """Return a batcher that gives each rank its share of a batch in one piece."""
+        return replace(self, data=replace(self.data, length=None, packed=False, max_tokens=None), micro_batch_size=None)
+
     def collated(self, batch: Batch) -> Batch:
         """Return a copy of the batch in which every micro-batch has been read and collated."""
         done = [replace(micro, examples=micro.examples and list(micro.examples)) for micro in batch.micro_batches]

@@ -51,6 +51,8 @@ class Data:
     """Set this to leave out an epoch's last training batch when it is short."""
     rounds: Rounds | None = None
     """With rounds, the model turns each batch of examples into samples, and the loss gets those."""
+    eval_batch_size: int | None = None
+    """Each process evaluates so many examples at once, whatever `max_tokens` is. That suits a loss that generates."""
     example: str = ""
     """This text shows one example as the model sees it. A job prints it when it starts."""
 
@@ -67,6 +69,8 @@ class Data:
                 raise UsageError("The evaluation data is an iterator, which can be read only once. Pass list(...).")
         if self.rounds and not all(map(size_of, [self.train, *eval_sets(self).values()])):
             raise UsageError("Data(rounds=...) needs datasets with an index, such as lists.")
+        if self.eval_batch_size is not None and self.eval_batch_size < 1:
+            raise UsageError(f"Data(eval_batch_size={self.eval_batch_size}) must be 1 or more.")
         if self.length is None and (self.packed or self.max_tokens):
             raise UsageError("Data(packed=..., max_tokens=...) needs length=, a function from an example to its size.")
 

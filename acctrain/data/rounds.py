@@ -29,9 +29,7 @@ class Rounds:
     """This gets a round's samples, and returns a sentence if there is nothing to learn from them."""
     patience: int = 20
     """After this many useless rounds in a row, the run finishes with that sentence. With 0 it never does."""
-    eval_batch_size: int = 64
-    """Each process samples this many evaluation examples at once."""
 
     def __post_init__(self) -> None:
-        if self.updates < 1 or self.eval_batch_size < 1 or self.patience < 0:
-            raise UsageError("In Rounds, updates and eval_batch_size must be 1 or more, and patience 0 or more.")
+        if self.updates < 1 or self.patience < 0:
+            raise UsageError("In Rounds, updates must be 1 or more, and patience 0 or more.")

@@ -76,7 +76,7 @@ class AudioTable:
         recordings = [file for file in files if AudioTable.is_audio(file.name)]
         if not recordings or any(file.stem.lower() == "metadata" or file.suffix == ".tsv" for file in files):
             return AudioTable.open(source, **options)
-        part = Part(source, "file", ["audio"], lambda: enumerate(([str(file)] for file in recordings), 1))
+        part = Part("the recordings", "file", ["audio"], lambda: enumerate(([str(file)] for file in recordings), 1))
         return Table(source, [part], recordings, Options(None, True, "test", frozenset(), options["flag_prefix"]))
 
     @staticmethod

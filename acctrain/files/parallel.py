@@ -67,14 +67,16 @@ def _partner(path: Path, language: str | None) -> Path:
     }
     code = (language or "").lower()
     usual = (_PARTNERS.get(own.suffix.lower()), f".{code}", f".{code.partition('_')[0]}")
+    if own.suffix.lower() in usual:
+        raise UsageError(f"{path} seems to hold the targets, in {language}. Give the file of the sources.")
     found = [others[suffix] for suffix in usual if suffix in others][:1]
     if not found and _LANGUAGE.fullmatch(own.suffix.lower()):
         found = [file for suffix, file in others.items() if _LANGUAGE.fullmatch(suffix)]
     if len(found) != 1:
         beside = f"{first_few((file.name for file in found), 5)} lie" if found else "none lies"
         raise UsageError(
-            f"{path} is no table, and as lines it needs one file of targets, but {beside} beside it. Name the targets "
-            "with --recipe.train_targets or --recipe.eval_targets, or save both as a CSV file."
+            f"{path} is no table, and as lines it needs one file of targets, but {beside} beside it. Call the two "
+            "NAME.src and NAME.tgt or, to train, give --recipe.train_targets and --recipe.eval_targets."
         )
     log.info("%s: the targets are the lines of %s.", path, found[0].name)
     return found[0]

@@ -17,7 +17,7 @@ from acctrain.files.roles.conversation import read_conversation
 from acctrain.files.rows import Row
 from acctrain.hf.chat.sequences import speakers_of
 from acctrain.hf.chat.template import TemplateRefuses
-from acctrain.hf.generation.decoding import Prompt, complete
+from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, Prompt, complete
 from acctrain.hf.generation.responder import Responder
 from acctrain.hf.generation.sampling import Sampling
 from acctrain.hf.labelled import classifier_collator, texts_of, tokenize
@@ -28,8 +28,6 @@ from acctrain.hf.packing.fitting import fit_out
 from acctrain.hf.read_off import ReadOff
 from acctrain.hf.runtimes.running import load_export
 from acctrain.launching.cpu import reusing_memory
-
-_USUAL_NEW_TOKENS = 256
 
 
 def classifier(request: Request, columns: Columns, read_off: ReadOff) -> Answerer:
@@ -86,7 +84,7 @@ def generator(request: Request, columns: Columns) -> Answerer:
     @reusing_memory()
     def answer(rows: list[Row]) -> list[list[Any]]:
         prompts = [
-            Prompt(ids, responder.room(ids, request.max_new_tokens or _USUAL_NEW_TOKENS) if ids else 0, next(numbers))
+            Prompt(ids, responder.room(ids, request.max_new_tokens or USUAL_NEW_TOKENS) if ids else 0, next(numbers))
             for ids in map(prompt_of, rows)
         ]
         unanswered = [row for row, prompt in zip(rows, prompts, strict=True) if prompt.room < 1]

@@ -41,11 +41,11 @@ def why_not_english(tokenizer: Any, files: list[tuple[Table, Columns]]) -> str |
     return None
 
 
-def language_of(texts: list[str]) -> str:
-    """Return the code of the language that the texts are in. It is English unless a fair share is clearly not."""
+def language_of(texts: list[str]) -> str | None:
+    """Return the code of the language other than English that a fair share of the texts are clearly in, if any."""
     identifier = _identifier()
     languages = Counter(filter(None, (_foreign_language(identifier, [text[:_CHARACTERS]]) for text in texts)))
-    return next((code for code, count in languages.most_common(1) if count > _FAIR_SHARE * len(texts)), "en")
+    return next((code for code, count in languages.most_common(1) if count > _FAIR_SHARE * len(texts)), None)
 
 
 def refuse_unspelt(

@@ -42,8 +42,8 @@ class _Part(Tally):
 def evaluation_batch_size(state: TrainState) -> int:
     """Return the examples of an evaluation batch: `batch_size`, or enough to give every rank a micro-batch."""
     config = state.config
-    if state.data.rounds:
-        return state.group.size * state.data.rounds.eval_batch_size
+    if state.data.eval_batch_size:
+        return state.group.size * state.data.eval_batch_size
     return max(config.batch_size, state.group.size * min(config.micro_batch_size or 1, config.batch_size))
 
 
@@ -207,6 +207,8 @@ class Evaluator:
     def _batches(self, name: str, dataset: Any) -> Generator[Batch, None, None]:
         """Yield this rank's part of each batch of an evaluation set."""
         batcher = self._state.batcher
+        if batcher.data.eval_batch_size:
+            batcher = batcher.uncut()
         config = self._state.config
         size = self._batch_size
         seed = derive(config.seed, "evaluation", name)

@@ -89,14 +89,21 @@ def test_every_form_of_a_file_gives_the_same_pairs(tmp_path, encoder):
             [{"query": q, "docs": [*own], "scores": [*own.values()]} for q, own in expected.items()],
         ),
         write_csv(tmp_path / "f.csv", [("query", "pos", "neg"), *(row.values() for row in LISTS)]),
+        write_jsonl(
+            tmp_path / "g.jsonl",
+            [
+                {"query": q, "passages": {"is_selected": [*own.values()], "passage_text": [*own]}}
+                for q, own in expected.items()
+            ],
+        ),
     ]
     assert [pairs_of(Reranker(train=file, model=encoder)) for file in files] == [expected] * len(files)
 
 
-def test_grades_are_spread_from_0_to_1(tmp_path, encoder):
+def test_grades_become_shares_of_the_highest(tmp_path, encoder):
     rows = [("query", "passage", "score"), ("q", "a", "1"), ("q", "b", "2,5"), ("q", "c", "4")]
     assert pairs_of(Reranker(train=write_csv(tmp_path / "a.csv", rows), model=encoder)) == {
-        "q": {"a": 0, "b": 0.5, "c": 1}
+        "q": {"a": 0.25, "b": 0.625, "c": 1}
     }
 
 
@@ -144,9 +151,38 @@ def test_a_tie_counts_against_the_model(tmp_path, encoder):
         ([{"query": "a", "passage": "b", "label": "maybe"}], "1, column .*found 'maybe'"),
         ([{"query": "a", "passage": ["b", "c"], "label": [1]}], "2 passages and 1 labels"),
         ([{"query": "a", "passage": "b", "label": 0}], "no right passage"),
+        ([{"premise": "a", "hypothesis": "b", "label": label} for label in range(3)], "classes of an inference task"),
+        ([{"question": "a", "answer": "b", "score": votes} for votes in (3, 250)], "counts, such as votes"),
+        ([{"query": "a", "passage": "b", "label": label} for label in [0, 1] * 60 + [2]], "a few slips"),
         ([{"query": "a", "passage": "b"}, {"query": "c", "passage": "b"}], "so none is wrong"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, encoder, rows, message):
     with pytest.raises(UsageError, match=message):
         Reranker(train=write_jsonl(tmp_path / "a.jsonl", rows), model=encoder).build_data()
+
+
+def test_verdicts_beside_a_list_of_passages_are_not_passed_over(tmp_path, encoder):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"query": "a", "found": {"texts": ["b", "c"], "ok": [1, 0]}}] * 2)
+    with pytest.raises(UsageError, match=r"add --recipe.label_column found\.ok"):
+        Reranker(train=file, model=encoder, passage_column="found.texts").build_data()
+
+
+def test_pairs_with_one_verdict_each_stay_with_their_mirrors_and_have_a_loss_of_their_own(tmp_path, encoder):
+    rows = [
+        (f"{one}{n}", f"{other}{n}", int(n % 4 > 0))
+        for n in range(40)
+        for one, other in ("ab", "ba")[: 1 + (n % 4 > 0)]
+    ]
+    recipe = Reranker(
+        train=write_csv(tmp_path / "a.csv", [("query", "passage", "label"), *rows]), model=encoder, eval_fraction=0.4
+    )
+    train, held_out = pairs_of(recipe), pairs_of(recipe, "eval")
+    assert not {query[1:] for query in train} & {query[1:] for query in held_out}
+    assert recipe.defaults["best_metric"] == "min:eval/loss"
+    scores = [
+        20 * (2 * label - 1) if query[1:] == passage[1:] else 20
+        for query, own in held_out.items()
+        for passage, label in own.items()
+    ]
+    assert recipe.reading.data.eval.summarize(np.array(scores))["loss"] < 1e-6

@@ -224,6 +224,7 @@ def test_bad_input_is_refused_with_its_cause(tmp_path, t5, decoder):
     table = write_csv(tmp_path / "b.csv", [("source", "target"), *PAIRS])
     cases = [
         (t5, "a.en", {}, r"a\.en has 3 lines and a\.de has 2"),
+        (t5, "a.en", {"target_language": "en"}, "seems to hold the targets"),
         (t5, "alone.en", {}, "needs one file of targets"),
         (
             t5,
@@ -261,3 +262,27 @@ def test_parallel_lines_are_scored_and_predicted_with_the_run_s_prefix(tmp_path,
     predict(t5, "new.src", tmp_path / "out.jsonl", max_new_tokens=2)
     rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
     assert [row["generated_target"] is None for row in rows] == [False, True, False]
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_writing_in_stages_gives_the_texts_of_one_call(tmp_path, monkeypatch, family):
+    monkeypatch.setattr("acctrain.hf.encoder_decoder.text._FIRST_STAGE", 2)
+    file = write_jsonl(tmp_path / "a.jsonl", sentences(19))
+    recipe = Seq2Seq(train=file, model=save_family(tmp_path / "base", family), max_new_tokens=9)
+    model = fit(recipe, tmp_path / "run", steps=30, lr=0.02, precision="fp32").model.eval()
+    batch = recipe.reading.data.collate(list(recipe.reading.data.train))
+    expected = recipe.tokenizer.batch_decode(model.generate(**batch["inputs"]), skip_special_tokens=True)
+    texts, are_cut = zip(*recipe.reading.model.generate(model, batch), strict=True)
+    assert list(texts) == [text.strip() for text in expected]
+    assert set(are_cut) == {True, False}
+
+
+def test_a_t5_whose_head_is_its_own_says_so_to_older_releases(tmp_path, t5):
+    config = transformers.AutoConfig.from_pretrained(t5, scale_decoder_outputs=False)
+    model = AutoModelForSeq2SeqLM.from_config(config)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained("base")
+    AutoTokenizer.from_pretrained(t5).save_pretrained("base")
+    fit(Seq2Seq(train=write_jsonl(tmp_path / "a.jsonl", sentences(9)), model="base"), tmp_path / "run", steps=1, lr=0)
+    assert json.loads(Path("run/model/config.json").read_text())["tie_word_embeddings"] is False
+    torch.testing.assert_close(AutoModelForSeq2SeqLM.from_pretrained("run/model").state_dict(), model.state_dict())

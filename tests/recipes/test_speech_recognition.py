@@ -176,8 +176,9 @@ def test_a_long_recording_is_transcribed_whole_and_cut_in_its_pauses(tmp_path, w
     said = [3000, 300, 1200, 3000, 300]
     samples = np.concatenate([part for pitch in said for part in (tone(pitch, 0.65), np.zeros(3400, np.float32))])
     assert np.concatenate([*recipe.reading.model.windows(samples)]).tolist() == samples.tolist()
-    soundfile.write("long.flac", np.append(samples, np.zeros(40000)), 16000)
-    assert predicted("run", "long.flac") == [" ".join(map(WORDS.get, said))]
+    Path("talks").mkdir()
+    soundfile.write("talks/long.flac", np.append(samples, np.zeros(40000)), 16000)
+    assert predicted("run", "talks/long.flac") == predicted("run", "talks") == [" ".join(map(WORDS.get, said))]
 
 
 def test_whole_speakers_are_held_out_where_there_are_several(tmp_path, whisper):
@@ -209,7 +210,7 @@ def test_the_language_comes_from_the_flag_the_file_or_the_transcripts(tmp_path, 
         "several languages": lambda: prompt("a", "de", "en"),
         "lacks the language 'xx'": lambda: prompt("a", language="xx"),
         "do not tell which language": lambda: prompt("a", task="translate"),
-        "only transcribes English": lambda: prompt("a", model=english, language="de"),
+        "only transcribes English": lambda: prompt("Schönes Wetter", model=english),
     }
     for message, attempt in refusals.items():
         with pytest.raises(UsageError, match=message):
@@ -220,3 +221,11 @@ def test_the_error_rates_are_jiwer_s_without_case_and_punctuation():
     scorer = hf.TranscriptScorer(["Hello, world!", "...", "one two three"])
     assert scorer(["hello world", "oh", "one"]).metrics["wer"] == pytest.approx(3 / 5)
     assert (scorer.main_metric, hf.TranscriptScorer(["你好世界"]).main_metric) == ("wer", "cer")
+
+
+def test_a_sentence_that_is_trained_on_is_not_scored_for_another_speaker(tmp_path, whisper):
+    rows = [(path, f"own {n}" if n % 3 else "shared", n % 5) for n, (path, _) in enumerate(clips(tmp_path, 45))]
+    held_out = read(
+        whisper, write_csv(tmp_path / "a.csv", [("path", "sentence", "client_id"), *rows])
+    ).reading.examples.eval
+    assert [held_out.records.label(row)[:3] for row in held_out.rows] == ["own"] * 6

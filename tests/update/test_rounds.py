@@ -23,7 +23,7 @@ class Bandit(Recipe):
     def build_data(self):
         contexts = list(torch.randn(23, 3))
         return Data(
-            contexts[:13], eval=contexts[13:], rounds=Rounds(self.sample, updates=self.updates, eval_batch_size=2)
+            contexts[:13], eval=contexts[13:], rounds=Rounds(self.sample, updates=self.updates), eval_batch_size=2
         )
 
     def build_model(self):

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from acctrain.hf.exporting.exported import save_model
-from acctrain.hf.generation.decoding import is_sharded
+from acctrain.hf.exporting.portable import save_tokenizer
+from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, is_sharded
 from acctrain.hf.loading import load_exported, load_pretrained, quietly
 from acctrain.hf.lora.adapters import add_lora
 from acctrain.hf.packing.fitting import fit_out_padded
 from acctrain.hf.packing.stream import take_rows
 from acctrain.metrics import Gather, Mean
-
-USUAL_NEW_TOKENS = 256
 
 _WIDTH_STEP = 8  # A CPU compiles a kernel for each new shape of matrix product.
 
@@ -100,7 +99,9 @@ class EncoderDecoder:
     def save(self, model: Any, path: Path) -> None:
         """Write the model, with any adapters merged in, and the tokenizer."""
         save_model(model, path)
-        with quietly():
+        if self.tokenizer.is_fast:
+            save_tokenizer(self.tokenizer, path)
+        else:  # Marian's and M2M100's are SentencePiece's own.
             self.tokenizer.save_pretrained(path)
 
     # Passes
@@ -117,7 +118,8 @@ class EncoderDecoder:
             return take_rows(args[0].flatten(0, 1), batch["scored"])[None]
 
         with model.get_output_embeddings().register_forward_pre_hook(only_scored):
-            output = model(**_given(states, batch), **batch["decoder_inputs"], use_cache=False)
+            given = _given(states, batch["inputs"].get("attention_mask"))
+            output = model(**given, **batch["decoder_inputs"], use_cache=False)
         losses = F.cross_entropy(output.logits.squeeze(0).float(), batch["targets"], reduction="none")
         if model.training:
             return {"loss": Mean(losses.sum(), len(losses))}
@@ -134,23 +136,27 @@ class EncoderDecoder:
         if states is None:
             batch = send_to_device(batch, model.device)
             states = self.encode(model, batch)
-        options = self.generation_options() | {"do_sample": False, "synced_gpus": is_sharded(model)}
         settings = model.generation_config
-        if max_new_tokens or not (settings.max_length or settings.max_new_tokens):  # transformers would stop at 20.
-            room = self.max_target_length - len(self.prompt)
-            options["max_new_tokens"] = min(max_new_tokens or USUAL_NEW_TOKENS, room)
+        limit = max_new_tokens or settings.max_new_tokens
+        if not limit:  # Without any limit, transformers would stop at 20 tokens.
+            limit = settings.max_length - len(self.prompt) if settings.max_length else USUAL_NEW_TOKENS
         with quietly():
-            sequences = model.generate(**_given(states, batch), **options).tolist()
+            sequences = self.write(model, states, batch, min(limit, self.max_target_length - len(self.prompt)))
         texts = self.tokenizer.batch_decode(sequences, skip_special_tokens=True)
         is_cut = [self.tokenizer.eos_token_id not in ids[len(self.prompt) :] for ids in sequences]
         return list(zip(map(str.strip, texts), is_cut, strict=True))
 
-    def generation_options(self) -> dict[str, Any]:
-        """Return the arguments that make `generate` begin with the prompt, whatever the model was saved with."""
+    def write(self, model: Any, states: Tensor, batch: dict[str, Any], limit: int) -> list[list[int]]:
+        """Return each example's prompt with up to `limit` more tokens, whatever prompt the model was saved with."""
         raise NotImplementedError
 
 
-def _given(states: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
+def generate_from(model: Any, states: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Call a model's `generate` on its encoder's states, for its likeliest texts."""
+    return model.generate(**_given(states, mask), **options, do_sample=False, synced_gpus=is_sharded(model))
+
+
+def _given(states: Tensor, mask: Tensor | None) -> dict[str, Any]:
     """Return what the decoder gets of the encoder. It is made anew each time, since a beam search edits it."""
-    masks = {name: value for name, value in batch["inputs"].items() if name == "attention_mask"}
+    masks = {} if mask is None else {"attention_mask": mask}
     return {"encoder_outputs": BaseModelOutput(last_hidden_state=states), **masks}

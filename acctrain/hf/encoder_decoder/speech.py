@@ -15,10 +15,11 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from acctrain.errors import UsageError, first_few
 from acctrain.files.prepared.records import Record
 from acctrain.hf.encoder_decoder.frozen_encoder import encoder_states
-from acctrain.hf.encoder_decoder.model import EncoderDecoder
+from acctrain.hf.encoder_decoder.model import EncoderDecoder, generate_from
 from acctrain.hf.loading import load
 from acctrain.hf.packing.token_cap import token_cap
 
+_LONGEST_PROMPT = 4
 _PAUSE_SECONDS = 0.2
 _OTHER_CODES = {"jv": "jw", "nb": "no", "fil": "tl"}  # Whisper has its own for these.
 
@@ -103,9 +104,14 @@ class SpeechModel(EncoderDecoder):
         return replace(self, settings=settings, prompt=(self.prompt[0], *tokens, self.prompt[-1]))
 
     def writing(self, tokens: set[int]) -> "SpeechModel":
-        """Return this model, free to write these tokens. Whisper is saved with a ban on quotes and brackets."""
+        """Return this model, free to write these tokens.
+
+        Whisper is saved with a ban on quotes and brackets, and on a first token that is a space, as Chinese has.
+        """
         settings = deepcopy(self.settings)
-        settings.suppress_tokens = [token for token in settings.suppress_tokens or () if token not in tokens]
+        allowed = tokens - {self.tokenizer.eos_token_id}
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            setattr(settings, name, [token for token in getattr(settings, name) or () if token not in allowed] or None)
         return replace(self, settings=settings)
 
     # From sound to batches
@@ -180,10 +186,13 @@ class SpeechModel(EncoderDecoder):
         )
         return settings
 
-    def generation_options(self) -> dict[str, Any]:
+    def write(self, model: Any, states: Tensor, batch: dict[str, Any], limit: int) -> list[list[int]]:
         # Without the first, a timestamp among the tokens would have the rest of the window encoded again.
-        options = {"force_unique_generate_call": True, "return_timestamps": False}
-        return options | {"language": self.language, "task": self.task} if self.is_multilingual else options
+        options: dict[str, Any] = {"force_unique_generate_call": True, "return_timestamps": False}
+        if self.is_multilingual:
+            options |= {"language": self.language, "task": self.task}
+            limit = min(limit, self.max_target_length - _LONGEST_PROMPT)  # A language that is unset is detected.
+        return generate_from(model, states, None, max_new_tokens=limit, **options).tolist()
 
     def save(self, model: Any, path: Path) -> None:
         super().save(model, path)

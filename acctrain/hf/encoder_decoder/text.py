@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from transformers import (
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -18,7 +20,8 @@ from acctrain.errors import UsageError, require
 from acctrain.files.prepared.records import Record
 from acctrain.files.prepared.splits import Example
 from acctrain.hf.encoder_decoder.languages import set_languages
-from acctrain.hf.encoder_decoder.model import USUAL_NEW_TOKENS, EncoderDecoder, padded
+from acctrain.hf.encoder_decoder.model import EncoderDecoder, generate_from, padded
+from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, is_sharded
 from acctrain.hf.labelled import plain_backend
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN
 from acctrain.hf.loading import load
@@ -28,6 +31,11 @@ from acctrain.hf.sources import architecture_of
 _USUAL_LENGTH = 512
 _MOST_RELATIVE = 4096  # T5 has no last position, but its attention holds a number for each two tokens.
 _TOKENS_A_PASS = 2048
+# A step of generation costs much the same for one text as for many, and keeps far less of each than training does.
+_MOST_GENERATED = 64
+_TOKENS_GENERATED_FOR = 12 * _TOKENS_A_PASS
+_MOST_LOGITS = 2**28
+_FIRST_STAGE = 32
 _KEPT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "bad_words_ids")
 
 
@@ -142,16 +150,43 @@ class TextToTextModel(EncoderDecoder):
         """Keep only the model's special tokens. Its other settings suit its old task, as a `min_length` of 56 does."""
         kept = {name: getattr(model.generation_config, name, None) for name in _KEPT_SETTINGS}
         max_length = min(len(self.prompt) + self.max_new_tokens, self.max_target_length)
-        return GenerationConfig(**kept, **self.generation_options(), num_beams=self.beams, max_length=max_length)
+        return GenerationConfig(**kept, **self._prompting(), num_beams=self.beams, max_length=max_length)
 
-    def generation_options(self) -> dict[str, Any]:
+    def write(self, model: Any, states: Tensor, batch: dict[str, Any], limit: int) -> list[list[int]]:
+        """Write in stages, since `generate` goes on computing the texts that have ended for as long as one has not."""
+        mask = batch["inputs"]["attention_mask"]
+        if (model.generation_config.num_beams or 1) > 1 or is_sharded(model):
+            return generate_from(
+                model, states, mask, max_length=len(self.prompt) + limit, max_new_tokens=None, **self._prompting()
+            ).tolist()
+        sequences: list[list[int]] = [[] for _ in states]
+        rows = torch.arange(len(states), device=states.device)
+        ids = torch.tensor([self.prompt] * len(states), device=states.device)
+        while len(rows) and (written := ids.shape[1] - len(self.prompt)) < limit:
+            stage = {"max_new_tokens": min(max(written, _FIRST_STAGE), limit - written), "forced_eos_token_id": None}
+            ids = generate_from(model, states[rows], mask[rows], decoder_input_ids=ids, **stage, **self._prompting())
+            for row, own in zip(rows.tolist(), ids.tolist(), strict=True):
+                sequences[row] = own
+            goes_on = ~torch.isin(ids[:, len(self.prompt) :], ids.new_tensor(model.generation_config.eos_token_id)).any(
+                1
+            )
+            rows = rows[goes_on]
+            ids = ids[goes_on]
+        return sequences
+
+    def generated_at_once(self, source_length: int, target_length: int = 1) -> int:
+        """Return how many examples of these lengths to generate for at once. Scoring their targets takes logits too."""
+        logits = target_length * self.config.get_text_config(decoder=True).vocab_size
+        return max(
+            min(_MOST_GENERATED, _TOKENS_GENERATED_FOR // source_length, _MOST_LOGITS // logits) // self.beams, 1
+        )
+
+    def _prompting(self) -> dict[str, Any]:
         start, *rest = self.prompt
         return {"decoder_start_token_id": start, "forced_bos_token_id": next(iter(rest), None)}
 
     def save(self, model: Any, path: Path) -> None:
         self.tokenizer.model_max_length = self.max_length
-        if self.tokenizer.is_fast:
-            plain_backend(self.tokenizer)
         super().save(model, path)
 
 

@@ -60,6 +60,8 @@ def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
 def _older_layers(config: dict[str, Any]) -> dict[str, Any]:
     family = config.get("model_type")
     types = config.get("layer_types")
+    if family in ("mt5", "umt5") or config.get("scale_decoder_outputs") is False:
+        return {"tie_word_embeddings": False}  # transformers 5 writes True for every T5, and 4.57 would tie its head.
     if family == "qwen3_moe" and "num_local_experts" in config:
         return {"num_experts": config["num_local_experts"]}
     if family in _MODERNBERT and types:

@@ -29,6 +29,8 @@ from acctrain.memory import free_bytes
 from acctrain.patching import replaced
 from acctrain.weights import evaluating, unwrap
 
+USUAL_NEW_TOKENS = 256
+
 _PREFILL_TOKENS = 2048  # in one pass
 _PADDED_ROWS = 8
 _MOST_ROWS = {"cpu": 256, "gpu": 512}

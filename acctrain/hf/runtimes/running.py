@@ -59,10 +59,14 @@ def score_examples(
     collate: Callable[[list[Any]], Any],
     loss: Callable[[Any, Any], Any],
     length: Callable[[Any], int],
+    batch_size: int | None = None,
 ) -> dict[str, Any]:
-    """Return the values that `summarize` would get from an evaluation with this `loss`, made in this process alone."""
+    """Return the values that `summarize` would get from an evaluation with this `loss`, made in this process alone.
+
+    Without a `batch_size`, each batch has a bounded number of tokens.
+    """
     tally = Tally()
-    for places in _batches([length(examples[place]) for place in range(len(examples))]):
+    for places in _batches([length(examples[place]) for place in range(len(examples))], batch_size):
         batch = send_to_device(collate([examples[place] for place in places]), model.device)
         tally.add(read_scores(loss(model, batch), len(places)), places)
     return values_of([tally])
@@ -90,11 +94,11 @@ def _tolerance(name: str, value: float, examples: int, lossy: bool) -> float:
     return (_LOSSY if lossy else _EXACT) * max(abs(value), 0.2)
 
 
-def _batches(lengths: list[int]) -> Iterator[list[int]]:
+def _batches(lengths: list[int], batch_size: int | None) -> Iterator[list[int]]:
     """Yield the places of examples of like lengths."""
     order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
     start = 0
     while start < len(order):
-        size = min(max(_TOKENS_AT_ONCE // max(lengths[order[start]], 1), 1), _EXAMPLES_AT_ONCE)
+        size = batch_size or min(max(_TOKENS_AT_ONCE // max(lengths[order[start]], 1), 1), _EXAMPLES_AT_ONCE)
         yield order[start : start + size]
         start += size

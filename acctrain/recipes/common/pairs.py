@@ -12,6 +12,8 @@ from acctrain.files import (
     as_text,
     normalize_name,
     parse_bool,
+    parse_list,
+    parse_literal,
     parse_number,
 )
 from acctrain.recipes.common.aliases import Columns, Given
@@ -28,7 +30,7 @@ USUAL = {
         ("positive", "positives", "pos"),
         ("passage", "document", "answer", "context", "response"),
         ("sentence2", "text2", "question2", "text_b", "sentence_b", "sent1", "hypothesis", "text_pair"),
-        ("passages", "documents", "docs", "doc"),
+        ("passages", "documents", "docs"),
         ("text", "sentence"),
     ),
     "label": (
@@ -49,6 +51,8 @@ _MAYBE_AGAINST = {
     *("negative", "neg", "hardnegative", "contradiction", "neutral", "notentailment", "incorrect", "wrong"),
     *("nomatch", "nonmatch", "mismatch", "dissimilar", "bad", "f"),
 }
+_HIGHEST_GRADE = 10
+_STRAY_SHARE = 0.01
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
 
 
@@ -84,13 +88,52 @@ def find_pairs(table: Table, given: Given, sides: tuple[str, str] = ("anchor", "
             field = find(table, role, free, name)
         found |= {role: field} if field else {}
     refuse_shared_columns(table, found)
-    if "label" not in found and given["label"] is None:
+    if given["label"] is None and "label" in found:
+        _refuse_doubtful_grades(table, found["label"])
+    elif given["label"] is None:
         _refuse_unnamed_scores(table, _used_columns(found))
+        _refuse_scores_beside(table, found[sides[1]])
     return found
 
 
 def _used_columns(found: Columns) -> set[int]:
     return {column for field in found.values() for column in field.columns}
+
+
+def _refuse_doubtful_grades(table: Table, field: Field) -> None:
+    """Refuse numbers that are unlikely to say how well a pair belongs together, unless the user names their column."""
+    cells = (field.label(row) for row in table.survey.rows)
+    grades = [value for cell in cells for one in parse_list(cell) or [cell] if (value := grade(one)) is not None]
+    others = [value for value in grades if value not in (0, 1)]
+    if table.has("hypothesis") and {*others} <= {-1, 2}:
+        doubt = "the classes of an inference task, in which 0 may be the best"
+    elif max(grades, default=0) > _HIGHEST_GRADE:
+        doubt = "counts, such as votes"
+    elif len(others) <= _STRAY_SHARE * len(grades):
+        doubt = "1s and 0s with a few slips"
+    else:
+        return
+    if others:
+        raise UsageError(
+            f"{table.name}: the column {field.name!r} has numbers such as {max(others):g}, and seems to hold {doubt}. "
+            f"Turn them into 1 and 0. If a higher number does mean a closer pair, add {table.column_flag('label')} "
+            f"{field.name!r}. If every pair belongs together, give that flag none."
+        )
+
+
+def _refuse_scores_beside(table: Table, texts: Field) -> None:
+    """Refuse a list of texts within an object that also has a number for each, as MS MARCO's has `is_selected`."""
+    parent, _, _ = texts.name.rpartition(".")
+    for column in table.matching([parent]) if parent and not texts.is_template else ():
+        cells = [cell for row in table.sample if isinstance(cell := parse_literal(row.values[column]), dict)]
+        for key, values in (item for cell in cells for item in cell.items()):
+            are_numbers = isinstance(values, list) and values and all(isinstance(one, int | float) for one in values)
+            if are_numbers and not _OF_IDS.search(normalize_name(key)):
+                flag = table.column_flag("label")
+                raise UsageError(
+                    f"{table.name}: {parent}.{key} looks like a verdict on each text. If it is one, add {flag} "
+                    f"{parent}.{key}. If every pair belongs together, add {flag} none."
+                )
 
 
 def _refuse_unnamed_scores(table: Table, used: set[int]) -> None:

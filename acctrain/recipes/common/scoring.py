@@ -68,4 +68,6 @@ def _recipe_for(kind: "type[FileRecipe[Any]]", request: Request) -> "FileRecipe[
 
 def _scores(recipe: "FileRecipe[Any]", model: Any, examples: Any, *, of_export: bool) -> dict[str, Any]:
     collate, loss, length = recipe.plain_scoring(of_export=of_export)
-    return hf.score_examples(model, examples, collate, loss, length or recipe.reading.data.length)
+    data = recipe.reading.data
+    batch_size = None if data.rounds else data.eval_batch_size
+    return hf.score_examples(model, examples, collate, loss, length or data.length, batch_size)

@@ -99,12 +99,12 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
             with_reference=partial(objective.with_log_probs, "reference_log_probs") if self.beta else None,
             why_useless=why_useless,
             patience=self.max_useless_rounds,
-            eval_batch_size=_EVALUATED_AT_ONCE,
         )
         data = sources.as_data(
             examples,
             Questions,
             rounds=rounds,
+            eval_batch_size=_EVALUATED_AT_ONCE,
             collate=batching,
             length=batching.length,
             packed=model.text.packed,

@@ -12,6 +12,7 @@ from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.reranker.mining import Miner
 
 _CHARACTERS_SHOWN = 500
+_FEWEST_WRONG = 0.1
 
 
 class Pair(NamedTuple):
@@ -23,7 +24,7 @@ class Pair(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """A scale runs from the grade of a wrong passage to that of the best."""
+    """A scale runs from 0, or from a grade below that, to the highest grade."""
 
     lowest: float
     highest: float
@@ -31,10 +32,8 @@ class Scale(NamedTuple):
     @staticmethod
     def of(queries: Split) -> "Scale":
         grades = _judged(queries)[2]
-        numbers = np.unique(grades[np.isfinite(grades)])
-        if len(numbers) > 1:
-            return Scale(float(numbers[0]), float(numbers[-1]))
-        return Scale(0.0, float(numbers[0]) if len(numbers) and numbers[0] > 0 else 1.0)
+        numbers = grades[np.isfinite(grades)]
+        return Scale(float(numbers.min(initial=0)), float(numbers.max(initial=0)) or 1.0)
 
     def relevance(self, grades: np.ndarray) -> np.ndarray:
         return ((grades - self.lowest) / (self.highest - self.lowest)).clip(0, 1)
@@ -66,6 +65,11 @@ class Pairs:
         """Return whether a fair share of the queries that have a relevant passage also have a less relevant one."""
         highest, lowest = (extreme.reduceat(self.relevance, self._judged[:-1]) for extreme in (np.maximum, np.minimum))
         return bool(4 * (highest > lowest).sum() > (highest > 0).sum())
+
+    @property
+    def has_wrong_passages(self) -> bool:
+        """Return whether enough of the judged passages lie in the lower half of the scale."""
+        return bool((self.relevance < 0.5).mean() >= _FEWEST_WRONG)
 
     @property
     def mined(self) -> int:
@@ -133,13 +137,22 @@ class RankedPairs(Pairs):
             if rank:
                 mistakes.append((rank + 1, number, rows[order[0]], rows[order[rank]]))
         if not ranks:
-            return {}
+            return self._judged_loss(scores)
         worst = sorted(mistakes, key=lambda mistake: -mistake[0])[:ROWS_SHOWN]
         return {
+            **self._judged_loss(scores),
             "mrr": Estimate.mean(1 / np.array(ranks), highest=1),
             "ndcg_at_10": Estimate.mean(np.array(gains), highest=1),
             "Worst mistakes": [self._mistake(*mistake) for mistake in worst],
         }
+
+    def _judged_loss(self, scores: np.ndarray) -> dict[str, float]:
+        """Return the loss without the mined passages, which may well be right, where the file judges wrong ones too."""
+        if not (self.mined and self.has_wrong_passages):
+            return {}
+        shifts = np.repeat(self._bounds[:-1] - self._judged[:-1], np.diff(self._judged))
+        logits = scores[np.arange(len(shifts)) + shifts].astype(np.float64)
+        return {"loss": Estimate.mean(np.logaddexp(0, logits) - self.relevance * logits)}
 
     def _mistake(self, rank: int, number: int, first: int, right: int) -> dict[str, Any]:
         query, first_text, right_text = (

@@ -13,9 +13,8 @@ from acctrain import UsageError, hf
 from acctrain.files import Example, Request, Row, parse_literal
 from acctrain.recipes.common.aliases import Answerer, Columns
 from acctrain.recipes.common.lists import items_in
-from acctrain.recipes.common.pairs import KNOWN, find_pairs
-
-SIDES = ("query", "passage")
+from acctrain.recipes.common.pairs import KNOWN
+from acctrain.recipes.reranker.reading import SIDES, find_columns
 
 
 def predict(request: Request) -> None:
@@ -23,7 +22,7 @@ def predict(request: Request) -> None:
         raise UsageError("--top-k lists a classifier's labels. A reranker gives each passage a score, to sort by.")
     table = request.open(KNOWN)
     given = dict.fromkeys(SIDES) | request.as_trained(table, SIDES) | request.given
-    columns = find_pairs(table, given | {"negative": "none", "label": "none"}, SIDES)
+    columns = find_columns(table, given | {"negative": "none", "label": "none"})
     request.refuse_other_input(table, columns)
     hf.TextModel.refuse_unspelt_input(request, table, columns)
     request.write(table, ["predicted_score"], partial(_answerer, request, columns))

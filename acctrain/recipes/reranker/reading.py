@@ -5,15 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files import Notes, Record, Records, Row, parse_list
+from acctrain.files import Notes, Record, Records, Row, Table, parse_list, parse_literal
 from acctrain.hf import TextModel
-from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.aliases import Columns, Given
 from acctrain.recipes.common.lists import items_in
-from acctrain.recipes.common.pairs import grade
+from acctrain.recipes.common.pairs import find_pairs, grade
 
+SIDES = ("query", "passage")
 RIGHT = "inf"
 WRONG = "-inf"
 """A passage that is right or wrong by its column has the highest or the lowest grade, whatever the file's scale."""
+
+
+def find_columns(table: Table, given: Given) -> Columns:
+    """Find the columns of pairs. MS MARCO has its passages and their labels as two lists in one object."""
+    cells = (parse_literal(row.values[column]) for column in table.matching(["passages"]) for row in table.sample[:1])
+    if given["passage"] is None and any(isinstance(cell, dict) and "is_selected" in cell for cell in cells):
+        given = {**given, "passage": "passages.passage_text", "label": given["label"] or "passages.is_selected"}
+    return find_pairs(table, given, SIDES)
 
 
 def encode(rows: list[Row], notes: Notes, *, columns: Columns, model: TextModel) -> Iterator[Record]:
@@ -33,14 +42,14 @@ def encode(rows: list[Row], notes: Notes, *, columns: Columns, model: TextModel)
         ):
             notes.add("truncated", f"to {model.max_length} tokens (see --recipe.max_length)", row.where)
         key = Record.text_key(query)
-        yield Record(asked, [], _identity(query), text=query, copy_key=key, row=row)
+        yield Record(asked, [], _identity(query), text=query, copy_key=key, related_key=key, row=row)
         for ids, (text, label) in zip(answers, passages, strict=True):
             related = Record.text_key(text) if float(label) > 0 else 0
             yield Record(ids, [], _identity(text), label, text, follows=True, related_key=related, row=row)
 
 
 def query_groups(records: Records) -> np.ndarray:
-    """Join the queries that have a right passage in common, unless that chains most of the file."""
+    """Join the queries that share a right passage, or are one another's, unless that chains most of the file."""
     groups = records.groups()
     return groups if 2 * np.bincount(groups).max() <= len(groups) else records.groups(np.zeros(len(records), np.uint64))
 

@@ -19,7 +19,7 @@ from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.examples import held_out_rows
-from acctrain.recipes.common.pairs import KNOWN, find_pairs
+from acctrain.recipes.common.pairs import KNOWN
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
     DefaultModels,
@@ -32,14 +32,13 @@ from acctrain.recipes.common.text import (
 )
 from acctrain.recipes.reranker.fields import RerankerFields
 from acctrain.recipes.reranker.pairs import Pairs, RankedPairs, Scale
-from acctrain.recipes.reranker.predict import SIDES, predict
-from acctrain.recipes.reranker.reading import encode, query_groups
+from acctrain.recipes.reranker.predict import predict
+from acctrain.recipes.reranker.reading import SIDES, encode, find_columns, query_groups
 
 logger = logging.getLogger(__name__)
 
 _MODELS = DefaultModels("cross-encoder/ms-marco-MiniLM-L6-v2", "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1")
 _USUAL_HELD_OUT = 200  # queries
-_FEWEST_WRONG = 0.1  # of the passages, below which more are mined
 _MINED_FOR_EVALUATION = 10
 # CrossEncoder would otherwise apply a sigmoid, under which high scores tie.
 _RAW_SCORES = {"activation_fn": "torch.nn.modules.linear.Identity"}
@@ -73,7 +72,7 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
         return open_source(self, source, split, KNOWN)
 
     def find_columns(self, table: Table) -> Columns:
-        return find_pairs(table, given_columns(self, [*SIDES, "negative", "label"]), SIDES)
+        return find_columns(table, given_columns(self, [*SIDES, "negative", "label"]))
 
     def read(self) -> JudgedPassages:
         sources = Sources.open(self)
@@ -117,7 +116,7 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
         epochs = min(10, max(2, math.ceil(300 * 32 / len(data.train))))
         lr = 5e-5 * min(1, math.sqrt(6 * 384 / self.reading.text.size))
         # Where each query has one judged passage, the loss covers the wrong ones, and a ranking does not.
-        is_ranked = data.eval and (data.eval.has_rankings or (data.eval.mined and data.eval.relevance.min() == 1))
+        is_ranked = data.eval and (data.eval.has_rankings or (data.eval.mined and not data.eval.has_wrong_passages))
         return {"epochs": epochs, "lr": lr, "best_metric": "max:eval/ndcg_at_10" if is_ranked else "min:eval/loss"}
 
     def describe(self) -> Mapping[str, Any]:
@@ -139,7 +138,7 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
             return pairs
         if not pairs.relevance.any():
             raise UsageError(f"{self.train} has no right passage to train on. Check --recipe.label_column.")
-        if (pairs.relevance < 1).mean() >= _FEWEST_WRONG:
+        if pairs.has_wrong_passages:
             return pairs
         pairs.mine(self.mined_negatives)
         if not pairs.mined and pairs.relevance.min() == 1:

@@ -36,7 +36,10 @@ def _answerer(request: Request, model: TextToTextModel, field: Field) -> Answere
         texts = {index: text for index, row in enumerate(rows) if (text := source_of(field, row))}
         sources = dict(zip(texts, model.tokenize_sources(list(texts.values())), strict=True))
         generated: dict[int, tuple[str, bool]] = {}
-        for batch in Request.batch_by_length({index: len(ids) for index, (ids, _) in sources.items()}):
+        waiting = sorted(sources, key=lambda index: -len(sources[index][0]))
+        while waiting:
+            size = model.generated_at_once(len(sources[waiting[0]][0]))
+            batch, waiting = waiting[:size], waiting[size:]
             inputs = model.collate_sources([sources[index][0] for index in batch])
             generated.update(
                 zip(batch, model.generate(weights, inputs, max_new_tokens=request.max_new_tokens), strict=True)

@@ -56,8 +56,13 @@ def _note_unspelt(notes: Notes, reason: str, row: Row) -> None:
 
 
 def by_source(split: Split) -> tuple[Split, list[list[str]]]:
-    """Return the first example of each distinct source, and all the targets that the split has for that source."""
+    """Return the first example of each distinct source, and all the targets that the split has for that source.
+
+    The longest come first, so that a batch needs little padding.
+    """
     targets = defaultdict[int, list[str]](list)
     for digest, row in zip(split.digests.tolist(), split.rows, strict=True):
         targets[digest].append(split.records.label(row))
-    return split.where(np.sort(np.unique(split.digests, return_index=True)[1])), list(targets.values())
+    firsts = split.where(np.sort(np.unique(split.digests, return_index=True)[1]))
+    distinct = firsts.where(np.argsort(-split.records.lengths[firsts.rows], kind="stable"))
+    return distinct, [targets[digest] for digest in distinct.digests.tolist()]

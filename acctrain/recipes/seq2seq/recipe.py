@@ -67,7 +67,7 @@ class Seq2Seq(
     def read(self) -> EncoderDecoderReading[hf.TextToTextModel]:
         sources = Sources.open(self)
         check_unused_columns(sources)
-        model = hf.TextToTextModel.open(self.model, **{name: getattr(self, name) for name in MODEL_FIELDS})
+        model = hf.TextToTextModel.open(self.model, **self._model_fields())
         if self.prefix is None and model.prefix:
             logger.info("Each source gets the model's prefix %r.", model.prefix)
         self.prefix = model.prefix
@@ -80,16 +80,19 @@ class Seq2Seq(
         if self.max_new_tokens is None:
             self.max_new_tokens = math.ceil(_SPARE_ROOM * _target_lengths(examples.train).max())
         model = model.generating(beams=self.beams, max_new_tokens=self.max_new_tokens)
-        scorer = None
+        scorer = eval_batch_size = None
         if examples.eval is not None:
             distinct, references = by_source(examples.eval)
             examples = replace(examples, eval=distinct)
             scorer = hf.TextScorer(references)
+            longest = int(distinct.records.lengths[distinct.rows].max())
+            eval_batch_size = model.generated_at_once(longest, int(_target_lengths(distinct).max()))
         data = sources.as_data(
             examples,
             collate=model.collate,
             length=hf.TextModel.token_count,
             max_tokens=model.token_cap(),
+            eval_batch_size=eval_batch_size,
             fingerprint=sources.fingerprint(examples, [model.framing(), sorted(model.tokenizer.get_vocab().items())]),
             example=model.show(examples.train[0]),
         )
@@ -110,6 +113,9 @@ class Seq2Seq(
         distinct = sum(len(set(targets)) for targets in by_source(examples.train)[1])
         return {**lengths, **super().describe(), "duplicates": len(examples.train) - distinct}
 
+    def _model_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in MODEL_FIELDS}
+
     def shown(self, place: int) -> dict[str, Any]:
         split = self.reading.data.eval
         return {"source": split.records.text(split.rows[place]), "target": split.records.label(split.rows[place])}
@@ -127,10 +133,10 @@ class Seq2Seq(
 
     def export(self, model: Any, path: Path) -> None:
         self.reading.model.save(model, path)
-        self.finish_export(path, **{name: getattr(self, name) for name in MODEL_FIELDS})
+        self.finish_export(path, **self._model_fields())
 
     def check_inputs(self, model: Any, path: Path) -> None:
-        export = hf.TextToTextModel.open(str(path), prefix=self.prefix, max_length=self.max_length)
+        export = hf.TextToTextModel.open(str(path), **self._model_fields())
         if export.tokenizer_digest() != self.reading.model.tokenizer_digest():
             raise RunFailed("The export disagrees with the run: its tokenizer gives other tokens.")
 

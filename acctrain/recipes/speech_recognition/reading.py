@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _SPEAKERS = ("client_id", "speaker_id", "speaker", "speaker_name", "spk_id")
 _LANGUAGES = ("locale", "language", "lang")
+_FEWEST_SCORED = 20
 _FEWEST_SPEAKERS = 4  # for a whole one to be held out
 
 
@@ -62,7 +63,7 @@ def speaker_groups(records: Records) -> np.ndarray:
 
 
 def spoken_language(audio: AudioTable, task: str, saved: str | None) -> str:
-    """Return the language of a table's own column, or else the one that the model was `saved` with, or its texts'."""
+    """Return the language of a table's own column, or else of its texts, or else the one the model was `saved` with."""
     table = audio.table
     if column := _first_of(table, _LANGUAGES):
         cells = (column.text(row) for row in table.survey.rows)
@@ -74,13 +75,26 @@ def spoken_language(audio: AudioTable, task: str, saved: str | None) -> str:
             )
         if codes:
             return codes[0]
-    if saved:
-        return saved
     if task == "translate":
-        raise UsageError("English texts do not tell which language is spoken. Give --recipe.language, such as de.")
-    code = hf.language_of([audio.columns["text"].text(row) for row in table.survey.rows])
+        if not saved:
+            raise UsageError("English texts do not tell which language is spoken. Give --recipe.language, such as de.")
+        return saved
+    code = hf.language_of([audio.columns["text"].text(row) for row in table.survey.rows]) or saved or "en"
     logger.info("The transcripts are taken to be in the language %r. For another, give --recipe.language.", code)
     return code
+
+
+def with_new_transcripts(held_out: Split, train: Split) -> Split:
+    """Return the held-out clips whose sentences no training clip has, if there are enough. Of digits there are none."""
+    learnt = {Record.text_key(train.records.label(row)) for row in train.rows}
+    is_new = np.array([Record.text_key(held_out.records.label(row)) not in learnt for row in held_out.rows])
+    if is_new.all():
+        return held_out
+    if is_new.sum() < min(_FEWEST_SCORED, len(held_out) / 2):
+        logger.info("The held-out recordings have transcripts that are trained on, so the scores hold for such words.")
+        return held_out
+    logger.info("%d held-out recordings are not scored, as their transcripts are trained on.", (~is_new).sum())
+    return held_out.where(is_new)
 
 
 def _first_of(table: Table, names: tuple[str, ...]) -> Field | None:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,7 +20,13 @@ from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.speech_recognition.fields import SpeechRecognitionFields
 from acctrain.recipes.speech_recognition.predict import predict
-from acctrain.recipes.speech_recognition.reading import Clips, encode, speaker_groups, spoken_language
+from acctrain.recipes.speech_recognition.reading import (
+    Clips,
+    encode,
+    speaker_groups,
+    spoken_language,
+    with_new_transcripts,
+)
 
 _ROWS_A_BLOCK = 64
 _UNITS_A_PASS = 16 * 4 * 384  # On a CPU, the decoder of whisper-tiny takes 16 clips at once: layers times width.
@@ -63,6 +69,8 @@ class SpeechRecognition(
         records = sources.encode(make_encoder, [self.command_name, model.preprocessing_digest()])
         examples = sources.split(records, partial(held_out_rows, self, usual=USUAL_HELD_OUT), group=speaker_groups)
         train = examples.train
+        if examples.eval and len(records) == 1 and sources.holds_out and self.hold_out == "auto":
+            examples = replace(examples, eval=with_new_transcripts(examples.eval, train))
         transcripts = [train.records.label(row) for row in train.rows]
         model = model.writing({token for row in train.rows for token in train.records[row][0].tolist()})
         scorer = None
