@@ -21,6 +21,7 @@ from acctrain.files.rows import Row
 from acctrain.files.table import Table
 from acctrain.files.writing import write_matrix, write_table
 from acctrain.folder.provenance import may_replace_file
+from acctrain.launching.cpu import reusing_memory
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +167,9 @@ def _answered(table: Table, answerer: Callable[[], Answerer]) -> Iterator[tuple[
     """Yield each row, blank ones too, with the values to add to it. The model is loaded when the first is asked for."""
     answer = answerer()
     for chunk in Encoder.in_chunks(table.rows(blank=True), lambda row: sum(len(str(value)) for value in row.values)):
-        yield from zip(chunk, answer(chunk), strict=True)
+        with reusing_memory():
+            answers = answer(chunk)
+        yield from zip(chunk, answers, strict=True)
 
 
 def _has(table: Table, name: str) -> bool:

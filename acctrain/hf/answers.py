@@ -27,7 +27,6 @@ from acctrain.hf.packing.families import packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
 from acctrain.hf.read_off import ReadOff
 from acctrain.hf.runtimes.running import load_export
-from acctrain.launching.cpu import reusing_memory
 
 
 def classifier(request: Request, columns: Columns, read_off: ReadOff) -> Answerer:
@@ -42,7 +41,6 @@ def classifier(request: Request, columns: Columns, read_off: ReadOff) -> Answere
     both_ends = facts["long_texts"] == "fit"
 
     @torch.inference_mode()
-    @reusing_memory()
     def answer(rows: list[Row]) -> list[list[Any]]:
         answers: list[list[Any]] = [[None] * len(read_off.columns) for _ in rows]
         texts = {index: found for index, row in enumerate(rows) if (found := texts_of(row, columns))}
@@ -81,7 +79,6 @@ def generator(request: Request, columns: Columns) -> Answerer:
         except TemplateRefuses as error:
             raise UsageError(f"{row.where}: {error}.") from None
 
-    @reusing_memory()
     def answer(rows: list[Row]) -> list[list[Any]]:
         prompts = [
             Prompt(ids, responder.room(ids, request.max_new_tokens or USUAL_NEW_TOKENS) if ids else 0, next(numbers))

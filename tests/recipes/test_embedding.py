@@ -500,8 +500,8 @@ def test_what_is_left_out_is_named(encoder, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("rows", "fields", "message"),
     [
-        ([("sentence1", "sentence2", "score"), "ab1", ("c", "d", "0.4")], {}, "line 3, column 'score': expected 1"),
-        ([("premise", "hypothesis", "label"), "ab0", "cd1", "ef2"], {}, "line 4, column 'label': expected 1"),
+        ([("sentence1", "sentence2", "score"), "ab1", ("c", "d", "high")], {}, "line 3, column 'score': expected 1"),
+        ([("premise", "hypothesis", "label"), "ab0", "cd1", "ef2"], {}, "classes of an inference task"),
         ([("query", "passage", "ok"), *["ab1"] * 600, "cd0"], {}, "line 602: the column 'ok' looks like a verdict"),
         ([("query", "passage", "sim"), ("a", "b", "0.25")], {}, "the column 'sim' looks like a verdict"),
         ([("query", "passage", "human_grade"), "ab3"], {}, "the column 'human_grade' looks like a verdict"),

@@ -1,6 +1,7 @@
 """Define what all encoder-decoder models share: their targets, their loss, their adapters and their generation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,11 +16,13 @@ from transformers.modeling_outputs import BaseModelOutput
 from acctrain.hf.exporting.exported import save_model
 from acctrain.hf.exporting.portable import save_tokenizer
 from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, is_sharded
+from acctrain.hf.generation.products import faster_products
 from acctrain.hf.loading import load_exported, load_pretrained, quietly
 from acctrain.hf.lora.adapters import add_lora
 from acctrain.hf.packing.fitting import fit_out_padded
 from acctrain.hf.packing.stream import take_rows
 from acctrain.metrics import Gather, Mean
+from acctrain.weights import evaluating
 
 _WIDTH_STEP = 8  # A CPU compiles a kernel for each new shape of matrix product.
 
@@ -112,30 +115,26 @@ class EncoderDecoder:
 
     def scores(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         """Return the `loss` of a batch's targets. An evaluation also gets the text that is `generated` for each."""
-        states = self.encode(model, batch)
-
-        def only_scored(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            return take_rows(args[0].flatten(0, 1), batch["scored"])[None]
-
-        with model.get_output_embeddings().register_forward_pre_hook(only_scored):
-            given = _given(states, batch["inputs"].get("attention_mask"))
-            output = model(**given, **batch["decoder_inputs"], use_cache=False)
-        losses = F.cross_entropy(output.logits.squeeze(0).float(), batch["targets"], reduction="none")
         if model.training:
+            losses = _token_losses(model, self.encode(model, batch), batch)
             return {"loss": Mean(losses.sum(), len(losses))}
+        with _inferring(model):
+            states = self.encode(model, batch)
+            losses = _token_losses(model, states, batch)
+            texts = [text for text, _ in self._generate(model, states, batch, None)]
         ids = batch["decoder_inputs"]["decoder_input_ids"]
         totals = losses.new_zeros(ids.numel()).index_copy(0, batch["scored"], losses).view_as(ids).sum(1)
-        texts = [text for text, _ in self.generate(model, batch, states)]
         return {"loss": Mean.of(totals, batch["counts"]), "generated": Gather(texts)}
 
-    @torch.no_grad()
-    def generate(
-        self, model: Any, batch: dict[str, Any], states: Tensor | None = None, max_new_tokens: int | None = None
-    ) -> list[tuple[str, bool]]:
+    def generate(self, model: Any, batch: dict[str, Any], max_new_tokens: int | None = None) -> list[tuple[str, bool]]:
         """Return each example's text as the model's own `generate` writes it, and whether the limit has cut it off."""
-        if states is None:
-            batch = send_to_device(batch, model.device)
-            states = self.encode(model, batch)
+        batch = send_to_device(batch, model.device)
+        with _inferring(model):
+            return self._generate(model, self.encode(model, batch), batch, max_new_tokens)
+
+    def _generate(
+        self, model: Any, states: Tensor, batch: dict[str, Any], max_new_tokens: int | None
+    ) -> list[tuple[str, bool]]:
         settings = model.generation_config
         limit = max_new_tokens or settings.max_new_tokens
         if not limit:  # Without any limit, transformers would stop at 20 tokens.
@@ -154,6 +153,26 @@ class EncoderDecoder:
 def generate_from(model: Any, states: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """Call a model's `generate` on its encoder's states, for its likeliest texts."""
     return model.generate(**_given(states, mask), **options, do_sample=False, synced_gpus=is_sharded(model))
+
+
+def _token_losses(model: Any, states: Tensor, batch: dict[str, Any]) -> Tensor:
+    """Return the loss of each token of the targets. No other position gets logits."""
+
+    def only_scored(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        return take_rows(args[0].flatten(0, 1), batch["scored"])[None]
+
+    given = _given(states, batch["inputs"].get("attention_mask"))
+    with model.get_output_embeddings().register_forward_pre_hook(only_scored):
+        logits = model(**given, **batch["decoder_inputs"], use_cache=False).logits
+    return F.cross_entropy(logits.squeeze(0).float(), batch["targets"], reduction="none")
+
+
+@contextmanager
+def _inferring(model: Any) -> Iterator[None]:
+    """Compute without gradients, and uncompiled, since each step of generation has other shapes."""
+    products = faster_products(model) if model.device.type == "cpu" else nullcontext()
+    with evaluating(model), torch.compiler.set_stance("force_eager"), products:
+        yield
 
 
 def _given(states: Tensor, mask: Tensor | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.adapters import with_adapted_names
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 
-USUAL_HELD_OUT = 200
+USUAL_HELD_OUT = 100
 
 _SAMPLES = 5
 
