@@ -301,6 +301,19 @@ def test_a_run_of_1_1_keeps_its_rows_its_split_and_its_lengths(tmp_path, monkeyp
     carry_out(f"acctrain {expected['command']}")  # The finished run takes the same command for its own.
 
 
+@pytest.mark.parametrize("name", ["seq2seq", "speech", "reranker", "grades", "grpo"])
+def test_a_run_of_1_2_opens_and_its_command_ends_it_as_an_unbroken_run(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(folder := shutil.copytree(STORED / "1.2" / name, tmp_path / "run"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    expected = json.loads((STORED / f"1.2/{name}.json").read_text())
+    assert main(["status", "."]) == main(["report", "."]) == main(["evaluate", "."]) == 0
+    carry_out("acctrain predict . eval.jsonl --output predicted.jsonl --max-new-tokens 3")
+    assert len(Path("predicted.jsonl").read_text().splitlines()) == 6
+    carry_out(f"acctrain {expected['command']}")
+    assert [job["start_step"] for job in json.loads(Path("run.json").read_text())["jobs"]] == [0, 3]
+    assert_holds(rows_of(folder), expected["metrics"])
+
+
 def test_the_data_order():
     assert shuffled(0, 0, 10, 0, 10) == [5, 7, 3, 4, 9, 6, 1, 2, 8, 0]
     assert shuffled(7, 3, 10**9, 10**8, 10**8 + 3) == [134891452, 315942897, 698537525]

@@ -178,6 +178,10 @@ def test_every_form_of_a_file_gives_the_same_examples(tmp_path, t5):
         (objects, {"target_language": "DE"}),
         (write_csv(tmp_path / "c.csv", [("en", "de"), *PAIRS]), {"source_language": "en", "target_language": "de"}),
         (write_csv(tmp_path / "d.csv", news), {}),
+        (
+            write_csv(tmp_path / "f.csv", [("id", "source", "target"), *((1, *pair) for pair in PAIRS)]),
+            {"target_language": "id"},
+        ),
         (write_jsonl(tmp_path / "e.jsonl", [{"src": en.split(), "tgt": [de]} for en, de in PAIRS]), {}),
         ("train.en", {}),
         ("english.txt", {"train_targets": "train.de.gz"}),

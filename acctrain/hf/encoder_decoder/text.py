@@ -113,8 +113,10 @@ class TextToTextModel(EncoderDecoder):
 
     def tokenize_targets(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the tokens that the decoder is to write after its prompt, with the one that ends a text."""
-        rows = self.tokenizer(text_target=list(texts), add_special_tokens=False, verbose=False) if texts else None
-        return [[*ids, self.tokenizer.eos_token_id] for ids in rows["input_ids"]] if rows else []
+        if not texts:
+            return []
+        rows = self.tokenizer(text_target=list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        return [[*ids, self.tokenizer.eos_token_id] for ids in rows]
 
     def tokenizer_digest(self) -> int:
         """Return a number that changes whenever the texts would become other tokens."""
@@ -155,10 +157,10 @@ class TextToTextModel(EncoderDecoder):
     def write(self, model: Any, states: Tensor, batch: dict[str, Any], limit: int) -> list[list[int]]:
         """Write in stages, since `generate` goes on computing the texts that have ended for as long as one has not."""
         mask = batch["inputs"]["attention_mask"]
-        if (model.generation_config.num_beams or 1) > 1 or is_sharded(model):
-            return generate_from(
-                model, states, mask, max_length=len(self.prompt) + limit, max_new_tokens=None, **self._prompting()
-            ).tolist()
+        settings = model.generation_config
+        if (settings.num_beams or 1) > 1 or is_sharded(model):
+            length = {"max_length": len(self.prompt) + limit, "max_new_tokens": None}
+            return generate_from(model, states, mask, **length, **self._prompting()).tolist()
         sequences: list[list[int]] = [[] for _ in states]
         rows = torch.arange(len(states), device=states.device)
         ids = torch.tensor([self.prompt] * len(states), device=states.device)
@@ -167,9 +169,7 @@ class TextToTextModel(EncoderDecoder):
             ids = generate_from(model, states[rows], mask[rows], decoder_input_ids=ids, **stage, **self._prompting())
             for row, own in zip(rows.tolist(), ids.tolist(), strict=True):
                 sequences[row] = own
-            goes_on = ~torch.isin(ids[:, len(self.prompt) :], ids.new_tensor(model.generation_config.eos_token_id)).any(
-                1
-            )
+            goes_on = ~torch.isin(ids[:, len(self.prompt) :], ids.new_tensor(settings.eos_token_id)).any(1)
             rows = rows[goes_on]
             ids = ids[goes_on]
         return sequences
@@ -177,9 +177,8 @@ class TextToTextModel(EncoderDecoder):
     def generated_at_once(self, source_length: int, target_length: int = 1) -> int:
         """Return how many examples of these lengths to generate for at once. Scoring their targets takes logits too."""
         logits = target_length * self.config.get_text_config(decoder=True).vocab_size
-        return max(
-            min(_MOST_GENERATED, _TOKENS_GENERATED_FOR // source_length, _MOST_LOGITS // logits) // self.beams, 1
-        )
+        rows = min(_MOST_GENERATED, _TOKENS_GENERATED_FOR // source_length, _MOST_LOGITS // logits)
+        return max(rows // self.beams, 1)
 
     def _prompting(self) -> dict[str, Any]:
         start, *rest = self.prompt

@@ -64,7 +64,9 @@ def _by_language(table: Table, languages: Languages) -> dict[str, str]:
     found = {}
     for role, language in languages.items():
         spellings = [language.lower(), re.split("[_-]", language.lower())[0]] if language else []
-        among = {name.lower(): name for name in keys or table.columns}
+        # Beside a column such as `target`, one such as `id` is no language's.
+        columns = [] if table.matching(USUAL[role][0]) else table.columns
+        among = {name.lower(): name for name in keys or columns}
         if name := next((among[spelling] for spelling in spellings if spelling in among), None):
             found[role] = name
     if not keys:

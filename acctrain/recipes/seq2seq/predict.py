@@ -41,9 +41,7 @@ def _answerer(request: Request, model: TextToTextModel, field: Field) -> Answere
             size = model.generated_at_once(len(sources[waiting[0]][0]))
             batch, waiting = waiting[:size], waiting[size:]
             inputs = model.collate_sources([sources[index][0] for index in batch])
-            generated.update(
-                zip(batch, model.generate(weights, inputs, max_new_tokens=request.max_new_tokens), strict=True)
-            )
+            generated.update(zip(batch, model.generate(weights, inputs, request.max_new_tokens), strict=True))
         unknown = model.tokenizer.unk_token_id
         problems = {
             "blank, so left without a text": [index for index in range(len(rows)) if index not in texts],

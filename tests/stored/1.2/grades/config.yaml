@@ -1,0 +1,64 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 6
+time_limit: null
+time_budget: null
+max_epochs: 20.0
+batch_size: 4
+micro_batch_size: null
+lr: 0.001
+weight_decay: 0.01
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.06
+ema_decay: null
+ema_warmup: null
+log_every: 1
+eval_every: 2
+eval_at_start: true
+save_every: 10m
+keep_checkpoints: 2
+best_metric: max:eval/spearman
+patience: null
+precision: fp32
+compile: null
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+max_skipped_updates: 0.05
+init_from: null
+check_data: null
+check_splitting: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: embedding
+  train: train.jsonl
+  eval: eval.jsonl
+  eval_fraction: null
+  group_column: null
+  hold_out: auto
+  max_lost: null
+  model: base
+  encoding: null
+  header: true
+  all_parts: true
+  keep_totals: false
+  max_length: 160
+  long_texts: fit
+  anchor_column: null
+  positive_column: null
+  negative_column: null
+  text_column: null
+  label_column: null
+  merge_labels: auto
+  query_prompt: null
+  document_prompt: null
+  max_negatives: 16
+  scale: 20.0

@@ -1,0 +1,86 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 6
+time_limit: null
+time_budget: null
+max_epochs: 6.0
+batch_size: 4
+micro_batch_size: null
+lr: 0.001
+weight_decay: 0.0
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.03
+ema_decay: null
+ema_warmup: null
+log_every: 1
+eval_every: 2
+eval_at_start: true
+save_every: 10m
+keep_checkpoints: 2
+best_metric: max:eval/reward
+patience: null
+precision: fp32
+compile: null
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+max_skipped_updates: 0.05
+init_from: null
+check_data: null
+check_splitting: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: grpo
+  train: train.jsonl
+  eval: eval.jsonl
+  eval_fraction: null
+  group_column: null
+  hold_out: auto
+  max_lost: null
+  model: base
+  encoding: null
+  header: true
+  all_parts: true
+  keep_totals: false
+  max_length: 160
+  long_texts: fit
+  context_column: null
+  system_column: null
+  history_column: null
+  tools_column: null
+  chat_template: null
+  add_tokens: true
+  control_tokens: null
+  lora_rank: 0
+  lora_alpha: null
+  lora_dropout: 0.0
+  lora_targets: null
+  lora_tokens: null
+  merge_lora: true
+  frozen_dtype: auto
+  export_dtype: auto
+  activation_checkpointing: null
+  date: null
+  reward: number
+  reward_weights: null
+  reward_timeout: 60.0
+  samples: 8
+  max_new_tokens: 12
+  temperature: 1.0
+  updates: 1
+  epsilon: 0.2
+  epsilon_high: null
+  beta: 0.0
+  max_useless_rounds: 20
+  messages_column: null
+  prompt_column: null
+  response_column: null
+  label_column: null

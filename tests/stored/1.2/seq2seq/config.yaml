@@ -1,0 +1,63 @@
+output_dir: .
+seed: 0
+epochs: null
+steps: 6
+time_limit: null
+time_budget: null
+max_epochs: 20.0
+batch_size: 4
+micro_batch_size: null
+lr: 0.001
+weight_decay: 0.0
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.05
+ema_decay: null
+ema_warmup: null
+log_every: 1
+eval_every: 2
+eval_at_start: true
+save_every: 10m
+keep_checkpoints: 2
+best_metric: max:eval/rouge_l
+patience: null
+precision: fp32
+compile: null
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+max_skipped_updates: 0.05
+init_from: null
+check_data: null
+check_splitting: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: seq2seq
+  train: train.jsonl
+  eval: eval.jsonl
+  eval_fraction: null
+  group_column: null
+  hold_out: auto
+  max_lost: null
+  model: base
+  encoding: null
+  header: true
+  all_parts: true
+  keep_totals: false
+  train_targets: null
+  eval_targets: null
+  source_column: null
+  target_column: null
+  source_language: null
+  target_language: null
+  prefix: 'sum:'
+  max_length: 4096
+  max_new_tokens: 9
+  beams: 1
+  lora_rank: 2
