@@ -199,6 +199,19 @@ class Recipe:
         """Return values of fields that would save memory, the mildest first, for `acctrain check` to try."""
         return []
 
+    # For sweeps
+
+    def larger_models(self) -> Mapping[str, float]:
+        """Return better values for the field `model`, each with its step's time as a multiple of this model's.
+
+        A sweep without `--try` trains the largest that fits its time. It runs after `build_data`.
+        """
+        return {}
+
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        """Return, by name, what the meaning of a metric depends on. A sweep refuses candidates that differ in it."""
+        return {}
+
     # For commands that take a file
 
     def with_eval_file(self, file: str, **fields: Any) -> "Recipe":

@@ -19,10 +19,12 @@ from torch.distributed import Store
 from acctrain.bucket.folder import job_folder, view_folder
 from acctrain.callback import Callback
 from acctrain.checkpoint.catalog import Catalog
-from acctrain.config.recipes import output_dir, recipe_reference
+from acctrain.config.recipes import output_dir, recipe_name, recipe_reference
 from acctrain.config.settings import TrainConfig, resolve
 from acctrain.config.units import parse_duration
 from acctrain.config.url import local_path
+from acctrain.deadline.clock import Clock
+from acctrain.deadline.decision import Decision
 from acctrain.deadline.interrupts import Request, pass_on_sigusr2
 from acctrain.errors import PeerLost, UsageError
 from acctrain.export.model import export_model
@@ -44,7 +46,8 @@ from acctrain.launching.launcher import follow_launcher, job_start
 from acctrain.launching.rounds import can_go_on_without_a_machine
 from acctrain.launching.supervision import supervised
 from acctrain.metrics import Evaluation
-from acctrain.monitor.console import showing_warnings
+from acctrain.monitor.console import say_table, showing_warnings
+from acctrain.monitor.summary import summarize_job
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe, Script
@@ -55,7 +58,7 @@ from acctrain.weights import own_tensors, set_own_tensors
 
 logger = logging.getLogger(__name__)
 
-_TRAINED: WeakSet[nn.Module] = WeakSet()  # A script may hand one model to several trainers.
+TRAINED: WeakSet[nn.Module] = WeakSet()  # A script may hand one model to several trainers.
 
 
 class Trainer:
@@ -112,11 +115,11 @@ class Trainer:
             if isinstance(job, NothingToDo):
                 return job.result
             while True:
-                decision = job.decide()
+                decision = self._decide(job)
                 match decision.action:
                     case "train":
                         if not job.train(decision):
-                            return close_job(job, job.interruption(decision.stop_reason))
+                            return self._close(job, job.interruption(decision.stop_reason))
                     case "save":
                         job.save(background=True)
                     case "evaluate":
@@ -126,7 +129,7 @@ class Trainer:
                     case "time evaluation":
                         job.time_evaluation(decision.seconds)
                     case "stop":
-                        return close_job(job, decision.stop_reason)
+                        return self._close(job, decision.stop_reason)
 
     def evaluate(self) -> dict[str, float]:
         """Score the weights that `save_model` would write or, from a callback, the current (averaged) ones."""
@@ -172,14 +175,14 @@ class Trainer:
             raise
         finally:
             if self._state and self.step:
-                _TRAINED.add(self._state.model)
+                TRAINED.add(self._state.model)
             if self._state:
                 self._state.rollback.reset()
             self._job = self._start = None
             self._group.reset()
 
     def _open(self, resources: ExitStack) -> Job | NothingToDo:
-        clock = make_clock(self._start, self._config, self._group, self._folder.closing_seconds)
+        clock = self._make_clock()
         with self._group.heartbeat.untimed():
             opening = Opening(
                 recipe=self._recipe,
@@ -199,7 +202,24 @@ class Trainer:
             self._last_step = job.result.step
         else:
             self._job = job
+            self._introduce(job)
         return job
+
+    # A sweep's trainers override the next four methods.
+
+    def _make_clock(self) -> Clock:
+        return make_clock(self._start, self._config, self._group, self._folder.closing_seconds)
+
+    def _introduce(self, job: Job) -> None:
+        if self._group.is_main:
+            title = f"Training {recipe_name(self._recipe)} in {self._folder.shown}"
+            say_table(title, summarize_job(job.state, job.scheduler))
+
+    def _decide(self, job: Job) -> Decision:
+        return job.decide()
+
+    def _close(self, job: Job, stop_reason: str) -> Result:
+        return close_job(job, stop_reason)
 
     def _built(self) -> TrainState:
         """Return the built recipe. Without a `fit`, it holds the folder's newest checkpoint, if there is one."""
@@ -231,7 +251,7 @@ class Trainer:
         return evaluation
 
     def _is_trained(self) -> bool:
-        return bool(self._built().progress.step or self._job or self.model in _TRAINED)
+        return bool(self._built().progress.step or self._job or self.model in TRAINED)
 
     def _warn_if_untrained(self, use: str) -> None:
         if self._is_trained() or self._config.init_from:
@@ -264,7 +284,7 @@ def launch(
     result, trained = run_on_processes(_train_copies, arguments, processes, start, restarts, sent)
     for number, tensors in trained.items():
         set_own_tensors(sent[number], tensors)
-        _TRAINED.add(sent[number])
+        TRAINED.add(sent[number])
     if (result.stop_reason, result.message) == ("signal", "SIGUSR2"):
         pass_on_sigusr2()
     return result

@@ -199,14 +199,14 @@ class BucketFolder(RunFolder):
                 for path in (self.checkpoints, self.model):
                     shutil.rmtree(path, ignore_errors=True)
 
-    def set_aside(self) -> None:
+    def set_aside(self, *, with_sweep: bool = True) -> None:
         self.flush()
         bucket = self._bucket
-        ours = {STAGED, *(path.name for path in self._contents())}
+        ours = {STAGED, *(path.name for path in self._contents(with_sweep=with_sweep))}
         with self._bucket.reaching():
             names = self._lease.confirm(self._watch)
             single = (self.metrics.name, self.recent_metrics.name, *RECORDS[::-1])
-            files = [name for name in single if name in names]
+            files = [name for name in single if name in names & ours]
             files += [file for name in ours.difference(single) & names for file in bucket.files(name, self._watch)]
             if files:
                 candidates = (f"previous-{number}" for number in count(1))

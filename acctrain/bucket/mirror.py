@@ -14,7 +14,7 @@ from acctrain.folder.layout import RunFolder
 
 OUTBOX = ".outbox"
 """This folder of the working copy holds what is being sent."""
-RECORDS = ("run.json", "config.yaml", "tables.json", "result.json")
+RECORDS = ("run.json", "config.yaml", "tables.json", "sweep.json", "result.json")
 """These files are small whatever the run's length."""
 _CARD = "model/README.md"
 

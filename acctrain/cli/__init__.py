@@ -15,6 +15,7 @@ from acctrain.monitor.console import say, showing_warnings
 
 _COMMANDS = {
     "train": "train a recipe, or resume its run",
+    "sweep": "find the best of several settings within one time budget",
     "check": "try a recipe and its data before queueing a job",
     "evaluate": "score a run's model, or any model on a labelled file",
     "predict": "add a model's predictions to a file",

@@ -41,15 +41,20 @@ class CommandLine:
     recipe_values: dict[str, Any]
     config: TrainConfig
 
+    def check_fields(self) -> Any:
+        """Check a built-in recipe's fields and paths with no slow import, and return the fields, or else None."""
+        if not (kind := load_fields_class(self.reference)):
+            return None
+        fields = make_recipe(kind, self.recipe_values)
+        folder = locate(self.config.output_dir or Path("runs", self.reference.replace("_", "-")))
+        if isinstance(folder, Path) and not RunFolder(folder).holds_a_run():  # A finished run needs no files.
+            fields.check_paths()
+        return fields
+
     def announce(self, doing: str) -> None:
-        """Check a built-in recipe's fields and paths, and say what happens next, before any slow import."""
-        reads = ""
-        if kind := load_fields_class(self.reference):
-            fields = make_recipe(kind, self.recipe_values)
-            folder = locate(self.config.output_dir or Path("runs", self.reference.replace("_", "-")))
-            if isinstance(folder, Path) and not RunFolder(folder).holds_a_run():  # A finished run needs no files.
-                fields.check_paths()
-            reads = f", then reading {fields.train} and loading the model"
+        """Check the fields, and say what happens next."""
+        fields = self.check_fields()
+        reads = f", then reading {fields.train} and loading the model" if fields else ""
         if not sys.modules.get("torch") and not int(os.environ.get("RANK", 0)):
             say(f"{doing} {self.reference}: importing its libraries{reads}.")
 

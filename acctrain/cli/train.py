@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from collections.abc import Callable
 from importlib import import_module
 
 from acctrain.cli.settings import CommandLine, add_recipe_arguments, read_command_line
@@ -23,15 +24,23 @@ def run(args: argparse.Namespace) -> None:
     adopt_cluster_ranks()
     command = read_command_line(args.parser, args.words)
     command.announce("Starting")
+    start(_train, command, restarts_of(command))
+
+
+def restarts_of(command: CommandLine) -> int:
+    return 0 if str(command.config.max_restarts) == UNSET else int(command.config.max_restarts)
+
+
+def start(job: Callable[[CommandLine], None], command: CommandLine, restarts: int) -> None:
+    """Run a job in this process, or on new ones if there are to be several, or `restarts`."""
     processes = 1 if command.options.processes is None else command.options.processes
-    restarts = 0 if str(command.config.max_restarts) == UNSET else int(command.config.max_restarts)
     if processes == 1 and (not restarts or "LOCAL_RANK" in os.environ):
-        _train(command)
+        job(command)
     else:
         with importing_libraries():
             from acctrain.launching.elastic import run_on_processes
 
-        run_on_processes(_train, (command,), processes, job_start() or time.monotonic(), restarts)
+        run_on_processes(job, (command,), processes, job_start() or time.monotonic(), restarts)
 
 
 def _train(command: CommandLine) -> None:

@@ -1,5 +1,6 @@
 """This module keeps a job's time: since its launcher started, and until it has to have exited."""
 
+import copy
 import math
 import time
 from time import monotonic
@@ -37,6 +38,22 @@ class Clock:
         self.exit = exit_margin(min(self.now(), startup), self.limit, exits=exits) + closing
         self.launchers: list[str] = []  # the ids of this job's launchers
         self.restarted_at = 0.0  # when their earlier round of workers ended, if there was one
+        self._is_remainder = False
+
+    @property
+    def began_late(self) -> bool:
+        """Whether other work has taken some of the job's time, so that the next job will have more."""
+        return bool(self.restarted_at) or self._is_remainder
+
+    def remainder(self) -> "Clock":
+        """Return a clock that starts now, and has the same deadline."""
+        rest = copy.copy(self)
+        now = self.now()
+        rest._start += now
+        rest.limit -= now
+        rest.restarted_at = 0.0
+        rest._is_remainder = True
+        return rest
 
     def now(self) -> float:
         return monotonic() - self._start

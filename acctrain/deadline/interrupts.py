@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from acctrain.errors import Abandoned
 
@@ -55,16 +55,13 @@ class Interrupts:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in (*PAUSE_SIGNALS, NUDGE) if not (under_nohup and number == signal.SIGHUP)]
-        previous = {number: signal.signal(number, self._handle) for number in numbers}
+        previous = _install(self._handle, NUDGE)
         try:
             with _wakeup_socket() as wakeup:
                 self._wakeup = wakeup
                 yield
         finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            _restore(previous)
             if signal.SIGUSR2 in self._received:
                 pass_on_sigusr2()
 
@@ -155,6 +152,31 @@ class Interrupts:
         elif self._interruptible and self.overdue:
             self._interruptible = False
             raise Abandoned
+
+
+@contextmanager
+def noting_signals(ask: Callable[[Request], None]) -> Iterator[None]:
+    """Turn signals into requests between the jobs of several runs, each of which handles them itself."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = _install(lambda number, _: ask(Request("signal", signal.Signals(number).name)))
+    try:
+        yield
+    finally:
+        _restore(previous)
+
+
+def _install(handler: Callable[[int, object], None], *others: int) -> dict[int, Any]:
+    """Handle the pause signals and some `others`, and return the handlers that they had."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in (*PAUSE_SIGNALS, *others) if not (under_nohup and number == signal.SIGHUP)]
+    return {number: signal.signal(number, handler) for number in numbers}
+
+
+def _restore(handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def pass_on_sigusr2() -> None:

@@ -21,6 +21,8 @@ from acctrain.folder.store import Store
 logger = logging.getLogger(__name__)
 
 CHECKPOINT = re.compile(r"step-(\d+)")
+SWEEP_FORMAT = "sweep_format"
+"""This key tells acctrain's `sweep.json` from a user's file of that name."""
 START_AFRESH = "To start afresh, choose another output_dir, or pass --resume false (resume=False in Python)."
 
 
@@ -53,6 +55,8 @@ class RunFolder:
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
         self.trackers = self.path / "trackers"
+        self.sweep = self.path / "sweep.json"
+        self.trials = self.path / "trials"
         self.stop = self.path / "STOP"
         self.lock = self.path / ".lock"
         self.store = Store(self.checkpoints)
@@ -61,7 +65,11 @@ class RunFolder:
         return self.path.exists()
 
     def holds_a_run(self) -> bool:
-        return any(file.exists() for file in (self.lock, self.journal, self.result))
+        return any(file.exists() for file in (self.lock, self.journal, self.result)) or self.holds_a_sweep()
+
+    def holds_a_sweep(self) -> bool:
+        values = atomic.read_json(self.sweep) if self.sweep.is_file() else None
+        return isinstance(values, dict) and SWEEP_FORMAT in values
 
     def has_model(self) -> bool:
         return self.model.exists()
@@ -155,9 +163,9 @@ class RunFolder:
                 ) from None
             yield
 
-    def set_aside(self) -> None:
-        """Move an earlier run out of the way of a fresh one."""
-        found = [path for path in self._contents() if path.exists()]
+    def set_aside(self, *, with_sweep: bool = True) -> None:
+        """Move an earlier run out of the way of a fresh one, and `with_sweep` any sweep that it has won."""
+        found = [path for path in self._contents(with_sweep=with_sweep) if path.exists()]
         if found:
             candidates = (self.path / f"previous-{number}" for number in count(1))
             archive = next(path for path in candidates if not path.exists())
@@ -166,10 +174,11 @@ class RunFolder:
                 path.rename(archive / path.name)
             logger.warning("Starting afresh. What the folder held is now in %s.", self.shown / archive.name)
 
-    def _contents(self) -> list[Path]:
-        """Return the paths of the files and folders that a run writes."""
+    def _contents(self, *, with_sweep: bool = False) -> list[Path]:
+        """Return the paths of the files and folders that a run writes, and `with_sweep` those of its sweep."""
         files = [self.config, self.metrics, self.recent_metrics, self.tables, self.trackers, self.journal]
-        return [self.result, self.checkpoints, self.model, *files]
+        sweep = [self.trials, self.sweep] if with_sweep and self.holds_a_sweep() else []
+        return [self.result, self.checkpoints, self.model, *files, *sweep]
 
     def _refuse_foreign_files(self) -> None:
         """Refuse a folder that holds no run, but holds files of the user's with the names of a run's files."""

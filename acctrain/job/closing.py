@@ -63,6 +63,32 @@ def close_job(job: Job, stop_reason: str) -> Result:
     return job.group.broadcast(result)
 
 
+def close_without_export(job: Job, stop_reason: str, *, evaluates: bool) -> Result:
+    """End a job whose model nobody needs yet, and say nothing. Every rank must call it.
+
+    A finished run gets the scores of the weights that it would export. With `evaluates`, a paused one gets those of
+    its current weights.
+    """
+    finished = STATUS[stop_reason] == "finished" and job.progress.step > 0
+    job.group.heartbeat.rescue_by = None
+    job.monitor.log_training()
+    if finished and stop_reason == "time_budget":
+        job.progress.end_budget()
+    if finished and _has_unscored_weights(job):
+        _evaluation(job, job.scheduler.clock.left() - job.scheduler.costs.closing, scheduled=True)
+    job.save(background=False)
+    evaluation = None
+    if finished and not _has_unscored_weights(job):
+        evaluation = _final_evaluation(job)
+    elif evaluates and not finished:
+        evaluation = _evaluation(job, job.scheduler.clock.left(), scheduled=False)
+    job.scheduler.costs.exit = 0.0  # The process goes on, so the run is not charged for its exit.
+    result = _record(job, stop_reason, evaluation, ["export"] if evaluation else ["evaluation", "export"])
+    if job.group.is_main:
+        job.folder.clear_stop()
+    return job.group.broadcast(result)
+
+
 def _has_unscored_weights(job: Job) -> bool:
     """Return whether the last weights, or the best ones, have yet to be scored for the choice between them."""
     is_scored = job.progress.evaluated.steps == job.progress.step and not job.state.best.is_stale
@@ -95,7 +121,7 @@ def _export(job: Job) -> bool:
 
 def _had_less_time(job: Job) -> bool:
     """Return whether the next job will have more of its time left to train. Every rank must call it."""
-    return bool(job.scheduler.clock.restarted_at or job.group.broadcast(kept_work()))
+    return bool(job.scheduler.clock.began_late or job.group.broadcast(kept_work()))
 
 
 def _reason_to_come_back(job: Job, dropped: list[str]) -> str | None:

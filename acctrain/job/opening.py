@@ -25,6 +25,7 @@ from acctrain.errors import CutShort, Refusal, UsageError
 from acctrain.folder.atomic import write_text
 from acctrain.folder.layout import START_AFRESH, Limits, RunFolder
 from acctrain.folder.result import Result, write_result
+from acctrain.folder.sweep import read_sweep
 from acctrain.job.building import build
 from acctrain.job.callbacks import Callbacks, CallbackStates
 from acctrain.job.finished import reuse, reuse_unbuilt
@@ -163,6 +164,7 @@ class Opening:
         clock.follow(group.on_main(folder.read_journal))
         if group.broadcast(not config.resume and not restarted and not clock.restarted_at):
             group.on_main(folder.set_aside)
+        group.on_main(partial(_refuse_undecided_sweep, folder))
 
     def _finished_result(self) -> Result | None:
         """Return the result of the folder's run, if that has finished."""
@@ -304,7 +306,7 @@ class Opening:
         request = group.broadcast(group.interrupts.request)
         kept = group.broadcast(kept_work())
         if not request or request.stop_reason != "signal":
-            if not self.clock.restarted_at and not kept:
+            if not self.clock.began_late and not kept:
                 raise self.clock.too_short()
             request = Request("time_limit")
         group.on_main(folder.flush)
@@ -324,6 +326,11 @@ class Opening:
             when = f"during start-up: {kept}" if kept else "during start-up"
             say(f"Paused at step {step} {why}, {when}. Run the same command to resume.")
         return NothingToDo(result, None)
+
+
+def _refuse_undecided_sweep(folder: RunFolder) -> None:
+    if (sweep := read_sweep(folder)) and not sweep.winner:
+        raise Refusal(f"{folder.shown} holds a sweep. To resume it, give its `acctrain sweep` command. {START_AFRESH}")
 
 
 def _can_read(path: Path, text: str) -> bool:

@@ -15,7 +15,7 @@ from acctrain.monitor.summary import shortened
 from acctrain.update.best import Best
 from acctrain.update.state import TrainState
 
-_WHY = {
+WHY = {
     "completed": "",
     "time_budget": ", within its time budget",
     "early_stopping": ", as the metric stopped improving",
@@ -105,7 +105,7 @@ def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
     """Print how the job has ended, where the model is, and how to go on."""
     is_paused = result.status == "paused"
     says_why = bool(state.rounds and state.rounds.reason_to_stop) and not is_paused  # Its message has advice too.
-    why = "" if says_why else _WHY[result.stop_reason]
+    why = "" if says_why else WHY[result.stop_reason]
     if result.message and is_paused:
         why += f" ({result.message})"
     parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]

@@ -60,14 +60,14 @@ def _rescue(job: Job, failure: Failure, store: dist.Store, *, holds_folder: bool
     if not can_save or not job.scheduler.progressed:
         return
     entries = job.last_whole_entries() if is_intact else None
-    if is_sharded and not _all_hold(step if entries else -1, store, job.group):
+    if is_sharded and not all_hold(step if entries else -1, store, job.group):
         return
     if entries and job.save_alone(entries) and holds_folder:
         say(f"Saved the last whole update, step {step}.")
 
 
-def _all_hold(step: int, store: dist.Store, group: ProcessGroup) -> bool:
-    """Return whether every rank has its shard of the same update. A rank that has none gives the step -1."""
+def all_hold(step: int, store: dist.Store, group: ProcessGroup) -> bool:
+    """Return whether every rank comes here in time, with the same update. A rank that has none gives the step -1."""
     keys = [f"rescue {rank}" for rank in range(group.size)]
     end = time.monotonic() + _MEETING_SECONDS
     store.set(keys[group.rank], str(step))

@@ -184,6 +184,7 @@ def run_worker(folder: Path, start: float, parent: int) -> int:
             if not isinstance(error, UsageError | RunFailed):
                 sent = RunFailed("".join(traceback.format_exception(error)).strip())
                 sent._acctrain_step = getattr(error, "_acctrain_step", None)
+                sent.lasting = getattr(error, "lasting", False)
             write_outcome(folder, "error", sent)
         return 1
     if os.environ["RANK"] == "0":

@@ -28,6 +28,12 @@ def assign_reporter(error: BaseException, *, reports: bool, is_late: bool) -> No
         sys.excepthook = hook
 
 
+def in_place_of(error: BaseException, other: Exception) -> Exception:
+    """Return `other`, marked to be reported by the process that would have reported `error`."""
+    vars(other).update({name: value for name, value in vars(error).items() if name.startswith("_acctrain_")})
+    return other
+
+
 def print_tracebacks_safely() -> None:
     """Keep secrets and escape codes out of an uncaught error's traceback, unless the program has a hook of its own."""
 

@@ -11,9 +11,8 @@ from acctrain.deadline.scheduler import Scheduler
 from acctrain.folder.history import History
 from acctrain.folder.layout import RunFolder
 from acctrain.metrics import Totals, Update
-from acctrain.monitor.console import ProgressDisplay, format_metrics, say, say_table
+from acctrain.monitor.console import ProgressDisplay, format_metrics, say
 from acctrain.monitor.journal import Journal
-from acctrain.monitor.summary import summarize_job
 from acctrain.monitor.trackers import start_tracker
 from acctrain.stopwatch import Stopwatch
 from acctrain.update.state import TrainState
@@ -28,7 +27,7 @@ class Monitor:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._progress = scheduler.progress
-        self._trained_seconds = 0.0  # the seconds that the run's updates have taken
+        self.trained_seconds = 0.0  # the seconds that the run's updates have taken
         self.evaluating = Stopwatch()
         self.saving = Stopwatch()
         self.train_metrics: dict[str, float] = {}
@@ -40,20 +39,20 @@ class Monitor:
             "run/logged": self._logged,
             "run/window": self._window,
             "run/train_metrics": self.train_metrics,
-            "run/trained_seconds": self._trained_seconds,
+            "run/trained_seconds": self.trained_seconds,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._logged = Mark(*saved["run/logged"])
         self._window = Totals(saved["run/window"])
         self.train_metrics = saved["run/train_metrics"]
-        self._trained_seconds = saved["run/trained_seconds"] or self._trained_seconds
+        self.trained_seconds = saved["run/trained_seconds"] or self.trained_seconds
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None: ...
 
     def updated(self, update: Update, seconds: float, reading: float) -> None:
         """Count an update, and log if that is due. `reading` is the time that a stream's next batch took."""
-        self._trained_seconds += seconds + reading
+        self.trained_seconds += seconds + reading
         if not math.isnan(update.grad_norm):
             self._window.add(update.totals)
             self._window.add({"grad_norm": (update.grad_norm, 1), "examples_per_second": (update.examples, seconds)})
@@ -91,7 +90,7 @@ class MainMonitor(Monitor):
         saved: Mapping[str, Any] | None,
         findings: Callable[[], dict[str, list[int]]],
     ) -> None:
-        """Open the run's logs, and print the job's summary. `findings` gives the slow ranks and skipped examples."""
+        """Open the run's logs. `findings` gives the slow ranks and skipped examples."""
         super().__init__(scheduler)
         group = state.group
         progress = scheduler.progress
@@ -108,9 +107,7 @@ class MainMonitor(Monitor):
         earlier = folder.read_journal() if saved else {}
         self._journal = Journal(folder, earlier, job)
         # `load_state_dict` replaces this estimate, unless the checkpoint has no such count.
-        self._trained_seconds = sum(
-            earlier.get("seconds", {}).get(name, 0.0) for name in ("data", "compute", "waiting")
-        )
+        self.trained_seconds = sum(earlier.get("seconds", {}).get(name, 0.0) for name in ("data", "compute", "waiting"))
         name = recipe_name(state.recipe)
         run_id = self._journal.values["id"]
         self._lr: float | None = None
@@ -125,7 +122,6 @@ class MainMonitor(Monitor):
             for tracker in state.config.log_with or ()
         ]
         self._trackers = [*self._own_trackers, *group.accelerator.trackers]
-        say_table(f"Training {name} in {folder.shown}", summarize_job(state, scheduler))
         self._display = ProgressDisplay(scheduler.plan.steps)
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None:
@@ -201,7 +197,7 @@ class MainMonitor(Monitor):
             "progress": scheduler.fraction_done,
             "elapsed": progress.elapsed,
             "seconds_left": scheduler.seconds_left(),
-            "trained_seconds": round(self._trained_seconds, 3),
+            "trained_seconds": round(self.trained_seconds, 3),
             **self._findings(),
             "costs": scheduler.costs.timed,
         }

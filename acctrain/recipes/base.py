@@ -72,6 +72,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     """A table's other columns have a use too, so they are no sign that it is meant for another recipe."""
     noted_fields: ClassVar[tuple[str, ...]] = ("max_length", "long_texts", "control_tokens", "bit_depth")
     """An export that is scored without its run takes these fields from its facts, where it has them."""
+    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {}
+    """For a default model, this holds its `larger_models`. The costs are ratios of the work in their layers."""
     trained_per_evaluated: ClassVar[float] = 9
     """So many examples are trained on for each that is evaluated, so that evaluations take little of the time."""
 
@@ -174,6 +176,15 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         other = copy(self)
         other.eval_reader = replace(self, eval=file, eval_fraction=None, **reading)
         return other
+
+    # Sweeps
+
+    def larger_models(self) -> Mapping[str, float]:
+        return {} if self.origin else self.larger_than.get(self.model, {})
+
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        held_out = self.eval or [self.train, self.eval_fraction, self.hold_out, self.group_column]
+        return {"evaluation data": held_out}
 
     # Earlier runs
 

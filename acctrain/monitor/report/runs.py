@@ -3,18 +3,20 @@
 import os
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from acctrain.bucket.folder import existing_folder
+from acctrain.bucket.folder import existing_folder, view_folder
 from acctrain.errors import UsageError
 from acctrain.folder.atomic import read_json
 from acctrain.folder.comparison import Change, caption_of, changes_of
 from acctrain.folder.history import read_history
 from acctrain.folder.layout import RunFolder
+from acctrain.folder.sweep import read_sweep
 from acctrain.monitor.status import goodput
+from acctrain.monitor.sweep import label_of, standings, verdict
 from acctrain.redaction import redacted_settings, remember_secrets, safe_text
 
 COLORS = 8  # as many as page.css has
@@ -30,12 +32,20 @@ class Series:
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
 
+class Standings(NamedTuple):
+    """The standings hold a row for each of a sweep's trials, with its values of the metric."""
+
+    metric: str
+    rows: list[dict[str, Any]]
+    verdict: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """This class holds what the report shows of one run."""
 
     name: str
-    color: int
+    color: int = 0
     status: str
     reason: str
     message: str | None
@@ -53,6 +63,7 @@ class Run:
     settings: dict[str, Any]
     environment: dict[str, Any]
     tables: dict[str, list[dict[str, Any]]]
+    sweep: Standings | None = None
 
     @property
     def total_seconds(self) -> float:
@@ -68,13 +79,28 @@ def read_runs(paths: Sequence[Path | str]) -> list[Run]:
         for folder in map(existing_folder, paths)
     }
     common = os.path.commonpath([path.parent for path in folders])
-    return [
-        _read_run(folder, str(path.relative_to(common)), index % COLORS)
-        for index, (path, folder) in enumerate(folders.items())
-    ]
+    runs = [run for path, folder in folders.items() for run in _read_folder(folder, str(path.relative_to(common)))]
+    return [replace(run, color=index % COLORS) for index, run in enumerate(runs)]
 
 
-def _read_run(folder: RunFolder, name: str, color: int) -> Run:
+def _read_folder(folder: RunFolder, name: str) -> Iterator[Run]:
+    """Yield a folder's run. If that is a sweep's, the curves of its other trials follow."""
+    run = _read_run(folder, name)
+    sweep = read_sweep(folder)
+    if not sweep:
+        yield run
+        return
+    yield replace(run, sweep=Standings(sweep.metric_name, standings(sweep), safe_text(verdict(sweep))))
+    for trial in sweep.trials:
+        own = view_folder(folder.shown / trial.folder)
+        if trial.number != sweep.winner and own.holds_a_run():
+            other = _read_run(own, safe_text(label_of(trial)))
+            if other.status not in ("running", "failed"):
+                other = replace(other, status=sweep.status_of(trial), reason="", message=None)
+            yield replace(other, pauses=[], changes=[], tables={})
+
+
+def _read_run(folder: RunFolder, name: str) -> Run:
     status = folder.status()
     journal = folder.read_journal()
     series = _read_series(folder.fetch_metrics())
@@ -89,7 +115,6 @@ def _read_run(folder: RunFolder, name: str, color: int) -> Run:
     hardware = {key: job.get(key) for job in jobs[-1:] for key in ("device", "precision", "num_processes")}
     return Run(
         name=name,
-        color=color,
         status=status,
         reason=result.stop_reason.replace("_", " ") if result and result.stop_reason != "completed" else "",
         message=safe_text(result.message) if result and result.message else None,

@@ -35,6 +35,9 @@ class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRec
     command_name = "causal-lm"
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
+    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
+        CausalLMFields.model: {"HuggingFaceTB/SmolLM2-360M-Instruct": 2.7}
+    }
     kept_fields = (*hf.LanguageModelFields.kept_fields, "label_column")
 
     # The data
@@ -83,6 +86,12 @@ class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRec
     def describe(self) -> Mapping[str, Any]:
         lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
         return {**lengths, **super().describe()}
+
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        if metric == "eval/exact_match":
+            return super().score_basis(metric)
+        vocabulary = self.reading.language_model.text.tokenizer.get_vocab()  # The other metrics are means over tokens.
+        return {**super().score_basis(metric), "vocabulary": vocabulary}
 
     # Training and use
 

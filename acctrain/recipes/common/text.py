@@ -45,6 +45,12 @@ class DefaultModels(NamedTuple):
 SENTENCE_ENCODERS = DefaultModels(
     "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 )
+LARGER_SENTENCE_ENCODERS = {
+    SENTENCE_ENCODERS.english: {
+        "sentence-transformers/all-MiniLM-L12-v2": 2,
+        "sentence-transformers/all-mpnet-base-v2": 7,
+    }
+}
 
 
 def check_unused_columns(sources: Sources, left_out: Collection[str] = ()) -> None:

@@ -20,6 +20,7 @@ from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
+    LARGER_SENTENCE_ENCODERS,
     SENTENCE_ENCODERS,
     check_unused_columns,
     describe_lengths,
@@ -78,6 +79,7 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
+    larger_than = LARGER_SENTENCE_ENCODERS
     kept_fields = ("model", "max_length", "long_texts", "merge_labels")
 
     @property

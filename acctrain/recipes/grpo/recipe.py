@@ -127,6 +127,9 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
         lr *= min(1, 576 / self.reading.language_model.width)
         return {"epochs": 3 if len(self.reading.examples.train) < 500 else 1, "lr": lr}
 
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        return {**super().score_basis(metric), "reward": [self.reward, self.reward_weights]}
+
     def describe(self) -> Mapping[str, Any]:
         lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
         return {**lengths, **super().describe()}

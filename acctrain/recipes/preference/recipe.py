@@ -123,6 +123,10 @@ class Preference(PreferenceFields, LanguageModelMixin[LanguageModelReading], Fil
         lr *= min(1, 576 / self.reading.language_model.width)
         return {"epochs": 3 if len(self.reading.examples.train) < 500 else 1, "lr": lr}
 
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        has_no_scale = metric in ("eval/accuracy", "eval/chosen_log_prob")
+        return {**super().score_basis(metric), "beta": None if has_no_scale else self.beta}
+
     def describe(self) -> Mapping[str, Any]:
         pairs = self.reading.data.train.facts
         lengths = describe_lengths(pairs["length"], self.reading.language_model.text.max_length)

@@ -60,6 +60,9 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.01, "batch_size": 32}
+    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
+        _MODELS.english: {"cross-encoder/ms-marco-MiniLM-L12-v2": 2}
+    }
     kept_fields = ("model", "max_length")
 
     @property

@@ -38,6 +38,7 @@ class Seq2Seq(
     command_name = "seq2seq"
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "batch_size": 16}
+    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {Seq2SeqFields.model: {"google/flan-t5-base": 4}}
     kept_fields = ("prefix", "max_length", "max_new_tokens")
     noted_fields = MODEL_FIELDS
 

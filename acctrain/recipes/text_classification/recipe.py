@@ -30,6 +30,7 @@ from acctrain.recipes.common.tasks.scorers import rows_from_score
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task
 from acctrain.recipes.common.text import (
+    LARGER_SENTENCE_ENCODERS,
     SENTENCE_ENCODERS,
     check_unused_columns,
     describe_lengths,
@@ -74,6 +75,7 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
     export_formats = ("onnx", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
+    larger_than = LARGER_SENTENCE_ENCODERS
     kept_fields = ("model", "max_length", "long_texts", "task", "tune_thresholds", "merge_labels")
 
     @property
