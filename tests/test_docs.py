@@ -14,7 +14,7 @@ from harness import ROOT, on_ranks
 
 import acctrain
 from acctrain import Result, TrainConfig, files, hf
-from acctrain.cli import check, train
+from acctrain.cli import check, sweep, train
 from acctrain.cli.parser import Parser
 from acctrain.cli.recipes import BUILT_IN, load_recipe_class
 from acctrain.cli.settings import from_values, read_command_line
@@ -41,8 +41,9 @@ def test_the_python_examples_run(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("name", PAGES)
 def test_the_commands_and_settings_are_valid(monkeypatch, name):
     monkeypatch.chdir(ROOT)
-    commands = re.findall(r"^acctrain (train|check) (.*)", "\n".join(blocks(name, "sh")), re.MULTILINE)
-    parsers = {"train": Parser("acctrain"), "check": Parser("acctrain")}
+    commands = re.findall(r"^acctrain (train|check|sweep) (.*)", "\n".join(blocks(name, "sh")), re.MULTILINE)
+    parsers = {command: Parser("acctrain") for command in ("train", "check", "sweep")}
+    sweep.add_arguments(parsers["sweep"])
     train.add_arguments(parsers["train"])
     check.add_arguments(parsers["check"])
     lines = [read_command_line(parsers[command], shlex.split(words, comments=True)) for command, words in commands]
