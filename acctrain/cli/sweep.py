@@ -67,6 +67,7 @@ def _announce(command: CommandLine, candidates: list[Candidate]) -> None:
 def _sweep(command: CommandLine) -> None:
     with importing_libraries():
         from acctrain.sweep.job import SweepJob
+        from acctrain.sweep.lineup import Lineup
 
         import_module("torch._dynamo")  # Any optimizer would import it later, and more slowly.
 
@@ -76,7 +77,8 @@ def _sweep(command: CommandLine) -> None:
     try:
         kind = load_recipe_class(command.reference)
         tried = parse_candidates(command.options.tried)
-        SweepJob(make, command.config, tried, names_a_model=command.recipe_values.get("model", "auto") != "auto").run()
+        names_a_model = command.recipe_values.get("model", "auto") != "auto"
+        SweepJob(Lineup(make, command.config, tried, names_a_model=names_a_model)).run()
     except Exception as error:
         if not (train.restarts_of(command) or isinstance(error, PeerLost)):
             error.lasting = True  # type: ignore[attr-defined]  # Only a lost process is restarted unasked.

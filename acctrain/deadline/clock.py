@@ -45,12 +45,12 @@ class Clock:
         """Whether other work has taken some of the job's time, so that the next job will have more."""
         return bool(self.restarted_at) or self._is_remainder
 
-    def remainder(self) -> "Clock":
-        """Return a clock that starts now, and has the same deadline."""
+    def remainder(self, since: float | None = None) -> "Clock":
+        """Return a clock with the same deadline that starts now, or at the time `since` on this one."""
         rest = copy.copy(self)
-        now = self.now()
-        rest._start += now
-        rest.limit -= now
+        gone = self.now() if since is None else since
+        rest._start += gone
+        rest.limit -= gone
         rest.restarted_at = 0.0
         rest._is_remainder = True
         return rest

@@ -1,12 +1,13 @@
 """This module defines `sweep.json`: a sweep's trials, how far each has come, and which leads."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from acctrain.errors import Refusal
 from acctrain.folder.atomic import read_json, write_json
-from acctrain.folder.layout import SWEEP_FORMAT, RunFolder
+from acctrain.folder.layout import START_AFRESH, SWEEP_FORMAT, RunFolder
 from acctrain.folder.result import Result
 
 _VERSION = 1
@@ -69,11 +70,25 @@ class Rung:
     """This is a share of the run's steps. Without one, the entrants train to their end."""
 
 
+class Lead(NamedTuple):
+    """A lead is the leader's margin in the metric. Its noise is unknown if the metric has no interval."""
+
+    over: Trial
+    rung: int
+    margin: float
+    noise: float | None
+
+    @property
+    def is_within_noise(self) -> bool:
+        return self.noise is not None and self.margin <= self.noise
+
+
 @dataclass(kw_only=True)
 class Sweep:
     """A sweep holds all that its next job has to know. Trials and rungs are numbered from 1."""
 
-    recipe: str
+    recipe: dict[str, Any]
+    """These are the first candidate's class and fields, as the command gave them."""
     tried: list[dict[str, Any]]
     """These are the candidates that the command gave. There are none if the sweep chose its own."""
     metric: str = ""
@@ -103,6 +118,10 @@ class Sweep:
     def seconds_left(self) -> float:
         return (self.time_budget or math.inf) - self.elapsed
 
+    @property
+    def has_scores(self) -> bool:
+        return any(trial.scores for trial in self.trials)
+
     def trial(self, number: int) -> Trial:
         return self.trials[number - 1]
 
@@ -118,6 +137,24 @@ class Sweep:
     def signed(self, score: float) -> float:
         """Return a value of the metric with the sign by which greater is better."""
         return score if self.metric.startswith("max:") else -score
+
+    def lead(self) -> Lead | None:
+        """Return the leader's lead over the next best, at the last rung that both have reached."""
+        scored = [trial for trial in self.ranking() if trial.scores]
+        if len(scored) < 2 or not (own := scored[0].score_at(scored[1].rung)):
+            return None
+        return Lead(scored[1], own.rung, *self._compare(own, scored[1].scores[-1]))
+
+    def _compare(self, own: Score, theirs: Score) -> tuple[float, float | None]:
+        name = self.metric_name
+        ahead = self.signed(own.metrics[name])
+        behind = self.signed(theirs.metrics[name])
+        if name not in own.intervals or name not in theirs.intervals:
+            return ahead - behind, None
+        # Of each interval, the arm that points at the other score is the one that matters.
+        down = ahead - min(map(self.signed, own.intervals[name]))
+        up = max(map(self.signed, theirs.intervals[name])) - behind
+        return ahead - behind, math.hypot(down, up)
 
     def status_of(self, trial: Trial) -> str:
         if trial.failure:
@@ -162,8 +199,20 @@ def read_sweep(folder: RunFolder) -> Sweep | None:
     file = folder.shown / folder.sweep.name
     if values[SWEEP_FORMAT] != _VERSION:
         raise Refusal(f"{file} was written by a later release of acctrain. Upgrade to open it.")
-    try:
-        return TypeAdapter(Sweep).validate_python(values)
-    except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise Refusal(f"{file} is damaged, at {place}. Each folder under trials/ is still a run of its own.") from None
+    with suppress(ValidationError):
+        sweep = TypeAdapter(Sweep).validate_python(values)
+        if _is_consistent(sweep):
+            return sweep
+    raise Refusal(f"{file} is damaged. Each folder under trials/ is still a run of its own. {START_AFRESH}")
+
+
+def _is_consistent(sweep: Sweep) -> bool:
+    numbers = [trial.number for trial in sweep.trials]
+    named = {sweep.running, sweep.winner, *(number for rung in sweep.rungs for number in rung.entrants)} - {None}
+    scores = [score for trial in sweep.trials for score in trial.scores]
+    return (
+        numbers == list(range(1, len(numbers) + 1))
+        and named <= set(numbers)
+        and (not sweep.tried or len(numbers) in (0, len(sweep.tried)))
+        and all(score.step > 0 and sweep.metric_name in score.metrics for score in scores)
+    )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from acctrain.errors import PeerLost, RunFailed
 from acctrain.folder.growth import bytes_in
 
-_PEER_LOST = (
+PEER_LOST = (
     "Another process of this job is gone: it may have been killed, as for lack of memory. "
     "The same command resumes from the last checkpoint."
 )
@@ -71,7 +71,7 @@ class Heartbeat:
         except (RuntimeError, EOFError, ConnectionError) as error:
             if isinstance(error, RuntimeError) and "gloo" not in str(error) and not isinstance(error, dist.DistError):
                 raise
-            raise PeerLost(_PEER_LOST) from error
+            raise PeerLost(PEER_LOST) from error
         finally:
             self.beat()
             if outermost:
@@ -85,7 +85,7 @@ class Heartbeat:
             yield
         except Exception as error:
             if self.is_cut_off and not isinstance(error, RunFailed):
-                raise PeerLost(_PEER_LOST) from error
+                raise PeerLost(PEER_LOST) from error
             raise
 
     @contextmanager
@@ -121,4 +121,4 @@ class Heartbeat:
 
     def _check_connected(self) -> None:
         if self.is_cut_off:
-            raise PeerLost(_PEER_LOST)
+            raise PeerLost(PEER_LOST)

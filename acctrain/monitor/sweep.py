@@ -1,6 +1,5 @@
 """This module puts a sweep's standings into words, for the console, `status` and the report."""
 
-import math
 from typing import Any
 
 from acctrain.folder.result import format_value
@@ -31,28 +30,15 @@ def verdict(sweep: Sweep) -> str:
     ranking = [trial for trial in sweep.ranking() if trial.scores or trial.number == sweep.winner]
     if not ranking:
         return "No trial has been scored yet."
-    leader, *others = ranking
-    text = f"The {'winner' if sweep.winner else 'leader so far'} is {label_of(leader)}."
-    for other in others:
-        if shared := [score for score in other.scores if leader.score_at(score.rung)]:
-            return f"{text} {_lead(sweep, leader, other, shared[-1])}"
-    return text
-
-
-def _lead(sweep: Sweep, leader: Trial, other: Trial, theirs: Score) -> str:
-    name = sweep.metric_name
-    own = leader.score_at(theirs.rung)
-    assert own
-    lead = sweep.signed(own.metrics[name] - theirs.metrics[name]) + 0.0
-    text = f"At rung {own.rung}, its {name} led that of {label_of(other)} by {lead:.2g}"
-    if name not in own.intervals or name not in theirs.intervals:
+    text = f"The {'winner' if sweep.winner else 'leader so far'} is {label_of(ranking[0])}."
+    if not (lead := sweep.lead()):
+        return text
+    text += f" At rung {lead.rung}, its {sweep.metric_name} led that of {label_of(lead.over)} by {lead.margin:.2g}"
+    if lead.noise is None:
         return f"{text}. The recipe gives no interval for that metric, so the noise is unknown."
-    # Each interval's arm that points at the other score is the one that matters.
-    own_low, their_high = min(map(sweep.signed, own.intervals[name])), max(map(sweep.signed, theirs.intervals[name]))
-    noise = math.hypot(sweep.signed(own.metrics[name]) - own_low, their_high - sweep.signed(theirs.metrics[name]))
-    if lead > noise:
-        return f"{text}, which is more than the noise of {noise:.2g}."
-    return f"{text}, which is within the noise of {noise:.2g}: either may be the better one."
+    if lead.is_within_noise:
+        return f"{text}, which is within the noise of {lead.noise:.2g}: either may be the better one."
+    return f"{text}, which is more than the noise of {lead.noise:.2g}."
 
 
 def _settings_of(trial: Trial) -> str:

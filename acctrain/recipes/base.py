@@ -21,6 +21,7 @@ from acctrain.recipes.fields import FileFields
 _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
 _LENGTHS = ("epochs", "steps", "time_budget")
+_TARGET_ROLES = ("label", "response", "target", "tags", "spans", "chosen", "rejected")
 _KEPT_FIELDS = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
 
 
@@ -184,7 +185,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
 
     def score_basis(self, metric: str) -> Mapping[str, Any]:
         held_out = self.eval or [self.train, self.eval_fraction, self.hold_out, self.group_column]
-        return {"evaluation data": held_out}
+        targets = {role: column for role, column in self.reading.examples.columns.items() if role in _TARGET_ROLES}
+        return {"evaluation data": held_out, "column of right answers": targets}
 
     # Earlier runs
 

@@ -13,8 +13,10 @@ from acctrain.folder.sweep import Rung, Sweep, Trial
 
 SEARCH_SHARE = 0.45
 """The search gets this share of the budget. The winner has the rest, beside its own part of the search."""
+_LEAST_FOR_THE_WINNER = 0.3
 _RESERVED_OVERHEADS = 3  # The winner's run has to be moved, loaded and exported, even if it has finished.
 _LEAST_OF_A_LARGER_RUN = 0.5  # A built-in recipe's default length is half of what a time budget allows it.
+_SLACK = 1.25  # for the evaluations on the way, and a machine that slows down
 _SAME_COST = frozenset({"lr", "weight_decay", "max_grad_norm", "schedule", "warmup", "ema_warmup", "seed", "patience"})
 """These settings do not change what a step costs. Trials that differ only in them are compared at equal steps."""
 
@@ -44,9 +46,9 @@ def next_leg(sweep: Sweep) -> Leg | None:
     while True:
         for trial in _waiting(sweep):
             if not trial.finish_reason:
-                return _leg(sweep, trial) if sweep.seconds_left > 1.5 * reserve(sweep) else None
+                return _leg(sweep, trial) if _has_time(sweep) else None
             trial.scores.append(replace(trial.scores[-1], rung=len(sweep.rungs)))
-        rung = _halving_rung(sweep) or _challenge(sweep)
+        rung = _halving_rung(sweep) or _play_off(sweep)
         if not rung:
             return None
         sweep.rungs.append(rung)
@@ -55,6 +57,13 @@ def next_leg(sweep: Sweep) -> Leg | None:
 def reserve(sweep: Sweep) -> float:
     """Return the seconds that it takes to make any trial the winner, with no more training."""
     return _RESERVED_OVERHEADS * max(trial.overhead for trial in sweep.trials)
+
+
+def _has_time(sweep: Sweep) -> bool:
+    """Return whether another leg may start. The first rung is planned before a leg's overhead is known."""
+    is_halving = sweep.rungs[-1].share is not None and any(trial.scores for trial in sweep.ranking())
+    kept = _LEAST_FOR_THE_WINNER * (sweep.time_budget - sweep.search_began) if sweep.time_budget and is_halving else 0
+    return sweep.seconds_left > max(kept, 1.5 * reserve(sweep))
 
 
 def _waiting(sweep: Sweep) -> list[Trial]:
@@ -122,26 +131,47 @@ def _halving_rung(sweep: Sweep) -> Rung | None:
     return replace(rung, seconds=so_far + max(seconds, 1e-3))
 
 
-def _challenge(sweep: Sweep) -> Rung | None:
-    """Return a rung in which the leader and the largest model that fits the time both train to their end.
+def _play_off(sweep: Sweep) -> Rung | None:
+    """Return a last rung, whose entrants train to their end, if the leader can finish with time to spare for a rival.
 
-    A larger model is behind for most of its run, so an earlier comparison would always drop it.
+    A larger model is behind for most of its run, and so is a higher rate until it has been annealed.
     """
     ranking = sweep.ranking()
     if not (ranking and sweep.time_budget and sweep.rungs and sweep.rungs[-1].share):
         return None
     leader = ranking[0]
-    if not (leader.scores and leader.length):
+    spare = sweep.seconds_left - _seconds_to_finish(leader) - reserve(sweep)
+    if spare <= 0:
         return None
-    score = leader.scores[-1]
-    pace = score.seconds / score.step
-    steps_left = 0 if leader.finish_reason else leader.length - score.step
-    spare = sweep.seconds_left - steps_left * pace - leader.overhead
-    needed = _LEAST_OF_A_LARGER_RUN * leader.length * pace + (1 + _RESERVED_OVERHEADS) * leader.overhead
-    fitting = {cost: model for model, cost in sweep.larger_models.items() if cost * needed <= spare}
+    lead = sweep.lead()
+    if larger := _larger_model(sweep, leader, spare):
+        sweep.trials.append(larger)
+        return Rung(entrants=[leader.number, larger.number])
+    if lead and lead.is_within_noise and _seconds_to_finish(lead.over) < spare:
+        return Rung(entrants=[leader.number, lead.over.number])
+    return None
+
+
+def _larger_model(sweep: Sweep, leader: Trial, seconds: float) -> Trial | None:
+    """Return a trial of the largest model that can be trained well enough in `seconds`."""
+    assert leader.length
+    needed = _LEAST_OF_A_LARGER_RUN * leader.length * _pace(leader) + (1 + _RESERVED_OVERHEADS) * leader.overhead
+    fitting = {cost: model for model, cost in sweep.larger_models.items() if cost * needed <= seconds}
     if not fitting:
         return None
     cost = max(fitting)
-    settings = {"recipe.model": fitting[cost]}
-    sweep.trials.append(Trial(number=len(sweep.trials) + 1, settings=settings, overhead=cost * leader.overhead))
-    return Rung(entrants=[leader.number, len(sweep.trials)])
+    return Trial(
+        number=len(sweep.trials) + 1, settings={"recipe.model": fitting[cost]}, overhead=cost * leader.overhead
+    )
+
+
+def _seconds_to_finish(trial: Trial) -> float:
+    """Return how long the rest of a trial's steps will take, or infinity if only time ends its run."""
+    if not (trial.scores and trial.length):
+        return math.inf
+    steps_left = 0 if trial.finish_reason else trial.length - trial.scores[-1].step
+    return _SLACK * steps_left * _pace(trial) + trial.overhead
+
+
+def _pace(trial: Trial) -> float:
+    return trial.scores[-1].seconds / trial.scores[-1].step

@@ -4,27 +4,28 @@ import logging
 import math
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from acctrain.bucket.folder import job_folder, view_folder
-from acctrain.checkpoint.catalog import Catalog
-from acctrain.config.recipes import same_value
+from acctrain.checkpoint.catalog import Catalog, NoWholeCheckpoint
+from acctrain.config.recipes import changed_fields, same_value
 from acctrain.deadline.clock import Clock
+from acctrain.deadline.kept_work import kept_work
 from acctrain.errors import Refusal
+from acctrain.folder.atomic import write_json
 from acctrain.folder.layout import START_AFRESH, Limits, RunFolder, not_a_run
-from acctrain.folder.result import Result, write_result
+from acctrain.folder.result import STATUS, Result, write_result
 from acctrain.folder.sweep import Score, Sweep, Trial, finite, read_sweep, write_sweep
 from acctrain.monitor.sweep import label_of
+from acctrain.redaction import safe_text
+from acctrain.sweep.failures import DIVERGED, NO_CHECKPOINT, OUT_OF_TIME, failure_in, has_lost_a_process
 from acctrain.sweep.halving import Leg, reserve
 from acctrain.sweep.trainers import LegEnd
-from acctrain.update.memory import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-DIVERGED = "diverged"
-OUT_OF_MEMORY = "ran out of memory"
-OUT_OF_TIME = "could not be scored in time"
 _MOST_DEATHS = 2
 
 
@@ -35,15 +36,16 @@ class Ledger:
         """Open the folder's sweep, or begin the `wanted` one. A folder that holds something else is refused."""
         self._folder = folder
         self._clock = clock
-        self.has_worked = False
         sweep = read_sweep(folder)
         is_restart = bool(sweep and set(clock.launchers).intersection(sweep.launchers))
+        self.has_worked = is_restart  # If the job has to pause without having worked, its time limit is too short.
         if not (resume or is_restart or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"):
             folder.set_aside()
             sweep = None
         if sweep:
             _refuse_another_sweep(sweep, wanted, folder)
             sweep.time_budget = wanted.time_budget or sweep.time_budget
+            sweep.recipe = wanted.recipe
         else:
             _refuse_other_contents(folder)
         self.sweep = sweep or wanted
@@ -62,6 +64,14 @@ class Ledger:
         self._folder.flush()
 
     # Trials
+
+    def begin_search(self, sweep: Sweep) -> None:
+        """Take over the record that has been completed from the data."""
+        self.sweep = sweep
+        self.has_worked |= bool(kept_work())
+        self.tick()
+        if not sweep.rungs:
+            sweep.search_began = sweep.elapsed
 
     def begin(self, leg: Leg) -> None:
         self.sweep.running = leg.trial
@@ -90,7 +100,7 @@ class Ledger:
             )
         trial.metrics = finite(result.metrics)
         if sweep.metric_name not in trial.metrics:
-            self.fail(trial, DIVERGED)
+            self.fail(trial.number, DIVERGED)
             return True
         trial.overhead = round(end.overhead, 3)
         trial.finish_reason = result.stop_reason if is_finished else None
@@ -102,51 +112,58 @@ class Ledger:
         )
         return True
 
-    def fail(self, trial: Trial, why: str) -> None:
-        """Drop a trial for good. A winner's run makes way for the next best."""
+    def fail(self, number: int, why: str) -> None:
+        """Drop a trial. If it had won, the next best will."""
         sweep = self.sweep
-        logger.warning("Dropped %s, which %s.", label_of(trial), why)
-        trial.failure = why
-        sweep.running = None
+        logger.warning("Dropped %s, which %s.", label_of(sweep.trial(number)), why)
+        sweep.trial(number).failure = why
+        sweep.running = sweep.winner = None
         self.has_worked = True
-        if trial.number == sweep.winner:
-            self._folder.set_aside(with_sweep=False)
-            sweep.winner = None
 
     def crown(self, trial: Trial, limits: Limits) -> None:
-        """Make a trial the winner, and its run that of the sweep's own folder."""
+        """Make a trial the winner, and its run that of the sweep's own folder, or drop it if its run is gone."""
         sweep = self.sweep
         folder = self._folder
+        self.write()  # A kill must not find the folder ahead of its record.
+        if folder.journal.exists() or Catalog(folder).names():
+            folder.set_aside(with_sweep=False)
         folder.result.unlink(missing_ok=True)
         if trial.step:
             source = job_folder(folder.shown / trial.folder, trusted=False)
-            with source.claimed(limits):
-                _copy_run(source, folder)
+            try:
+                with source.claimed(limits):
+                    _copy_run(source, folder)
+            except NoWholeCheckpoint:
+                self.fail(trial.number, NO_CHECKPOINT)
+                return
             folder.flush()
             trial.elapsed = folder.read_journal()["elapsed"]
+        for other in sweep.trials if folder.is_remote else ():  # The bucket has these.
+            shutil.rmtree(job_folder(folder.shown / other.folder, trusted=False).checkpoints, ignore_errors=True)
         self.tick()
         sweep.withheld = sweep.elapsed - trial.elapsed
         if trial.finish_reason == "time_budget" and sweep.seconds_left < 2 * reserve(sweep):
             sweep.withheld += max(sweep.seconds_left, 0.0)  # A few more steps would only raise its rate again.
         sweep.winner = trial.number
+        if untried := sum(sweep.status_of(other) == "untried" for other in sweep.trials):
+            logger.warning("There was no time for %d of the candidates. Try fewer, or raise time_budget.", untried)
         self.write()
 
-    def stop(self, status: str, stop_reason: str, message: str | None, processes: int) -> Result:
+    def stop(self, stop_reason: str, message: str | None, processes: int) -> None:
         """Record the end of a job that has found no winner yet."""
         self.tick()
         sweep = self.sweep
         result = Result(
-            status="paused" if status == "paused" else "failed",
+            status=STATUS[stop_reason],
             stop_reason=stop_reason,
             step=max((trial.step for trial in sweep.trials), default=0),
             num_processes=processes,
             elapsed=sweep.elapsed,
-            message=message,
+            message=message and safe_text(message),
         )
         write_result(self._folder.result, result)
         self._folder.clear_stop()
         self.write()
-        return result
 
     # What the last job left
 
@@ -156,6 +173,10 @@ class Ledger:
             for trial in sweep.trials:
                 trial.failure = None
                 trial.deaths = 0
+        if not sweep.has_scores and not is_restart:  # This job may have a greater budget.
+            sweep.rungs.clear()
+            for trial in sweep.trials:
+                trial.failure = None if trial.failure == OUT_OF_TIME else trial.failure
         if sweep.running:
             self._look_into(sweep.trial(sweep.running), is_restart=is_restart)
         if not is_restart:  # A restart's clock counts the earlier rounds.
@@ -168,16 +189,17 @@ class Ledger:
         journal = run.read_journal()
         result = run.read_result()
         spent = max(journal.get("elapsed", 0.0) - trial.elapsed, 0.0)
-        self.sweep.elapsed += spent
+        if not self._folder.read_result():  # A job that could record its end has counted its time.
+            self.sweep.elapsed += spent
         trial.elapsed += spent
         self.sweep.running = None
-        if why := failure_of(result):
-            self.fail(trial, why)
+        if why := failure_in(result):
+            self.fail(trial.number, why)
         # A machine may be taken away at any time, but the system ends a lone process when memory runs out.
-        elif is_restart or not (result or journal.get("step")):
+        elif has_lost_a_process(result) and (is_restart or not (result or journal.get("step"))):
             trial.deaths += 1
             if trial.deaths >= _MOST_DEATHS:
-                self.fail(trial, f"was killed {trial.deaths} times, most likely for lack of memory")
+                self.fail(trial.number, f"was killed {trial.deaths} times, most likely for lack of memory")
 
     def _catch_up_with_winner(self) -> None:
         sweep = self.sweep
@@ -186,30 +208,26 @@ class Ledger:
         if result and result.metrics and result.elapsed != sweep.trial(sweep.winner).elapsed:
             sweep.follow_winner(result)
             write_sweep(self._folder, sweep)
-        if result and failure_of(result) == DIVERGED and len(sweep.ranking()) > 1:
+        if result and failure_in(result) == DIVERGED and len(sweep.ranking()) > 1:
             sweep.follow_winner(result)
-            self.fail(sweep.trial(sweep.winner), DIVERGED)
+            self.fail(sweep.winner, DIVERGED)
             self._catch_up_with_search(is_restart=False)
 
 
-def failure_of(result: Result | None) -> str | None:
-    """Return what a failed job says against its candidate, or None if any other would have failed alike."""
-    if not result or result.status != "failed":
-        return None
-    if result.stop_reason == "non_finite":
-        return DIVERGED
-    message = result.message or ""
-    return OUT_OF_MEMORY if message.startswith("MemoryError") or is_out_of_memory(RuntimeError(message)) else None
-
-
 def _refuse_another_sweep(found: Sweep, wanted: Sweep, folder: RunFolder) -> None:
-    if not same_value(found.recipe, wanted.recipe):
-        raise Refusal(f"{folder.shown} holds a sweep of another recipe, {found.recipe}. {START_AFRESH}")
-    if wanted.metric not in ("", found.metric) and any(trial.scores for trial in found.trials):
-        raise Refusal(f"The sweep in {folder.shown} has compared its trials by {found.metric}. {START_AFRESH}")
+    if not same_value(found.recipe.get("class"), wanted.recipe["class"]):
+        raise Refusal(f"{folder.shown} holds a sweep of another recipe, {found.recipe.get('class')}. {START_AFRESH}")
     if not same_value(found.tried, wanted.tried):
         began = "with other values for --try, which its sweep.json lists" if found.tried else "without --try"
         raise Refusal(f"The sweep in {folder.shown} began {began}. To resume it, give the same command. {START_AFRESH}")
+    if found.has_scores and wanted.metric not in ("", found.metric):
+        raise Refusal(f"The sweep in {folder.shown} has compared its trials by {found.metric}. {START_AFRESH}")
+    if found.has_scores and not found.winner and (changed := changed_fields(found.recipe, wanted.recipe)):
+        name, (old, new) = next(iter(changed.items()))
+        raise Refusal(
+            f"The sweep in {folder.shown} has scored trials with --recipe.{name} {old}, and could not compare them "
+            f"with any that have {new}. To resume it, change that back. {START_AFRESH}"
+        )
 
 
 def _refuse_other_contents(folder: RunFolder) -> None:
@@ -224,8 +242,9 @@ def _refuse_other_contents(folder: RunFolder) -> None:
 def _copy_run(source: RunFolder, target: RunFolder) -> None:
     """Copy all that a paused run needs to go on."""
     name = Catalog(source).newest_whole()
-    assert name
-    shutil.copyfile(source.journal, target.journal)
+    if not name:
+        raise NoWholeCheckpoint
+    write_json(target.journal, source.read_journal() | {"updated": time.time()})  # A restart counts from there.
     shutil.copyfile(source.config, target.config)
     shutil.copyfile(source.fetch_metrics(), target.metrics)
     with target.store.put(name, commit=True) as checkpoint:

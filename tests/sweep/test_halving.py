@@ -12,7 +12,7 @@ from acctrain.sweep.halving import SEARCH_SHARE, next_leg
 
 def simulate(qualities, budget, pace, overhead, length=math.inf, failing=(), larger=None):
     trials = [Trial(number=number, settings={"lr": number}) for number in range(1, len(qualities) + 1)]
-    sweep = Sweep(recipe="", tried=[], metric="max:q", time_budget=budget, trials=trials, larger_models=larger or {})
+    sweep = Sweep(recipe={}, tried=[], metric="max:q", time_budget=budget, trials=trials, larger_models=larger or {})
     while leg := next_leg(sweep):
         trial = sweep.trial(leg.trial)
         if leg.trial in failing:
@@ -51,6 +51,11 @@ def test_the_best_survivor_wins_at_equal_steps_and_with_time_to_spare(qualities,
     for rung in range(1, len(sweep.rungs) + 1):
         assert len({score.step for trial in sweep.trials if (score := trial.score_at(rung))}) <= 1
     assert sweep.elapsed <= SEARCH_SHARE * 900 + len(qualities) * (overhead + pace)
+
+
+def test_the_winner_keeps_its_time_when_each_leg_is_slow_to_load():
+    sweep = simulate(range(16), 600, pace=0.25, overhead=35)
+    assert sweep.seconds_left > 120 and not sweep.trials[-1].scores
 
 
 def test_a_larger_model_enters_only_if_it_and_the_leader_can_both_finish():

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -128,6 +130,44 @@ def test_a_sweep_fails_when_all_its_candidates_do_and_tries_them_again(tmp_path,
         assert result_of(tmp_path)["status"] == "failed"
 
 
+def test_a_winner_that_diverges_after_the_trials_were_deleted_gives_one_clear_error(tmp_path, monkeypatch, capsys):
+    at_each_update(monkeypatch, lambda job: job.progress.step == 22 and shutil.rmtree(tmp_path / "trials"))
+    assert sweep(tmp_path, "--try", "recipe.trouble=nan-late,none", "--steps=40") == 1
+    assert "has lost its checkpoint" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_budget_that_is_too_short_decides_nothing(tmp_path, capsys):
+    assert sweep(tmp_path, *RATES, "--time-budget=0.01") == 2
+    assert "time_budget is too short" in capsys.readouterr().err
+    assert sweep(tmp_path, *RATES, "--time-budget=5m", "--steps=40") == 0
+    assert statuses(tmp_path) == ["dropped", "dropped", "won", "dropped", "dropped"]
+
+
+@pytest.mark.parametrize("damage", [{"winner": 99}, {"metric": "max:eval/other"}, {"trials": 3}, {"sweep_format": 2}])
+def test_a_damaged_record_is_named(tmp_path, capsys, damage):
+    assert sweep(tmp_path, *RATES) == 0
+    (tmp_path / "sweep.json").write_text(json.dumps(record_of(tmp_path) | damage))
+    assert main(["status", str(tmp_path)]) == sweep(tmp_path, *RATES) == 2
+    assert "sweep.json" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_failed_leg_is_charged_once_and_its_error_keeps_no_secret(tmp_path, monkeypatch):
+    def fail(job):
+        time.sleep(1)
+        job.monitor.saved("")  # This writes the journal, as two seconds of training would.
+        raise ValueError("Cannot reach https://user:hunter2pass@example.invalid/data")
+
+    words = ["--try", "lr=0.1,0.01", "--steps=8"]
+    with monkeypatch.context() as patch:
+        at_each_update(patch, lambda job: job.progress.step == 2 and fail(job))
+        with pytest.raises(ValueError, match="Cannot reach"):
+            sweep(tmp_path, *words)
+    assert not any(b"hunter2pass" in data for data, _ in contents(tmp_path).values())
+    charged, start = record_of(tmp_path)["elapsed"], time.monotonic()
+    assert sweep(tmp_path, *words) == 0
+    assert record_of(tmp_path)["elapsed"] < charged + time.monotonic() - start + 0.5
+
+
 def test_an_error_in_the_recipe_is_not_blamed_on_a_candidate(tmp_path):
     for _ in range(3):
         with pytest.raises(ZeroDivisionError):
@@ -145,6 +185,14 @@ def test_without_try_the_largest_model_that_fits_is_trained_to_its_end(tmp_path,
     assert statuses(tmp_path)[3:] == models
     assert result_of(tmp_path)["step"] == 40 and exported(tmp_path)
     assert sweep(tmp_path, *words) == 0
+
+
+@pytest.mark.parametrize(("other", "steps"), [(0.029, 60), (1e-6, 30)])
+def test_spare_time_finishes_a_rival_that_is_within_the_noise(tmp_path, other, steps):
+    assert sweep(tmp_path, "--try", f"lr=0.03,{other}", "--steps=60", "--time-budget=5m") == 0
+    record = record_of(tmp_path)
+    assert sorted(trial["step"] for trial in record["trials"]) == [steps, 60]
+    assert result_of(tmp_path)["metrics"]["eval/loss"] == min(one["metrics"]["eval/loss"] for one in record["trials"])
 
 
 def test_a_model_that_the_user_names_is_kept(tmp_path):
@@ -187,7 +235,7 @@ def test_sweeps_runs_and_the_user_s_files_do_not_replace_each_other(tmp_path, mo
     for name, file in (("own", "sweep.json"), ("other", "trials/notes.txt")):
         (tmp_path / name / file).parent.mkdir(parents=True)
         (tmp_path / name / file).write_text("{}")
-    at_each_update(monkeypatch, lambda job: os.kill(os.getpid(), signal.SIGTERM))
+    at_each_update(monkeypatch, lambda job: job.folder.path.name == "2" and os.kill(os.getpid(), signal.SIGTERM))
     paused = tmp_path / "paused"
     assert sweep(paused, *RATES) == 0
     monkeypatch.undo()
@@ -195,6 +243,7 @@ def test_sweeps_runs_and_the_user_s_files_do_not_replace_each_other(tmp_path, mo
     for folder, message in (("run", "is no sweep"), ("own", "its sweep.json"), ("other", "its trials")):
         assert sweep(tmp_path / folder, *RATES) == 2
         assert message in capsys.readouterr().err
+    assert sweep(paused, *RATES, "--recipe.eval-size=50") == 2
     assert sweep(paused, "--try", "lr=1,2") == main(["train", SWEPT, f"--output-dir={paused}"]) == 2
     assert contents(tmp_path) == before
     assert sweep(paused, "--try", "lr=0.1,0.2", "--resume=false") == 0

@@ -1,5 +1,6 @@
 """`acctrain sweep` as a real command: several processes, kills, signals and the time limit."""
 
+import os
 import signal
 from contextlib import suppress
 
@@ -44,6 +45,16 @@ def test_a_killed_process_costs_one_candidate_and_an_error_in_the_recipe_is_not_
     assert statuses(tmp_path / "killed") == ["failed", "won"]
     output = run(*command(tmp_path / "bug", "--try=recipe.trouble=bug,none", "--steps=40"), ok=False).stdout
     assert output.count("ZeroDivisionError: the recipe's own error") == 1 and "Restart" not in output
+
+
+@pytest.mark.long
+def test_a_winner_whose_worker_is_killed_still_uses_its_budget_and_no_more(tmp_path):
+    words = ["--try=lr=1e-2,1e-5,1e-3", "--recipe.step-seconds=0.05", "--time-budget=45", "--save-every=1s"]
+    with Job(*command(tmp_path, *words)) as job:
+        job.until(lambda: len(list(tmp_path.glob("checkpoints/step-*"))) > 1)
+        os.kill(int((tmp_path / ".lock").read_text().split()[1]), signal.SIGKILL)
+        assert job.wait().code == 0 and "Restart 1" in job.output, job.output
+    assert 38 < job.seconds < 45 and result_of(tmp_path)["stop_reason"] == "time_budget"
 
 
 @pytest.mark.long

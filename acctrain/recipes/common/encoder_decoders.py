@@ -1,5 +1,6 @@
 """These are the steps that the recipes for encoder-decoder models share, once their files are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -62,6 +63,10 @@ class EncoderDecoderMixin(_Host[M]):
         places = np.unique(np.linspace(0, len(examples) - 1, _SAMPLES).astype(int)).tolist()
         answers = self.reading.model.generate(model, self.reading.model.collate([examples[one] for one in places]))
         return [self.shown(place) | {"answer": text} for place, (text, _) in zip(places, answers, strict=True)]
+
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        vocabulary = self.tokenizer.get_vocab() if metric == "eval/loss" else None  # The others are of texts.
+        return {**super().score_basis(metric), "vocabulary": vocabulary}
 
     def load_export(self, path: Path) -> Any:
         return self.reading.model.load_export(path)

@@ -168,6 +168,9 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
         lengths = describe_lengths(examples.lengths, self.reading.text.max_length)
         return {"task": task.name, **task.describe(examples.train.labels), **lengths, **super().describe()}
 
+    def score_basis(self, metric: str) -> Mapping[str, Any]:
+        return {**super().score_basis(metric), "classes": self.reading.task.outputs}
+
     def _has_classes(self, records: Records) -> bool:
         return choose_quietly(records.label_counts(), self.task, self.label_separator) == "single-label"
 
