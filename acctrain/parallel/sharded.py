@@ -95,7 +95,7 @@ class Sharded(Strategy):
         if options.recomputes:
             layers: list[Any] = repeated_layers(model)
             for layer in layers:
-                layer.forward = partial(_recomputed, layer.forward)
+                _checkpoint(layer)
             if not layers:
                 logger.warning("fsdp_activation_checkpointing has no effect: the model has no list of layers.")
         for block in blocks:
@@ -281,6 +281,11 @@ def _mesh(group: ProcessGroup, shards: int) -> Any:
     return DeviceMesh.from_group(groups, group.device.type, ranks, mesh_dim_names=("replicas", "shards"))
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Checkpoint a layer. The compiler can enter this function, and would pass over a bare `checkpoint`."""
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+def _checkpoint(layer: Any) -> None:
+    """Have a layer's activations recomputed.
+
+    A compiled layer is wrapped from outside. Within a checkpoint, the compiler gives up on code with side effects, and
+    mixed precision has some.
+    """
+    name = "_compiled_call_impl" if layer._compiled_call_impl else "forward"
+    setattr(layer, name, partial(checkpoint, getattr(layer, name), use_reentrant=False))

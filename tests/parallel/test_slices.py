@@ -236,6 +236,8 @@ def test_a_config_file_s_options_reach_the_job(tmp_path):
     assert output.count("no effect on this job: fsdp_state_dict_type.") == 1
     assert "TRACED GRAPH" in output and ".tanh()" in output
     assert exported(tmp_path / "run").keys() == Toy().build_model().state_dict().keys()
+    run(*launch, *job[:-1], tmp_path / "eager", "--compile", "false")
+    assert_close(exported(tmp_path / "run"), exported(tmp_path / "eager"))
 
 
 def compiled(folder):
