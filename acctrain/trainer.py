@@ -246,7 +246,8 @@ class Trainer:
             raise UsageError("There is no evaluation data. Return Data(train, eval=...) from build_data.")
         self._warn_if_untrained("scored")
         evaluator = Evaluator(state, samples_answers=False)
-        evaluation = evaluator.run(self.step, best=self._job is None, grace=math.inf)
+        weights = None if self._job else state.best.chosen_weights
+        evaluation = evaluator.run(self.step, weights=weights, grace=math.inf)
         assert evaluation is not None
         return evaluation
 

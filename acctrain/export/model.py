@@ -60,7 +60,7 @@ def export_model(
 
     best = state.best
     state.recipe.before_export(best.chosen.tables if best.chosen and not best.is_stale else {})
-    with state.holding(best=True):
+    with state.holding(best.chosen_weights):
         whole_model = attempt(lambda: state.strategy.whole_model(build, path.parent), interruptible=False)
         if whole_model is None:
             return False

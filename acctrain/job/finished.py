@@ -56,7 +56,7 @@ def _scored_again(result: Result, state: TrainState, clock: Clock, folder: RunFo
     metrics = {name: value for name, value in result.metrics.items() if not name.startswith("eval/")}
     if not state.eval_sets:
         return replace(result, metrics=metrics)
-    if evaluation := Evaluator(state).run(result.step, seconds=clock.left(), best=True):
+    if evaluation := Evaluator(state).run(result.step, seconds=clock.left(), weights=state.best.chosen_weights):
         if state.group.is_main:
             say(format_metrics(evaluation.metrics))
         return replace(result, metrics=metrics | evaluation.metrics, intervals=evaluation.intervals)

@@ -328,7 +328,7 @@ class Job:
         fits = (self.scheduler.costs.evaluation or 0.0) < seconds
         if best.evaluation and best.in_doubt and (best.is_stale or self.group.broadcast(fits)):
             with self.monitor.evaluating:
-                if evaluation := self.evaluator.run(best.evaluation.step, seconds=seconds, best=True):
+                if evaluation := self.evaluator.run(best.evaluation.step, seconds=seconds, weights=best.weights):
                     self._check_metric(evaluation)
                     best.rescore(evaluation)
             self._record_evaluation_time(evaluation)

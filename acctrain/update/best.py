@@ -49,6 +49,11 @@ class Best:
         """The evaluation of the weights to export, or None if those are the current ones."""
         return self.evaluation if is_chosen(self.state_dict()) else None
 
+    @property
+    def chosen_weights(self) -> dict[str, Tensor] | None:
+        """The weights to export, or None if those are the current ones."""
+        return self.weights if self.chosen else None
+
     def check(self, evaluation: Evaluation) -> None:
         """Refuse a `best_metric` that the evaluation does not give."""
         if self.metric and self.metric not in evaluation.metrics:

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.datasets import size_of
@@ -63,11 +64,18 @@ class Evaluator:
         self.spent_once = 0.0  # So many seconds of the last one went into reference scores, which are kept.
 
     def run(
-        self, step: int, *, seconds: float = math.inf, grace: float = 0.0, best: bool = False, sample: bool = False
+        self,
+        step: int,
+        *,
+        seconds: float = math.inf,
+        grace: float = 0.0,
+        weights: Mapping[str, Tensor] | None = None,
+        sample: bool = False,
     ) -> Evaluation | None:
         """Evaluate, or return None if a signal or `seconds` cuts it short. Every rank must call it.
 
-        A `sample` ends early, and with None, when the whole would take long.
+        Without `weights`, the current or the averaged ones are scored. A `sample` ends early, and with None, when the
+        whole would take long.
         """
         reference = self._state.reference
         start = monotonic()
@@ -78,7 +86,7 @@ class Evaluator:
                 return None
             self.spent_once = monotonic() - start
             seconds -= self.spent_once
-        return self._run(step, seconds, grace, best, lambda: self._score_all(sample), self._summarize_all)
+        return self._run(step, seconds, grace, weights, lambda: self._score_all(sample), self._summarize_all)
 
     def time(self, seconds: float) -> None:
         """Set `estimate` from a sample. Every rank must call it.
@@ -98,14 +106,14 @@ class Evaluator:
                 in_a_fork(lambda: bool(self._summarize_all(step, everyone)))
             return Evaluation(step, {}, {}, {})
 
-        self._run(0, seconds, 0.0, False, score_all, summarize_all)
+        self._run(0, seconds, 0.0, None, score_all, summarize_all)
 
     def _run(
         self,
         step: int,
         seconds: float,
         grace: float,
-        best: bool,
+        weights: Mapping[str, Tensor] | None,
         score_all: Callable[[], list[_Part]],
         summarize_all: Callable[[int, Sequence[list[_Part]]], Evaluation],
     ) -> Evaluation | None:
@@ -115,7 +123,7 @@ class Evaluator:
         state.strategy.share_buffers()
         start = monotonic()
         self._skipped[0] = 0.0
-        with state.holding(best=best), evaluating(state.model):
+        with state.holding(weights), evaluating(state.model):
             own = group.interrupts.attempt(
                 score_all, seconds=seconds, grace=grace, interruptible=not state.strategy.lockstep
             )

@@ -213,16 +213,14 @@ class TrainState:
             )
 
     @contextmanager
-    def holding(self, *, best: bool) -> Iterator[None]:
-        """Swap in the best weights if asked and there are any, or else the averaged ones if there are any.
+    def holding(self, weights: Mapping[str, torch.Tensor] | None) -> Iterator[None]:
+        """Swap in these `weights`, or without any the averaged ones, if there are any.
 
         Embeddings with a `max_norm` are put back afterwards too, since looking rows up changes them.
         """
         move_to(self.position)
         tables = {name: self.weights.parameters[name] for name in renormed_tables(self.model)}
-        chosen = self.ema.averages
-        if best and self.best.chosen and self.best.weights:
-            chosen = self.best.weights
+        chosen = dict(weights or self.ema.averages)
         if chosen and self.strategy.steps_here:  # The gradients are spent, and make room for the weights' copy.
             Strategy.zero_gradients(self.strategy)
             release_freed_pages()

@@ -119,6 +119,14 @@ def test_a_best_score_belongs_to_its_evaluation_data(tmp_path, capsys, pauses, f
     assert capsys.readouterr().err.count("will be scored again") == 1
 
 
+def test_the_untrained_weights_are_not_given_the_score_of_trained_ones_after_a_pause(tmp_path):
+    settings = {"steps": 6, "lr": 0.05, "eval_every": "never", "eval_at_start": True, "best_metric": "min:eval/loss"}
+    whole = fit(Toy(eval_size=50, data_seed=2), tmp_path / "whole", **settings).result
+    fit(Toy(data_seed=2), tmp_path / "paused", StopAt(3), **settings)
+    resumed = fit(Toy(eval_size=50, data_seed=2), tmp_path / "paused", **settings).result
+    assert (resumed.model_step, resumed.metrics) == (whole.model_step, whole.metrics) and whole.model_step == 6
+
+
 def test_patience_starts_again_with_other_evaluation_data(tmp_path):
     settings = RESCORED | {"patience": 2, "steps": 200}
     fit(Rescored(flipped=True), tmp_path, StopAt(10), **settings)
