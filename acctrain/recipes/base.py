@@ -74,7 +74,7 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     noted_fields: ClassVar[tuple[str, ...]] = ("max_length", "long_texts", "control_tokens", "bit_depth")
     """An export that is scored without its run takes these fields from its facts, where it has them."""
     larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {}
-    """For a default model, this holds its `larger_models`. The costs are ratios of the work in their layers."""
+    """For a default model, this holds its `larger_models`. The costs were measured on a CPU, in bf16."""
     trained_per_evaluated: ClassVar[float] = 9
     """So many examples are trained on for each that is evaluated, so that evaluations take little of the time."""
 

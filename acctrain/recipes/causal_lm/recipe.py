@@ -36,7 +36,7 @@ class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRec
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
     larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
-        CausalLMFields.model: {"HuggingFaceTB/SmolLM2-360M-Instruct": 2.7}
+        CausalLMFields.model: {"HuggingFaceTB/SmolLM2-360M-Instruct": 3.5}
     }
     kept_fields = (*hf.LanguageModelFields.kept_fields, "label_column")
 

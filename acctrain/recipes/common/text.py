@@ -48,7 +48,7 @@ SENTENCE_ENCODERS = DefaultModels(
 LARGER_SENTENCE_ENCODERS = {
     SENTENCE_ENCODERS.english: {
         "sentence-transformers/all-MiniLM-L12-v2": 2,
-        "sentence-transformers/all-mpnet-base-v2": 7,
+        "sentence-transformers/all-mpnet-base-v2": 12,
     }
 }
 

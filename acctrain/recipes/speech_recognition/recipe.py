@@ -43,7 +43,7 @@ class SpeechRecognition(
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "batch_size": 16}
     larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
-        SpeechRecognitionFields.model: {"openai/whisper-base": 2.3, "openai/whisper-small": 9}
+        SpeechRecognitionFields.model: {"openai/whisper-base": 2.6, "openai/whisper-small": 9}
     }
     kept_fields = ("language",)
 

@@ -66,7 +66,7 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {_MODELS.english: {"FacebookAI/roberta-large": 3.6}}
+    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {_MODELS.english: {"FacebookAI/roberta-large": 5}}
     kept_fields = ("model", "max_length", "long_texts", "split_words")
 
     @property
