@@ -77,7 +77,7 @@ SET_LATER = {
     "torch.nn.modules.module": "_extra_state",
     "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
 }
-NOT_A_LIBRARY_S = "_LAYER_ _RESTART_COUNT _SIZE _every _id _key _x"  # Most are parts of longer texts.
+NOT_A_LIBRARY_S = "_LAYER_ _RESTART_COUNT _SIZE _every _id _key _language _to_ _x"  # Most are parts of longer texts.
 PUBLIC = "_asdict _exit _replace"
 
 

@@ -24,6 +24,7 @@ def test_two_processes_outlive_every_kind_of_bad_candidate(tmp_path):
     assert_close(exported(tmp_path), plain_training(Swept(), batches_of(400, 32, 80), lr=0.01))
 
 
+@pytest.mark.long
 def test_a_signal_pauses_a_sweep_and_its_budget_covers_every_job(tmp_path):
     folder = tmp_path / "run"
     words = command(folder, "--try=lr=1e-2,1e-5,1e-3", "--recipe.step-seconds=0.02", "--time-budget=20")
