@@ -1,6 +1,6 @@
 """What a sweep gives, beside plain runs: the real commands, then each export on a test file that has chosen nothing.
 
-python benchmarks/sweep.py banking77 --data FOLDER --rates 3e-5,1e-4,3e-4,1e-3,3e-3 --alone 3e-4 1e-3
+python benchmarks/sweep.py banking77 --data FOLDER --rates 3e-5,1e-4,3e-4,1e-3,3e-3 --alone 3e-4
 python benchmarks/sweep.py goemotions --data FOLDER --rates 3e-5,1e-4,3e-4,1e-3,3e-3 --alone 1e-4 3e-4
 python benchmarks/sweep.py banking77 --data FOLDER --time-budget 45m    # with the recipe's own candidates
 """
