@@ -157,7 +157,7 @@ def test_predict_replaces_only_its_own_output(tmp_path, monkeypatch, capsys):
     out = fill(tmp_path, {"out.csv": "mine", "in.csv": "text\nred \x1b[31m\n"}) / "out.csv"
     words = ["predict", str(stored), str(tmp_path / "in.csv")]
     with monkeypatch.context() as patch:
-        patch.setattr("acctrain.hf.loading.load", None)  # the model is not loaded
+        patch.setattr("transformers.PreTrainedModel.from_pretrained", None)  # the model is not loaded
         assert main([*words, "-o", str(out)]) == 2 and out.read_text() == "mine"
     assert main([*words, "-o", str(out), "--overwrite"]) == main([*words, "-o", str(out)]) == 0
     assert "\x1b" in out.read_text()
