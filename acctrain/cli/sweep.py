@@ -17,7 +17,7 @@ from acctrain.errors import PeerLost
 from acctrain.launching.cluster import adopt_cluster_ranks
 from acctrain.launching.imports import importing_libraries
 from acctrain.redaction import remember_secrets
-from acctrain.sweep.candidates import Candidate, fields_of, parse_candidates
+from acctrain.sweep.candidates import Candidate, default_folder, fields_of, parse_candidates
 
 TAKES_A_RECIPE = True
 _OWN_CANDIDATES = 4  # at most, without --try
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 def _announce(command: CommandLine, candidates: list[Candidate]) -> None:
     """Check each candidate's fields and paths, as far as that needs no slow import, and say what happens next."""
     config = command.config
-    default = f"runs/{command.reference.replace('_', '-')}-sweep"
+    default = default_folder(command.reference.replace("_", "-"))
     config = dataclasses.replace(config, output_dir=config.output_dir or default)
     first, *others = (
         dataclasses.replace(command, recipe_values=command.recipe_values | fields_of(candidate), config=config)

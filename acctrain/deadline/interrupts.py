@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -61,7 +61,7 @@ class Interrupts:
                 self._wakeup = wakeup
                 yield
         finally:
-            _restore(previous)
+            restore_handlers(previous)
             if signal.SIGUSR2 in self._received:
                 pass_on_sigusr2()
 
@@ -164,7 +164,7 @@ def noting_signals(ask: Callable[[Request], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        _restore(previous)
+        restore_handlers(previous)
 
 
 def _install(handler: Callable[[int, object], None], *others: int) -> dict[int, Any]:
@@ -174,7 +174,8 @@ def _install(handler: Callable[[int, object], None], *others: int) -> dict[int, 
     return {number: signal.signal(number, handler) for number in numbers}
 
 
-def _restore(handlers: dict[int, Any]) -> None:
+def restore_handlers(handlers: Mapping[Any, Any]) -> None:
+    """Give each signal its handler back. One that was not set from Python becomes the default."""
     for number, handler in handlers.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

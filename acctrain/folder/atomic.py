@@ -74,6 +74,14 @@ def new_folder(path: Path) -> Iterator[Path]:
         _delete_or_restore(old)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file a second name, or copy it where the file system has no hard links."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
 def remove_folder(path: Path) -> None:
     """Take a folder away in one step, so that a kill leaves no half of it under its name."""
     shutil.rmtree(path.rename(_sibling(path, "removed.partial")), ignore_errors=True)

@@ -107,7 +107,4 @@ def _carry_over(source: Path, target: Path, ours: set[Path], plan: Replacement, 
             if any(item.iterdir()) and not any(copy.iterdir()):  # it held only stale files of ours
                 copy.rmdir()
         else:
-            try:
-                os.link(item, copy, follow_symlinks=False)
-            except OSError:  # as on a file system without hard links
-                shutil.copy2(item, copy, follow_symlinks=False)
+            atomic.link_or_copy(item, copy)

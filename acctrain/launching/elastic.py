@@ -19,7 +19,7 @@ from typing import IO, Any, TypeVar
 
 import cloudpickle
 
-from acctrain.deadline.interrupts import PAUSE_SIGNALS
+from acctrain.deadline.interrupts import PAUSE_SIGNALS, restore_handlers
 from acctrain.errors import PeerLost, RunFailed, UsageError, silenced
 from acctrain.launching.cluster import KEEP_APART, LAUNCHER, adopt_cluster_ranks
 from acctrain.launching.launcher import declare_job, follow_parent
@@ -158,8 +158,7 @@ def _contained_launcher() -> Iterator[None]:
             del os.environ[name]
         os.environ.update(variables)
         if threading.current_thread() is threading.main_thread():
-            for number, handler in handlers.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            restore_handlers(handlers)
 
 
 def write_outcome(folder: Path, name: str, value: Any) -> None:

@@ -31,6 +31,8 @@ def verdict(sweep: Sweep) -> str:
     if not ranking:
         return "No trial has been scored yet."
     text = f"The {'winner' if sweep.winner else 'leader so far'} is {label_of(ranking[0])}."
+    if untried := sum(sweep.status_of(trial) == "untried" for trial in sweep.trials):
+        text += f" The budget had no time for {untried} of the {len(sweep.trials)} candidates."
     if not (lead := sweep.lead()):
         return text
     text += f" At rung {lead.rung}, its {sweep.metric_name} led that of {label_of(lead.over)} by {lead.margin:.2g}"

@@ -65,6 +65,11 @@ def rates_around(lr: float) -> list[Candidate]:
     return [{"lr": float(rate)} for rate in dict.fromkeys(rates)]
 
 
+def default_folder(recipe: str) -> str:
+    """Return where a sweep of the recipe of this name goes, beside the folder of a plain run."""
+    return f"runs/{recipe}-sweep"
+
+
 def fields_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
     """Return the recipe's fields that a candidate sets."""
     return {name.removeprefix("recipe."): value for name, value in candidate.items() if name.startswith("recipe.")}

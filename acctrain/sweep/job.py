@@ -36,6 +36,7 @@ from acctrain.monitor.sweep import label_of, standings, verdict
 from acctrain.parallel.connect import connect
 from acctrain.parallel.group import ProcessGroup
 from acctrain.recipe import Recipe
+from acctrain.sweep.candidates import default_folder
 from acctrain.sweep.failures import OUT_OF_TIME, surviving
 from acctrain.sweep.halving import Leg, next_leg, reserve
 from acctrain.sweep.ledger import Ledger
@@ -56,7 +57,7 @@ class SweepJob:
     def __init__(self, lineup: Lineup) -> None:
         start = job_start()
         config = resolve(lineup.config, lineup.recipe.defaults)
-        place = lineup.config.output_dir or f"runs/{recipe_name(lineup.recipe)}-sweep"
+        place = lineup.config.output_dir or default_folder(recipe_name(lineup.recipe))
         if not is_initialized():
             adopt_cluster_ranks()
         self._lineup = lineup

@@ -5,8 +5,6 @@ import math
 import os
 import shutil
 import time
-from contextlib import suppress
-from pathlib import Path
 
 from acctrain.bucket.folder import job_folder, view_folder
 from acctrain.checkpoint.catalog import Catalog, NoWholeCheckpoint
@@ -14,7 +12,7 @@ from acctrain.config.recipes import changed_fields, same_value
 from acctrain.deadline.clock import Clock
 from acctrain.deadline.kept_work import kept_work
 from acctrain.errors import Refusal
-from acctrain.folder.atomic import write_json
+from acctrain.folder.atomic import link_or_copy, write_json
 from acctrain.folder.layout import START_AFRESH, Limits, RunFolder, not_a_run
 from acctrain.folder.result import STATUS, Result, write_result
 from acctrain.folder.sweep import Score, Sweep, Trial, finite, read_sweep, write_sweep
@@ -145,8 +143,6 @@ class Ledger:
         if trial.finish_reason == "time_budget" and sweep.seconds_left < 2 * reserve(sweep):
             sweep.withheld += max(sweep.seconds_left, 0.0)  # A few more steps would only raise its rate again.
         sweep.winner = trial.number
-        if untried := sum(sweep.status_of(other) == "untried" for other in sweep.trials):
-            logger.warning("There was no time for %d of the candidates. Try fewer, or raise time_budget.", untried)
         self.write()
 
     def stop(self, stop_reason: str, message: str | None, processes: int) -> None:
@@ -249,12 +245,4 @@ def _copy_run(source: RunFolder, target: RunFolder) -> None:
     shutil.copyfile(source.fetch_metrics(), target.metrics)
     with target.store.put(name, commit=True) as checkpoint:
         for file in source.store.get(name).iterdir():
-            _link(file, checkpoint / file.name)
-
-
-def _link(source: Path, target: Path) -> None:
-    """Give a file that never changes a second name, or copy it where the file system has no hard links."""
-    with suppress(OSError):
-        target.hardlink_to(source)
-        return
-    shutil.copyfile(source, target)
+            link_or_copy(file, checkpoint / file.name)

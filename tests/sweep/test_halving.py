@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acctrain.folder.sweep import Score, Sweep, Trial
+from acctrain.monitor.sweep import verdict
 from acctrain.sweep.candidates import parse_candidates
 from acctrain.sweep.halving import SEARCH_SHARE, next_leg
 
@@ -56,6 +57,8 @@ def test_the_best_survivor_wins_at_equal_steps_and_with_time_to_spare(qualities,
 def test_the_winner_keeps_its_time_when_each_leg_is_slow_to_load():
     sweep = simulate(range(16), 600, pace=0.25, overhead=35)
     assert sweep.seconds_left > 120 and not sweep.trials[-1].scores
+    sweep.winner = sweep.ranking()[0].number
+    assert f"no time for {sum(not trial.scores for trial in sweep.trials)} of the 16 candidates" in verdict(sweep)
 
 
 def test_a_larger_model_enters_only_if_it_and_the_leader_can_both_finish():
