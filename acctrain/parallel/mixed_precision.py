@@ -4,6 +4,7 @@ Autocast then has no matrix to cast, so autograd keeps no copy of a layer once F
 the layers that are known to use their weights only under autocast. Any other module runs on fp32 copies.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -83,7 +84,7 @@ def _is_left_to_autocast(module: nn.Module, key: str, weight: torch.Tensor) -> b
     if not torch.is_autocast_enabled(weight.device.type):
         return False
     kind = type(module)
-    if kind.forward in _AUTOCAST_FORWARDS or kind.__name__ == "Conv1D":
+    if inspect.unwrap(kind.forward) in _AUTOCAST_FORWARDS or kind.__name__ == "Conv1D":
         return key in ("weight", "bias")
     return kind.__name__.endswith("Experts") and weight.ndim > 1
 

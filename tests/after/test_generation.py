@@ -11,7 +11,6 @@ import transformers
 from tiny_models import tiny_config
 
 from acctrain.cli import main
-from acctrain.hf.generation import products
 from acctrain.hf.generation.decoding import Prompt, complete
 from acctrain.hf.generation.sampling import Sampling
 from acctrain.hf.packing.families import packs_for_generating
@@ -59,15 +58,6 @@ def test_greedy_answers_are_transformers_however_many_rows_there_are(monkeypatch
     monkeypatch.setattr("acctrain.hf.generation.cache._BLOCK_ROWS", 3)
     for rows in (1, 4, 0):
         assert complete(model, prompts, ENDS, rows=rows) == expected
-
-
-def test_it_does_without_torch_s_private_product(monkeypatch):
-    model = fit_out(build("gpt_neox"), packed=True)
-    prompts = [Prompt(ids, 8) for ids in prompts_of(1)]
-    expected = complete(model, prompts, ENDS)
-    monkeypatch.setattr(torch.ops, "mkldnn", None)
-    monkeypatch.setattr(products, "_is_available", products._is_available.__wrapped__)
-    assert complete(model, prompts, ENDS) == expected and not any("forward" in vars(one) for one in model.modules())
 
 
 def test_finished_rows_leave_and_a_shared_prompt_is_computed_once():

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from acctrain.hf.generation.decoding import is_sharded
-from acctrain.hf.generation.products import faster_products
 from acctrain.memory import process_limit
 from acctrain.weights import evaluating
 
@@ -37,8 +36,7 @@ def _states_of(encoder: nn.Module, features: Tensor, key: int) -> Tensor:
     kept = _KEPT.setdefault(encoder, {})
     if (key, dtype) in kept:
         return kept[key, dtype]
-    with faster_products(encoder):
-        states = encoder(features[None]).last_hidden_state[0].to(dtype)
+    states = encoder(features[None]).last_hidden_state[0].to(dtype)
     room = _MEMORY_SHARE * process_limit() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if sum(one.nbytes for one in kept.values()) + states.nbytes <= room:
         kept[key, dtype] = states

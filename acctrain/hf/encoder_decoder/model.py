@@ -1,7 +1,7 @@
 """Define what all encoder-decoder models share: their targets, their loss, their adapters and their generation."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +16,6 @@ from transformers.modeling_outputs import BaseModelOutput
 from acctrain.hf.exporting.exported import save_model
 from acctrain.hf.exporting.portable import save_tokenizer
 from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, is_sharded
-from acctrain.hf.generation.products import faster_products
 from acctrain.hf.loading import load_exported, load_pretrained, quietly
 from acctrain.hf.lora.adapters import add_lora
 from acctrain.hf.packing.fitting import fit_out_padded
@@ -170,8 +169,7 @@ def _token_losses(model: Any, states: Tensor, batch: dict[str, Any]) -> Tensor:
 @contextmanager
 def _inferring(model: Any) -> Iterator[None]:
     """Compute without gradients, and uncompiled, since each step of generation has other shapes."""
-    products = faster_products(model) if model.device.type == "cpu" else nullcontext()
-    with evaluating(model), torch.compiler.set_stance("force_eager"), products:
+    with evaluating(model), torch.compiler.set_stance("force_eager"):
         yield
 
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from acctrain.files.prepared.splits import Example
 from acctrain.hf.generation.cache import Attention, KeyValueCache
-from acctrain.hf.generation.products import faster_products
 from acctrain.hf.generation.sampling import Sampling
 from acctrain.hf.loading import quietly
 from acctrain.hf.lora.adapters import base_of
@@ -113,9 +111,8 @@ def _generate(
     decoder = _Decoder(base_of(unwrap(model)), ends, sampling)
     sequences = [_Sequence(prompt, decoder.sampling.seed) for prompt in prompts]
     waiting = sorted((one for one in sequences if not one.is_done), key=lambda one: one.longest)
-    on_cpu = decoder.model.device.type == "cpu"
     uncompiled = torch.compiler.set_stance("force_eager")  # Each step has other shapes, and a cache to write to.
-    with evaluating(decoder.model), uncompiled, faster_products(decoder.model) if on_cpu else nullcontext():
+    with evaluating(decoder.model), uncompiled:
         if decoder.model.config._attn_implementation == IMPLEMENTATION:
             # Every row has room for the longest sequence, so those of very different lengths go apart.
             for _, group in groupby(waiting, lambda one: ((one.longest - 1) // 512).bit_length()):

@@ -18,11 +18,13 @@ from acctrain.hf.loading import training_device
 from acctrain.hf.lora import nf4
 from acctrain.hf.lora.token_rows import rows_of
 from acctrain.hf.packing.experts import is_experts, product_type
+from acctrain.hf.packing.linear import Linear, linear
 from acctrain.hf.stored import Source, source_of, store
 from acctrain.readers import children_read
 from acctrain.weights import with_parameters
 
 Slot = tuple[nn.Module, str]
+_LINEAR_FORWARDS = (nn.Linear.forward, Linear.forward, Conv1D.forward)
 _SHAPES = "_acctrain_shapes"  # This attribute of a module holds the unpacked shape of each low-precision weight.
 
 
@@ -88,7 +90,7 @@ def _upcast_on_use(module: Any, scratch: "_ScratchBuffer") -> None:
     # peft's layer for fused experts adds its change to their weights, so the two are wrapped as one.
     inner = module.get_base_layer() if hasattr(module, "parameter_name") else module
     is_low_precision = _SHAPES in vars(inner)
-    if is_low_precision and module is inner and type(module).forward in (nn.Linear.forward, Conv1D.forward):
+    if is_low_precision and module is inner and type(module).forward in _LINEAR_FORWARDS:
         module.forward = partial(_linear_forward, module, scratch)
     elif isinstance(module, nn.Embedding) and (is_low_precision or rows_of(module)):
         vars(module)["forward"] = partial(_embedding_forward, module, module.forward)
@@ -147,7 +149,7 @@ def _linear_forward(layer: Any, scratch: _ScratchBuffer, inputs: Tensor) -> Tens
         return upcast.T if is_transposed else upcast
 
     if weight.dtype == dtype or weight.requires_grad:
-        return F.linear(inputs.to(dtype), (weight.T if is_transposed else weight).to(dtype), layer.bias)
+        return linear(inputs.to(dtype), (weight.T if is_transposed else weight).to(dtype), layer.bias)
     return _UpcastLinear.apply(inputs.to(dtype), weight, layer.bias, matrix)
 
 
@@ -160,11 +162,11 @@ class _UpcastLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(weight)
         ctx.matrix = matrix
-        return F.linear(inputs, matrix(weight), bias)
+        return linear(inputs, matrix(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs_grad = output_grad @ ctx.matrix(*ctx.saved_tensors) if ctx.needs_input_grad[0] else None
+        inputs_grad = linear(output_grad, ctx.matrix(*ctx.saved_tensors).T) if ctx.needs_input_grad[0] else None
         bias_grad = output_grad.reshape(-1, output_grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
         return inputs_grad, None, bias_grad, None
 

@@ -10,6 +10,7 @@ from transformers.activations import NewGELUActivation
 from acctrain.hf.packing.attention import IMPLEMENTATION
 from acctrain.hf.packing.dropout import use_cheap_dropout
 from acctrain.hf.packing.experts import autocast_experts
+from acctrain.hf.packing.linear import use_faster_products
 
 # In other families, norms of these names also feed the residual stream, or a router that works in fp32.
 _LIKE_LLAMA = {"gemma", "granite", "llama", "ministral", "ministral3", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
@@ -25,6 +26,7 @@ def fit_out(model: Any, *, packed: bool) -> Any:
             if model.config.model_type in _LIKE_LLAMA and name.endswith(_NORMS):
                 module.register_forward_hook(_cast_once)
     use_cheap_dropout(model)
+    use_faster_products(model)
     autocast_experts(model)
     # cuDNN's attention, which an H100 prefers, makes a plan for each new shape, and texts have many. The switch is the
     # process's, since a block that is recomputed in the backward pass has to choose the same kernel again.

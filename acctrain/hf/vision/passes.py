@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from acctrain.hf.packing.dropout import use_cheap_dropout
+from acctrain.hf.packing.linear import use_faster_products
 from acctrain.hf.packing.plain_attention import Weighting, attend
 
 _IMPLEMENTATION = "acctrain_pictures"
@@ -17,6 +18,7 @@ _WIDEST_VECTOR = 16  # An AVX-512 register holds this many floats, and an AVX2 r
 def speed_up(model: Any) -> Any:
     """Add the fast paths of the model's family in place, and return the model."""
     use_cheap_dropout(model)
+    use_faster_products(model)
     _stride_before_narrow_convolutions(model)
     if model.config.model_type in _TRANSFORMERS:
         model.set_attn_implementation(_IMPLEMENTATION)
