@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from acctrain.own_loop.callback import DeadlineCallback as DeadlineCallback
     from acctrain.own_loop.deadline import Deadline
     from acctrain.position import progress
-    from acctrain.recipe import Origin, Recipe, Turn
+    from acctrain.recipe import Budget, Origin, Recipe, Turn
     from acctrain.trainer import Trainer, launch, train
 
 __version__ = "1.2.0.dev0"
 
 __all__ = [
+    "Budget",
     "Callback",
     "Data",
     "Deadline",
@@ -69,7 +70,7 @@ _HOMES = {
     "own_loop.callback": ["DeadlineCallback"],
     "own_loop.deadline": ["Deadline"],
     "position": ["progress"],
-    "recipe": ["Origin", "Recipe", "Turn"],
+    "recipe": ["Budget", "Origin", "Recipe", "Turn"],
     "trainer": ["Trainer", "launch", "train"],
 }
 

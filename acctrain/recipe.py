@@ -48,6 +48,19 @@ class Origin:
         return export.parent if export.is_file() else export
 
 
+@dataclass(frozen=True)
+class Budget:
+    """A budget is what a new run with a `time_budget` has to spend."""
+
+    seconds: float
+    memory: int
+    """Each process may hold so many bytes, on its device and on its machine."""
+    given: frozenset[str]
+    """The user has chosen these settings."""
+    speed: Callable[[], float]
+    """Measure the FLOP/s of all processes together, which takes half a second. All must call it, or none."""
+
+
 class Recipe:
     """A recipe defines a model, its data and its loss.
 
@@ -164,6 +177,9 @@ class Recipe:
 
     def before_init_from(self, origin: Origin) -> None:
         """Receive the run or the export that a new run starts from. It runs before `build_data`."""
+
+    def before_budget(self, budget: Budget) -> None:
+        """Receive a new run's time budget, to choose a model that fits it. It runs before `build_data`."""
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         """Return the tensors of `init_from`, changed so as to mean the same in `model`.

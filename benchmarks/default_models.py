@@ -17,7 +17,7 @@ import speech
 import torch
 import yaml
 
-from acctrain.job.speed import layer_speed
+from acctrain.job.budget import layer_speed
 from acctrain.launching.cpu import reusing_memory
 from acctrain.update.precision import choose_precision
 

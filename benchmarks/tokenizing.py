@@ -21,7 +21,7 @@ def prepare(path: Path) -> tuple[float, float, float]:
     from acctrain.recipes import TextClassification
     from acctrain.recipes.common.text import SENTENCE_ENCODERS
 
-    model = snapshot_download(SENTENCE_ENCODERS[0], allow_patterns=["*.json", "*.txt"])
+    model = snapshot_download(SENTENCE_ENCODERS.usual, allow_patterns=["*.json", "*.txt"])
     os.environ["HF_HOME"] = str(path.parent)
     seconds = []
     for _ in range(2):

@@ -58,7 +58,6 @@ _EXPORT_ADDED: dict[str, Any] = {
     "long_texts": "cut",
     "bit_depth": 16,
     "always_filled": [],
-    "multilingual": False,
 }
 _STREAM_ADDED: dict[str, Any] = {"rewinds": False, "sample": {}, "trained": False}
 _SECONDS_FOR_RANDOM_FIELDS = 2.0

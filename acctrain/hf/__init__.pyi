@@ -33,6 +33,7 @@ from .runtimes.running import compare_scores as compare_scores
 from .runtimes.running import load_export as load_export
 from .runtimes.running import score_examples as score_examples
 from .sources import architecture_of as architecture_of
+from .sources import can_fetch_weights as can_fetch_weights
 from .spelling import language_of as language_of
 from .text_model import TextModel as TextModel
 from .token_losses import TokenLosses as TokenLosses

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from transformers.utils import cached_file
 
 from acctrain.errors import UsageError, first_line
+from acctrain.hf.loading import quietly
 from acctrain.hf.lora.adapter_files import CONFIG_FILE
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm"]
@@ -26,6 +28,15 @@ def download_model(name: str) -> Path:
     except (OSError, ValueError) as error:
         raise UsageError(f"{name} is no folder, and the Hub gave no model of that name: {first_line(error)}") from None
     return folder
+
+
+def can_fetch_weights(name: str) -> bool:
+    """Download the `model.safetensors` of a model on the Hub, unless it is cached. Return whether it is at hand."""
+    try:
+        with quietly():
+            return cached_file(name, "model.safetensors") is not None
+    except OSError:
+        return False
 
 
 def architecture_of(folder: Path) -> str:

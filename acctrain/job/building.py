@@ -17,6 +17,7 @@ from acctrain.config.settings import TrainConfig, resolve
 from acctrain.data.datasets import Data, eval_sets, size_of
 from acctrain.data.order import seed_generators
 from acctrain.errors import Abandoned, UsageError
+from acctrain.job.budget import budget_of
 from acctrain.job.initial import Source, rebuilt
 from acctrain.job.settings import kept_settings
 from acctrain.parallel.choice import choose_strategy
@@ -63,6 +64,8 @@ class Builder:
         """Build and check the data, on rank 0 first, and resolve `config` again with it."""
         if source := self._source():
             self._run(partial(self._recipe.before_init_from, source.origin))
+        if self.config.time_budget and not self._saved:
+            self._recipe.before_budget(budget_of(self.config, self._given, self._group))
         seed_generators(self._seed, self._group.device)
         with self._group.main_first():
             outcome = self._attempt(self._recipe.build_data)

@@ -1,7 +1,7 @@
 """Define the base of the built-in recipes, which fine-tune a Hugging Face model on a user's files."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from acctrain import Data, Origin, Recipe, UsageError, hf
-from acctrain.files import Request, Table
+from acctrain import Budget, Data, Origin, Recipe, UsageError, hf
+from acctrain.files import DataFile, Request, Table
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.default_models import DefaultModels, Means, Work, saying_each_once
 from acctrain.recipes.common.detection import advising_on_errors
 from acctrain.recipes.common.examples import Examples
 from acctrain.recipes.common.scoring import compare_with_export, score_file
@@ -22,7 +23,8 @@ _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
 _LENGTHS = ("epochs", "steps", "time_budget")
 _TARGET_ROLES = ("label", "response", "target", "tags", "spans", "chosen", "rejected")
-_KEPT_FIELDS = ("group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
+_OF_ONE_MODEL = {"lr", "epochs", "steps"}  # Whoever sets one of these has the usual model in mind.
+_KEPT_FIELDS = ("model", "group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,7 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     scored: Request | None = field(default=None, init=False, repr=False, compare=False)
     """With this, the recipe only scores its `model` as it is, on its one file, with that model's labels."""
     _reading: R | None = field(default=None, init=False, repr=False, compare=False)
+    _means: Means | None = field(default=None, init=False, repr=False, compare=False)
 
     usual_settings: ClassVar[Mapping[str, Any]] = {}
     """These are the defaults that do not depend on the data."""
@@ -73,8 +76,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     """A table's other columns have a use too, so they are no sign that it is meant for another recipe."""
     noted_fields: ClassVar[tuple[str, ...]] = ("max_length", "long_texts", "control_tokens", "bit_depth")
     """An export that is scored without its run takes these fields from its facts, where it has them."""
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {}
-    """For a default model, this holds its `larger_models`. The costs were measured on a CPU, in bf16."""
+    default_models: ClassVar[DefaultModels]
+    """`auto` chooses among these."""
     trained_per_evaluated: ClassVar[float] = 9
     """So many examples are trained on for each that is evaluated, so that evaluations take little of the time."""
 
@@ -136,9 +139,28 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         return self._reading
 
     def build_data(self) -> Data:
-        with advising_on_errors(self):
+        """Read the files. Their size may show that a time budget suits another model, for which they are read again."""
+        unread = dict(vars(self))
+        with advising_on_errors(self), saying_each_once() if self._means else nullcontext():
             self._reading = self.read()
+            if self._means and self.model == self.default_models.usual:
+                settings = {**self.usual_settings, **self.fitted_settings()}
+                work = Work.of(self._reading.data, settings, self._reading.extra_evaluated)
+                if (model := self.default_models.for_budget(self._means, work)) != self.model:
+                    vars(self).update(unread, model=model)
+                    self._reading = self.read()
+        self._means = None
         return self._reading.data
+
+    def before_budget(self, budget: Budget) -> None:
+        is_free = self.model == "auto" and not _OF_ONE_MODEL & {*budget.given, *self.defaults}
+        if is_free and self.default_models.candidates:
+            self._means = Means(budget.seconds, budget.speed(), budget.memory)
+
+    def choose_model(self, files: Sequence[DataFile] = ()) -> None:
+        """Replace `auto` by the usual model, or by the multilingual one if these files need it."""
+        if self.model == "auto":
+            self.model = self.default_models.for_files(files)
 
     @property
     def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -181,7 +203,7 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
     # Sweeps
 
     def larger_models(self) -> Mapping[str, float]:
-        return {} if self.origin else self.larger_than.get(self.model, {})
+        return {} if self.origin else self.default_models.larger_than(self.model)
 
     def score_basis(self, metric: str) -> Mapping[str, Any]:
         held_out = self.eval or [self.train, self.eval_fraction, self.hold_out, self.group_column]
@@ -199,6 +221,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
 
     def before_init_from(self, origin: Origin) -> None:
         self.origin = origin
+        if self.model == "auto":
+            self.model = self.default_models.of_origin(origin)
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:
         return hf.StoredWeights(model).convert(tensors, origin)
@@ -230,6 +254,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         # An export that names a built-in recipe can be used without its run folder, and without trust.
         predictor = next(kind for kind in type(self).__mro__ if "predict_file" in vars(kind))
         task = vars(predictor).get("command_name")
+        if self.model in self.default_models:  # Any other name may be a private one.
+            facts["model"] = self.model
         Request.write_facts(path, {"task": task, "columns": self.reading.examples.columns, **facts})
 
     # Scoring a model that was loaded from its files

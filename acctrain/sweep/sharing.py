@@ -26,6 +26,7 @@ class SharedRecipe:
         if self._recipe is not None:
             return self._recipe
         recipe = self._make()
+        vars(recipe)["before_budget"] = lambda budget: None  # The trials share a model, or the sweep chooses theirs.
         vars(recipe)["build_data"] = partial(self._read, recipe)
         return recipe
 

@@ -39,7 +39,7 @@ from acctrain.recipes import (
     TextClassification,
     TokenClassification,
 )
-from acctrain.recipes.common.text import DefaultModels
+from acctrain.recipes.common.default_models import DefaultModels
 from acctrain.recipes.token_classification.examples import text_of
 
 THAI = ["สวัสดีตอนเช้า", "วันนี้ฝนตก", "แมวนอนหลับ", "ฉันชอบอ่านหนังสือ"]
@@ -80,8 +80,7 @@ def multilingual(encoder, tmp_path_factory):
 
 
 def set_default_models(monkeypatch, kind, *names):
-    constant = "_MODELS" if kind is TokenClassification else "SENTENCE_ENCODERS"
-    monkeypatch.setattr(f"{kind.__module__}.{constant}", DefaultModels(*names))
+    monkeypatch.setattr(kind, "default_models", DefaultModels(*names))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from acctrain.recipes.fields import FITTED_HELP, FileFields, check_max_length
 class CausalLMFields(LanguageModelFields, FileFields):
     """These are the fields of `CausalLM`."""
 
+    model: str = "auto"
+    """A Hugging Face model's name, or a folder. auto is SmolLM2-135M-Instruct, or what fits a time budget."""
     messages_column: str | int | None = None
     """The column with lists of messages: a name, a position from 1, or a path such as data.turns."""
     prompt_column: str | int | None = None

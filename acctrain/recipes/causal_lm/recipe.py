@@ -15,6 +15,7 @@ from acctrain.recipes.causal_lm.fields import CausalLMFields
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.language_models import (
+    LANGUAGE_MODELS,
     USUAL_HELD_OUT,
     LanguageModelMixin,
     LanguageModelReading,
@@ -35,9 +36,7 @@ class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRec
     command_name = "causal-lm"
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "weight_decay": 0.0, "batch_size": 8}
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
-        CausalLMFields.model: {"HuggingFaceTB/SmolLM2-360M-Instruct": 3.5}
-    }
+    default_models = LANGUAGE_MODELS
     kept_fields = (*hf.LanguageModelFields.kept_fields, "label_column")
 
     # The data

@@ -14,9 +14,9 @@ from acctrain.files import Encoder, Request, Table
 from acctrain.hf import BaseFiles, LanguageModel, LanguageModelExports, LanguageModelFields, load_export
 from acctrain.recipes.base import FileRecipe, Reading
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.common.text import (
-    DefaultModels,
     Tokenized,
     check_unused_columns,
     export_facts,
@@ -27,7 +27,12 @@ from acctrain.recipes.common.text import (
 USUAL_HELD_OUT = 100
 
 _USUAL_LENGTH = 1024
-_MODELS = DefaultModels(LanguageModelFields.model, "Qwen/Qwen2.5-0.5B-Instruct")
+_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LANGUAGE_MODELS = DefaultModels(
+    LanguageModelFields.model,
+    "Qwen/Qwen2.5-0.5B-Instruct",
+    (Candidate(LanguageModelFields.model, 135e6, cost=10e8), Candidate(_LARGER, 362e6, cost=30e8, updates=30)),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +50,7 @@ def open_language_model(
     """Return the model with its tokenizer and its template. With `fits_length`, an unset `max_length` is chosen."""
     recipe = sources.recipe
     check_unused_columns(sources, _left_out(sources))
-    if recipe.model == "auto":  # The default model spells every script, and the multilingual one is much larger.
-        recipe.model = _MODELS.choose(sources) if recipe.origin else _MODELS.english
+    recipe.choose_model()  # The usual model spells every script, and the multilingual one is much larger.
     text = open_text_model(sources, "generation", fields.max_length, _USUAL_LENGTH)
     model = LanguageModel.open(
         text, fields, is_chat=is_chat, template=template, origin=recipe.origin, began_with=recipe.began_with
@@ -69,7 +73,6 @@ def tokenize_for_language_model(
         sources,
         model.text,
         partial(make_encoder, model),
-        _MODELS,
         options=[fields.control_tokens, *options],
         cache_key=[fields.long_texts, fields.date, *cache_key],
     )
@@ -84,7 +87,7 @@ def language_model_facts(sources: Sources, model: LanguageModel) -> dict[str, An
         if role in columns and all(columns[role].all_texts(row) for row in table.sample)
     ]
     return {
-        **export_facts(model.text, model.fields.long_texts, _MODELS),
+        **export_facts(model.text, model.fields.long_texts),
         "control_tokens": model.fields.control_tokens,
         "left_out": _left_out(sources),
         "always_filled": always_filled,
@@ -109,6 +112,7 @@ class LanguageModelMixin(_Host[R]):
     """This mixin hands a file recipe's weights and exports over to its reading's language model."""
 
     export_formats = ("gguf", "adapter")
+    default_models = replace(LANGUAGE_MODELS, candidates=(), inherited=(_LARGER,))
 
     @property
     def tokenizer(self) -> Any:

@@ -1,6 +1,5 @@
-"""These steps serve the text recipes: choose a model, check that it can read the files, and tokenise them."""
+"""These steps serve the text recipes: open a model, check that it can read the files, and tokenise them."""
 
-import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -8,49 +7,25 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from acctrain import UsageError
-from acctrain.files import Encoder, Records, Request, Table
+from acctrain.files import Encoder, Records, Table
 from acctrain.hf import TextModel
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.sources import Sources
-
-logger = logging.getLogger(__name__)
 
 _READING = 2
 """This is the version of how files become examples. It is part of the cache's keys and of a run's fingerprint."""
 
 
-class DefaultModels(NamedTuple):
-    """These are the models that `auto` chooses between."""
-
-    english: str
-    multilingual: str
-
-    def choose(self, sources: Sources) -> str:
-        """Return the recipe's model. A run that starts from another takes its choice, whatever today's data is like."""
-        recipe = sources.recipe
-        if recipe.model != "auto":
-            return recipe.model
-        if origin := recipe.origin:
-            if origin.fields:
-                was_multilingual = origin.fields.get("model") == self.multilingual
-            else:
-                was_multilingual = Request.read_facts(origin.export_folder()).get("multilingual", False)
-            return self.multilingual if was_multilingual else self.english
-        if reason := TextModel.why_not_english(self.english, sources.files):
-            logger.info("The model is the multilingual %s, because %s.", self.multilingual, reason)
-            return self.multilingual
-        return self.english
-
-
 SENTENCE_ENCODERS = DefaultModels(
-    "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    (
+        Candidate("sentence-transformers/all-MiniLM-L6-v2", 23e6, cost=1.1e8),
+        Candidate("sentence-transformers/all-MiniLM-L12-v2", 33e6, cost=2.2e8),
+        Candidate("sentence-transformers/all-mpnet-base-v2", 109e6, cost=13e8),
+    ),
 )
-LARGER_SENTENCE_ENCODERS = {
-    SENTENCE_ENCODERS.english: {
-        "sentence-transformers/all-MiniLM-L12-v2": 2,
-        "sentence-transformers/all-mpnet-base-v2": 12,
-    }
-}
 
 
 def check_unused_columns(sources: Sources, left_out: Collection[str] = ()) -> None:
@@ -91,7 +66,6 @@ def tokenize(
     sources: Sources,
     text: TextModel,
     make_encoder: Callable[[Table, Columns], Encoder],
-    defaults: DefaultModels,
     *,
     options: Collection[Any] = (),
     cache_key: Collection[Any] = (),
@@ -102,7 +76,8 @@ def tokenize(
     `options` are further values that the tokens depend on, and that a resumed run must keep. Those in `cache_key` may
     change between jobs.
     """
-    other = "one with a byte-level tokenizer" if text.name == defaults.multilingual else defaults.multilingual
+    multilingual = sources.recipe.default_models.multilingual
+    other = "one with a byte-level tokenizer" if text.name == multilingual else multilingual
     advice = f"Train a model for this language, such as {other}."
     for table, columns in sources.unchecked:
         text.refuse_unspelt(table, columns, sources.eval_reader.max_lost, advice)
@@ -118,10 +93,9 @@ def describe_lengths(lengths: np.ndarray, limit: int) -> dict[str, Any]:
     return {"lengths": {**spread, "limit": limit}}
 
 
-def export_facts(text: TextModel, long_texts: str, defaults: DefaultModels) -> dict[str, Any]:
-    """Return what `predict` and `init_from` need to know of how the texts were read."""
-    is_multilingual = text.name == defaults.multilingual
-    return {"max_length": text.max_length, "long_texts": long_texts, "multilingual": is_multilingual}
+def export_facts(text: TextModel, long_texts: str) -> dict[str, Any]:
+    """Return what `predict` needs to know of how the texts were read."""
+    return {"max_length": text.max_length, "long_texts": long_texts}
 
 
 def plain_facts(model_dir: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ class EmbeddingFields(FileFields):
     """These are the fields of `Embedding`."""
 
     model: str = "auto"
-    """A sentence-transformers model or a plain encoder. auto is all-MiniLM-L6-v2, or a multilingual one."""
+    """A sentence-transformers model or a plain encoder. auto is all-MiniLM-L6-v2, or fits the language and budget."""
     max_length: int | None = None
     """The most tokens in an example. Unset, as many as the model and the memory take."""
     long_texts: Literal["fit", "cut"] = "fit"

@@ -20,7 +20,6 @@ from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
-    LARGER_SENTENCE_ENCODERS,
     SENTENCE_ENCODERS,
     check_unused_columns,
     describe_lengths,
@@ -79,8 +78,8 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
-    larger_than = LARGER_SENTENCE_ENCODERS
-    kept_fields = ("model", "max_length", "long_texts", "merge_labels")
+    default_models = SENTENCE_ENCODERS
+    kept_fields = ("max_length", "long_texts", "merge_labels")
 
     @property
     def tokenizer(self) -> Any:
@@ -104,14 +103,13 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         if not paired and self.document_prompt is not None:
             raise UsageError("Labelled texts all get --recipe.query_prompt. Leave --recipe.document_prompt out.")
         check_unused_columns(sources)
-        self.model = SENTENCE_ENCODERS.choose(sources)
+        self.choose_model(sources.files)
         text, sentence_config = self._open_model(sources, paired=paired)
         prompts = _prompts_of(sentence_config)
         records, preprocessing = tokenize(
             sources,
             text,
             partial(self._encoder, text, prompts),
-            SENTENCE_ENCODERS,
             options=[prompts, self.max_negatives, sentence_config.lowers_case],
         )
         classes, codes = ([], None) if paired else self._number_classes(sources, records)
@@ -265,7 +263,7 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         save_encoder(model, path)
         self.reading.sentence_config.with_settings(similarity_fn_name="cosine").write(path, text.max_length)
         text.save_tokenizer(path)
-        self.finish_export(path, **export_facts(text, self.long_texts, SENTENCE_ENCODERS))
+        self.finish_export(path, **export_facts(text, self.long_texts))
 
     @classmethod
     def predict_file(cls, request: Request) -> None:

@@ -15,8 +15,8 @@ class ImageClassificationFields(FileFields):
 
     train: str
     """A folder or zip with a folder for each class, a table of paths and labels, or a Hugging Face dataset."""
-    model: str = "microsoft/resnet-50"
-    """A Hugging Face model's name, or a folder."""
+    model: str = "auto"
+    """A Hugging Face model's name, or a folder. auto is resnet-50, or what fits a time budget."""
     image_column: str | int | None = None
     """A table's column with the picture or its path: a name, a position from 1, or a template such as 'a/{id}.jpg'."""
     label_column: str | int | None = None

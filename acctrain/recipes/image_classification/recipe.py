@@ -27,6 +27,7 @@ from acctrain.recipes.common.classifiers import (
     with_a_faster_head,
 )
 from acctrain.recipes.common.conversion import export_onnx
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.tasks.calibration import calibration_facts
@@ -64,6 +65,13 @@ class ImageClassification(ImageClassificationFields, FileRecipe[LabelledPictures
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.05}
+    default_models = DefaultModels(
+        "microsoft/resnet-50",
+        candidates=(
+            Candidate("microsoft/resnet-18", 12e6, cost=1e8),
+            Candidate("microsoft/resnet-50", 26e6, cost=2e8),
+        ),
+    )
     kept_fields = ("merge_labels", "bit_depth", "heic")
 
     def before_init_from(self, origin: Origin) -> None:
@@ -92,6 +100,7 @@ class ImageClassification(ImageClassificationFields, FileRecipe[LabelledPictures
         train = files[0]
         if len(files) > 1 and files[1].is_folder:
             files[1].name_classes(train.labels())
+        self.choose_model()
         vision = hf.VisionModel.open(self.model)
         if self.scored:
             train.name_classes(vision.config.id2label.values())

@@ -13,7 +13,7 @@ class RerankerFields(FileFields):
     """These are the fields of `Reranker`."""
 
     model: str = "auto"
-    """A cross-encoder or a plain encoder. auto is ms-marco-MiniLM-L6-v2 for English, and else a multilingual one."""
+    """A cross-encoder or a plain encoder. auto is ms-marco-MiniLM-L6-v2, or what fits the language and the budget."""
     max_length: int | None = None
     """The most tokens of a query and a passage together. Unset, as many as the model and the memory take."""
     query_column: str | int | None = None

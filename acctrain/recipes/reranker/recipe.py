@@ -18,11 +18,11 @@ from acctrain.files import Encoder, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.conversion import export_onnx
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.pairs import KNOWN
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
-    DefaultModels,
     check_unused_columns,
     describe_lengths,
     export_facts,
@@ -37,7 +37,14 @@ from acctrain.recipes.reranker.reading import SIDES, encode, find_columns, query
 
 logger = logging.getLogger(__name__)
 
-_MODELS = DefaultModels("cross-encoder/ms-marco-MiniLM-L6-v2", "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1")
+_MODELS = DefaultModels(
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1",
+    (
+        Candidate("cross-encoder/ms-marco-MiniLM-L6-v2", 23e6, cost=1.1e8),
+        Candidate("cross-encoder/ms-marco-MiniLM-L12-v2", 33e6, cost=2.4e8),
+    ),
+)
 _USUAL_HELD_OUT = 200  # queries
 _MINED_FOR_EVALUATION = 10
 # CrossEncoder would otherwise apply a sigmoid, under which high scores tie.
@@ -60,10 +67,8 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.1, "weight_decay": 0.01, "batch_size": 32}
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
-        _MODELS.english: {"cross-encoder/ms-marco-MiniLM-L12-v2": 2}
-    }
-    kept_fields = ("model", "max_length")
+    default_models = _MODELS
+    kept_fields = ("max_length",)
 
     @property
     def tokenizer(self) -> Any:
@@ -80,13 +85,13 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
     def read(self) -> JudgedPassages:
         sources = Sources.open(self)
         check_unused_columns(sources)
-        self.model = _MODELS.choose(sources)
+        self.choose_model(sources.files)
         text = open_text_model(sources, "classification", self.max_length)
         if self.max_length is None:
             text = text.with_longest_length()
             self.max_length = text.max_length
         records, preprocessing = tokenize(
-            sources, text, lambda _, columns: Encoder(partial(encode, columns=columns, model=text)), _MODELS
+            sources, text, lambda _, columns: Encoder(partial(encode, columns=columns, model=text))
         )
         examples = sources.split(records, self._held_out, group=query_groups, select=_queries)
         scale = Scale.of(examples.train)
@@ -175,7 +180,7 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
     def export(self, model: Any, path: Path) -> None:
         text = self.reading.text
         text.save(model, path)
-        self.finish_export(path, **export_facts(text, "cut", _MODELS))
+        self.finish_export(path, **export_facts(text, "cut"))
 
     def export_as(self, model: Any, path: Path, format: str, quantize: str | None) -> None:
         export_onnx(self, model, path, quantize)

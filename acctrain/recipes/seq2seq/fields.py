@@ -13,8 +13,8 @@ from acctrain.recipes.fields import FITTED_HELP, FileFields, check_lora_rank, ch
 class Seq2SeqFields(FileFields):
     """These are the fields of `Seq2Seq`."""
 
-    model: str = "google/flan-t5-small"
-    """An encoder-decoder model, such as T5, BART, Marian, mBART, M2M100 or NLLB: its Hugging Face name, or a folder."""
+    model: str = "auto"
+    """T5, BART, Marian, mBART, M2M100, NLLB or the like. auto is flan-t5-small, or what fits a time budget."""
     train_targets: str | None = None
     """The file with a target for each line of --recipe.train. Unset, train.de is found beside train.en."""
     eval_targets: str | None = None

@@ -15,6 +15,7 @@ from acctrain import Origin, RunFailed, hf
 from acctrain.files import Encoder, Request, Split, Table, open_parallel, same_source
 from acctrain.recipes.base import FileRecipe
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.encoder_decoders import USUAL_HELD_OUT, EncoderDecoderMixin, EncoderDecoderReading
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
@@ -38,7 +39,13 @@ class Seq2Seq(
     command_name = "seq2seq"
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "batch_size": 16}
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {Seq2SeqFields.model: {"google/flan-t5-base": 4}}
+    default_models = DefaultModels(
+        "google/flan-t5-small",
+        candidates=(
+            Candidate("google/flan-t5-small", 77e6, cost=4e8),
+            Candidate("google/flan-t5-base", 248e6, cost=16e8, updates=30),
+        ),
+    )
     kept_fields = ("prefix", "max_length", "max_new_tokens")
     noted_fields = MODEL_FIELDS
 
@@ -68,6 +75,7 @@ class Seq2Seq(
     def read(self) -> EncoderDecoderReading[hf.TextToTextModel]:
         sources = Sources.open(self)
         check_unused_columns(sources)
+        self.choose_model()
         model = hf.TextToTextModel.open(self.model, **self._model_fields())
         if self.prefix is None and model.prefix:
             logger.info("Each source gets the model's prefix %r.", model.prefix)

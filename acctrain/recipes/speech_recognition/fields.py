@@ -11,8 +11,8 @@ from acctrain.recipes.fields import FITTED_HELP, FileFields, check_lora_rank
 class SpeechRecognitionFields(FileFields):
     """These are the fields of `SpeechRecognition`."""
 
-    model: str = "openai/whisper-tiny"
-    """A Whisper model: its Hugging Face name, or a folder."""
+    model: str = "auto"
+    """A Whisper model's name, or a folder. auto is whisper-tiny, or what fits a time budget."""
     audio_column: str | int | None = None
     """The column with the recordings or their paths: a name, a position from 1, or a template as 'wavs/{id}.wav'."""
     text_column: str | int | None = None

@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from acctrain import RunFailed, hf
+from acctrain import Budget, RunFailed, hf
 from acctrain.files import AudioTable, Encoder, Record, Request, Table
 from acctrain.recipes.base import FileRecipe
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.encoder_decoders import USUAL_HELD_OUT, EncoderDecoderMixin, EncoderDecoderReading
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
@@ -42,10 +43,19 @@ class SpeechRecognition(
     command_name = "speech-recognition"
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.05, "batch_size": 16}
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {
-        SpeechRecognitionFields.model: {"openai/whisper-base": 2.6, "openai/whisper-small": 9}
-    }
+    default_models = DefaultModels(
+        "openai/whisper-tiny",
+        candidates=(
+            Candidate("openai/whisper-tiny", 38e6, cost=2e7),
+            Candidate("openai/whisper-base", 73e6, cost=5e7),
+            Candidate("openai/whisper-small", 242e6, cost=18e7),
+        ),
+    )
     kept_fields = ("language",)
+
+    def before_budget(self, budget: Budget) -> None:
+        if self.freeze_encoder:  # The candidates' costs are those of the decoder.
+            super().before_budget(budget)
 
     # The data
 
@@ -58,6 +68,7 @@ class SpeechRecognition(
     def read(self) -> EncoderDecoderReading[hf.SpeechModel]:
         sources = Sources.open(self)
         files = [AudioTable(*file) for file in sources.files]
+        self.choose_model()
         model = hf.SpeechModel.open(self.model)
         if not (self.scored and model.language):  # An export is scored with its own prompt.
             self.language = self.language or spoken_language(files[0], self.task, model.language)

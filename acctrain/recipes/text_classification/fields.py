@@ -14,7 +14,7 @@ class TextClassificationFields(FileFields):
     """These are the fields of `TextClassification`."""
 
     model: str = "auto"
-    """A Hugging Face model's name, or a folder. auto is all-MiniLM-L6-v2 for English, and else a multilingual one."""
+    """A Hugging Face model's name, or a folder. auto is all-MiniLM-L6-v2, or what fits the language and the budget."""
     max_length: int | None = None
     """The most tokens in an example. Unset, as many as the model and the memory take."""
     long_texts: Literal["fit", "cut"] = "fit"

@@ -30,7 +30,6 @@ from acctrain.recipes.common.tasks.scorers import rows_from_score
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task
 from acctrain.recipes.common.text import (
-    LARGER_SENTENCE_ENCODERS,
     SENTENCE_ENCODERS,
     check_unused_columns,
     describe_lengths,
@@ -75,8 +74,8 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
     export_formats = ("onnx", "adapter")
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
-    larger_than = LARGER_SENTENCE_ENCODERS
-    kept_fields = ("model", "max_length", "long_texts", "task", "tune_thresholds", "merge_labels")
+    default_models = SENTENCE_ENCODERS
+    kept_fields = ("max_length", "long_texts", "task", "tune_thresholds", "merge_labels")
 
     @property
     def tokenizer(self) -> Any:
@@ -99,7 +98,7 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
                 "columns."
             )
         check_unused_columns(sources)
-        self.model = SENTENCE_ENCODERS.choose(sources)
+        self.choose_model(sources.files)
         text = open_text_model(sources, "classification", self.max_length)
         if self.max_length is None and self.long_texts == "fit":
             text = text.with_longest_length()
@@ -108,7 +107,6 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
             sources,
             text,
             partial(text.labelled_encoder, both_ends=self.long_texts == "fit"),
-            SENTENCE_ENCODERS,
             cache_key=[self.long_texts],
             has_classes=self._has_classes,
         )
@@ -305,7 +303,7 @@ class TextClassification(TextClassificationFields, FileRecipe[LabelledTexts]):
     def _finish_export(self, path: Path, *, folded: bool, **more: Any) -> None:
         reading = self.reading
         reading.text.save_tokenizer(path)
-        facts = export_facts(reading.text, self.long_texts, SENTENCE_ENCODERS)
+        facts = export_facts(reading.text, self.long_texts)
         facts |= {"documents": reading.file.table.has_documents, "separator": reading.task.separator}
         if isinstance(reading.task, MultiLabel) and not folded:
             facts["thresholds"] = reading.task.thresholds.sigmoid().tolist()

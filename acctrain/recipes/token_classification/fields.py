@@ -12,7 +12,7 @@ class TokenClassificationFields(FileFields):
     """These are the fields of `TokenClassification`."""
 
     model: str = "auto"
-    """A Hugging Face model's name, or a folder. auto is roberta-base for English, and else xlm-roberta-base."""
+    """A Hugging Face model's name, or a folder. auto is roberta-base, or what fits the language and the budget."""
     max_length: int | None = None
     """The most tokens in a window. A longer text goes in several, which overlap."""
     long_texts: Literal["fit", "cut"] = "fit"

@@ -21,10 +21,10 @@ from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.classifiers import check_labels
 from acctrain.recipes.common.conversion import export_onnx
+from acctrain.recipes.common.default_models import Candidate, DefaultModels
 from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
-    DefaultModels,
     describe_lengths,
     export_facts,
     open_text_model,
@@ -43,7 +43,15 @@ from acctrain.recipes.token_classification.tags import Entity
 
 logger = logging.getLogger(__name__)
 
-_MODELS = DefaultModels("FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base")
+_MODELS = DefaultModels(
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    (
+        Candidate("distilbert/distilroberta-base", 82e6, cost=4e8),
+        Candidate("FacebookAI/roberta-base", 124e6, cost=8e8, updates=250),
+        Candidate("FacebookAI/roberta-large", 354e6, cost=36e8),
+    ),
+)
 _USUAL_HELD_OUT = 500
 _CHARACTERS_SHOWN = 500
 
@@ -66,8 +74,8 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
     export_formats = ("onnx",)
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
-    larger_than: ClassVar[Mapping[str, Mapping[str, float]]] = {_MODELS.english: {"FacebookAI/roberta-large": 5}}
-    kept_fields = ("model", "max_length", "long_texts", "split_words")
+    default_models = _MODELS
+    kept_fields = ("max_length", "long_texts", "split_words")
 
     @property
     def tokenizer(self) -> Any:
@@ -98,7 +106,7 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
         for table, columns in sources.files:
             if "tokens" in columns:
                 warn_of_lone_tokens(table, columns["tokens"])
-        self.model = _MODELS.choose(sources)
+        self.choose_model(sources.files)
         text = open_text_model(sources, "classification", self.max_length)
         start_words_with_a_space(text.tokenizer)
         if self.split_words:
@@ -106,7 +114,7 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
             tokenizer = splitting_words(text.tokenizer, text.config.model_type, line_breaks=line_breaks)
             text = replace(text, tokenizer=tokenizer)
         encoder = partial(_encoder, text, per_word)
-        records, preprocessing = tokenize(sources, text, encoder, _MODELS, options=[per_word])
+        records, preprocessing = tokenize(sources, text, encoder, options=[per_word])
         labels = labels_of_model(text.config, sources, records[0]) if self.scored else find_labels(sources, records)
         if scheme != "prefixed":
             how = "each word has its own" if per_word else "neighbours with the same tag are one entity"
@@ -212,7 +220,7 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
     def export(self, model: Any, path: Path) -> None:
         text = self.reading.text
         text.save(model, path)  # The pipeline's `stride` makes windows of the tokenizer's length.
-        facts = export_facts(text, self.long_texts, _MODELS)
+        facts = export_facts(text, self.long_texts)
         self.finish_export(path, **facts, per_word=self.reading.per_word, split_words=self.split_words)
 
     @classmethod

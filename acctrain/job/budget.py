@@ -1,4 +1,4 @@
-"""Measure how fast this job's processes compute, before any model is loaded."""
+"""Tell a recipe what a time budget buys on this job's processes, before any model is loaded."""
 
 import statistics
 import time
@@ -6,8 +6,12 @@ import time
 import torch
 from torch import nn
 
+from acctrain.config.settings import TrainConfig, given
+from acctrain.config.units import parse_duration
+from acctrain.memory import total_bytes
 from acctrain.parallel.group import ProcessGroup
-from acctrain.update.precision import DTYPES
+from acctrain.recipe import Budget
+from acctrain.update.precision import DTYPES, choose_precision
 
 _WIDTH = 512
 _ROWS = 16
@@ -17,11 +21,20 @@ _FEWEST_PASSES = 3
 _WORTH_OF_A_FURTHER_PROCESS = 0.7  # Each one steps the whole optimizer, and waits for the others.
 
 
-def job_speed(group: ProcessGroup, precision: str) -> float:
-    """Return the FLOP/s of all processes together, which is the same number on each. Every rank must call it."""
-    group.barrier()  # Processes that share cores have to be timed at once.
-    slowest = min(group.all_gather(layer_speed(group.device, precision)))
-    return slowest * (1 + _WORTH_OF_A_FURTHER_PROCESS * (group.size - 1))
+def budget_of(config: TrainConfig, as_given: TrainConfig, group: ProcessGroup) -> Budget:
+    """Return the run's budget, which is the same on every rank. Every rank must call it."""
+    memory = total_bytes() // group.local_size
+    if group.device.type == "cuda":
+        memory = min(memory, torch.cuda.get_device_properties(group.device).total_memory)
+
+    def speed() -> float:
+        precision = choose_precision(config.precision, group.accelerator.mixed_precision, group.device)
+        group.barrier()  # Processes that share cores have to be timed at once.
+        slowest = min(group.all_gather(layer_speed(group.device, precision)))
+        return slowest * (1 + _WORTH_OF_A_FURTHER_PROCESS * (group.size - 1))
+
+    seconds = parse_duration(config.time_budget)
+    return Budget(seconds, min(group.all_gather(memory)), frozenset(given(as_given)), speed)
 
 
 @torch.no_grad()  # After a backward pass on a GPU, no fork of this process could make one.
