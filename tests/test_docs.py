@@ -19,14 +19,16 @@ from acctrain.cli.parser import Parser
 from acctrain.cli.recipes import BUILT_IN, load_recipe_class
 from acctrain.cli.settings import from_values, read_command_line
 
-PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = {page.name: page for page in MANUAL}
+assert len(PAGES) == len(MANUAL), "Two pages have one name."
 
 
 def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
-NEEDS_A_TRAINED_MODEL = ("built-in-recipes.md", "entities.md")  # The recipes' own tests make those calls.
+NEEDS_A_TRAINED_MODEL = ("predict.md", "token-classification.md")  # The recipes' own tests make those calls.
 
 
 @pytest.mark.parametrize(
@@ -54,8 +56,8 @@ def test_the_commands_and_settings_are_valid(monkeypatch, name):
 @pytest.mark.parametrize("name", PAGES)
 def test_links_and_named_tests_exist(name):
     text, tests = PAGES[name].read_text(), "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
-        assert (path := PAGES[name].parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", text):
+        assert (path := PAGES[name].parent / (target or name)).exists(), target
         assert not anchor or anchor in [
             title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", path.read_text())
         ]
@@ -80,7 +82,7 @@ def spelt_signature(value):
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
-    rows = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", PAGES["reference.md"].read_text(), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", PAGES["api.md"].read_text(), re.MULTILINE))
     members = {
         f"{name}.{member}"
         for name in ("Trainer", "Recipe", "Callback", "Deadline", "ParallelBranches")

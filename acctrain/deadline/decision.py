@@ -131,6 +131,8 @@ def training_end(plan: Plan, costs: Costs) -> float:
     if end == math.inf:
         return end
     closing = costs.closing + min(costs.evaluation or 0.0, 0.8 * max(end - plan.ready, 0.0))
+    if plan.picks_best:  # If the last weights win after they were saved, they are saved again.
+        closing += costs.save
     if end - plan.limit < 1.5 * (plan.startup + closing + costs.pace):  # too little would be left for another job
         end = min(end, plan.limit)
     return end - closing

@@ -33,6 +33,7 @@ def budget_of(config: TrainConfig, as_given: TrainConfig, group: ProcessGroup) -
         slowest = min(group.all_gather(layer_speed(group.device, precision)))
         return slowest * (1 + _WORTH_OF_A_FURTHER_PROCESS * (group.size - 1))
 
+    assert config.time_budget
     seconds = parse_duration(config.time_budget)
     return Budget(seconds, min(group.all_gather(memory)), frozenset(given(as_given)), speed)
 

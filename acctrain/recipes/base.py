@@ -144,9 +144,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         with advising_on_errors(self), saying_each_once() if self._means else nullcontext():
             self._reading = self.read()
             if self._means and self.model == self.default_models.usual:
-                settings = {**self.usual_settings, **self.fitted_settings()}
-                work = Work.of(self._reading.data, settings, self._reading.extra_evaluated)
-                if (model := self.default_models.for_budget(self._means, work)) != self.model:
+                model = self.default_models.for_budget(self._means, self._longest_work())
+                if model != self.model:
                     vars(self).update(unread, model=model)
                     self._reading = self.read()
         self._means = None
@@ -156,6 +155,11 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         is_free = self.model == "auto" and not _OF_ONE_MODEL & {*budget.given, *self.defaults}
         if is_free and self.default_models.candidates:
             self._means = Means(budget.seconds, budget.speed(), budget.memory)
+
+    def _longest_work(self) -> Work:
+        settings = {**self.usual_settings, **self.fitted_settings()}
+        epochs = _BUDGET_STRETCH * settings["epochs"]
+        return Work.of(self.reading.data, settings["batch_size"], epochs, self.reading.extra_evaluated)
 
     def choose_model(self, files: Sequence[DataFile] = ()) -> None:
         """Replace `auto` by the usual model, or by the multilingual one if these files need it."""

@@ -8,7 +8,7 @@ import pytest
 from harness import assert_identical, exported, on_ranks, rows_of
 from toys import Recorder, StopAt, Toy, fit, rank
 
-from acctrain import Callback, UsageError
+from acctrain import Callback, UsageError, progress
 from acctrain.config.units import Interval
 from acctrain.deadline.costs import Costs
 from acctrain.deadline.decision import Plan, decide, training_end
@@ -31,6 +31,7 @@ def simulate(state, costs, ready, **plan):
             now, state.evaluated = now + (costs.evaluation if decision.action == "evaluate" else 0), state.mark
     now += costs.closing
     now += costs.evaluation if now + costs.evaluation <= plan.limit + 1e-9 else 0
+    now += costs.save if plan.picks_best and decision.stop_reason == "time_budget" else 0  # The last weights win.
     state.elapsed = before + now
     return decision.stop_reason, now
 
@@ -176,6 +177,17 @@ def test_the_deadline_comes_from_slurm(tmp_path, monkeypatch, source):
 def test_intervals(tmp_path, every, steps):
     fit(Toy(), tmp_path, recorder := Recorder(), epochs=2.5, batch_size=13, eval_every=every)
     assert [step for step, _ in recorder.evaluations] == steps
+
+
+def test_a_last_evaluation_that_outlasts_the_budget_is_kept_and_owned_up_to(tmp_path, capsys):
+    class SlowsDown(Toy):
+        def summarize(self, metrics):
+            time.sleep(2 * (progress().step > 1))
+            return {}
+
+    result = fit(SlowsDown(), tmp_path, time_budget=2, batch_size=4).result
+    assert result.status == "finished" and not result.dropped
+    assert "past its time budget" in capsys.readouterr().err
 
 
 def test_a_slow_first_evaluation_batch_does_not_eat_the_budget(tmp_path):

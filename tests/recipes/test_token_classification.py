@@ -390,7 +390,7 @@ def test_the_pipeline_finds_the_same_entities(trained, tmp_path):
 
 def test_the_manual_s_call_finds_the_entities_of_predict_in_plain_texts(trained, tmp_path):
     run, *_ = trained
-    manual = (Path(__file__).parents[2] / "docs/entities.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/token-classification.md").read_text()
     code = re.search(r"```python\n(import transformers.*?)```", manual, re.DOTALL)[1]
     exec(code.replace("runs/entities/model", str(run / "model")), names := {})
     texts = ["met ADA, in (XYZ).", "to BEA ABE,WU\nZUX. is", "on ÉDA,  QAX.inYUX", "ADyx DEzu, toWU Aon", "is £5 DEB's"]

@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,17 +21,6 @@ _BYTES_A_WEIGHT = 28  # with its gradient, its moments, and the copy of those fo
 _MEMORY_FOR_WEIGHTS = 0.6
 
 
-class Candidate(NamedTuple):
-    """A candidate is a model that a time budget may be spent on. `benchmarks/default_models.py` gives the figures."""
-
-    name: str
-    weights: float
-    cost: float
-    """Training on one token takes as long as so many FLOP do at `Budget.speed`."""
-    updates: float = math.inf
-    """It needs so many to be as good as the candidate before it, or else as many as a run of the default length has."""
-
-
 class Means(NamedTuple):
     """These are a run's means: its seconds, its FLOP/s, and the bytes that each process may hold."""
 
@@ -41,23 +30,39 @@ class Means(NamedTuple):
 
 
 class Work(NamedTuple):
-    """This is the work of a run of the default length, with its evaluations."""
+    """This is the work of the longest run that a time budget may give."""
 
-    updates: int
+    updates: float
     tokens_an_update: float
     tokens_besides: float
     """The first and the last evaluation take as long as training on so many tokens does."""
 
     @staticmethod
-    def of(data: Data, settings: Mapping[str, Any], extra_evaluated: int) -> "Work":
+    def of(data: Data, batch_size: int, epochs: float, extra_evaluated: int) -> "Work":
         assert data.length
         size = len(data.train)
         sample = np.linspace(0, size - 1, min(size, _SAMPLE)).astype(int).tolist()
         length = float(np.mean([data.length(data.train[index]) for index in sample]))
-        batch_size = min(settings["batch_size"], size)
-        updates = math.ceil(size / batch_size) * settings["epochs"]
+        updates = math.ceil(size / batch_size) * epochs
         evaluated = len(data.eval or ()) + extra_evaluated
-        return Work(updates, batch_size * length, 2 * evaluated * length)
+        return Work(updates, min(batch_size, size) * length, 2 * evaluated * length)
+
+
+class Candidate(NamedTuple):
+    """A candidate is a model that a time budget may be spent on. `benchmarks/default_models.py` gives the figures."""
+
+    name: str
+    weights: float
+    cost: float
+    """Training on one token takes as long as so many FLOP do at `Budget.speed`."""
+    updates: float = math.inf
+    """With so many it is as good as the candidate before it. It needs those, or else all that a run may make."""
+
+    def fits(self, means: Means, work: Work) -> bool:
+        """Return whether the memory holds it, and the time is enough for the updates that it needs."""
+        tokens = min(self.updates, work.updates) * work.tokens_an_update + work.tokens_besides
+        seconds = _START_UP + _SECONDS_A_WEIGHT * self.weights + tokens * self.cost / means.speed
+        return seconds <= means.seconds and _BYTES_A_WEIGHT * self.weights <= _MEMORY_FOR_WEIGHTS * means.memory
 
 
 @dataclass(frozen=True)
@@ -86,17 +91,15 @@ class DefaultModels:
 
     def for_budget(self, means: Means, work: Work) -> str:
         """Return the largest candidate that gets the updates which it needs, or else the smallest."""
-        updates = {one.name: _updates_within(means, work, one) for one in self.candidates}
-        fitting = [one for one in self.candidates if updates[one.name] >= min(one.updates, work.updates)]
+        fitting = [one for one in self.candidates if one.fits(means, work)]
         others = [one for one in self.candidates if one not in fitting]
         for candidate in [*reversed(fitting), *others]:
             if hf.can_fetch_weights(candidate.name):
-                sizes = ", ".join(f"{count:,} of {name.rpartition('/')[2]}" for name, count in updates.items())
                 logger.info(
-                    "The model is %s. On this machine, the time budget is enough for about so many updates: %s. "
-                    "To choose for yourself, give --recipe.model.",
+                    "The model is %s. Of %s, it suits the time budget best, on this machine and this data. To choose "
+                    "for yourself, give --recipe.model.",
                     candidate.name,
-                    sizes,
+                    ", ".join(one.name.rpartition("/")[2] for one in self.candidates),
                 )
                 return candidate.name
             logger.info("%s would suit the time budget, but it cannot be downloaded.", candidate.name)
@@ -111,15 +114,6 @@ class DefaultModels:
 
     def __contains__(self, name: object) -> bool:
         return name in (self.usual, self.multilingual, *self.inherited, *(one.name for one in self.candidates))
-
-
-def _updates_within(means: Means, work: Work, candidate: Candidate) -> int:
-    """Return about how many updates a candidate would make, to two digits, or 0 if it is too large for the memory."""
-    if _BYTES_A_WEIGHT * candidate.weights > _MEMORY_FOR_WEIGHTS * means.memory:
-        return 0
-    seconds = means.seconds - _START_UP - _SECONDS_A_WEIGHT * candidate.weights
-    tokens = seconds * means.speed / candidate.cost - work.tokens_besides
-    return int(float(f"{max(tokens, 0) / work.tokens_an_update:.2g}"))
 
 
 @contextmanager

@@ -46,15 +46,15 @@ class SpeechRecognition(
     default_models = DefaultModels(
         "openai/whisper-tiny",
         candidates=(
-            Candidate("openai/whisper-tiny", 38e6, cost=2e7),
-            Candidate("openai/whisper-base", 73e6, cost=5e7),
-            Candidate("openai/whisper-small", 242e6, cost=18e7),
+            Candidate("openai/whisper-tiny", 38e6, cost=46e6),
+            Candidate("openai/whisper-base", 73e6, cost=95e6, updates=100),
+            Candidate("openai/whisper-small", 242e6, cost=380e6, updates=100),
         ),
     )
     kept_fields = ("language",)
 
     def before_budget(self, budget: Budget) -> None:
-        if self.freeze_encoder:  # The candidates' costs are those of the decoder.
+        if self.freeze_encoder:  # The candidates' costs are those of a first epoch with a frozen encoder.
             super().before_budget(budget)
 
     # The data

@@ -47,9 +47,9 @@ _MODELS = DefaultModels(
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     (
-        Candidate("distilbert/distilroberta-base", 82e6, cost=4e8),
-        Candidate("FacebookAI/roberta-base", 124e6, cost=8e8, updates=250),
-        Candidate("FacebookAI/roberta-large", 354e6, cost=36e8),
+        Candidate("distilbert/distilroberta-base", 82e6, cost=340e6),
+        Candidate("FacebookAI/roberta-base", 124e6, cost=640e6, updates=500),
+        Candidate("FacebookAI/roberta-large", 354e6, cost=3200e6),
     ),
 )
 _USUAL_HELD_OUT = 500
