@@ -71,8 +71,8 @@ class Recipe:
     """These values replace the defaults of `TrainConfig`. Make this a property to let them depend on the fields."""
 
     trusted_loss: ClassVar[bool] = False
-    """True vouches that `loss` edits no weight and does not depend on how a batch is split, which spares two checks.
-    It is not inherited."""
+    """True vouches that `loss` edits no weight and does not depend on how a batch is split, which spares two checks,
+    and that an extra evaluation leaves no mark on the recipe. It is not inherited."""
     command_name: ClassVar[str] = ""
     """Commands know a built-in recipe by this name. Run folders record a subclass by its path."""
     export_formats: ClassVar[tuple[str, ...]] = ()

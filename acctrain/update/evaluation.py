@@ -21,7 +21,7 @@ from acctrain.data.prefetch import prefetched
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
 from acctrain.metrics import SAMPLES, Evaluation, Mean, Scores, Totals, WholeBatch
-from acctrain.recipe import Recipe
+from acctrain.recipe import Recipe, has_trusted_loss
 from acctrain.update.memory import MemoryGuard
 from acctrain.update.state import TrainState
 from acctrain.update.tally import Tally, values_of
@@ -91,9 +91,11 @@ class Evaluator:
     def time(self, seconds: float) -> None:
         """Set `estimate` from a sample. Every rank must call it.
 
-        It runs in a fork where it can, so that a recipe that counts or collects in its evaluations never sees it.
+        It runs in a fork where it can, so that a recipe that counts or collects in its evaluations never sees it. A
+        fork has one thread, and so overestimates. A recipe that vouches for its loss is spared that.
         """
-        if self._state.strategy.lockstep or self._group.device.type != "cpu":
+        state = self._state
+        if has_trusted_loss(state.recipe) or state.strategy.lockstep or self._group.device.type != "cpu":
             self.run(0, seconds=seconds, sample=True)
             return
 

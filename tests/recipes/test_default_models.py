@@ -91,7 +91,7 @@ def test_check_tries_the_chosen_model_and_a_sweep_chooses_for_itself(make, model
     assert main(["check", *words]) == 0
     assert f"The model is {models[0]}" in capsys.readouterr().err
     assert main(["sweep", *words, "--try", "weight_decay=0,0.1", "--max-epochs", "1", "--max-restarts", "0"]) == 0
-    assert "suits the time budget" not in capsys.readouterr().err
+    assert "suits this time budget" not in capsys.readouterr().err
 
 
 def test_a_model_that_cannot_be_had_gives_way_to_the_next(make, models, machine, monkeypatch, tmp_path, caplog):

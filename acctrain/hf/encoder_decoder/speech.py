@@ -56,7 +56,7 @@ class SpeechModel(EncoderDecoder):
         model = SpeechModel(
             name=name,
             config=config,
-            tokenizer=load(AutoTokenizer, name),
+            tokenizer=load(AutoTokenizer, name, clean_up_tokenization_spaces=False),  # It would only warn.
             prompt=(settings.decoder_start_token_id, settings.no_timestamps_token_id),
             max_target_length=config.max_target_positions,
             extractor=load(AutoFeatureExtractor, name),

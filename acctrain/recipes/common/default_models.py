@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 _SAMPLE = 200  # examples, whose lengths stand for all
 _START_UP = 8.0  # seconds
-_SECONDS_A_WEIGHT = 6e-8  # to load it, to save it with its moments, and to export it
+_SECONDS_A_WEIGHT = 1.2e-7  # to load it, to make its moments, to save them, and to export it
+_FLOP_A_WEIGHT = 500  # what each update takes for it, however few tokens the batch has
 _BYTES_A_WEIGHT = 28  # with its gradient, its moments, and the copy of those for a checkpoint
 _MEMORY_FOR_WEIGHTS = 0.6
 
@@ -60,8 +61,9 @@ class Candidate(NamedTuple):
 
     def fits(self, means: Means, work: Work) -> bool:
         """Return whether the memory holds it, and the time is enough for the updates that it needs."""
-        tokens = min(self.updates, work.updates) * work.tokens_an_update + work.tokens_besides
-        seconds = _START_UP + _SECONDS_A_WEIGHT * self.weights + tokens * self.cost / means.speed
+        an_update = work.tokens_an_update * self.cost + _FLOP_A_WEIGHT * self.weights
+        flop = min(self.updates, work.updates) * an_update + work.tokens_besides * self.cost
+        seconds = _START_UP + _SECONDS_A_WEIGHT * self.weights + flop / means.speed
         return seconds <= means.seconds and _BYTES_A_WEIGHT * self.weights <= _MEMORY_FOR_WEIGHTS * means.memory
 
 
@@ -96,10 +98,8 @@ class DefaultModels:
         for candidate in [*reversed(fitting), *others]:
             if hf.can_fetch_weights(candidate.name):
                 logger.info(
-                    "The model is %s. Of %s, it suits the time budget best, on this machine and this data. To choose "
-                    "for yourself, give --recipe.model.",
+                    "The model is %s, which suits this time budget on this machine. For another, give --recipe.model.",
                     candidate.name,
-                    ", ".join(one.name.rpartition("/")[2] for one in self.candidates),
                 )
                 return candidate.name
             logger.info("%s would suit the time budget, but it cannot be downloaded.", candidate.name)

@@ -31,7 +31,7 @@ _LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LANGUAGE_MODELS = DefaultModels(
     LanguageModelFields.model,
     "Qwen/Qwen2.5-0.5B-Instruct",
-    (Candidate(LanguageModelFields.model, 135e6, cost=900e6), Candidate(_LARGER, 362e6, cost=3300e6, updates=50)),
+    (Candidate(LanguageModelFields.model, 135e6, cost=860e6), Candidate(_LARGER, 362e6, cost=3200e6, updates=50)),
 )
 
 

@@ -21,9 +21,9 @@ SENTENCE_ENCODERS = DefaultModels(
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     (
-        Candidate("sentence-transformers/all-MiniLM-L6-v2", 23e6, cost=90e6),
-        Candidate("sentence-transformers/all-MiniLM-L12-v2", 33e6, cost=170e6),
-        Candidate("sentence-transformers/all-mpnet-base-v2", 109e6, cost=1050e6),
+        Candidate("sentence-transformers/all-MiniLM-L6-v2", 23e6, cost=80e6),
+        Candidate("sentence-transformers/all-MiniLM-L12-v2", 33e6, cost=155e6),
+        Candidate("sentence-transformers/all-mpnet-base-v2", 109e6, cost=1000e6),
     ),
 )
 

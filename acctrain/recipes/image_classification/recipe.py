@@ -68,8 +68,8 @@ class ImageClassification(ImageClassificationFields, FileRecipe[LabelledPictures
     default_models = DefaultModels(
         "microsoft/resnet-50",
         candidates=(
-            Candidate("microsoft/resnet-18", 12e6, cost=60e6),
-            Candidate("microsoft/resnet-50", 26e6, cost=140e6),
+            Candidate("microsoft/resnet-18", 12e6, cost=57e6),
+            Candidate("microsoft/resnet-50", 26e6, cost=135e6),
         ),
     )
     kept_fields = ("merge_labels", "bit_depth", "heic")

@@ -41,8 +41,8 @@ _MODELS = DefaultModels(
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1",
     (
-        Candidate("cross-encoder/ms-marco-MiniLM-L6-v2", 23e6, cost=90e6),
-        Candidate("cross-encoder/ms-marco-MiniLM-L12-v2", 33e6, cost=190e6),
+        Candidate("cross-encoder/ms-marco-MiniLM-L6-v2", 23e6, cost=85e6),
+        Candidate("cross-encoder/ms-marco-MiniLM-L12-v2", 33e6, cost=185e6),
     ),
 )
 _USUAL_HELD_OUT = 200  # queries

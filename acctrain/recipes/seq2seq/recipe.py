@@ -42,8 +42,8 @@ class Seq2Seq(
     default_models = DefaultModels(
         "google/flan-t5-small",
         candidates=(
-            Candidate("google/flan-t5-small", 77e6, cost=380e6),
-            Candidate("google/flan-t5-base", 248e6, cost=1100e6, updates=30),
+            Candidate("google/flan-t5-small", 77e6, cost=370e6),
+            Candidate("google/flan-t5-base", 248e6, cost=1100e6, updates=100),
         ),
     )
     kept_fields = ("prefix", "max_length", "max_new_tokens")

@@ -47,9 +47,9 @@ _MODELS = DefaultModels(
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     (
-        Candidate("distilbert/distilroberta-base", 82e6, cost=340e6),
-        Candidate("FacebookAI/roberta-base", 124e6, cost=640e6, updates=500),
-        Candidate("FacebookAI/roberta-large", 354e6, cost=3200e6),
+        Candidate("distilbert/distilroberta-base", 82e6, cost=260e6),
+        Candidate("FacebookAI/roberta-base", 124e6, cost=520e6, updates=500),
+        Candidate("FacebookAI/roberta-large", 354e6, cost=2800e6),
     ),
 )
 _USUAL_HELD_OUT = 500
