@@ -31,6 +31,7 @@ class Trial:
     warmup: int
     steps: int
     """Steps in all, the untimed warm-up included."""
+    precision: str
 
     def record_step(self) -> None:
         """Note the time and this process's peak memory."""
@@ -55,7 +56,7 @@ class Trial:
             "output_dir": self.folder / "run",
             "max_steps": self.steps,
             "seed": self.seed,
-            "bf16": _has_bf16(),
+            "bf16": self.precision == "bf16",
             "use_cpu": not torch.cuda.is_available(),
             "save_strategy": "no",
             "report_to": "none",
@@ -76,6 +77,7 @@ class Trial:
         run = self.folder / "run"
         flags = {"output-dir": run, "seed": self.seed, "batch-size": batch_size, "processes": processes, "log-every": 1}
         flags |= {"best-metric": "none", "eval-at-start": False, "eval-every": "never"}  # No peer evaluates either.
+        flags |= {"precision": self.precision}
         flags |= {**(settings or {}), **{f"recipe.{name}": value for name, value in fields.items()}}
         words = [sys.executable, "-m", "acctrain", "train", recipe, *(f"--{key}={one}" for key, one in flags.items())]
         with psutil.Popen(words) as job:
@@ -108,24 +110,27 @@ def main(
     parser.add_argument("--data", type=Path, required=True, help="the folder with the publisher's files")
     parser.add_argument("--only", nargs="+", choices=contenders, default=list(contenders))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="one repeat for each")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], help="by default, bf16 where the hardware has it")
     parser.add_argument("--trial-folder", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    precision = args.precision or ("bf16" if _has_bf16() else "fp32")
     if args.trial_folder:
         chosen = contenders[args.only[0]]
-        chosen.train(Trial(args.data, args.trial_folder, args.seeds[0], chosen.warmup, chosen.warmup + chosen.timed))
+        steps = chosen.warmup + chosen.timed
+        chosen.train(Trial(args.data, args.trial_folder, args.seeds[0], chosen.warmup, steps, precision))
         return
 
     trials: dict[str, list[tuple[float, float]]] = {name: [] for name in args.only}
     for seed in args.seeds:
         for name in args.only:
-            speed, peak = _measure(name, contenders[name], args.data, seed, batch_size)
+            speed, peak = _measure(name, contenders[name], args.data, seed, batch_size, precision)
             trials[name].append((speed, peak / 1e9))
             print(f"{name}, seed {seed}: {speed:.2f}/s, {peak / 1e9:.2f} GB", file=sys.stderr)
 
-    print(f"Precision: {'bf16' if _has_bf16() else 'fp32'}")
+    print(f"Precision: {precision}")
     ceiling = None
     if flops_per_example:
-        flops, rate = flops_per_example(args.data), _matrix_product_rate()
+        flops, rate = flops_per_example(args.data), _matrix_product_rate(precision)
         ceiling = rate / flops
         print(f"Ceiling: {flops / 1e9:.2f} GFLOP an example at {rate / 1e9:.0f} GFLOP/s is {ceiling:.1f} examples/s")
     print("\n| | Examples/s, median (range) | Peak memory | Share of the ceiling |\n|---|---|---|---|")
@@ -139,10 +144,12 @@ def main(
         )
 
 
-def _measure(name: str, contender: Contender, data: Path, seed: int, batch_size: float) -> tuple[float, float]:
+def _measure(
+    name: str, contender: Contender, data: Path, seed: int, batch_size: float, precision: str
+) -> tuple[float, float]:
     """The examples a second, and the largest process's peak bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, sys.argv[0]]
+        command = [sys.executable, sys.argv[0], "--precision", precision]
         command += ["--data", str(data), "--only", name, "--seeds", str(seed), "--trial-folder", folder]
         done = subprocess.run(command, env={**os.environ, **contender.environment}, capture_output=True, text=True)
         if done.returncode:
@@ -167,12 +174,14 @@ def _has_bf16() -> bool:
     return has_native_bf16(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _matrix_product_rate() -> float:
+def _matrix_product_rate(precision: str) -> float:
     """The best FLOP/s of a large matrix product on this device, in the contenders' precision."""
     import torch
     from torch.utils.benchmark import Timer
 
+    from acctrain.hf.packing.linear import linear  # In fp32 on AMD's cores, it is twice as fast as torch's own.
+
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if _has_bf16() else torch.float32)
-    timer = Timer("matrix @ matrix", globals={"matrix": matrix}, num_threads=torch.get_num_threads())
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    timer = Timer("linear(one, one)", globals={"linear": linear, "one": matrix}, num_threads=torch.get_num_threads())
     return 2 * size**3 / min(timer.blocked_autorange(min_run_time=1).times)

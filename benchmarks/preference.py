@@ -90,7 +90,7 @@ def ours(trial: Trial) -> None:
                 os._exit(0)  # the peers save and export nothing either
 
     recipe = Timed(model=MODEL, train=write(trial.folder / "pairs.jsonl", sample(trial)), eval_fraction=0)
-    config = TrainConfig(output_dir=trial.folder / "run", seed=trial.seed, batch_size=BATCH)
+    config = TrainConfig(output_dir=trial.folder / "run", seed=trial.seed, batch_size=BATCH, precision=trial.precision)
     Trainer(recipe, config, callbacks=[Clock()]).fit()
 
 

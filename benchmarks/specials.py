@@ -44,6 +44,7 @@ def without(special: str, step: TrainStep) -> list[Any]:
         "One cast after each norm": [
             patch("acctrain.hf.packing.fitting.torch", SimpleNamespace(is_autocast_enabled=never))
         ],
+        "oneDNN's products": [patch("acctrain.hf.packing.linear._suits_onednn", never)],
         "Plain attention": [
             patch.dict(AttentionInterface._global_mapping, acctrain_pictures=AttentionInterface()["sdpa"])
         ],
@@ -56,6 +57,7 @@ class Workload(NamedTuple):
     model: str | None
     steps: int
     specials: list[str]
+    precision: str | None = None
 
     def build(self, data: Path) -> acctrain.Recipe:
         return (
@@ -67,6 +69,7 @@ BANKING77 = recipes.TextClassification, "banking77/train.csv"
 WORKLOADS = {
     "digits": Workload(recipes.Digits, None, None, 2000, ["The direct AdamW call"]),
     "Banking77": Workload(*BANKING77, "auto", 32, ["The sparse embedding", "Cheap dropout"]),
+    "Banking77 in fp32": Workload(*BANKING77, "auto", 22, ["oneDNN's products"], "fp32"),
     "Banking77, multilingual": Workload(
         *BANKING77, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", 22, ["The sparse embedding"]
     ),
@@ -116,7 +119,8 @@ def main() -> None:
     for name in args.workloads:
         workload = WORKLOADS[name]
         for special in workload.specials:
-            ratios = [slowdown(workload, args.data, args.precision, special, parity) for parity in (0, 1)]
+            precision = workload.precision or args.precision
+            ratios = [slowdown(workload, args.data, precision, special, parity) for parity in (0, 1)]
             print(f"| {special} | {name} | {math.sqrt(math.prod(ratios)) - 1:.0%} |", flush=True)
 
 

@@ -28,7 +28,7 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), re.DOTALL | re.MULTILINE)
 
 
-NEEDS_A_TRAINED_MODEL = ("predict.md", "token-classification.md")  # The recipes' own tests make those calls.
+NEEDS_A_TRAINED_MODEL = ("token-classification.md",)  # The recipe's own tests make that call.
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,8 @@ def test_the_python_examples_run(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize("name", PAGES)
 def test_the_commands_and_settings_are_valid(monkeypatch, name):
     monkeypatch.chdir(ROOT)
-    commands = re.findall(r"^acctrain (train|check|sweep) (.*)", "\n".join(blocks(name, "sh")), re.MULTILINE)
+    script = "\n".join(blocks(name, "sh") + blocks(name, "console")).replace("\\\n", "")
+    commands = re.findall(r"^(?:\$ )?acctrain (train|check|sweep) (.*)", script, re.MULTILINE)
     parsers = {command: Parser("acctrain") for command in ("train", "check", "sweep")}
     sweep.add_arguments(parsers["sweep"])
     train.add_arguments(parsers["train"])

@@ -172,8 +172,9 @@ def _explain_unused_budget(job: Job, stop_reason: str) -> None:
     cause = {
         "completed": completed,
         "early_stopping": "patience ran out first" if job.state.best.out_of_patience else "it stopped learning",
-        "time_budget": f"a step takes {format_duration(costs.pace or costs.step)}, and {format_duration(costs.evaluation or 0.0)} "
-        f"was set aside for the evaluation and {format_duration(costs.closing)} for saving and exiting",
+        "time_budget": f"a step takes {format_duration(costs.pace or costs.step)}, and "
+        f"{format_duration(costs.evaluation or 0.0)} was set aside for the evaluation and "
+        f"{format_duration(costs.closing)} for saving and exiting",
     }[stop_reason]
     logger.info("%s of the time budget is unused: %s.", format_duration(unused), cause)
 
