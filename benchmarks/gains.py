@@ -195,7 +195,7 @@ def main() -> None:
         folder = args.keep or Path(name)
         folder.mkdir(parents=True, exist_ok=True)
         job = jobs[args.job](args.data, folder)
-        flags = [f"--output-dir={folder / 'run'}", "--time-budget=10m"]
+        flags = [f"--output-dir={folder / 'run'}", "--time-budget=10m", f"--recipe.model={job.base}"]
         flags += [f"--recipe.{field}={value}" for field, value in job.fields.items()]
         start = time.monotonic()
         subprocess.run([sys.executable, "-m", "acctrain", "train", job.recipe, *flags], check=True)

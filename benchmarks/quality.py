@@ -24,6 +24,8 @@ import omniglot
 import wnut17
 from transformers import pipeline
 
+PICTURE_MODEL = "microsoft/resnet-50"
+
 
 def train(run: Path, seed: int, recipe: str, budget: str, metric: str, *, best: bool = False, **fields: Any) -> None:
     """Unless the evaluation data is to choose the `best` weights, the last ones are scored and exported."""
@@ -40,7 +42,7 @@ def entities(data: Path, run: Path, seed: int) -> float:
     from seqeval.metrics import f1_score
 
     test = data / "emerging.test.annotated"
-    train(run, seed, "token-classification", "10m", "eval/f1", train=data / wnut17.FILE, eval=test)
+    train(run, seed, "token-classification", "10m", "eval/f1", model=wnut17.MODEL, train=data / wnut17.FILE, eval=test)
     find = pipeline("token-classification", str(run / "model"), aggregation_strategy="first")
     true, found = [], []
     for sentence in wnut17.sentences(test):
@@ -57,7 +59,7 @@ def entities(data: Path, run: Path, seed: int) -> float:
 def pictures(data: Path, run: Path, seed: int) -> float:
     from acctrain.recipes import ImageClassification
 
-    train(run, seed, "image-classification", "10m", "eval/accuracy", train=data / omniglot.ARCHIVE)
+    train(run, seed, "image-classification", "10m", "eval/accuracy", model=PICTURE_MODEL, train=data / omniglot.ARCHIVE)
     (recipe := ImageClassification(train=str(data / omniglot.ARCHIVE))).build_data()
     held_out, drawings = (
         [recipe.reading.examples.eval.records.text(row) for row in recipe.reading.examples.eval.rows],
