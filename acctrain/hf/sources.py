@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 from transformers.utils import cached_file
 
-from acctrain.errors import UsageError, first_line
+from acctrain.errors import RunFailed, UsageError, first_line
 from acctrain.hf.loading import quietly
 from acctrain.hf.lora.adapter_files import CONFIG_FILE
 
@@ -35,7 +35,9 @@ def can_fetch_weights(name: str) -> bool:
     try:
         with quietly():
             return cached_file(name, "model.safetensors") is not None
-    except OSError:
+    except RunFailed:  # The watchdog raises these.
+        raise
+    except Exception:  # A broken download raises its HTTP library's own errors.
         return False
 
 

@@ -107,7 +107,7 @@ def say_outcome(result: Result, state: TrainState, folder: RunFolder) -> None:
     says_why = bool(state.rounds and state.rounds.reason_to_stop) and not is_paused  # Its message has advice too.
     why = "" if says_why else WHY[result.stop_reason]
     if result.stop_reason == "time_budget" and result.elapsed > (state.progress.budget or math.inf):
-        why = ", past its time budget, since scoring and saving took longer than they had when timed"
+        why = ", past its time budget"
     if result.message and is_paused:
         why += f" ({result.message})"
     parts = [f"{result.status.capitalize()} at step {result.step}{why}, after {format_duration(result.elapsed)}."]

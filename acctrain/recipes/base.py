@@ -23,7 +23,7 @@ _MOST_EVALUATIONS = 10  # in a run of the default length
 _BUDGET_STRETCH = 2  # how many times its default length a run may last under a time budget
 _LENGTHS = ("epochs", "steps", "time_budget")
 _TARGET_ROLES = ("label", "response", "target", "tags", "spans", "chosen", "rejected")
-_OF_ONE_MODEL = {"lr", "epochs", "steps"}  # Whoever sets one of these has the usual model in mind.
+_OF_ONE_MODEL = {"lr", "batch_size", "epochs", "steps"}  # Whoever sets one of these has the usual model in mind.
 _KEPT_FIELDS = ("model", "group_column", "hold_out", "max_lost", "all_parts", "keep_totals")
 
 
@@ -152,7 +152,8 @@ class FileRecipe(FileFields, Recipe, Generic[R]):
         return self._reading.data
 
     def before_budget(self, budget: Budget) -> None:
-        is_free = self.model == "auto" and not _OF_ONE_MODEL & {*budget.given, *self.defaults}
+        own = [name for name, value in self.defaults.items() if value != self.usual_settings.get(name)]  # a subclass's
+        is_free = self.model == "auto" and not _OF_ONE_MODEL & {*budget.given, *own}
         if is_free and self.default_models.candidates:
             self._means = Means(budget.seconds, budget.speed(), budget.memory)
 

@@ -95,7 +95,8 @@ class Evaluator:
         fork has one thread, and so overestimates. A recipe that vouches for its loss is spared that.
         """
         state = self._state
-        if has_trusted_loss(state.recipe) or state.strategy.lockstep or self._group.device.type != "cpu":
+        leaves_no_mark = has_trusted_loss(state.recipe) and not state.rounds  # Rounds may call the user's rewards.
+        if leaves_no_mark or state.strategy.lockstep or self._group.device.type != "cpu":
             self.run(0, seconds=seconds, sample=True)
             return
 

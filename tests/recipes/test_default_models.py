@@ -72,7 +72,7 @@ def test_a_run_keeps_its_choice_on_another_machine_and_hands_it_on(make, models,
         assert later.model == models[2]
 
 
-@pytest.mark.parametrize("settings", [{"epochs": 1}, BUDGET | {"lr": 1e-3}, BUDGET | {"steps": 1}], ids=str)
+@pytest.mark.parametrize("settings", [{"epochs": 1}, BUDGET | {"lr": 1e-3}, BUDGET | {"batch_size": 9}], ids=str)
 def test_a_rate_or_a_length_keeps_the_usual_model_and_nothing_is_timed(make, models, monkeypatch, tmp_path, settings):
     monkeypatch.delattr(budget, "layer_speed")
     fit(recipe := make(), tmp_path / "run", **settings)

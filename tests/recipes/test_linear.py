@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from acctrain.hf.lora.frozen import _UpcastLinear
 from acctrain.hf.packing import linear as faster
 from acctrain.hf.packing.linear import use_faster_products
 
@@ -81,6 +83,15 @@ def test_inference_takes_it_and_autocast_and_exporters_do_not(products):
         assert not products
         close(pickle.loads(pickle.dumps(ours))(inputs), plain(inputs))
     assert products == [(300, 256), (256, 300)]
+
+
+@pytest.mark.parametrize("shape", [(256,), (5, 256), (5, 3, 256)])
+def test_a_frozen_layer_s_output_may_be_changed_in_place_and_its_bias_strided(products, shape):
+    inputs = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_()
+    weight, bias = torch.randn(300, 256).bfloat16(), torch.randn(600)[::2]
+    outputs = _UpcastLinear.apply(inputs, weight, bias, torch.Tensor.float), F.linear(inputs, weight.float(), bias)
+    close(*([one.clamp_(-9, 9), *torch.autograd.grad(one.sum(), inputs)] for one in outputs))
+    assert products
 
 
 def test_it_does_without_torch_s_private_product(monkeypatch):

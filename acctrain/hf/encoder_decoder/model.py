@@ -19,6 +19,7 @@ from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, is_sharded
 from acctrain.hf.loading import load_exported, load_pretrained, quietly
 from acctrain.hf.lora.adapters import add_lora
 from acctrain.hf.packing.fitting import fit_out_padded
+from acctrain.hf.packing.linear import use_faster_products
 from acctrain.hf.packing.stream import take_rows
 from acctrain.metrics import Gather, Mean
 from acctrain.weights import evaluating
@@ -169,6 +170,7 @@ def _token_losses(model: Any, states: Tensor, batch: dict[str, Any]) -> Tensor:
 @contextmanager
 def _inferring(model: Any) -> Iterator[None]:
     """Compute without gradients, and uncompiled, since each step of generation has other shapes."""
+    use_faster_products(model)  # An export is loaded plainly.
     with evaluating(model), torch.compiler.set_stance("force_eager"):
         yield
 

@@ -18,8 +18,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     # For a weight's gradient oneDNN needs a transposed copy, which pays only where MKL is held back.
     if not _suits_onednn(inputs, weight) or (torch.is_grad_enabled() and not _mkl_is_held_back()):
         return F.linear(inputs, weight, bias)
-    product = _Product.apply if torch.is_grad_enabled() else _product
-    return product(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], len(weight))
+    if not torch.is_grad_enabled():  # The result may be a view, which an autograd function must not return.
+        return _product(inputs, weight, bias).detach()
+    return _Product.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], len(weight))
 
 
 class Linear(nn.Linear):
@@ -74,7 +75,9 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(
+        inputs, weight, None if bias is None else bias.contiguous(), "none", [], ""
+    )
 
 
 @cache

@@ -94,13 +94,12 @@ class DefaultModels:
     def for_budget(self, means: Means, work: Work) -> str:
         """Return the largest candidate that gets the updates which it needs, or else the smallest."""
         fitting = [one for one in self.candidates if one.fits(means, work)]
-        others = [one for one in self.candidates if one not in fitting]
-        for candidate in [*reversed(fitting), *others]:
+        up_to_usual = self.candidates[: len(self.candidates) - len(self.larger_than(self.usual))]
+        for candidate in [*reversed(fitting), *(one for one in up_to_usual if one not in fitting)]:
             if hf.can_fetch_weights(candidate.name):
-                logger.info(
-                    "The model is %s, which suits this time budget on this machine. For another, give --recipe.model.",
-                    candidate.name,
-                )
+                is_best = candidate in fitting or candidate == self.candidates[0]
+                why = "which suits this time budget on this machine" if is_best else "as no smaller one is at hand"
+                logger.info("The model is %s, %s. For another, give --recipe.model.", candidate.name, why)
                 return candidate.name
             logger.info("%s would suit the time budget, but it cannot be downloaded.", candidate.name)
         return self.usual
