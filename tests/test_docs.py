@@ -57,10 +57,11 @@ def test_the_commands_and_settings_are_valid(monkeypatch, name):
 @pytest.mark.parametrize("name", PAGES)
 def test_links_and_named_tests_exist(name):
     text, tests = PAGES[name].read_text(), "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", text):
+    prose = re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)]*)\)", prose):
         assert (path := PAGES[name].parent / (target or name)).exists(), target
         assert not anchor or anchor in [
-            title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", path.read_text())
+            title.lower().replace(" ", "-").replace("'", "") for title in re.findall("#+ (.*)", path.read_text())
         ]
     assert all(f"def {test}(" in tests for test in re.findall(r"`(test_\w+)`", text))
 

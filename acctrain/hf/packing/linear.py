@@ -75,9 +75,8 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(
-        inputs, weight, None if bias is None else bias.contiguous(), "none", [], ""
-    )
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides.
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 @cache

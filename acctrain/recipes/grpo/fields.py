@@ -21,7 +21,7 @@ class GRPOFields(LanguageModelFields, FileFields):
     """These are the fields of `GRPO`."""
 
     model: str = "auto"
-    """A Hugging Face model's name, or a folder. auto is SmolLM2-135M-Instruct, or the one that --init-from's auto chose."""
+    """A Hugging Face model's name, or a folder. auto is SmolLM2-135M-Instruct, or the default model of --init-from."""
     reward: Reward | list[Reward] = "auto"
     """exact, number, file.py:function or module:function, or several. auto takes number or exact, by the answers."""
     reward_weights: list[float] | None = None

@@ -15,7 +15,7 @@ class PreferenceFields(LanguageModelFields, FileFields):
     """These are the fields of `Preference`."""
 
     model: str = "auto"
-    """A Hugging Face model's name, or a folder. auto is SmolLM2-135M-Instruct, or the one that --init-from's auto chose."""
+    """A Hugging Face model's name, or a folder. auto is SmolLM2-135M-Instruct, or the default model of --init-from."""
     prompt_column: str | int | None = None
     """The column with the prompt, or a template of several. With none, the prompt is what both answers begin with."""
     chosen_column: str | int | None = None
