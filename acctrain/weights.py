@@ -141,6 +141,17 @@ class Weights:
         """Return the tensors that a checkpoint holds."""
         return {name: self.parameters[name] for name in self.kept} | self.buffers()
 
+    def free_gradients(self) -> None:
+        """Let go of every parameter's gradient."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def copy_trained_into(self, copies: dict[str, Tensor]) -> None:
+        """Add a copy of each parameter that trains and has none yet, as one that a callback has just unfrozen."""
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad and name not in copies:
+                copies[name] = parameter.detach().clone()
+
     def count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters.values())
 

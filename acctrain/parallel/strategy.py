@@ -152,8 +152,7 @@ class Strategy(ABC):
         """Note that this rank's passes are over, however many it made and however they ended."""
 
     def zero_gradients(self) -> None:
-        for parameter in self._weights.parameters.values():
-            parameter.grad = None
+        self._weights.free_gradients()
 
     def drop_gradients(self, names: Iterable[str]) -> None:
         """Drop these parameters' gradients, as if no pass had reached them.
@@ -201,7 +200,7 @@ class Strategy(ABC):
         return [update] if update else []
 
     def close(self) -> None:
-        Strategy.zero_gradients(self)
+        self._weights.free_gradients()
 
     def check_replicas(self) -> None:  # noqa: B027
         """Fail if weights that are saved from one rank differ on another."""

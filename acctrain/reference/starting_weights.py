@@ -7,7 +7,6 @@ from pathlib import Path
 from torch import Tensor
 
 from acctrain.errors import UsageError
-from acctrain.parallel.strategy import Strategy
 from acctrain.shards import Blocks, checksum, fill, joint_checksum, refilled, same_weights, whole
 from acctrain.update.state import TrainState
 
@@ -38,7 +37,7 @@ class StartingWeights:
     def extend(self) -> None:
         """Copy the parameters that have just been unfrozen, if copies are kept. Call it before those change."""
         if self.copies:
-            self._copy_trained()
+            self._state.weights.copy_trained_into(self.copies)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -46,21 +45,16 @@ class StartingWeights:
         state = self._state
         if not state.progress.step:
             if not state.recipe.checkpoints_frozen_weights():
-                self._copy_trained()
+                state.weights.copy_trained_into(self.copies)
             elif self.checksum is None:
                 self.checksum = self._current_checksum()
             yield
             return
-        Strategy.zero_gradients(state.strategy)  # They are spent, and make room for the trained weights' copy.
+        state.weights.free_gradients()  # They are spent, and make room for the trained weights' copy.
         with state.swapped(self.copies or state.weights.saved()):
             if not self.copies:
                 self._read_again()
             yield
-
-    def _copy_trained(self) -> None:
-        for name, parameter in self._state.weights.parameters.items():
-            if parameter.requires_grad and name not in self.copies:
-                self.copies[name] = parameter.detach().clone()
 
     def _read_again(self) -> None:
         """Fill the model with the starting weights from their source, and refuse any others."""

@@ -19,7 +19,6 @@ from acctrain.data.order import derive, seed_generators
 from acctrain.data.rounds import Rounds
 from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.errors import Refusal, UsageError
-from acctrain.parallel.strategy import Strategy
 from acctrain.weights import evaluating
 
 if TYPE_CHECKING:
@@ -55,12 +54,13 @@ class RoundMaker:
 
         Every rank must call it before each update.
         """
-        self._copy_starting_weights()
+        state = self._state
+        if self.rounds.with_reference:
+            state.weights.copy_trained_into(self.starting_weights)
         if number == self._number:
             return True
-        state = self._state
         end = monotonic() + seconds
-        Strategy.zero_gradients(state.strategy)  # They are spent, and make room for sampling.
+        state.weights.free_gradients()  # They are spent, and make room for sampling.
         places = self._own_places(len(indices))
         own = [indices[place] for place in places]
         seeds = [derive(state.config.seed, "round", number, place, indices[place]) for place in places]
@@ -126,14 +126,6 @@ class RoundMaker:
         """Return this rank's places in a batch. They follow each other, so the ranks' samples join up in order."""
         group = self._state.group
         return range(-(-size * group.rank // group.size), -(-size * (group.rank + 1) // group.size))
-
-    def _copy_starting_weights(self) -> None:
-        """Copy each parameter that trains and has no copy yet, as one that a callback has just unfrozen."""
-        if not self.rounds.with_reference:
-            return
-        for name, parameter in self._state.weights.parameters.items():
-            if parameter.requires_grad and name not in self.starting_weights:
-                self.starting_weights[name] = parameter.detach().clone()
 
     def _attempt(self, work: Callable[[], list[Any]], end: float) -> list[Any] | None:
         with evaluating(self._state.model):

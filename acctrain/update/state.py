@@ -222,7 +222,7 @@ class TrainState:
         tables = {name: self.weights.parameters[name] for name in renormed_tables(self.model)}
         chosen = dict(weights or self.ema.averages)
         if chosen and self.strategy.steps_here:  # The gradients are spent, and make room for the weights' copy.
-            Strategy.zero_gradients(self.strategy)
+            self.weights.free_gradients()
             release_freed_pages()
         with self.swapped(tables | chosen):
             yield
