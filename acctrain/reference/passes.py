@@ -7,12 +7,11 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.order import seed_generators
 from acctrain.data.transfer import to_device
-from acctrain.metrics import Gather, Mean, Scores
 from acctrain.reference.starting_weights import StartingWeights
 from acctrain.update.gathered import Piece, piece_of
 from acctrain.update.memory import MemoryGuard
@@ -94,21 +93,18 @@ class ReferencePasses:
     def _score(self, batch: Batch) -> list[Piece]:
         """Return the scores of this rank's part of a batch."""
 
-        def passes(micro_batches: Iterable[MicroBatch]) -> list[tuple[MicroBatch, Any]]:
+        def passes(micro_batches: Iterable[MicroBatch]) -> list[tuple[MicroBatch, Tensor]]:
             return [(micro, self._forward(batch.dataset, micro)) for micro in micro_batches]
 
         done = self._memory.run(passes, batch.micro_batches, lambda: not self._state.strategy.lockstep)
-        return [piece_of("scores", own["scores"].tensor, list(micro.indices)) for micro, own in done if micro.counts]
+        return [piece_of("scores", values, list(micro.indices)) for micro, values in done if micro.counts]
 
-    def _forward(self, dataset: Any, micro: MicroBatch) -> Scores:
+    def _forward(self, dataset: Any, micro: MicroBatch) -> Tensor:
         state = self._state
         with state.loading:
             inputs = to_device(state.batcher.collate(dataset, micro), state.group.device)
         seed_generators(micro.seed, state.group.device)
-
-        def score(model: nn.Module) -> Scores:
-            values = state.recipe.reference_scores(model, inputs, training=dataset is state.data.train)
-            return {"loss": Mean(0.0, 0.0), "scores": Gather(values)}
-
-        with state.autocast():
-            return state.strategy.forward(score)
+        training = dataset is state.data.train
+        return state.call(
+            lambda model: state.recipe.reference_scores(model, inputs, training=training), as_evaluated=False
+        )
