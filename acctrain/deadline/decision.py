@@ -47,7 +47,8 @@ class Plan:
         return min(self.steps, self.epochs * self.steps_per_epoch)
 
     def fraction_done(self, step: int, budget_used: float) -> float:
-        return max(step / self.length, budget_used)
+        """Return the share of the run's steps or of its time budget that has been used, from 0 to 1."""
+        return min(max(step / self.length, budget_used), 1.0)
 
 
 class Decision(NamedTuple):

@@ -26,7 +26,7 @@ class Scheduler:
 
     @property
     def fraction_done(self) -> float:
-        return min(self.plan.fraction_done(self.progress.step, self.progress.budget_used), 1.0)
+        return self.plan.fraction_done(self.progress.step, self.progress.budget_used)
 
     @property
     def progressed(self) -> bool:

@@ -139,7 +139,7 @@ class Schedule:
 
 
 def _users_factor(function: Callable[[float], float], start: float, _end: float) -> float:
-    factor = float(function(min(start, 1.0)))
+    factor = float(function(start))
     if not 0 <= factor < math.inf:
         raise UsageError(
             f"The function from build_schedule gave {factor} at the progress {start:g}. It must be 0 or more."

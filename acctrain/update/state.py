@@ -184,7 +184,7 @@ class TrainState:
 
     def move_to(self, fraction: float) -> None:
         """Set what `acctrain.progress()` returns between two updates."""
-        self.position = Position(self.progress.step, min(fraction, 1.0))
+        self.position = Position(self.progress.step, fraction)
         move_to(self.position)
 
     def widen(self, names: Iterable[str]) -> None:

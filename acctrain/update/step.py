@@ -93,7 +93,7 @@ class TrainStep:
         With optimizers that take turns, each turn that is due makes an update on the same batch.
         """
         optimizers = self._state.optimizers
-        move_to(Position(step, min(self._plan.fraction_done(step, decision.budget_used), 1.0)))
+        move_to(Position(step, self._plan.fraction_done(step, decision.budget_used)))
         with self._preparing:  # With rounds, this is where the model samples.
             if not self._loader.prepare(step, decision.seconds):
                 return None
@@ -338,7 +338,7 @@ class TrainStep:
         However that ends, the update under way goes on.
         """
         fraction = self._plan.fraction_done(step, decision.budget_used + decision.budget_per_step)
-        position = Position(step, min(fraction, 1.0))
+        position = Position(step, fraction)
 
         def read() -> None:
             try:
