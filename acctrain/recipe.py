@@ -286,6 +286,11 @@ def has_trusted_loss(recipe: Recipe) -> bool:
     return vars(type(recipe)).get("trusted_loss", False)
 
 
+def has_own_state(recipe: Recipe) -> bool:
+    """Return whether the recipe defines `state_dict`."""
+    return type(recipe).state_dict is not Recipe.state_dict
+
+
 class Script(Recipe):
     """A script recipe wraps the model, the data and the loss function that `Recipe.from_parts` was given."""
 

@@ -121,7 +121,7 @@ class CheckpointWriter:
         self._closed = True
         if not self._has_raised:  # an error may have come since the last look, as in pruning after the last save
             try:
-                self._wait_for(self._has_ended)
+                self.wait()
             except Exception as error:
                 if not self._rank:
                     logger.warning("%s", error)

@@ -99,7 +99,7 @@ def _offer_last_weights(job: Job) -> bool:
     """Let the last weights compete for the best, and return False if there was no time to."""
     scheduler = job.scheduler
     best = job.state.best
-    rescored = job.state.best.in_doubt
+    rescored = best.in_doubt
     if not _has_unscored_weights(job):
         return True
     seconds = scheduler.clock.left() - (scheduler.costs.closing - scheduler.costs.exit)

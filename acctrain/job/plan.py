@@ -24,7 +24,7 @@ from acctrain.update.state import TrainState
 logger = logging.getLogger(__name__)
 
 
-def make_clock(start: float | None, config: TrainConfig, group: ProcessGroup, closing: float = 0.0) -> Clock:
+def make_clock(start: float | None, config: TrainConfig, group: ProcessGroup, closing: float) -> Clock:
     """Return a clock that counts from the start of the oldest launcher, whose time limit comes first.
 
     Every rank must call it.

@@ -21,6 +21,7 @@ from acctrain.parallel.devices import name_device, refuse_shared_devices
 from acctrain.parallel.exchange import Exchange, make_exchange
 
 T = TypeVar("T")
+_BUCKET_BYTES = 64 << 20
 
 
 class ProcessGroup:
@@ -154,7 +155,7 @@ def _barriers(_world: object) -> Any:
     return dist.new_group(backend="gloo", timeout=FOREVER)
 
 
-def _buckets(tensors: Iterable[Tensor], most_bytes: int = 64 << 20) -> Iterator[list[Tensor]]:
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Yield buckets of tensors of one type and device, each small enough to copy."""
     open_buckets: dict[object, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
@@ -162,7 +163,7 @@ def _buckets(tensors: Iterable[Tensor], most_bytes: int = 64 << 20) -> Iterator[
             kind = tensor.dtype, tensor.device
             bucket, size = open_buckets.pop(kind, ([], 0))
             bucket.append(tensor.detach())
-            if size + tensor.nbytes >= most_bytes:
+            if size + tensor.nbytes >= _BUCKET_BYTES:
                 yield bucket
             else:
                 open_buckets[kind] = bucket, size + tensor.nbytes

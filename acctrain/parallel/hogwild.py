@@ -105,9 +105,8 @@ class Hogwild(Single):
             self._fork_workers()
         counters = self._counters
         workers = len(self._workers)
-        most = max(
-            workers, self._updates_made // 4
-        )  # early rounds are short, so that callbacks see a short run before its end
+        # Early rounds are short, so that callbacks see a short run before its end.
+        most = max(workers, self._updates_made // 4)
         self._tensors.publish_parameters()  # an evaluation or a callback may have replaced some
         self._tensors.publish_buffers()
         counters[_NEXT] = counters[_APPLIED] = applied = first

@@ -10,7 +10,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 
-from acctrain.errors import UsageError
+from acctrain.errors import UsageError, first_line
 from acctrain.shards import Blocks, fill, is_distributed, local
 from acctrain.update.fused_adamw import step_directly, suits_the_kernel
 from acctrain.update.sparse import step_with_sparse
@@ -86,7 +86,7 @@ class Optimizer:
                 raise
             raise UsageError(
                 f"{type(self.inner).__name__} cannot step a sharded model. Train without sharding, or use one of "
-                f"torch's optimizers. ({str(error).splitlines()[0]})"
+                f"torch's optimizers. ({first_line(error)})"
             ) from error
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from acctrain.parallel.attributes import Attributes
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.strategy import Strategy, Workload
 from acctrain.position import Position, move_to
-from acctrain.recipe import Recipe
+from acctrain.recipe import Recipe, has_own_state
 from acctrain.shards import Blocks
 from acctrain.stopwatch import Stopwatch
 from acctrain.update.best import Best
@@ -288,7 +288,7 @@ class UserState:
 
     def exists(self) -> bool:
         """Return whether there is any such state. Any pass may change it, and each rank has its own."""
-        return type(self._recipe).state_dict is not Recipe.state_dict or bool(self._extras())
+        return has_own_state(self._recipe) or bool(self._extras())
 
     def state_dict(self) -> dict[str, Any]:
         return {"model extras": self._extras(), "recipe": self._recipe.state_dict()}

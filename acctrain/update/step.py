@@ -19,7 +19,7 @@ from acctrain.deadline.decision import Decision, Plan
 from acctrain.errors import PeerLost, RunFailed, UsageError
 from acctrain.metrics import Mean, Scores, Totals, Update
 from acctrain.position import Position, move_to
-from acctrain.recipe import Recipe
+from acctrain.recipe import has_own_state
 from acctrain.stopwatch import Stopwatch
 from acctrain.update.memory import MemoryGuard, is_out_of_memory, layers_to_trim, trimming
 from acctrain.update.non_finite import LossScaler
@@ -67,7 +67,7 @@ class TrainStep:
         self._schedule = schedule
         self._scaler = scaler
 
-        has_state = type(state.recipe).state_dict is not Recipe.state_dict
+        has_state = has_own_state(state.recipe)
         self._data_is_steady = not has_state  # Reading the data may change a recipe's state.
         self._prefetches = state.group.device.type != "cpu"
         # Half a step would leave collectives unmatched, or a recipe's own state half changed. With
