@@ -35,7 +35,7 @@ class Limits(NamedTuple):
 
 
 class RunFolder:
-    """This is a run folder on a disk. Its subclass in `acctrain.bucket.folder` keeps one in a bucket."""
+    """This is a run folder on a disk. Its subclass in `acctrain.bucket.working_copy` keeps one in a bucket."""
 
     is_remote = False
     trusted = True
