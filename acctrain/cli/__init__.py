@@ -1,6 +1,5 @@
 """This package is the `acctrain` command. Each subcommand imports torch late, so that the quick ones stay quick."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
@@ -61,9 +60,5 @@ def _dispatch(words: list[str]) -> None:
     command = import_module(f"acctrain.cli.{name}")
     parser = Parser(f"acctrain {name}", description=command.__doc__)
     command.add_arguments(parser)
-    if getattr(command, "TAKES_A_RECIPE", False):  # Its flags depend on the recipe, so it parses them itself.
-        command.run(argparse.Namespace(parser=parser, words=words[1:]))
-    elif parse := getattr(command, "parse_arguments", None):
-        command.run(parse(parser, words[1:]))
-    else:
-        command.run(parser.parse_args(words[1:]))
+    parse = getattr(command, "parse_arguments", Parser.parse_args)  # Some commands' flags depend on a recipe.
+    command.run(parse(parser, words[1:]))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from acctrain.cli.settings import add_recipe_arguments, read_command_line
+from acctrain.cli.settings import CommandLine, add_recipe_arguments, read_command_line
 from acctrain.config.units import format_duration
 from acctrain.errors import UsageError, first_few
 from acctrain.folder.atomic import to_json
@@ -19,7 +19,7 @@ from acctrain.memory import format_bytes
 from acctrain.monitor.console import show
 from acctrain.redaction import without_secrets
 
-TAKES_A_RECIPE = True
+parse_arguments = read_command_line
 
 _MAX_ITEMS_SHOWN = 12
 _FORMATTERS: dict[str, Callable[[Any], str]] = {
@@ -38,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory", type=_parse_size, metavar="SIZE", help="what each process will have, such as 24GB")
 
 
-def run(args: argparse.Namespace) -> None:
-    command = read_command_line(args.parser, args.words)
+def run(command: CommandLine) -> None:
     options = command.options
     if options.processes is not None and options.processes < 1:
         raise UsageError(f"--processes is {options.processes}. Give 1 or more.")

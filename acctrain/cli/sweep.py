@@ -11,15 +11,14 @@ from typing import Any
 
 from acctrain.cli import train
 from acctrain.cli.recipes import load_recipe_class, make_recipe
-from acctrain.cli.settings import CommandLine, read_command_line
+from acctrain.cli.settings import CommandLine
 from acctrain.config.settings import given
 from acctrain.errors import PeerLost
-from acctrain.launching.cluster import adopt_cluster_ranks
 from acctrain.launching.imports import importing_libraries
 from acctrain.redaction import remember_secrets
 from acctrain.sweep.candidates import Candidate, default_folder, fields_of, parse_candidates
 
-TAKES_A_RECIPE = True
+parse_arguments = train.parse_arguments
 _OWN_CANDIDATES = 4  # at most, without --try
 
 
@@ -37,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
-    adopt_cluster_ranks()
-    command = read_command_line(args.parser, args.words)
+def run(command: CommandLine) -> None:
     candidates = parse_candidates(command.options.tried)
     remember_secrets(candidates)
     _announce(command, candidates)

@@ -12,17 +12,18 @@ from acctrain.launching.cluster import adopt_cluster_ranks
 from acctrain.launching.imports import importing_libraries
 from acctrain.launching.launcher import job_start
 
-TAKES_A_RECIPE = True
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument("--processes", type=int, metavar="N", help="start this many processes on this machine")
 
 
-def run(args: argparse.Namespace) -> None:
-    adopt_cluster_ranks()
-    command = read_command_line(args.parser, args.words)
+def parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> CommandLine:
+    adopt_cluster_ranks()  # Even an error in the command line is reported by rank.
+    return read_command_line(parser, words)
+
+
+def run(command: CommandLine) -> None:
     command.announce("Starting")
     start(_train, command, restarts_of(command))
 
