@@ -35,8 +35,6 @@ _NEARLY_DONE = 0.75  # the share of an upload past which it is not cancelled for
 class _Cancelled(Exception):
     """A watch raises this to cancel an upload that is no longer wanted."""
 
-    pass
-
 
 class Uploads:
     """This class runs the thread that uploads a working copy. Its public methods are for the other threads."""

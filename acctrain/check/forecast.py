@@ -111,7 +111,7 @@ class Forecast:
         parts = self.parts
         least = self.peak
         for more_settings, more_fields in self._savings():
-            is_new = bool(more_fields) or "background_saves" not in more_settings
+            is_new = "background_saves" not in more_settings
             try:
                 tried = self._rehearse(settings | more_settings, fields | more_fields) if is_new else parts
             except ForkFailed:  # The setting may need an extra that is not installed.

@@ -119,7 +119,6 @@ def open_pictures(
     encoding: str | None = None,
     header: bool = True,
     split: str = "train",
-    known: Collection[str] = (),
     flag_prefix: str = "--recipe.",
     labelled: bool = False,
     **reading: Any,
@@ -139,8 +138,7 @@ def open_pictures(
     if album is None or not album.pictures:
         if album and (is_zip or (path.is_dir() and not _tables_in(album))):
             raise UsageError(f"{source} holds no picture. Give JPEG, PNG, WebP, BMP, GIF, TIFF, HEIC or AVIF files.")
-        reading |= {"encoding": encoding, "header": header}
-        return open_table(source, split=split, known=known, flag_prefix=flag_prefix, **reading)
+        return open_table(source, encoding=encoding, header=header, split=split, flag_prefix=flag_prefix, **reading)
     folder = PictureFolder(source, album, Options(encoding, header, split, frozenset(), flag_prefix, labelled))
     if split == "train" and len({*folder.classes.values()} - {None}) < 2:
         advice = "Put each class's pictures in a folder of its own, or give a table of paths and labels"

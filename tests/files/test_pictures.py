@@ -22,7 +22,7 @@ from acctrain.files import Field, write_table
 from acctrain.files.class_folders import class_names, has_held_out_folder
 from acctrain.files.media import Unreadable
 from acctrain.files.pictures import Album, holds_pictures, open_picture, open_pictures, stamp_of
-from acctrain.files.pixels.decoding import ImageDecoding, as_array, decode_rows, usual_side
+from acctrain.files.pixels.decoding import ImageDecoding, decode_rows, usual_side
 
 COLOURS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [128, 128, 128]]], np.uint8)
 UPRIGHT = Image.fromarray(COLOURS.repeat(16, 0).repeat(16, 1))
@@ -256,7 +256,7 @@ def test_every_orientation_and_mode_is_decoded_as_it_is_shown(tmp_path):
     wanted = [np.asarray(UPRIGHT)] * len(coloured) + [GREY[..., None]] * len(grey) + [255 * (GREY > 100)[..., None]]
     found = decoded(tmp_path, *coloured, *grey, saved(Image.fromarray(GREY > 100)))
     for picture, pixels in zip(found, wanted, strict=True):
-        np.testing.assert_allclose(as_array(picture.pixels, 32), pixels, atol=2)
+        np.testing.assert_allclose(ImageDecoding(32).as_array(picture.pixels), pixels, atol=2)
     assert not any(picture.converted for picture in found[: len(coloured) + 2])
 
 
@@ -270,7 +270,7 @@ def test_odd_exif_tags_do_not_lose_a_picture(tmp_path):
     files = [saved(lying, "JPEG", exif=exif(turned, tag), quality=100, subsampling=0) for tag in as_text]
     files += [saved(UPRIGHT, kind, exif=b"Exif\0\0nonsense", lossless=True) for kind in ("PNG", "WEBP")]
     for picture in decoded(tmp_path, *files):
-        np.testing.assert_allclose(as_array(picture.pixels, 32), np.asarray(UPRIGHT), atol=2)
+        np.testing.assert_allclose(ImageDecoding(32).as_array(picture.pixels), np.asarray(UPRIGHT), atol=2)
 
 
 def test_a_deep_scan_in_which_zero_is_white_is_no_negative(tmp_path):
@@ -287,7 +287,7 @@ def test_a_drawing_that_is_only_in_the_alpha_channel_stays_visible(tmp_path, ink
     indexed.putpalette([ink] * 6)
     for picture in decoded(tmp_path, saved(drawing), saved(drawing.convert("LA")), saved(indexed, transparency=0)):
         assert picture.converted
-        assert (as_array(picture.pixels, 32) == np.where(strokes, ink, paper)[..., None]).all()
+        assert (ImageDecoding(32).as_array(picture.pixels) == np.where(strokes, ink, paper)[..., None]).all()
 
 
 def test_a_broken_picture_is_reported_and_a_huge_one_is_refused_from_its_header(tmp_path):

@@ -64,12 +64,16 @@ class ImageDecoding(NamedTuple):
         return [*self, pillow().__version__]
 
     def as_array(self, pixels: bytes) -> np.ndarray:
-        """Return cached pixels as rows, columns and channels."""
-        return as_array(pixels, self.size)
+        """Return cached pixels as rows, columns and channels: one if they are grey, else three. It copies nothing."""
+        return np.frombuffer(pixels, np.uint8).reshape(self.size, self.size, -1)
 
     def thumbnail(self, pixels: bytes) -> dict[str, str]:
-        """Return cached pixels as a cell of the report's tables."""
-        return thumbnail(self.as_array(pixels))
+        """Return a small JPEG of cached pixels, as a cell of the report's tables."""
+        values = self.as_array(pixels)
+        image = pillow().fromarray(values if values.shape[2] == 3 else values[..., 0])
+        file = io.BytesIO()
+        image.resize((_THUMBNAIL, _THUMBNAIL), BICUBIC).save(file, "JPEG", quality=85)
+        return {"jpeg": b64encode(file.getvalue()).decode()}
 
 
 def pillow(module: str = "Image") -> Any:
@@ -137,19 +141,6 @@ def usual_bit_depth(table: Table, field: Field) -> int | None:
 def _brightest(values: np.ndarray) -> float:
     """Return the highest value but for a few, such as a hot pixel or a burnt-in marker."""
     return float(np.quantile(values, 0.995, method="lower"))
-
-
-def as_array(pixels: Any, size: int) -> np.ndarray:
-    """Return pixels in the shape (size, size, 1) if they are grey, and else (size, size, 3). It copies nothing."""
-    return np.frombuffer(pixels, np.uint8).reshape(size, size, -1)
-
-
-def thumbnail(pixels: np.ndarray) -> dict[str, str]:
-    """Return a small JPEG of the pixels, as a cell of the report."""
-    image = pillow().fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-    file = io.BytesIO()
-    image.resize((_THUMBNAIL, _THUMBNAIL), BICUBIC).save(file, "JPEG", quality=85)
-    return {"jpeg": b64encode(file.getvalue()).decode()}
 
 
 @contextmanager
