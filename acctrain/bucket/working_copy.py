@@ -305,7 +305,7 @@ class BucketFolder(RunFolder):
         ours = sorted(names & {path.name for path in self._contents()})
         if ours and not any(map(LEASE.fullmatch, names)) and not self._remote().names():
             copy = self.temporary_copy(self._url)
-            if "jobs" not in copy.read_journal() and not copy.read_result():
+            if not copy.has_run_records():
                 raise not_a_run(self.shown, ours[0])
 
     def _refuse_foreign_files(self) -> None:

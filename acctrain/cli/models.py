@@ -18,7 +18,7 @@ from acctrain.launching.imports import importing_libraries
 
 MODEL_HELP = "a run's folder or URL, a model's folder, or a model's name on the Hugging Face Hub"
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Model(NamedTuple):
@@ -33,7 +33,7 @@ class Model(NamedTuple):
 
 def open_folder(place: Path | str, *, trusted: bool = False) -> RunFolder:
     """Open a run's or a model's folder. A name such as owner/model is the Hub's, unless there is a folder `owner`."""
-    if _HUB_NAME.fullmatch(str(place)) and not Path(place).parent.exists():
+    if HUB_NAME.fullmatch(str(place)) and not Path(place).parent.exists():
         from acctrain.hf.sources import download_model
 
         place = download_model(str(place))

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from acctrain.bucket.folder import view_folder
+from acctrain.cli.models import HUB_NAME
 from acctrain.errors import RunFailed, UsageError, first_few, first_line
 from acctrain.folder.ownership import CARD, LocalFiles, exported_names
 from acctrain.monitor.console import say, show
 
-_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MODEL = re.compile(r"adapter_config\.json|Modelfile|[^/]*\.(safetensors|bin|gguf|onnx)(\.index\.json|\.data)?")
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not _NAME.fullmatch(args.name):
+    if not HUB_NAME.fullmatch(args.name):
         raise UsageError(f"{args.name!r} is no name on the Hub. Give OWNER/NAME, such as my-team/ticket-router.")
     folder = view_folder(args.run)
     model_dir = folder.fetch_model() if folder.exists() and not folder.path.is_file() else None

@@ -67,6 +67,10 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any(file.exists() for file in (self.lock, self.journal, self.result)) or self.holds_a_sweep()
 
+    def has_run_records(self) -> bool:
+        """Return whether acctrain wrote `run.json` or `result.json`. A user's file of that name does not count."""
+        return "jobs" in self.read_journal() or self.read_result() is not None
+
     def holds_a_sweep(self) -> bool:
         values = atomic.read_json(self.sweep) if self.sweep.is_file() else None
         return isinstance(values, dict) and SWEEP_FORMAT in values
@@ -183,7 +187,7 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         """Refuse a folder that holds no run, but holds files of the user's with the names of a run's files."""
         checkpoints = [path for path in self.checkpoints.glob("*") if CHECKPOINT.fullmatch(path.name)]
-        if "jobs" not in self.read_journal() and not self.read_result() and not checkpoints:
+        if not self.has_run_records() and not checkpoints:
             for path in self._contents():
                 if path.is_file() or any(path.glob("*")):
                     raise not_a_run(self.shown, path.name)

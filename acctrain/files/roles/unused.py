@@ -67,7 +67,7 @@ def _candidates(table: Table, columns: Columns, left_out: Collection[str]) -> di
     inputs = _unused(table, columns, left_out, (), known=False)
     used = used_columns(columns)
     limits = {}
-    turned_off = {column for role in left_out for column in table.matching(BESIDES[role][0])}
+    turned_off = _turned_off(table, left_out)
     for column, name in enumerate(map(normalize_name, table.columns)):
         if column in used | turned_off or _THOUGHTS.search(name) or name == "rejected" or _repeats(table, column, used):
             continue
@@ -118,13 +118,17 @@ def _unused(
     table: Table, columns: Columns, left_out: Collection[str], named: Collection[str], known: bool
 ) -> list[int]:
     used = used_columns(columns)
-    passed_over = used | {column for role in left_out for column in table.matching(BESIDES[role][0])}
-    passed_over |= {*table.matching(["rejected", *named])}
+    passed_over = used | _turned_off(table, left_out) | {*table.matching(["rejected", *named])}
     return [
         column
         for column in range(len(table.columns))
         if column not in passed_over and _is_input(table, column, known) and not _repeats(table, column, used)
     ]
+
+
+def _turned_off(table: Table, roles: Collection[str]) -> set[int]:
+    """Return the columns that have the usual names of the roles which the user has left out."""
+    return {column for role in roles for column in table.matching(BESIDES[role][0])}
 
 
 def _advice(table: Table, name: str, columns: Columns) -> str:
