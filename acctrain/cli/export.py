@@ -53,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
     output = local_path(args.output, "--output").expanduser() if args.output else None
     _check_format(args, output)
     folder = existing_folder(args.run, trusted=args.trust_checkpoint)
+    if output and not args.overwrite:
+        _refuse_another_run(folder, output)
     if args.output is None and folder.status() == "running":
         raise UsageError(
             f"{folder.shown} is running, and its model/ is that job's. Give --output FOLDER, or stop the run."
@@ -89,6 +91,17 @@ def _check_format(args: argparse.Namespace, output: Path | None) -> None:
     for module in modules:
         if not find_spec(module):
             require(module, args.format)
+
+
+def _refuse_another_run(folder: RunFolder, output: Path) -> None:
+    """Refuse another run's `model/`. Its files are acctrain's, so they would be replaced as any earlier export is."""
+    if output.resolve() == folder.model.resolve():
+        return
+    for path in (output, output.resolve()):  # A run's model/ may be a link, or be reached by one.
+        if path.name == "model" and RunFolder(path.parent).has_run_records():
+            raise UsageError(
+                f"{output} is the model of another run, {path.parent}. Give another --output, or add --overwrite."
+            )
 
 
 def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) -> int:

@@ -146,6 +146,26 @@ def test_untrained_weights_do_not_replace_a_trained_export(tmp_path):
     mistyped.save_model(out)
 
 
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_an_export_into_another_run_takes_overwrite(tmp_path, capsys, is_linked):
+    run, other = tmp_path / "run", tmp_path / "other"
+    fit(Toy(), run, steps=1), fit(Toy(), other, steps=3)
+    if is_linked:
+        (other / "model").symlink_to((other / "model").rename(tmp_path / "disk"))
+    before = contents((other / "model").resolve())
+    words = ["export", str(run), "--output", str(other / "model")]
+    assert main(words) == 2 and "--overwrite" in capsys.readouterr().err
+    assert contents((other / "model").resolve()) == before
+    assert main([*words, "--overwrite"]) == 0
+    assert_identical(exported(other), exported(run))
+
+
+def test_an_export_needs_no_overwrite_in_its_own_run_or_beside_a_user_s_result(tmp_path):
+    fit(Toy(), run := tmp_path / "run", steps=1)
+    for folder in (run, fill(tmp_path / "mine", {"result.json": "{}"})):
+        assert main(["export", str(run), "--output", str(folder / "model")]) == 0
+
+
 def test_a_report_replaces_only_a_report(tmp_path):
     fit(Toy(), tmp_path, steps=1)
     words = ["report", str(tmp_path), "--output", str(fill(tmp_path, {"index.html": "mine"}) / "index.html")]
