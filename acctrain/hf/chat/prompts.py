@@ -12,11 +12,10 @@ from acctrain.files.literals import parse_literal
 from acctrain.files.prepared.records import Notes, Record
 from acctrain.files.roles.columns import Columns
 from acctrain.files.roles.conversation import Conversation, Message, read_conversation
-from acctrain.files.roles.verdicts import is_marked_bad
 from acctrain.files.rows import Row, as_text
 from acctrain.hf.chat.control import ControlTokens
 from acctrain.hf.chat.documents import prepared_document
-from acctrain.hf.chat.sequences import encode_beginnings, escaped, reach_of, speakers_of
+from acctrain.hf.chat.sequences import encode_beginnings, reach_of, render_prompt, speakers_of, without_bad_answers
 from acctrain.hf.chat.template import TEMPLATE_ADVICE, Chat, TemplateRefuses
 
 
@@ -38,18 +37,15 @@ class PromptEncoder:
     control_tokens: bool | None
 
     def __call__(self, rows: list[Row], notes: Notes) -> Iterator[Record]:
-        for row in rows:
-            if is_marked_bad(row, self.columns):
-                name = self.columns["label"].name
-                notes.leave_out(f"whose answer {name!r} marks as bad (see --recipe.label_column)", row.where)
-                continue
+        for row in without_bad_answers(rows, self.columns, notes):
             conversation, reference = self._read(row)
             if not speakers_of(conversation):
                 notes.lose("without a prompt", row.where)
                 continue
             text = self._rendered(conversation, row)
-            options = {} if self.chat else {"add_special_tokens": True}
-            ((ids, offsets),) = encode_beginnings(self.control, [text], self.max_length, **options)
+            ((ids, offsets),) = encode_beginnings(
+                self.control, [text], self.max_length, add_special_tokens=not self.chat
+            )
             if len(ids) >= self.max_length or reach_of(text, offsets, self.max_length) < len(text):
                 notes.lose(f"whose prompt alone fills {self.max_length} tokens (see --recipe.max_length)", row.where)
                 continue
@@ -74,11 +70,8 @@ class PromptEncoder:
                     f"{row.where} has several turns, which need a template. Leave out --recipe.chat_template."
                 )
             return prepared_document(conversation.turns[0].content, self.control, self.control_tokens)[0]
-        conversation = self.chat.adapted(conversation)
         try:
-            return self.chat.render(
-                conversation if self.control_tokens else escaped(conversation, self.control), prompt=True
-            )
+            return render_prompt(conversation, self.chat, control_tokens=self.control_tokens)
         except TemplateRefuses as error:
             raise UsageError(f"{row.where}: {error}. {TEMPLATE_ADVICE}") from None
 

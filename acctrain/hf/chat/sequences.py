@@ -48,6 +48,22 @@ def escaped(conversation: Conversation, control: ControlTokens) -> Conversation:
     return Conversation(tuple(map(escape, conversation.turns)), control.escape(conversation.tools))
 
 
+def render_prompt(conversation: Conversation, chat: Chat, *, control_tokens: bool | None) -> str:
+    """Return the text after which the model writes a conversation's next answer."""
+    conversation = chat.adapted(conversation)
+    return chat.render(conversation if control_tokens else escaped(conversation, chat.control), prompt=True)
+
+
+def without_bad_answers(rows: list[Row], columns: Columns, notes: Notes) -> Iterator[Row]:
+    """Yield the rows, but for those whose label marks their answer as bad. Those are noted."""
+    for row in rows:
+        if is_marked_bad(row, columns):
+            name = columns["label"].name
+            notes.leave_out(f"whose answer {name!r} marks as bad (see --recipe.label_column)", row.where)
+        else:
+            yield row
+
+
 def rendered(
     conversation: Conversation, scorer: Scorer, where: str, *, control_tokens: bool
 ) -> tuple[list[Exchanges], list[str]]:
@@ -93,11 +109,7 @@ class ChatEncoder:
                 yield from self._records(one, [next(encodings) for _ in one.examples], notes)
 
     def _usable(self, rows: list[Row], notes: Notes) -> Iterator[_Rendered]:
-        for row in rows:
-            if is_marked_bad(row, self._columns):
-                name = self._columns["label"].name
-                notes.leave_out(f"whose answer {name!r} marks as bad (see --recipe.label_column)", row.where)
-                continue
+        for row in without_bad_answers(rows, self._columns, notes):
             whole = self._chat.adapted(read_conversation(row, self._columns))
             speakers = speakers_of(whole)
             if "assistant" not in speakers or all(speaker == "assistant" for speaker in speakers):
@@ -185,9 +197,13 @@ def _scorer(tokenizer: Any, _template: str) -> Scorer:
     return Scorer(Chat(tokenizer))
 
 
-def encode_beginnings(control: ControlTokens, texts: list[str], tokens: int, **options: bool) -> list[Encoding]:
+def encode_beginnings(
+    control: ControlTokens, texts: list[str], tokens: int, *, add_special_tokens: bool = False
+) -> list[Encoding]:
     """Encode no more of each text than so many tokens can hold."""
-    return control.encode([text[: CHARACTERS_A_TOKEN * tokens] for text in texts], **options)
+    return control.encode(
+        [text[: CHARACTERS_A_TOKEN * tokens] for text in texts], add_special_tokens=add_special_tokens
+    )
 
 
 def reach_of(text: str, offsets: list[tuple[int, int]], tokens: int) -> int:

@@ -9,7 +9,7 @@ from acctrain.files.roles.conversation import Conversation, Message, conversatio
 from acctrain.hf.chat.control import ControlTokens
 from acctrain.hf.chat.documents import prepared_document
 from acctrain.hf.chat.scoring import Scorer
-from acctrain.hf.chat.sequences import escaped
+from acctrain.hf.chat.sequences import render_prompt
 from acctrain.hf.chat.template import PLAIN_TEMPLATE, Chat, stand_in, stop_ids
 from acctrain.hf.generation.decoding import Prompt, complete
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN, context_length
@@ -35,10 +35,7 @@ class Responder:
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Return the prompt for a conversation's next answer. One that is far too long has no tokens."""
         assert self.chat is not None
-        conversation = self.chat.adapted(conversation)
-        if not self._control_tokens:
-            conversation = escaped(conversation, self._control)
-        return self._encode(self.chat.render(conversation, prompt=True))
+        return self._encode(render_prompt(conversation, self.chat, control_tokens=self._control_tokens))
 
     def encode_text(self, text: str) -> list[int]:
         """Return the prompt that continues a plain text."""
