@@ -13,12 +13,11 @@ from transformers import AutoConfig, PreTrainedModel
 from acctrain import UsageError
 from acctrain.errors import first_few
 from acctrain.files.roles.classes import spelling_key
-from acctrain.hf.exporting.saving import in_model_layout
+from acctrain.hf.exporting.saving import in_model_layout, whole
 from acctrain.hf.loading import is_quantized, load, load_pretrained
 from acctrain.hf.lora.adapters import base_of
 from acctrain.hf.stored import load_weights, source_of
 from acctrain.recipe import Origin
-from acctrain.shards import Blocks
 
 log = logging.getLogger(__name__)
 
@@ -130,13 +129,10 @@ class Head:
             )
         trained = Trained(origin.shown, str(folder), load(AutoConfig, str(folder)), self.kind)
         rows = self.match(trained) if self._is_same_task(trained.config) else {}
-        old = {}
-        for key in own:
-            saved = tensors.get(key)
-            old[key] = torch.cat(saved) if isinstance(saved, Blocks) else saved
+        old = {key: whole(tensors[key]) for key in own if key in tensors}
         if rows and len(trained.names) == 1:
             # A checkpoint's score is standardized, and only the export has its units.
-            old = dict(trained.read_outputs())
+            old = trained.read_outputs()
         carried = _with_trained_rows(old, own, rows)
         self._log_reuse(trained, rows if carried else {})
         return {key: tensor for key, tensor in tensors.items() if key not in own} | carried
@@ -195,10 +191,10 @@ def _tensors_of(layers: Mapping[str, nn.Linear]) -> dict[str, Tensor]:
 
 
 def _with_trained_rows(
-    old: Mapping[str, Any], own: Mapping[str, Tensor], rows: Mapping[int, HeadRow]
+    old: Mapping[str, Tensor], own: Mapping[str, Tensor], rows: Mapping[int, HeadRow]
 ) -> dict[str, Tensor]:
     """Return copies of `own` with the trained rows in them, or nothing if the two layers differ in input size."""
-    if not rows or any(old.get(key) is None or old[key].shape[1:] != own[key].shape[1:] for key in own):
+    if not rows or any(key not in old or old[key].shape[1:] != own[key].shape[1:] for key in own):
         return {}
     carried = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
     for key, values in carried.items():

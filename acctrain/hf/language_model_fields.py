@@ -62,7 +62,7 @@ class LanguageModelFields:
     extra_roles: ClassVar[tuple[str, ...]] = tuple(BESIDES)
     """These roles may add to a conversation, and each has a field `ROLE_column` above."""
     kept_fields: ClassVar[tuple[str, ...]] = (
-        *("model", "max_length", "long_texts", "add_tokens", "date"),
+        *("max_length", "long_texts", "add_tokens", "date"),
         *(*_LORA_FIELDS, "frozen_dtype", "activation_checkpointing"),
     )
 

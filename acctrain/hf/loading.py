@@ -12,7 +12,8 @@ import transformers
 from accelerate.state import AcceleratorState, is_initialized
 from accelerate.utils import parse_flag_from_env
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from acctrain import UsageError
 from acctrain.errors import first_line, require
@@ -58,6 +59,11 @@ def training_device() -> torch.device:
 
 def is_quantized(config: Any) -> bool:
     return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
+def pretrained_within(model: nn.Module) -> nn.Module | None:
+    """Return the outermost transformers model, whatever wraps it."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def load_pretrained(

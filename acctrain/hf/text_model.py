@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer
 
 from acctrain.errors import RunFailed, UsageError
 from acctrain.files.predicting import Request
@@ -27,10 +27,10 @@ from acctrain.hf.exporting.portable import save_tokenizer
 from acctrain.hf.heads import clear_loaded_head, is_classifier
 from acctrain.hf.labelled import Tokens, classifier_collator, encode_labelled, plain_backend, tokenize
 from acctrain.hf.lengths import CHARACTERS_A_TOKEN, context_length
-from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained, quietly
+from acctrain.hf.loading import is_quantized, load, load_exported, load_pretrained, pretrained_within, quietly
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, find_base
 from acctrain.hf.losses.passes import class_logits, logits_by_batch
-from acctrain.hf.packing.batches import Collator, token_count
+from acctrain.hf.packing.batches import Collator
 from acctrain.hf.packing.families import packs_for_classifying, packs_for_embedding, packs_for_generating
 from acctrain.hf.packing.fitting import fit_out
 from acctrain.hf.packing.token_cap import longest_example, token_cap
@@ -158,7 +158,7 @@ class TextModel:
     @staticmethod
     def token_count(example: Example) -> int:
         """Return an example's length, as `Data(length=...)` takes it."""
-        return token_count(example)
+        return len(example.ids)
 
     def show_scored(self, example: Example) -> str:
         """Return an example's text, with the marked tokens between double brackets."""
@@ -232,7 +232,7 @@ class TextModel:
 
     def token_table(self, model: nn.Module) -> nn.Embedding | None:
         """Return the table that tokens are looked up in, for a packed model. What others do with theirs is unknown."""
-        inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        inner = pretrained_within(model)
         table = inner.get_input_embeddings() if inner and self.packed else None
         return table if type(table) is nn.Embedding else None
 

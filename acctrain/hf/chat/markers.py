@@ -17,6 +17,7 @@ from acctrain import UsageError
 from acctrain.files.prepared.splits import Split
 from acctrain.files.roles.conversation import Conversation, Message
 from acctrain.hf.chat.template import Chat, Template, TemplateRefuses
+from acctrain.hf.exporting.saving import whole
 from acctrain.hf.loading import load
 from acctrain.hf.stored import Source, source_of, store
 from acctrain.recipe import Origin
@@ -138,11 +139,6 @@ def fitted_tables(model: Any, tensors: Mapping[str, Any], new: NewRows, shown: s
             )
         fitted[name] = new.appended_to(theirs)
     return fitted
-
-
-def whole(value: Any) -> Tensor:
-    """Join the blocks in which a sharded run has saved a tensor."""
-    return torch.cat(value) if isinstance(value, list) else value
 
 
 def _by_token(model: Any) -> set[nn.Parameter]:

@@ -10,11 +10,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from acctrain.errors import require
 from acctrain.hf.exporting.saving import Pending, write_model
-from acctrain.hf.loading import quietly, training_device
+from acctrain.hf.loading import pretrained_within, quietly, training_device
 from acctrain.hf.lora import adapters as lora
 from acctrain.hf.lora.frozen import true_shape, widened
 from acctrain.hf.lora.token_rows import TokenRows, rows_of
@@ -221,7 +220,7 @@ def as_exported(model: nn.Module, *, rounded: bool = True) -> Iterator[None]:
             with suppress(RuntimeError):
                 stack.enter_context(replaced(torch.backends.cuda.matmul, "allow_tf32", True))
         stack.enter_context(torch.autocast(device, enabled=False))
-        if inner := _pretrained_within(model):
+        if inner := pretrained_within(model):
             export = _PLANNED.get(inner, Export())
             if not rounded:
                 export = replace(export, dtype=None)
@@ -254,10 +253,6 @@ def _replaced(tensors: dict[str, Pending], model: Any, replacing: Mapping[Tensor
             else:
                 tensors[key] = Pending.of(values)
     return tensors
-
-
-def _pretrained_within(model: nn.Module) -> nn.Module | None:
-    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def _merged(weight: _Weight) -> Tensor:

@@ -99,6 +99,11 @@ def in_model_layout(model: Any, tensors: dict[str, Any], origin: Origin) -> dict
     return tensors
 
 
+def whole(value: Any) -> Tensor:
+    """Join the blocks in which a sharded run has saved a tensor."""
+    return torch.cat(value) if isinstance(value, list) else value
+
+
 def _with_model_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Rename an export's tensors where transformers knows them by one name in its files and by another in the model."""
     renamed = dict(tensors)

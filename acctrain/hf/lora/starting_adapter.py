@@ -11,7 +11,7 @@ from torch import Tensor
 
 from acctrain import UsageError
 from acctrain.errors import first_few, first_line, require
-from acctrain.hf.chat.markers import whole
+from acctrain.hf.exporting.saving import whole
 from acctrain.hf.lora import adapters as lora
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, ROWS_KEY
 from acctrain.hf.lora.token_rows import rows_of, tables_of

@@ -16,10 +16,6 @@ STREAM_STEP = 16
 _MIN_SHARED = 0.03
 
 
-def token_count(example: Example) -> int:
-    return len(example.ids)
-
-
 @dataclass(frozen=True)
 class Collator:
     """A collator builds a model's `inputs`, and says where each example lies in them once they are flattened."""

@@ -69,6 +69,7 @@ class LanguageModelExports:
         needed = _COPY_BYTES_A_WEIGHT * adapters.skeleton(self.language_model.text.config).num_parameters()
         device = training_device()
         on_device = math.inf if device.type in ("cpu", "mps") else torch.accelerator.get_memory_info(device)[0]
-        if needed > min(free_bytes(), on_device):
+        has_room = needed <= min(free_bytes(), on_device)
+        if not has_room:
             logger.warning("The export has not been run, since that takes %s more memory.", format_bytes(needed))
-        return needed <= min(free_bytes(), on_device)
+        return has_room
