@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from acctrain.errors import UsageError, first_few
 from acctrain.files.prepared.encoding import Encoder
@@ -24,7 +24,6 @@ from acctrain.hf.chat.documents import document_encoder
 from acctrain.hf.chat.markers import (
     NewRows,
     add_markers,
-    added_tokens_in,
     fitted_tables,
     grow_tables,
     has_learnt_as_text,
@@ -34,21 +33,21 @@ from acctrain.hf.chat.pair_texts import ChatReader, PlainReader
 from acctrain.hf.chat.pairs import PairCollator, encode_pairs, padded_size
 from acctrain.hf.chat.prompts import PromptEncoder
 from acctrain.hf.chat.sequences import ChatEncoder
-from acctrain.hf.chat.template import PLAIN_TEMPLATE, Chat, Template, read_template, stop_ids
+from acctrain.hf.chat.template import PLAIN_TEMPLATE, Chat, Template, read_template
 from acctrain.hf.exporting.exported import Export, plan_export, save_model
 from acctrain.hf.exporting.saving import in_model_layout
 from acctrain.hf.generation.responder import Responder
 from acctrain.hf.generation.scoring import evaluation_scores, sample_answers, sampled_places
 from acctrain.hf.language_model_fields import LanguageModelFields
-from acctrain.hf.loading import is_quantized, quietly
+from acctrain.hf.language_model_weights import follow_adapter, load_base, state_bytes, with_adapters
+from acctrain.hf.loading import is_quantized, quantization_of, quietly
 from acctrain.hf.lora import adapters, nf4
 from acctrain.hf.lora.adapter_files import CONFIG_FILE, save_adapter
-from acctrain.hf.lora.frozen import hold_frozen, narrowed
+from acctrain.hf.lora.frozen import narrowed
 from acctrain.hf.lora.starting_adapter import StartingAdapter
-from acctrain.hf.lora.token_rows import add_token_rows, untrained
 from acctrain.hf.losses.passes import language_model_loss
 from acctrain.hf.packing.token_cap import longest_example, token_cap
-from acctrain.hf.stored import source_of, store_narrow
+from acctrain.hf.stored import source_of
 from acctrain.hf.text_model import TextModel
 from acctrain.recipe import Origin
 from acctrain.weights import unwrap
@@ -183,7 +182,7 @@ class LanguageModel:
             logger.info(
                 "Activations are recomputed, so that the longest example, of %d tokens, fits in memory.", longest
             )
-        inherited = self._follow_adapter(origin) if origin else frozenset()
+        inherited = follow_adapter(origin, self.text, self.fields) if origin else frozenset()
         return replace(self, train=train, inherited_rows=inherited, has_long_examples=is_long)
 
     @property
@@ -202,7 +201,7 @@ class LanguageModel:
             usual=on_cpu,
             checkpointed=self.recomputes,
             trains_all=not self.fields.lora_rank,
-            state_bytes=self._state_bytes,
+            state_bytes=partial(state_bytes, self.text.config, self.fields),
         )
 
     # The weights
@@ -211,7 +210,7 @@ class LanguageModel:
         """Return the model with its adapters, and with its pretrained weights still in their files."""
         fields = self.fields
         name = self.text.name
-        model = self._load_base()
+        model = load_base(self.text, fields, is_chat=self.is_chat, recomputes=self.recomputes)
         if self.new_rows.size > len(model.get_input_embeddings().weight):
             if fields.exports_adapter:
                 raise UsageError(
@@ -228,7 +227,9 @@ class LanguageModel:
         named = model.named_parameters(remove_duplicate=False)
         sources = {key: source for key, weight in named if (source := source_of(weight))}
         export = Export({key: source.dtype for key, source in sources.items()}, dequantizes=dequantizes)
-        trained = self._with_adapters(model) if fields.lora_rank else model
+        trained = model
+        if fields.lora_rank:
+            trained = with_adapters(model, self.text, fields, self.train, self.new_rows.ids, self.inherited_rows)
         if fields.exports_adapter:
             plan_export(model, export.onto(sources, model))
         else:
@@ -327,102 +328,3 @@ class LanguageModel:
             return add_markers(tokenizer, markers)
         fields.add_tokens = False
         return NewRows()
-
-    def _follow_adapter(self, origin: Origin) -> frozenset[int]:
-        """Give this run's adapters the shape of those that it starts from, and return the tokens that those train."""
-        fields = self.fields
-        adapter = StartingAdapter.find(origin, self.text.config, self.text.tokenizer)
-        if not adapter:
-            return frozenset()
-        if adapter.rank != fields.lora_rank:
-            raise UsageError(
-                f"{origin.shown} holds LoRA adapters of rank {adapter.rank}. Give --recipe.lora_rank {adapter.rank}, "
-                "or give a model that has them merged in as --recipe.model."
-            )
-        if max(adapter.token_ids, default=0) >= len(self.text.tokenizer):
-            raise UsageError(
-                f"{origin.shown} has trained tokens that this run lacks. Give it the same --recipe.model and "
-                "--recipe.chat_template."
-            )
-        if fields.lora_alpha is None and adapter.alpha != 2 * adapter.rank:
-            fields.lora_alpha = adapter.alpha
-        fields.lora_targets = fields.lora_targets or adapter.targets
-        return frozenset(adapter.token_ids)
-
-    def _load_base(self) -> Any:
-        fields = self.fields
-        text = self.text
-        came_quantized = is_quantized(text.config)
-        if came_quantized and fields.frozen_dtype not in ("auto", "fp32"):
-            raise UsageError(f"{text.name} is quantized already. Leave out --recipe.frozen_dtype.")
-        if came_quantized and fields.export_dtype != "auto" and not fields.lora_rank:
-            raise UsageError(f"{text.name} is quantized already. Leave out --recipe.export_dtype.")
-        model = text.load_lazily(AutoModelForCausalLM)
-        if came_quantized and quantization_of(model) in (None, "bitsandbytes"):
-            store_narrow(model)  # transformers leaves a quantized model's other weights in the files' types.
-        ends = stop_ids(model, text.tokenizer, Chat(text.tokenizer) if self.is_chat else None)
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:  # transformers loads such settings, but would refuse to save them after the training.
-            logger.warning(
-                "The generation settings of %s contradict each other, so the export gets plain ones.", text.name
-            )
-            model.generation_config = GenerationConfig.from_model_config(model.config)
-        model.generation_config.eos_token_id = ends
-        if fields.activation_checkpointing or (self.recomputes and model.supports_gradient_checkpointing):
-            # Newer releases of transformers have renamed it, and warn about the old name.
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-        return model
-
-    def _with_adapters(self, model: Any) -> Any:
-        fields = self.fields
-        if fields.frozen_dtype == "nf4" and self.text.config.model_type == "rwkv":
-            raise UsageError(
-                "RWKV rescales its weights in place, so they cannot be nf4. Leave --recipe.frozen_dtype out."
-            )
-        adapted = adapters.add_lora(
-            model, fields.lora_rank, alpha=fields.lora_alpha, dropout=fields.lora_dropout, targets=fields.lora_targets
-        )
-        if ids := self._rows_to_train(model):
-            add_token_rows(model, ids, torch.bfloat16 if fields.frozen_dtype == "bf16" else None)
-        hold_frozen(model, fields.frozen_dtype)
-        return adapted
-
-    def _rows_to_train(self, model: Any) -> list[int]:
-        """Return the ids of `lora_tokens`, which are chosen here if that field is unset."""
-        tokenizer = self.text.tokenizer
-        fields = self.fields
-        if fields.lora_tokens is not None:
-            vocabulary = tokenizer.get_vocab()
-            if unknown := [token for token in fields.lora_tokens if token not in vocabulary]:
-                raise UsageError(
-                    f"--recipe.lora_tokens names {unknown[0]!r}, which is not a token of {self.text.name}."
-                )
-            return sorted({vocabulary[token] for token in fields.lora_tokens})
-        used = [] if self.train is None else added_tokens_in(self.train, tokenizer)
-        ids = sorted({*untrained(model, used), *self.new_rows.ids.intersection(used), *self.inherited_rows})
-        if ids:
-            fields.lora_tokens = tokenizer.convert_ids_to_tokens(ids)
-            logger.info("LoRA also trains the token rows of %s.", first_few(fields.lora_tokens, 5))
-        return ids
-
-    def _state_bytes(self) -> float:
-        """Return about what the weights take, with the gradients and the optimizer's state of those that train."""
-        config = self.text.config
-        kind = self.fields.frozen_dtype
-        if not self.fields.lora_rank:
-            each = 20.0
-        elif kind == "nf4":
-            each = 1.5
-        elif kind == "bf16" or (kind == "auto" and getattr(config.dtype, "itemsize", 4) == 2):
-            each = 2.5
-        else:
-            each = 4.5
-        return each * adapters.skeleton(config).num_parameters()
-
-
-def quantization_of(model: Any) -> str | None:
-    """Return the method by which a loaded model is quantized. transformers dequantizes some as it loads them."""
-    quantizer = getattr(model, "hf_quantizer", None)
-    return quantizer.quantization_config.quant_method if quantizer else None

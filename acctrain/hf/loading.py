@@ -61,6 +61,12 @@ def is_quantized(config: Any) -> bool:
     return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
 
 
+def quantization_of(model: Any) -> str | None:
+    """Return the method by which a loaded model is quantized. transformers dequantizes some as it loads them."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return quantizer.quantization_config.quant_method if quantizer else None
+
+
 def pretrained_within(model: nn.Module) -> nn.Module | None:
     """Return the outermost transformers model, whatever wraps it."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)

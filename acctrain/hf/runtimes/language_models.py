@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 from acctrain.errors import RunFailed, UsageError
 from acctrain.hf.exporting.exported import save_model
 from acctrain.hf.generation.scoring import sampled_places
-from acctrain.hf.language_model import LanguageModel, quantization_of
-from acctrain.hf.loading import is_quantized, load, training_device
+from acctrain.hf.language_model import LanguageModel
+from acctrain.hf.loading import is_quantized, load, quantization_of, training_device
 from acctrain.hf.lora import adapters
 from acctrain.hf.runtimes.gguf_files import GGUF_FILE, refuse_other_family, save_gguf
 from acctrain.hf.runtimes.gguf_vocabulary import Vocabulary
