@@ -41,6 +41,22 @@ class Examples:
         return self.train.records.lengths[self.train.rows]
 
 
+def leading_rows(split: Split) -> Split:
+    """Return the records that follow no other, such as the anchors or the queries."""
+    return split.where(~split.follows)
+
+
+def distinct_rows(split: Split) -> Split:
+    """Return the first example with each digest, in their order."""
+    return split.where(np.sort(np.unique(split.digests, return_index=True)[1]))
+
+
+def held_out_by_digest(recipe: "FileRecipe[Any]", whole: Split, groups: np.ndarray, *, usual: int) -> np.ndarray:
+    """Return a mask of the examples to evaluate on. Those with one digest, as a query's rows have, count as one."""
+    distinct = distinct_rows(whole)
+    return np.isin(whole.digests, distinct.digests[held_out_rows(recipe, distinct, groups, usual=usual)])
+
+
 def held_out_rows(
     recipe: "FileRecipe[Any]", whole: Split, groups: np.ndarray, *, usual: int, strata: np.ndarray | None = None
 ) -> np.ndarray:

@@ -34,10 +34,6 @@ def identities(records: Records) -> np.ndarray:
     return records.digests.view(np.int64)
 
 
-def anchors_of(split: Split) -> Split:
-    return split.where(~split.records.follows[split.rows])
-
-
 def matches(anchors: Split) -> np.ndarray:
     """Return two rows: the identities of the anchors, and of their positives."""
     return identities(anchors.records)[np.stack([anchors.rows, anchors.rows + 1])]

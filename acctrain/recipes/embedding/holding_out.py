@@ -6,7 +6,7 @@ import numpy as np
 
 from acctrain.files import Records, Split
 from acctrain.recipes.base import FileRecipe
-from acctrain.recipes.common.examples import held_out_rows
+from acctrain.recipes.common.examples import held_out_by_digest, held_out_rows
 
 _USUAL_HELD_OUT = 1000
 _FEWEST_ANCHORS = 20  # for whole anchors to be held out
@@ -22,9 +22,6 @@ def anchor_groups(records: Records) -> np.ndarray:
 
 def held_out_anchors(recipe: FileRecipe[Any], whole: Split, groups: np.ndarray, *, paired: bool) -> np.ndarray:
     """Return a mask of the examples to evaluate on, in which all pairs of an anchor stay together."""
-    firsts = np.sort(np.unique(whole.digests, return_index=True)[1])
-    if not paired or len(firsts) < _FEWEST_ANCHORS:
+    if not paired or len(np.unique(whole.digests)) < _FEWEST_ANCHORS:
         return held_out_rows(recipe, whole, groups, usual=_USUAL_HELD_OUT)
-    distinct = whole.where(firsts)
-    held = held_out_rows(recipe, distinct, groups, usual=_USUAL_HELD_OUT)
-    return np.isin(whole.digests, distinct.digests[held])
+    return held_out_by_digest(recipe, whole, groups, usual=_USUAL_HELD_OUT)

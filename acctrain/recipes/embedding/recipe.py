@@ -18,6 +18,7 @@ from acctrain.files import Classes, Encoder, Records, Request, Split, Table
 from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.conversion import export_onnx
+from acctrain.recipes.common.examples import leading_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
     SENTENCE_ENCODERS,
@@ -35,7 +36,6 @@ from acctrain.recipes.embedding.examples import (
     AnchorPairs,
     Classmates,
     TextCollator,
-    anchors_of,
     distinct_matches,
     matches,
     token_count,
@@ -114,7 +114,7 @@ class Embedding(EmbeddingFields, FileRecipe[MatchedTexts]):
         )
         classes, codes = ([], None) if paired else self._number_classes(sources, records)
         held_out = partial(held_out_anchors, self, paired=paired)
-        examples = sources.split(records, held_out, codes, group=anchor_groups, select=anchors_of)
+        examples = sources.split(records, held_out, codes, group=anchor_groups, select=leading_rows)
         train = examples.train
         contrast: PairLoss | LabelLoss | GradeLoss
         if paired and is_graded(train.records):

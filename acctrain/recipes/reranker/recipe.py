@@ -19,7 +19,7 @@ from acctrain.recipes.base import FileRecipe, PlainScoring, Reading
 from acctrain.recipes.common.aliases import Columns
 from acctrain.recipes.common.conversion import export_onnx
 from acctrain.recipes.common.default_models import Candidate, DefaultModels
-from acctrain.recipes.common.examples import held_out_rows
+from acctrain.recipes.common.examples import held_out_by_digest, leading_rows
 from acctrain.recipes.common.pairs import KNOWN
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
@@ -93,7 +93,8 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
         records, preprocessing = tokenize(
             sources, text, lambda _, columns: Encoder(partial(encode, columns=columns, model=text))
         )
-        examples = sources.split(records, self._held_out, group=query_groups, select=_queries)
+        held_out = partial(held_out_by_digest, self, usual=_USUAL_HELD_OUT)
+        examples = sources.split(records, held_out, group=query_groups, select=leading_rows)
         scale = Scale.of(examples.train)
 
         def as_pairs(queries: Split) -> Pairs:
@@ -134,11 +135,6 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
         lengths = describe_lengths(np.array([len(pairs[place].ids) for place in sample]), reading.text.max_length)
         facts = {"queries": pairs.query_count, "mined_negatives": pairs.mined, "grades": list(reading.scale)}
         return {**facts, **lengths, **super().describe(), "duplicates": pairs.duplicates}
-
-    def _held_out(self, queries: Split, groups: np.ndarray) -> np.ndarray:
-        """Return a mask of the rows to evaluate on, in which all rows of a query stay together."""
-        distinct = queries.where(np.sort(np.unique(queries.digests, return_index=True)[1]))
-        return np.isin(queries.digests, distinct.digests[held_out_rows(self, distinct, groups, usual=_USUAL_HELD_OUT)])
 
     def _training_pairs(self, queries: Split, scale: Scale, text: hf.TextModel) -> Pairs:
         pairs = Pairs(queries, scale, text)
@@ -208,10 +204,6 @@ class Reranker(RerankerFields, FileRecipe[JudgedPassages]):
         config = hf.TextModel.open(model_dir).config
         is_cross_encoder = vars(config).keys() & {"sentence_transformers", "sbert_ce_default_activation_function"}
         return plain_facts(model_dir) if is_cross_encoder and config.num_labels == 1 else None
-
-
-def _queries(split: Split) -> Split:
-    return split.where(~split.follows)
 
 
 def _scores(logits: Tensor, batch: dict[str, Any], *, training: bool) -> dict[str, Any]:

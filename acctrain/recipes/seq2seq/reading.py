@@ -8,6 +8,7 @@ import numpy as np
 from acctrain.files import Notes, Record, Row, Split
 from acctrain.hf import TextToTextModel
 from acctrain.recipes.common.aliases import Columns
+from acctrain.recipes.common.examples import distinct_rows
 from acctrain.recipes.common.lists import texts_in
 from acctrain.recipes.seq2seq.columns import source_of
 
@@ -63,6 +64,6 @@ def by_source(split: Split) -> tuple[Split, list[list[str]]]:
     targets = defaultdict[int, list[str]](list)
     for digest, row in zip(split.digests.tolist(), split.rows, strict=True):
         targets[digest].append(split.records.label(row))
-    firsts = split.where(np.sort(np.unique(split.digests, return_index=True)[1]))
+    firsts = distinct_rows(split)
     distinct = firsts.where(np.argsort(-split.records.lengths[firsts.rows], kind="stable"))
     return distinct, [targets[digest] for digest in distinct.digests.tolist()]
