@@ -24,7 +24,6 @@ from acctrain.recipes.common.language_models import (
     tokenize_for_language_model,
 )
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
-from acctrain.recipes.common.text import describe_lengths
 
 _TOKENS_A_PASS = 512  # on a CPU
 
@@ -81,10 +80,6 @@ class CausalLM(CausalLMFields, LanguageModelMixin[LanguageModelReading], FileRec
         # Wider models need lower rates: 1e-4 for the default model, 1.4e-5 at a width of 4,096.
         lr = 3e-4 if self.lora_rank else 1e-4 * min(1, 576 / self.reading.language_model.width)
         return {"epochs": 3 if len(self.reading.examples.train) < 2000 else 1, "lr": lr}
-
-    def describe(self) -> Mapping[str, Any]:
-        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
-        return {**lengths, **super().describe()}
 
     def score_basis(self, metric: str) -> Mapping[str, Any]:
         if metric == "eval/exact_match":

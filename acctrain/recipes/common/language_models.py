@@ -1,6 +1,6 @@
 """These are the steps that the recipes for language models share: reading, and then the model and its exports."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from acctrain.recipes.common.sources import Sources
 from acctrain.recipes.common.text import (
     Tokenized,
     check_unused_columns,
+    describe_lengths,
     export_facts,
     open_text_model,
     tokenize,
@@ -42,6 +43,13 @@ class LanguageModelReading(Reading):
     language_model: LanguageModel
     facts: dict[str, Any]
     """The export notes these for `predict`."""
+
+
+def goes_without_template(recipe: FileRecipe[Any], chat_template: str | None) -> bool:
+    """Return whether texts are taken as they are: by `chat_template` none, or as the scored model was trained."""
+    if recipe.scored:
+        return not recipe.scored.facts["chat"]
+    return chat_template is not None and str(chat_template).lower() == "none"
 
 
 def open_language_model(
@@ -117,6 +125,10 @@ class LanguageModelMixin(_Host[R]):
     @property
     def tokenizer(self) -> Any:
         return self.reading.language_model.text.tokenizer
+
+    def describe(self) -> Mapping[str, Any]:
+        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
+        return {**lengths, **super().describe()}
 
     def answered_examples(self, model: Any) -> Any:
         """Return a dataset of `Example`s with marked answers, on which another runtime is compared with the model."""

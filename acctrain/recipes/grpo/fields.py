@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 from acctrain import UsageError
 from acctrain.hf import LanguageModelFields
 from acctrain.recipes.fields import FITTED_HELP, FileFields, check_max_length
+from acctrain.recipes.grpo.answers import CHECKS
 
 Reward = str | Callable[..., Any]
 
-BUILT_IN_REWARDS = ("exact", "number")
+BUILT_IN_REWARDS = tuple(CHECKS)
 
 
 @dataclass(kw_only=True)

@@ -17,12 +17,12 @@ from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
     LanguageModelMixin,
     LanguageModelReading,
+    goes_without_template,
     language_model_facts,
     open_language_model,
     tokenize_for_language_model,
 )
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
-from acctrain.recipes.common.text import describe_lengths
 from acctrain.recipes.grpo import prompts
 from acctrain.recipes.grpo.fields import BUILT_IN_REWARDS, GRPOFields
 from acctrain.recipes.grpo.groups import Answer, Sample, evaluation_sample, examples_of, training_samples, why_useless
@@ -75,7 +75,7 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
 
     def read(self) -> GRPOReading:
         sources = Sources.open(self)
-        is_chat = self._is_chat
+        is_chat = not goes_without_template(self, self.chat_template)
         model = open_language_model(sources, self, is_chat=is_chat, template=self.chat_template if is_chat else None)
         if "auto" in self.rewards:
             chosen = prompts.choose_reward(model, *sources.train)
@@ -130,18 +130,8 @@ class GRPO(GRPOFields, LanguageModelMixin[GRPOReading], FileRecipe[GRPOReading])
     def score_basis(self, metric: str) -> Mapping[str, Any]:
         return {**super().score_basis(metric), "reward": [self.reward, self.reward_weights]}
 
-    def describe(self) -> Mapping[str, Any]:
-        lengths = describe_lengths(self.reading.examples.lengths, self.reading.language_model.text.max_length)
-        return {**lengths, **super().describe()}
-
     def named_code(self) -> list[str]:
         return self.named_functions
-
-    @property
-    def _is_chat(self) -> bool:
-        if self.scored:
-            return self.scored.facts["chat"]
-        return self.chat_template is None or self.chat_template.lower() != "none"
 
     def load_model(self) -> nn.Module:
         model = super().load_model()

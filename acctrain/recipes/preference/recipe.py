@@ -18,6 +18,7 @@ from acctrain.recipes.common.language_models import (
     USUAL_HELD_OUT,
     LanguageModelMixin,
     LanguageModelReading,
+    goes_without_template,
     language_model_facts,
     open_language_model,
     tokenize_for_language_model,
@@ -73,7 +74,7 @@ class Preference(PreferenceFields, LanguageModelMixin[LanguageModelReading], Fil
 
     def find_columns(self, table: Table) -> Columns:
         given = given_columns(self, ["prompt", *PREFERENCE_SCHEMA.usual, *self.extra_roles])
-        return PREFERENCE_SCHEMA.find(table, given, plain=self._joins_texts)
+        return PREFERENCE_SCHEMA.find(table, given, plain=goes_without_template(self, self.chat_template))
 
     def read(self) -> LanguageModelReading:
         sources = Sources.open(self)
@@ -83,7 +84,7 @@ class Preference(PreferenceFields, LanguageModelMixin[LanguageModelReading], Fil
                 f"Only one of {self.train} and {sources.eval_reader.eval} is plain text without a prompt column. Give "
                 "both the same columns, or add --recipe.chat_template none."
             )
-        template = None if self._joins_texts else self.chat_template
+        template = None if goes_without_template(self, self.chat_template) else self.chat_template
         if template and not reads_chats:
             raise UsageError(
                 f"{self.train} has plain texts and no prompt column, so a chat template cannot be applied. Leave out "
@@ -130,13 +131,7 @@ class Preference(PreferenceFields, LanguageModelMixin[LanguageModelReading], Fil
     def describe(self) -> Mapping[str, Any]:
         pairs = self.reading.data.train.facts
         lengths = describe_lengths(pairs["length"], self.reading.language_model.text.max_length)
-        return {**lengths, **super().describe(), "duplicates": len(pairs) - len(np.unique(pairs["digest"]))}
-
-    @property
-    def _joins_texts(self) -> bool:
-        if self.scored:
-            return not self.scored.facts["chat"]
-        return str(self.chat_template).lower() == "none" and self.chat_template is not None
+        return {**super().describe(), **lengths, "duplicates": len(pairs) - len(np.unique(pairs["digest"]))}
 
     def _held_out(self, whole: Split, groups: np.ndarray) -> np.ndarray:
         if self.hold_out == "rows":  # Even so, neighbours with one prompt stay together.

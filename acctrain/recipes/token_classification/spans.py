@@ -34,9 +34,7 @@ def holds_spans(value: Any) -> bool:
     return isinstance(items, list) and any(isinstance(item, list | dict) for item in items)
 
 
-def read_spans(
-    value: Any, text: str, where: str, remark: Remark, counting: Counting = COUNTINGS[0]
-) -> list[Entity] | None:
+def read_spans(value: Any, text: str, where: str, remark: Remark, counting: Counting) -> list[Entity] | None:
     """Return a text's entities in order and each once, or None if its annotation was cancelled.
 
     A span that quotes its text shows by itself how it was counted. The others are read by the file's `counting`.

@@ -81,7 +81,7 @@ class Regression(Task):
 
         def correlations(draws: np.ndarray) -> dict[str, float]:
             one, other = true.repeat(draws), predicted.repeat(draws)
-            return {"pearson": _correlation(one, other), "spearman": _correlation(rankdata(one), rankdata(other))}
+            return {"pearson": pearson(one, other), "spearman": pearson(rankdata(one), rankdata(other))}
 
         def distances(draws: np.ndarray) -> dict[str, float]:
             return {"mae": draws @ errors / len(draws), "rmse": np.sqrt(draws @ np.square(errors) / len(draws))}
@@ -107,6 +107,6 @@ class Regression(Task):
         return torch.from_numpy((self.values - self.mean) / self.scale).float()
 
 
-def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+def pearson(one: np.ndarray, other: np.ndarray) -> float:
     """Return Pearson's correlation, or 0 where either side does not vary."""
-    return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
+    return float(np.corrcoef(one, other)[0, 1]) if len(one) and np.ptp(one) and np.ptp(other) else 0.0

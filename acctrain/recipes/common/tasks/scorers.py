@@ -8,7 +8,7 @@ import torch
 
 from acctrain.files import Classes, Split
 from acctrain.hf import HeadRow, StoredWeights, Trained
-from acctrain.recipes.common.tasks.regression import Regression
+from acctrain.recipes.common.tasks.regression import Regression, pearson
 from acctrain.recipes.common.tasks.single_label import SingleLabel
 from acctrain.recipes.common.tasks.task import Task
 
@@ -29,7 +29,7 @@ def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: boo
         # A reranker's logits may run from -10 to 10 where the labels run from 0 to 1. The first updates would go
         # to that, and wear away what the model knows.
         scores, codes = _try(trained, examples, types)
-        correlation = _correlation(scores, task.values[codes])
+        correlation = pearson(scores, task.values[codes])
         if name != _UNNAMED and abs(correlation) < _CLEARLY:  # It scores something else.
             return {}
         if len(set(scores)) < 2:
@@ -41,7 +41,7 @@ def rows_from_score(trained: Trained, task: Task, examples: Split, *, pairs: boo
     positive = [any(Classes.same(label, word) for word in _POSITIVE) for label in task.outputs]
     if sum(positive) == 1:
         sign = 1.0 if positive[1] else -1.0
-    elif correlation := _correlation(*_try(trained, examples, types)):
+    elif correlation := pearson(*_try(trained, examples, types)):
         sign = math.copysign(1, correlation)
     else:
         return {}
@@ -65,7 +65,3 @@ def _try(trained: Trained, examples: Split, types: bool) -> tuple[np.ndarray, np
         inputs = {key: torch.tensor(values[None], device=model.device).long() for key, values in arrays.items()}
         scores.append(model(**inputs).logits.item())
     return np.array(scores), examples.labels[chosen]
-
-
-def _correlation(scores: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.corrcoef(scores, labels)[0, 1]) if len(set(scores)) > 1 and len(set(labels)) > 1 else 0.0
