@@ -67,7 +67,7 @@ def quantization_of(model: Any) -> str | None:
     return quantizer.quantization_config.quant_method if quantizer else None
 
 
-def pretrained_within(model: nn.Module) -> nn.Module | None:
+def pretrained_within(model: nn.Module) -> PreTrainedModel | None:
     """Return the outermost transformers model, whatever wraps it."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
