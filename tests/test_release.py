@@ -314,6 +314,21 @@ def test_a_run_of_1_2_opens_and_its_command_ends_it_as_an_unbroken_run(tmp_path,
     assert_holds(rows_of(folder), expected["metrics"])
 
 
+@pytest.mark.parametrize("name", ["sweep-searching", "sweep-won"])
+def test_a_sweep_of_1_2_opens_and_its_command_ends_it_as_an_unbroken_sweep(tmp_path, monkeypatch, capsys, name):
+    monkeypatch.chdir(shutil.copytree(STORED / "1.2" / name, tmp_path / name))
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    expected = json.loads((STORED / "1.2/sweep.json").read_text())
+    assert main(["status", "run"]) == main(["report", "run"]) == 0
+    assert "paused" in capsys.readouterr().out
+    carry_out(f"acctrain {expected['command']}")
+    assert_holds(json.loads(Path("run/sweep.json").read_text())["trials"], expected["trials"])
+    assert_holds(rows_of(Path("run")), expected["metrics"])
+    carry_out("acctrain evaluate run eval.jsonl")
+    carry_out("acctrain predict run eval.jsonl --output predicted.jsonl")
+    assert len(Path("predicted.jsonl").read_text().splitlines()) == 6
+
+
 def test_the_data_order():
     assert shuffled(0, 0, 10, 0, 10) == [5, 7, 3, 4, 9, 6, 1, 2, 8, 0]
     assert shuffled(7, 3, 10**9, 10**8, 10**8 + 3) == [134891452, 315942897, 698537525]

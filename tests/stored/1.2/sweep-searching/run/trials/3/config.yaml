@@ -1,0 +1,63 @@
+output_dir: run/trials/3
+seed: 0
+epochs: null
+steps: 12
+time_limit: null
+time_budget: null
+max_epochs: 40.0
+batch_size: 4
+micro_batch_size: null
+lr: 0.01
+weight_decay: 0.01
+max_grad_norm: 1.0
+schedule: linear
+warmup: 0.06
+ema_decay: null
+ema_warmup: null
+log_every: 1
+eval_every: 3
+eval_at_start: true
+save_every: 10m
+keep_checkpoints: 1
+best_metric: min:eval/loss
+patience: null
+precision: fp32
+compile: null
+loader_workers: 0
+log_with: null
+hang_timeout: 10m
+max_restarts: 0
+max_skipped_examples: 0
+max_skipped_updates: 0.05
+init_from: null
+check_data: null
+check_splitting: null
+exact_resume: null
+background_saves: null
+hogwild:
+  workers: 0
+  lock: false
+recipe:
+  class: text-classification
+  train: /tmp/sweep/train.jsonl
+  eval: /tmp/sweep/eval.jsonl
+  eval_fraction: null
+  group_column: null
+  hold_out: auto
+  max_lost: null
+  model: /tmp/sweep/base
+  encoding: null
+  header: true
+  all_parts: true
+  keep_totals: false
+  max_length: 160
+  long_texts: fit
+  text_column: null
+  pair_column: null
+  label_column: null
+  merge_labels: auto
+  task: auto
+  label_separator: null
+  class_weights: null
+  tune_thresholds: null
+  lora_rank: 0
