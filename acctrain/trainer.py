@@ -138,11 +138,11 @@ class Trainer:
     def save_model(self, path: Path | str, *, overwrite: bool = False) -> None:
         """Export the best weights, else the averaged, else the current. Every process can read them on return.
 
-        It replaces an earlier export in `path`. Replacing your own files, or a trained model by weights that have had
-        no training, takes `overwrite`.
+        It replaces an earlier export in `path`. Replacing your own files, another run's `model/`, or a trained model by
+        weights that have had no training, takes `overwrite`.
         """
         self._group.barrier()
-        staging = partial(merged_into, overwrite=overwrite, trained=self._is_trained())
+        staging = partial(merged_into, run=self._folder, overwrite=overwrite, trained=self._is_trained())
         export_model(self._built(), local_path(path, "The path of save_model").expanduser(), staging)
         self._warn_if_untrained("exported")
 

@@ -53,9 +53,8 @@ def run(args: argparse.Namespace) -> None:
     output = local_path(args.output, "--output").expanduser() if args.output else None
     _check_format(args, output)
     folder = existing_folder(args.run, trusted=args.trust_checkpoint)
-    if output and not args.overwrite:
-        _refuse_another_run(folder, output)
-    if args.output is None and folder.status() == "running":
+    writes_own_model = output is None or output.resolve() == folder.model.resolve()
+    if writes_own_model and folder.status() == "running":
         raise UsageError(
             f"{folder.shown} is running, and its model/ is that job's. Give --output FOLDER, or stop the run."
         )
@@ -65,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output is None and result and result.model_step is not None and folder.has_model():
         show(f"{folder.shown / 'model'} already holds the run's model, of step {result.model_step}.")
         return
-    with nullcontext() if args.output else folder.claimed():
+    with folder.claimed() if writes_own_model else nullcontext():
         step = _export(folder, output, args)
         if not output and not folder.send_model():
             raise RunFailed(f"Could not upload the model to {folder.shown}. Try again, or give --output FOLDER.")
@@ -91,17 +90,6 @@ def _check_format(args: argparse.Namespace, output: Path | None) -> None:
     for module in modules:
         if not find_spec(module):
             require(module, args.format)
-
-
-def _refuse_another_run(folder: RunFolder, output: Path) -> None:
-    """Refuse another run's `model/`. Its files are acctrain's, so they would be replaced as any earlier export is."""
-    if output.resolve() == folder.model.resolve():
-        return
-    for path in (output, output.resolve()):  # A run's model/ may be a link, or be reached by one.
-        if path.name == "model" and RunFolder(path.parent).has_run_records():
-            raise UsageError(
-                f"{output} is the model of another run, {path.parent}. Give another --output, or add --overwrite."
-            )
 
 
 def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) -> int:
@@ -136,7 +124,7 @@ def _export(folder: RunFolder, output: Path | None, args: argparse.Namespace) ->
             show(format_rows([{"": name, "run": own, "export": theirs} for name, (own, theirs) in scores.items()]))
 
     path = output or folder.model
-    staging = partial(merged_into, overwrite=args.overwrite) if output else swapped_in
+    staging = partial(merged_into, run=folder, overwrite=args.overwrite) if output else swapped_in
     export_model(state, path, staging, export=write_and_check)
     scored = _scores_of(state)
     write_card(path, settings, size_of(state.data.train), scored.step, scored, overwrite=args.overwrite)

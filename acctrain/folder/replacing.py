@@ -10,6 +10,7 @@ from pathlib import Path
 
 from acctrain.errors import UsageError, first_few
 from acctrain.folder import atomic
+from acctrain.folder.layout import RunFolder
 from acctrain.folder.ownership import RECORD, WEIGHTS, LocalFiles, Replacement, backup_name, plan_replacement
 
 logger = logging.getLogger(__name__)
@@ -34,13 +35,18 @@ def swapped_in(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def merged_into(path: Path, *, overwrite: bool = False, trained: bool = True) -> Iterator[Path]:
+def merged_into(
+    path: Path, *, run: RunFolder | None = None, overwrite: bool = False, trained: bool = True
+) -> Iterator[Path]:
     """Yield an empty folder, whose files then move into `path`, where they replace an earlier export.
 
-    Without `overwrite` it refuses to replace a file of the user's, or a trained model by one that is not `trained`.
+    Without `overwrite` it refuses to replace a file of the user's, the `model/` of another run than `run`, or a trained
+    model by one that is not `trained`.
     """
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file, and a model needs a folder. Choose another name.")
+    if not overwrite and not (run and path.resolve() == run.model.resolve()):
+        _refuse_a_run_s_model(path)
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path) as name:
         folder = Path(name)
@@ -76,6 +82,15 @@ def files_below(folder: Path) -> list[str]:
 
 def warn_of_backup(folder: Path | str, name: str, backup: str) -> None:
     logger.warning("Your own %s in %s was in the new model's way. It is now %s.", name, folder, backup)
+
+
+def _refuse_a_run_s_model(path: Path) -> None:
+    """Refuse a run's `model/`. Its files are acctrain's, so they would be replaced as any earlier export is."""
+    for spelling in (path, path.resolve()):  # A run's model/ may be a link, or be reached by one.
+        if spelling.name == "model" and RunFolder(spelling.parent).has_run_records():
+            raise UsageError(
+                f"{path} is the model of another run, {spelling.parent}. Choose another folder, or pass {_OVERWRITE}."
+            )
 
 
 def _plan(path: Path, folder: Path, *, in_run_folder: bool = False, overwrite: bool = False) -> Replacement:

@@ -11,7 +11,7 @@ import pytest
 from harness import ROOT, assert_identical, contents, exported
 from toys import StopAt, Toy, fit, weights_of
 
-from acctrain import TrainConfig, Trainer, UsageError
+from acctrain import Callback, TrainConfig, Trainer, UsageError
 from acctrain.bucket.client import Bucket, BucketError
 from acctrain.bucket.model import RemoteModel
 from acctrain.cli import main
@@ -158,6 +158,28 @@ def test_an_export_into_another_run_takes_overwrite(tmp_path, capsys, is_linked)
     assert contents((other / "model").resolve()) == before
     assert main([*words, "--overwrite"]) == 0
     assert_identical(exported(other), exported(run))
+
+
+def test_save_model_into_another_run_takes_overwrite(tmp_path):
+    run, other = tmp_path / "run", tmp_path / "other"
+    fit(Toy(), other, steps=3)
+    before = contents(other / "model")
+    (trainer := Trainer(Toy(), TrainConfig(output_dir=run, steps=1))).fit()
+    trainer.save_model(run / "model")
+    with pytest.raises(UsageError, match="another run"):
+        trainer.save_model(other / "model")
+    assert contents(other / "model") == before
+    trainer.save_model(other / "model", overwrite=True)
+    assert_identical(exported(other), exported(run))
+
+
+def test_a_running_job_s_model_is_refused_by_its_path_too(tmp_path, capsys):
+    class Exporting(Callback):
+        def on_step(self, trainer, metrics):
+            self.code = main(["export", str(tmp_path), "--output", str(tmp_path / "model")])
+
+    fit(Toy(), tmp_path, exporting := Exporting(), steps=1)
+    assert exporting.code == 2 and "is running" in capsys.readouterr().err
 
 
 def test_an_export_needs_no_overwrite_in_its_own_run_or_beside_a_user_s_result(tmp_path):
