@@ -135,13 +135,15 @@ def _exports_onto_another_base(fields: Mapping[str, Any]) -> bool:
 
 
 def _upgrade_text_recipe(fields: dict[str, Any], changes: dict[str, Any]) -> None:
-    fields.update(_READING_THEN, long_texts="cut")
+    fields.update(_READING_THEN)
     if "response_column" in fields:
         fields["label_column"] = "none"
     if "pair_column" in fields:
         fields["tune_thresholds"] = True  # Its rows were held out for them, whatever its model.
     if "spans_column" in fields:
         fields["split_words"] = False  # The run goes on with the tokens that it began with.
+    else:
+        fields["long_texts"] = "cut"
     identity = changes["identity"]
     fingerprint = identity["data fingerprint"] or ""
     if found := re.fullmatch(r"2:([0-9a-f]{16})(\+balanced)?", fingerprint):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from acctrain.recipes.fields import FITTED_HELP, FileFields, check_max_length
 
@@ -15,8 +15,6 @@ class TokenClassificationFields(FileFields):
     """A Hugging Face model's name, or a folder. auto is roberta-base, or what fits the language and the budget."""
     max_length: int | None = None
     """The most tokens in a window. A longer text goes in several, which overlap."""
-    long_texts: Literal["fit", "cut"] = "fit"
-    """It has no effect here, since a long text goes in windows."""
     tokens_column: str | int | None = None
     """The column with the list of tokens: a name, a position from 1, or a path such as data.words."""
     tags_column: str | int | None = None

@@ -26,7 +26,6 @@ from acctrain.recipes.common.examples import held_out_rows
 from acctrain.recipes.common.sources import Sources, given_columns, open_source
 from acctrain.recipes.common.text import (
     describe_lengths,
-    export_facts,
     open_text_model,
     plain_facts,
     tokenize,
@@ -75,7 +74,7 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
     trusted_loss = True
     usual_settings: ClassVar[Mapping[str, Any]] = {"warmup": 0.06, "weight_decay": 0.01}
     default_models = _MODELS
-    kept_fields = ("max_length", "long_texts", "split_words")
+    kept_fields = ("max_length", "split_words")
 
     @property
     def tokenizer(self) -> Any:
@@ -220,8 +219,9 @@ class TokenClassification(TokenClassificationFields, FileRecipe[TaggedTexts]):
     def export(self, model: Any, path: Path) -> None:
         text = self.reading.text
         text.save(model, path)  # The pipeline's `stride` makes windows of the tokenizer's length.
-        facts = export_facts(text, self.long_texts)
-        self.finish_export(path, **facts, per_word=self.reading.per_word, split_words=self.split_words)
+        self.finish_export(
+            path, max_length=text.max_length, per_word=self.reading.per_word, split_words=self.split_words
+        )
 
     @classmethod
     def predict_file(cls, request: Request) -> None:
