@@ -75,7 +75,7 @@ class Checkpoint(Mapping[str, Any]):
     whose classes exist only once the recipe is built.
     """
 
-    def __init__(self, folder: Path, *, trusted: bool = True) -> None:
+    def __init__(self, folder: Path, *, trusted: bool) -> None:
         """Open a checkpoint's folder. Unless it is `trusted`, nothing is loaded that could run code."""
         self._folder = folder
         self._trusted = trusted

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from acctrain.data.datasets import Data, eval_sets, is_stream
-from acctrain.recipe import Recipe
+from acctrain.recipe import Recipe, has_own_state
 
 
 class SharedRecipe:
@@ -47,6 +47,5 @@ class SharedRecipe:
 
 def _changes_in_training(recipe: Recipe, data: Data) -> bool:
     """Return whether one run would leave its mark on the next."""
-    has_state = type(recipe).state_dict is not Recipe.state_dict
     has_modules = any(isinstance(value, nn.Module) for value in vars(recipe).values())
-    return has_state or has_modules or any(map(is_stream, [data.train, *eval_sets(data).values()]))
+    return has_own_state(recipe) or has_modules or any(map(is_stream, [data.train, *eval_sets(data).values()]))

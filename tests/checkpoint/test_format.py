@@ -34,7 +34,7 @@ TREES = st.recursive(
 def round_trip(folder, value):
     summary, tree = format.split({"entry": value})
     format.write_summary(folder, summary, format.write_rank(folder, 0, tree))
-    return format.Checkpoint(folder)["entry"]
+    return format.Checkpoint(folder, trusted=True)["entry"]
 
 
 @given(TREES)

@@ -82,7 +82,7 @@ def test_today_s_defaults_do_not_reach_a_paused_run_of_1_1(opened):
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", "166c5db/sharded", "c56e342/shuffled-stream"])
 def test_an_upgraded_checkpoint_has_every_entry_of_today_s(name):
-    old, new = (Checkpoint(next((STORED / run / "checkpoints").iterdir())) for run in (name, "format-3"))
+    old, new = (Checkpoint(next((STORED / run / "checkpoints").iterdir()), trusted=True) for run in (name, "format-3"))
     assert set(old) >= set(new)
     assert old["identity"].keys() == new["identity"].keys()
 
@@ -96,7 +96,7 @@ def test_a_user_s_files_in_an_earlier_export_outlast_the_next_job(opened):
 
 
 def test_a_user_s_recipe_that_looks_like_a_built_in_one_keeps_its_fingerprint():
-    entries = dict(Checkpoint(next((STORED / "format-2/checkpoints").iterdir())))
+    entries = dict(Checkpoint(next((STORED / "format-2/checkpoints").iterdir()), trusted=True))
     identity = entries["identity"] | {"data fingerprint": "0123456789abcdef"}
     settings = entries["settings"] | {"recipe": {"train": "a.csv", "model": "bert", "max_length": 8}}
     upgraded = upgrade({"identity": identity, "settings": settings}, 2)["identity"]

@@ -182,7 +182,7 @@ def test_a_rank_that_is_still_at_work_stops_before_it_saves(tmp_path):
 
     on_ranks(2, both)
     for place in ("step", "eval"):
-        saved = Checkpoint(tmp_path / place / "checkpoints" / "step-00000003")
+        saved = Checkpoint(tmp_path / place / "checkpoints" / "step-00000003", trusted=True)
         assert saved["model"]["1.num_batches_tracked"] == 3
 
 
