@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
     say(f"Loading {folder.shown}.")
     found = find_model(folder)
     facts = found.facts
-    if "control_tokens" not in facts or found.recipe.command_name not in ("causal-lm", "preference"):
-        raise UsageError(f"{args.run} is no language model from causal-lm or preference. Use acctrain predict.")
+    if "control_tokens" not in facts or found.recipe.command_name not in ("causal-lm", "preference", "grpo"):
+        raise UsageError(f"{args.run} is no language model from causal-lm, preference or grpo. Use acctrain predict.")
     if "text" in facts["columns"] or facts.get("chat") is False:
         raise UsageError(f"{args.run} was trained on plain text, and has no chat template. Use acctrain predict.")
     if "system" in facts["always_filled"] and args.system is None:

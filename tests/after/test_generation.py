@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from harness import ROOT
 from tiny_models import tiny_config
 
 from acctrain.cli import main
@@ -147,3 +148,10 @@ def test_chat_answers_with_the_training_template_and_remembers(run_of, monkeypat
         len(answers(monkeypatch, capsys, "berry 1234567890\n" * 9, "chat", run).splitlines()) >= 9
     )  # beyond its limit
     assert main(["chat", str(run_of("single-label").run)]) == 2 and "no language model" in capsys.readouterr().err
+
+
+def test_chat_takes_a_model_that_was_trained_on_rewards(monkeypatch, capsys):
+    model = ROOT / "tests/stored/1.2/grpo/model"
+    pipeline = transformers.pipeline("text-generation", model)
+    reply = pipeline([{"role": "user", "content": "1+1"}], max_new_tokens=5, do_sample=False)[0]["generated_text"][-1]
+    assert answers(monkeypatch, capsys, "1+1\n", "chat", model, "--max-new-tokens=5") == f"{reply['content'].strip()}\n"
