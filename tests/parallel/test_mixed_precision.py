@@ -134,8 +134,10 @@ def sharded(folder):
 
         return call
 
-    torch.distributed.all_gather_single = noting("gather", torch.distributed.all_gather_single)
-    torch.distributed.reduce_scatter_single = noting("reduce", torch.distributed.reduce_scatter_single)
+    gather = "all_gather_single" if hasattr(torch.distributed, "all_gather_single") else "all_gather_into_tensor"
+    reduce = "reduce_scatter_single" if hasattr(torch.distributed, "reduce_scatter_single") else "reduce_scatter_tensor"
+    for kind, name in {"gather": gather, "reduce": reduce}.items():
+        setattr(torch.distributed, name, noting(kind, getattr(torch.distributed, name)))
     for precision in ("fp32", "bf16"):
         fit(recipe := Deep(eval_size=0, counts=True), folder / precision, precision=precision, **SETTINGS)
         found[precision] = dict(sent), recipe.whole

@@ -28,6 +28,7 @@ from transformers import AutoModelForCausalLM
 from acctrain import Callback, Data, Recipe
 from acctrain.recipes import CausalLM, TextClassification
 
+SHARDS_INTEGERS = torch.__version__ >= "2.13"
 SETTINGS = {"steps": 5, "batch_size": 6, "micro_batch_size": 3, "lr": 0.02, "eval_every": 2}
 
 
@@ -100,7 +101,8 @@ def train_all(folder, out):
     fit(Empty(), out / "paused", **SETTINGS)
     fit(from_parts(), out / "parts", **SETTINGS)
     for name, recipe in text_runs(folder).items():
-        fit(recipe, out / name, steps=2, batch_size=4, lr=1e-3, precision="fp32")
+        if name != "nf4" or SHARDS_INTEGERS:
+            fit(recipe, out / name, steps=2, batch_size=4, lr=1e-3, precision="fp32")
 
 
 def sharded(folder):
@@ -141,6 +143,8 @@ def test_a_model_from_the_meta_device_trains_as_one_that_was_built_whole(runs, w
 
 @pytest.mark.parametrize("name", ["parts", "full", "lora", "nf4"])
 def test_slices_give_the_export_of_one_process(runs, name):
+    if name == "nf4" and not SHARDS_INTEGERS:
+        pytest.skip("needs torch 2.13")
     assert_close(exported(runs[0] / "sharded" / name), exported(runs[0] / "alone" / name))
 
 
