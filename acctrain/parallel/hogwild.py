@@ -61,7 +61,7 @@ class Hogwild(Single):
         unknown = [type(optimizer).__name__ for optimizer in workload.optimizers if type(optimizer) not in _OPTIMIZERS]
         obstacles = {
             "several launched processes. Launch one; it starts the workers itself": self.group.size > 1,
-            f"the device {device}. Launch with --cpu": device.type != "cpu",
+            f"the device {device}. Set ACCELERATE_USE_CPU=true": device.type != "cpu",
             "an iterable dataset. Use a map-style one": workload.streams,
             "loader_workers. Set it to 0; each worker loads its own batches": self.config.loader_workers > 0,
             "fp16. Use bf16 or fp32": workload.precision == "fp16",

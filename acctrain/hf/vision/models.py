@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-
-# In transformers 5.17, the name at the top level asks for torchvision, which the class does not need.
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers import AutoImageProcessor
 
 from acctrain import UsageError
 from acctrain.files.pixels.decoding import BICUBIC, pillow

@@ -28,7 +28,7 @@ class ImageClassificationFields(FileFields):
     image_size: int | None = None
     """The side of the square that pictures are resized to. Unset, the model's own, or less for small pictures."""
     bit_depth: int | None = None
-    """How many of their 16 bits the pictures use, such as 12. Unset, as many as the brightest of a sample needs."""
+    """How many of their 16 bits the pictures use, such as 12. Unset, as many as nine pictures in ten need."""
     heic: bool = True
     """Whether HEIC photos are read, which takes pillow-heif."""
     augment: bool = True
