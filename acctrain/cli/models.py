@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from acctrain.bucket.folder import view_folder
-from acctrain.checkpoint.upgrade import upgrade_export
 from acctrain.cli.recipes import BUILT_IN, load_recipe_class
 from acctrain.cli.stored import refuse_untrusted_recipe
 from acctrain.errors import UsageError
@@ -63,7 +62,7 @@ def find_model(folder: RunFolder, *, trusted: bool = False) -> Model:
         return Model(model_dir, load_recipe_class(reference), facts, folder)
     for recipe in map(load_recipe_class, BUILT_IN) if any(model_dir.glob("*config.json")) else ():
         if (found := recipe.facts_for(model_dir)) is not None:
-            return Model(model_dir, recipe, upgrade_export(found), folder)  # That adds the usual facts.
+            return Model(model_dir, recipe, Request.with_usual_facts(found), folder)
     raise UsageError(
         f"{folder.shown} holds no model for a built-in recipe that reads files. Give a run folder or a model's "
         "folder. If the run was killed before it wrote one, use `acctrain export` first."

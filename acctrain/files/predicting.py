@@ -153,6 +153,11 @@ class Request:
         return upgrade_export(json.loads(file.read_text())) if file.is_file() else {}
 
     @staticmethod
+    def with_usual_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Return some facts about a model, with the usual value of each that an export would also have."""
+        return upgrade_export(facts)
+
+    @staticmethod
     def write_facts(model_dir: Path, facts: Mapping[str, Any]) -> None:
         """Note beside an export what `predict_file` will get as `facts`."""
         (model_dir / _FACTS_FILE).write_text(json.dumps(facts, indent=2) + "\n")
