@@ -1,5 +1,6 @@
 """Import torch and transformers quickly, in a process that acctrain's own command has started."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -22,5 +23,12 @@ def importing_libraries() -> Iterator[None]:
     finally:
         if len(sys.modules) - modules > _MANY_MODULES:
             gc.freeze()
+            atexit.register(_unfreeze_for_triton)
         if was_enabled:
             gc.enable()
+
+
+def _unfreeze_for_triton() -> None:
+    """Let the exit collect everything after all, or Triton's bindings would print pages about leaked objects."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
