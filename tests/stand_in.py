@@ -104,6 +104,9 @@ class Stream:
     def synchronize(self):
         _wait("Stream.synchronize")
 
+    def is_capturing(self):
+        return False
+
     def record_event(self, event=None):
         (event := event or Event()).record(self)
         return event

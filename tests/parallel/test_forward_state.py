@@ -168,6 +168,7 @@ def test_what_a_hook_holds_stays_the_module_s_own(tmp_path, hogwild):
     assert_close(exported(tmp_path / "paused"), plain_training(Reading(), batches_of(SIZE, 12, 8), lr=0.05))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_resumes(tmp_path):
     class Scripted(Toy):
         def build_model(self):
