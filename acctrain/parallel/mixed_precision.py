@@ -49,11 +49,12 @@ class MixedPrecision:
             unit.reshard()
             for group in _parameter_groups(unit._get_fsdp_state()):
                 group.mp_policy = policy
-                group._init_mp_dtypes()
-                for parameter in group.fsdp_params:  # Their buffers have the type of the last gather.
-                    parameter.all_gather_outputs.clear()
+                for parameter in group.fsdp_params:
+                    parameter.mp_policy = policy  # torch 2.16 reads it here, and 2.13 from the group.
+                    parameter.all_gather_outputs.clear()  # These buffers have the type of the last gather.
                     if hasattr(parameter, "_unsharded_param"):
                         del parameter._unsharded_param
+                group._init_mp_dtypes()
 
     def _run_widened(
         self, module: nn.Module, slots: list[Slot], function: Callable[..., Any], /, *args: Any, **kwargs: Any
