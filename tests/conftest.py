@@ -104,6 +104,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise go through all that torch and transformers hold.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton, which comes with torch's CUDA builds, would report what is frozen as leaked.
+
+
 def pytest_collection_modifyitems(config, items):
     for item in () if config.getoption("long") else items:
         listed = any(all(part in item.nodeid for part in pattern.split("*")) for pattern in LONG)
