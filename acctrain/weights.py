@@ -17,6 +17,11 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether this module itself is compiled, in place or by a wrapper."""
+    return bool(module._compiled_call_impl) or hasattr(module, "_orig_mod")
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """Return the model inside any `torch.compile` and data-parallel wrappers."""
     while True:

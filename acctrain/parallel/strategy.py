@@ -22,7 +22,7 @@ from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.norm import squared_norm
 from acctrain.parallel.renorm import Renorms
 from acctrain.shards import raw_bytes, replace_data
-from acctrain.weights import Weights, unwrap
+from acctrain.weights import Weights, is_compiled, unwrap
 
 _CHECKED_UPDATES = 4
 _CHECK_EVERY = 32
@@ -130,9 +130,7 @@ class Strategy(ABC):
     @property
     def takes_sparse_gradients(self) -> bool:
         """Return whether an embedding's gradient may be made sparse at no cost, up to the optimizer's step."""
-        modules = self._called.modules()
-        is_compiled = any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in modules)
-        return self.steps_here and not (self.holds_slices or is_compiled)
+        return self.steps_here and not (self.holds_slices or any(map(is_compiled, self._called.modules())))
 
     def forward(self, loss: Callable[[nn.Module], Scores]) -> Scores:
         return loss(self._called)

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from acctrain.errors import UsageError
 from acctrain.metrics import Mean
+from acctrain.weights import is_compiled
 
 Counted = tuple[Tensor, Tensor]
 """A mean, and the count that it was taken over."""
@@ -31,6 +32,8 @@ class ModelOutputs:
         scores = _with_means(output, watcher.means)
         if scores is output:
             self._returns_none.add(case)
+        elif not watcher.means:
+            _refuse_a_hidden_count(model, output)
         return scores
 
 
@@ -52,6 +55,19 @@ class _CountingTargets(TorchFunctionMode):
                 count = scored.sum() if weights is None else (weights[targets * scored] * scored).sum()
                 self.means.append((result, count))
         return result
+
+
+def _refuse_a_hidden_count(model: nn.Module, output: Mapping[str, Any]) -> None:
+    """Refuse a loss over tokens that was made in compiled code, where torch may pass the watcher by."""
+    outputs = [one for one in (output, *output.values()) if _is_from_transformers(one)]
+    if not any(getattr(getattr(one, "logits", None), "ndim", 0) > 2 for one in outputs):
+        return
+    compiled = (inner for module in filter(is_compiled, model.modules()) for inner in module.modules())
+    if any(hasattr(module, "save_pretrained") for module in compiled):
+        raise UsageError(
+            "loss() returned the output of a model that is compiled whole, which hides how many tokens it scored. "
+            "Set `compile` instead, which compiles only its layers, or return Mean(output.loss * tokens, tokens)."
+        )
 
 
 def _with_means(output: Any, means: Sequence[Counted]) -> Any:

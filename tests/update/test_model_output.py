@@ -10,7 +10,7 @@ from tiny_models import tiny_config
 from torch.nn.utils.rnn import pad_sequence
 from toys import StopAt, batches_of, fit, plain_training, told, weights_of
 
-from acctrain import Data, Recipe
+from acctrain import Data, Recipe, UsageError
 
 SETTINGS = {"steps": 2, "batch_size": 6, "lr": 0.1, "schedule": "constant", "max_grad_norm": 0}
 MODELS = {
@@ -74,15 +74,20 @@ def test_micro_batches_give_the_whole_batch_s_update_and_score(tmp_path, kind, r
 
 
 @pytest.mark.long
-def test_a_compiled_model_s_output_is_weighted_alike(tmp_path):
+def test_a_compiled_model_s_output_is_weighted_alike_or_refused(tmp_path):
+    """Whether the cross-entropy can be watched depends on the release of torch."""
+
     class Compiled(Whole):
         def build_model(self):
             (model := super().build_model()).compile(backend="eager")
             return model
 
-    assert_close(
-        weights_of(fit(Compiled("tags"), tmp_path, micro_batch_size=2, **SETTINGS).model), expected(Whole("tags"))
-    )
+    try:
+        trainer = fit(Compiled("tags"), tmp_path, micro_batch_size=2, **SETTINGS)
+    except UsageError as error:
+        assert "compiled whole" in str(error) and torch.__version__ >= "2.14"
+    else:
+        assert_close(weights_of(trainer.model), expected(Whole("tags")))
 
 
 def on_two(folder):
