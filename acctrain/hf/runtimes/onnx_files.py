@@ -84,6 +84,8 @@ def save_onnx(
         program.save(path / ONNX_FILE, external_data=is_large)
         return
     program.model.graph.sort()
+    for weight in program.model.graph.initializers.values():
+        weight.shape = None  # Older quantizers transpose a weight, and then trip over its recorded shape.
     with TemporaryDirectory(dir=path) as folder, _without_chatter():
         program.save(Path(folder, ONNX_FILE), external_data=is_large)
         is_convolutional = sum(node.op_type == "Conv" for node in program.model.graph) > 1
