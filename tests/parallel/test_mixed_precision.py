@@ -113,6 +113,8 @@ MODELS = {
     "experts": ("mixtral", {}),
     "adapted experts": ("mixtral", {"lora_rank": 2, "frozen_dtype": "bf16", "activation_checkpointing": True}),
 }
+if torch.__version__ < "2.13":
+    del MODELS["nf4"]  # It cannot shard integers.
 
 
 def language_models(folder, out, names):
