@@ -78,5 +78,5 @@ def read_result(path: Path) -> Result | None:
         for kind in {"metrics", "baseline"} & {*values}:
             values[kind] = {name: math.nan if value is None else value for name, value in values[kind].items()}
         return Result(**{item.name: values[item.name] for item in dataclasses.fields(Result) if item.name in values})
-    except (KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError):
         return None

@@ -184,7 +184,7 @@ def test_a_running_job_s_model_is_refused_by_its_path_too(tmp_path, capsys):
 
 def test_an_export_needs_no_overwrite_in_its_own_run_or_beside_a_user_s_result(tmp_path):
     fit(Toy(), run := tmp_path / "run", steps=1)
-    for folder in (run, fill(tmp_path / "mine", {"result.json": "{}"})):
+    for folder in (run, fill(tmp_path / "mine", {"result.json": '{"baseline": 0.71}'})):
         assert main(["export", str(run), "--output", str(folder / "model")]) == 0
 
 
