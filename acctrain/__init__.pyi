@@ -25,4 +25,3 @@ from .trainer import launch as launch
 from .trainer import train as train
 
 __version__: str
-__all__: list[str]
