@@ -1,5 +1,6 @@
 """A transformers `ModelOutput` as a loss. It holds a mean, and the count behind that is found by watching the model."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -58,15 +59,16 @@ class _CountingTargets(TorchFunctionMode):
 
 
 def _refuse_a_hidden_count(model: nn.Module, output: Mapping[str, Any]) -> None:
-    """Refuse a loss over tokens that was made in compiled code, where torch may pass the watcher by."""
+    """Refuse a loss over tokens that a `CrossEntropyLoss` made in compiled code, where the watcher can miss it."""
     outputs = [one for one in (output, *output.values()) if _is_from_transformers(one)]
     if not any(getattr(getattr(one, "logits", None), "ndim", 0) > 2 for one in outputs):
         return
     compiled = (inner for module in filter(is_compiled, model.modules()) for inner in module.modules())
-    if any(hasattr(module, "save_pretrained") for module in compiled):
+    if any("CrossEntropyLoss" in inspect.unwrap(type(module).forward).__code__.co_names for module in compiled):
         raise UsageError(
             "loss() returned the output of a model that is compiled whole, which hides how many tokens it scored. "
-            "Set `compile` instead, which compiles only its layers, or return Mean(output.loss * tokens, tokens)."
+            "Return Mean(output.loss * tokens, tokens), or compile only its layers: with the setting `compile` alone, "
+            "or with use_regional_compilation in Accelerate's dynamo_config."
         )
 
 

@@ -9,8 +9,10 @@ from harness import assert_close, on_ranks
 from tiny_models import tiny_config
 from torch.nn.utils.rnn import pad_sequence
 from toys import StopAt, batches_of, fit, plain_training, told, weights_of
+from transformers.modeling_outputs import TokenClassifierOutput
 
 from acctrain import Data, Recipe, UsageError
+from acctrain.update.model_output import ModelOutputs
 
 SETTINGS = {"steps": 2, "batch_size": 6, "lr": 0.1, "schedule": "constant", "max_grad_norm": 0}
 MODELS = {
@@ -88,6 +90,36 @@ def test_a_compiled_model_s_output_is_weighted_alike_or_refused(tmp_path):
         assert "compiled whole" in str(error) and torch.__version__ >= "2.14"
     else:
         assert_close(weights_of(trainer.model), expected(Whole("tags")))
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = transformers.Conv1D(2, 3)
+
+    def forward(self, features, labels):
+        logits = self.layer(features)
+        with torch._C.DisableTorchFunction():  # It is hidden on any release, as torch 2.16's compiler hides it.
+            return torch.nn.CrossEntropyLoss()(logits.flatten(0, 1), labels.flatten()), logits
+
+
+class Regressor(Tagger):
+    def forward(self, features, labels):
+        logits = self.layer(features)
+        return logits.square().mean(), logits
+
+
+def test_compiled_code_is_refused_only_where_it_hides_a_cross_entropy():
+    def call(model):
+        def loss(model, batch):
+            return TokenClassifierOutput(*model(*batch))
+
+        model.compile(backend="eager")
+        return ModelOutputs(model).call(loss, model, (torch.ones(1, 2, 3), torch.tensor([[0, -100]])))
+
+    assert call(Regressor()).ndim == 0
+    with pytest.raises(UsageError, match="compiled whole"):
+        call(Tagger())
 
 
 def on_two(folder):
