@@ -92,6 +92,13 @@ def test_a_compiled_model_s_output_is_weighted_alike_or_refused(tmp_path):
         assert_close(weights_of(trainer.model), expected(Whole("tags")))
 
 
+class CrossEntropyLoss:
+    """The watcher misses it on any release of torch, as it misses the real one once torch 2.16 has compiled it."""
+
+    def __call__(self, logits, labels):
+        return torch._C._nn.cross_entropy_loss(logits, labels)
+
+
 class Tagger(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -99,8 +106,7 @@ class Tagger(torch.nn.Module):
 
     def forward(self, features, labels):
         logits = self.layer(features)
-        with torch._C.DisableTorchFunction():  # It is hidden on any release, as torch 2.16's compiler hides it.
-            return torch.nn.CrossEntropyLoss()(logits.flatten(0, 1), labels.flatten()), logits
+        return CrossEntropyLoss()(logits.flatten(0, 1), labels.flatten()), logits
 
 
 class Regressor(Tagger):
