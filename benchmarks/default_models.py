@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gains
 import speech
 import torch
 import yaml
@@ -26,6 +27,7 @@ JOBS = {
     "pictures": ("image-classification", "omniglot/images_background_small1.zip"),
     "labels": ("text-classification", "banking77/train.csv"),
     "embeddings": ("embedding", "banking77/train.csv"),
+    "rankings": ("reranker", "banking77"),
     "answers": ("causal-lm", "gsm8k/train.jsonl"),
     "summaries": ("seq2seq", "scitldr/train.jsonl.gz"),
     "speech": ("speech-recognition", "fsdd"),
@@ -34,7 +36,11 @@ JOBS = {
 
 def training_file(job: str, data: Path, folder: Path) -> Path:
     path = data / JOBS[job][1]
-    return speech.write(folder / "train.csv", speech.recordings(path, folder)) if job == "speech" else path
+    if job == "speech":
+        return speech.write(folder / "train.csv", speech.recordings(path, folder))
+    if job == "rankings":
+        return gains.write(folder / "train.jsonl", gains.ranked_messages(path))
+    return path
 
 
 def train(recipe: str, file: Path, budget: str, model: str, run: Path) -> str:

@@ -165,10 +165,10 @@ def passages(data: Path, folder: Path) -> Job:
     )
 
 
-def messages(data: Path, folder: Path) -> Job:
-    """Each training message lists its ten nearest, with their labels. Every third test message is scored."""
-    (known, intents), (asked, true) = quality.messages(data / "train.csv"), quality.messages(data / "test.csv")
-    rows = [
+def ranked_messages(data: Path) -> list[dict[str, Any]]:
+    """Each training message lists its ten nearest, with their labels."""
+    known, intents = quality.messages(data / "train.csv")
+    return [
         {
             "query": query,
             "passages": [known[one] for one in own],
@@ -176,9 +176,14 @@ def messages(data: Path, folder: Path) -> Job:
         }
         for query, intent, own in zip(known, intents, first_search(known, known, 10), strict=True)
     ]
+
+
+def messages(data: Path, folder: Path) -> Job:
+    """Every third test message is scored."""
+    (known, intents), (asked, true) = quality.messages(data / "train.csv"), quality.messages(data / "test.csv")
     found = first_search(asked[::3], known, CANDIDATES)
     score = partial(score_ranking, asked[::3], known, found, intents[found] == true[::3, None])
-    return Job("reranker", reranker.MODEL, {"train": write(folder / "train.jsonl", rows)}, score)
+    return Job("reranker", reranker.MODEL, {"train": write(folder / "train.jsonl", ranked_messages(data))}, score)
 
 
 def main() -> None:
