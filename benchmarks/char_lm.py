@@ -6,7 +6,6 @@ python benchmarks/char_lm.py --data FOLDER    # FOLDER/tinyshakespeare/input.txt
 import argparse
 import json
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import time
 from pathlib import Path
 
 import torch
+from figures import spread
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -122,13 +122,8 @@ def main() -> None:
     for name, results in runs.items():
         cells = [name, f"{results[0]['parameters']:,}"]
         for key, digits in (("seconds", 1), ("loss", 3)):
-            values = [result[key] for result in results]
-            cells.append("{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*spread(values), d=digits))
+            cells.append(spread([result[key] for result in results], f".{digits}f"))
         print("|", " | ".join(cells), "|")
-
-
-def spread(values: list[float]) -> tuple[float, float, float]:
-    return statistics.median(values), min(values), max(values)
 
 
 if __name__ == "__main__":
