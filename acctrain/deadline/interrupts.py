@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from time import monotonic
@@ -38,6 +39,7 @@ class Interrupts:
         self.too_late = -1  # the attempt that rank 0's clock has ended
         self._grace = math.inf
         self._interruptible = False
+        self._unwinding: weakref.WeakSet[Abandoned] = weakref.WeakSet()  # empty again if the work has swallowed it
         self._error: Exception | None = None
         self._received: set[int] = set()  # the pause signals that came to this process
         self._wakeup: socket.socket | None = None
@@ -98,6 +100,7 @@ class Interrupts:
 
     def allow(self, work: Callable[[], T]) -> T:
         """Run a part of an attempt, and raise `Abandoned` in it once the attempt is overdue."""
+        self._unwinding.clear()
         try:
             self._interruptible = True
             return work()
@@ -130,7 +133,7 @@ class Interrupts:
     def nudge(self, error: Exception | None = None) -> None:
         """Make the main thread abandon overdue work, or raise `error`. The watchdog's thread calls it."""
         self._error = error
-        if error or (self._interruptible and self.overdue):
+        if error or self._should_abandon:
             signal.pthread_kill(threading.main_thread().ident or 0, NUDGE)
 
     def give_up_on_nudge(self) -> None:
@@ -149,9 +152,19 @@ class Interrupts:
         elif error := self._error:
             self._error = None
             raise error
-        elif self._interruptible and self.overdue:
-            self._interruptible = False
-            raise Abandoned
+        elif self._should_abandon:
+            raise self._abandoned()
+
+    @property
+    def _should_abandon(self) -> bool:
+        """Return whether the work is overdue and not yet unwinding. A finalizer or a bare `except` can stop that."""
+        return self._interruptible and self.overdue and not self._unwinding
+
+    def _abandoned(self) -> Abandoned:
+        """Return a new exception, which no frame of its traceback may hold: it has to go when it is swallowed."""
+        abandoned = Abandoned()
+        self._unwinding.add(abandoned)
+        return abandoned
 
 
 @contextmanager

@@ -8,16 +8,17 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import monotonic
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
 
+from acctrain.deadline.interrupts import NUDGE, deaf_children
 from acctrain.errors import first_line
 from acctrain.launching.cpu import die_with_parent
 
@@ -40,14 +41,12 @@ def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
     if not can_isolate_forks():
         raise ForkFailed("it needs Linux")
     ours, theirs = Pipe(duplex=False)
-    with ours:
+    with ours, ExitStack() as cleanup:
         with theirs:
             try:
-                pid = os.fork()
+                pid = _fork(lambda: _serve(work, theirs), cleanup)
             except OSError as error:
                 raise ForkFailed(error.strerror) from None
-            if not pid:
-                _serve(work, theirs)
         try:
             _await_answer(ours, psutil.Process(pid), monotonic() + seconds)
             answer = pickle.loads(ours.recv_bytes())
@@ -56,8 +55,6 @@ def in_a_fork(work: Callable[[], T], seconds: float = 120.0) -> T:
             return answer
         except (EOFError, psutil.Error):
             raise ForkFailed("it died") from None
-        finally:
-            _kill(pid)
 
 
 def without_a_mark(work: Callable[[], T]) -> T:
@@ -74,24 +71,21 @@ def in_the_background(work: Callable[[], object]) -> Iterator[None]:
     Meanwhile tokenizers keep to one thread here too, since the forks use the other cores.
     """
     before = os.environ.get(_TOKENIZER_THREADS)
-    pid = None
     os.environ[_TOKENIZER_THREADS] = "false"
     ours, theirs = Pipe(duplex=False)
+
+    def work_in_isolation() -> None:
+        _isolate()
+        work()
+
     try:
-        with ours:
-            with theirs, suppress(OSError):
-                pid = os.fork()
-                if pid == 0:
-                    try:
-                        _isolate()
-                        work()
-                    finally:
-                        os._exit(0)
-            ours.poll(_STUCK_SECONDS)  # The pipe closes once the fork has its own position in each file.
-        yield
+        with ExitStack() as cleanup:
+            with ours:
+                with theirs, suppress(OSError):
+                    _fork(work_in_isolation, cleanup)
+                ours.poll(_STUCK_SECONDS)  # The pipe closes once the fork has its own position in each file.
+            yield
     finally:
-        if pid:
-            _kill(pid)
         if before is None:
             del os.environ[_TOKENIZER_THREADS]
         else:
@@ -112,6 +106,19 @@ def own_read_positions() -> None:
 def can_isolate_forks() -> bool:
     """Return whether a fork can be cut off from this process's files and sockets, which takes Linux."""
     return os.path.isdir(_FD_FOLDER)
+
+
+def _fork(work: Callable[[], None], cleanup: ExitStack) -> int:
+    """Start `work` in a fork that `cleanup` kills, and return its process id."""
+    with deaf_children(NUDGE):  # A fork's hooks cannot be abandoned: Python would print the exception, and go on.
+        pid = os.fork()
+        if pid == 0:
+            try:
+                work()
+            finally:
+                os._exit(0)
+        cleanup.callback(_kill, pid)
+    return pid
 
 
 def _await_answer(connection: Connection, child: psutil.Process, deadline: float) -> None:
@@ -139,7 +146,7 @@ def _is_locked(child: psutil.Process) -> bool:
     return False
 
 
-def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:
+def _serve(work: Callable[[], Any], connection: Connection) -> None:
     try:
         _isolate(keeping=connection.fileno())
         # OpenMP would hang in this thread, whose pool was left behind. A new thread gets a new pool.
@@ -147,8 +154,6 @@ def _serve(work: Callable[[], Any], connection: Connection) -> NoReturn:
         connection.send_bytes(pickle.dumps(pool.submit(work).result()))
     except Exception as error:
         connection.send_bytes(pickle.dumps(ForkFailed(f"{type(error).__name__}: {first_line(error)}")))
-    finally:
-        os._exit(0)
 
 
 def _isolate(keeping: int | None = None) -> None:
