@@ -42,8 +42,8 @@ class LanguageModelFields:
     """Train LoRA adapters of this rank, such as 16, and freeze the model. 0 trains every weight."""
     lora_alpha: float | None = None
     """The adapters' change is scaled by alpha over the rank. Unset, twice the rank, or that of --init-from's."""
-    lora_dropout: float = 0.0
-    """The dropout rate of the adapters' inputs."""
+    lora_dropout: float | None = None
+    """The dropout rate of the adapters' inputs. Unset, 0, or that of the run that is resumed."""
     lora_targets: list[str] | None = None
     """The layers to adapt, such as q_proj,v_proj. Unset, the blocks' linear layers and the experts."""
     lora_tokens: list[str] | None = None
@@ -72,7 +72,7 @@ class LanguageModelFields:
             raise UsageError(f"--recipe.lora_rank is {self.lora_rank}. Give a rank such as 16, or 0 for no LoRA.")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise UsageError(f"--recipe.lora_alpha is {self.lora_alpha}. Give a number above 0, such as the rank.")
-        if not 0 <= self.lora_dropout < 1:
+        if self.lora_dropout is not None and not 0 <= self.lora_dropout < 1:
             raise UsageError(f"--recipe.lora_dropout is {self.lora_dropout}. Give a rate from 0 to under 1.")
         for_lora = [name for name in _LORA_FIELDS if getattr(self, name)]
         if self.frozen_dtype not in ("auto", "fp32"):

@@ -277,6 +277,32 @@ def test_our_own_adapters_keep_their_effect_under_another_alpha(recipe, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("mixtral", "w1,w3"),
+        ("mixtral", "gate_up_proj,down_proj,gate,q_proj,k_proj,v_proj,o_proj"),
+        ("qwen2_moe", "gate_proj,up_proj,down_proj,q_proj"),
+    ],
+)
+def test_our_own_adapters_of_named_experts_keep_their_effect(recipe, tmp_path, kind, targets):
+    sizes = {"num_key_value_heads": 2, "intermediate_size": 48}
+    if kind == "qwen2_moe":
+        sizes |= {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    fields = {"model": save_untuned(tmp_path / "base", kind, **sizes), "merge_lora": False}
+    first = fit(recipe(lora_targets=targets.split(","), **fields), tmp_path / "first", **SETTINGS).result
+    second = fit(recipe(**fields), tmp_path / "second", init_from=tmp_path / "first/model", **SETTINGS).result
+    assert first.metrics["eval/loss"] != pytest.approx(first.baseline["eval/loss"], abs=1e-4)
+    assert second.baseline["eval/loss"] == pytest.approx(first.metrics["eval/loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("given", "rate"), [({}, 0.25), ({"lora_dropout": 0}, 0), ({"lora_dropout": 0.5}, 0.5)])
+def test_a_resumed_run_keeps_its_dropout_unless_another_is_given(recipe, tmp_path, given, rate):
+    fit(recipe(lora_dropout=0.25, merge_lora=False), tmp_path / "run", StopAt(1), **SETTINGS)
+    fit(recipe(merge_lora=False, **given), tmp_path / "run", **SETTINGS)
+    assert json.loads((tmp_path / "run/model/adapter_config.json").read_text())["lora_dropout"] == rate
+
+
+@pytest.mark.parametrize(
     ("options", "fields", "message"),
     [
         ({"use_dora": True}, {}, "has use_dora True"),

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,9 @@ _IGNORED_KEYS = {
     "trainable_token_indices",
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+# Named by these halves, the experts' fused tensor gets twice the rank from peft. Each family knows one of the pairs.
+_FUSED = "gate_up_proj"
+_HALVES = (["w1", "w3"], ["gate_proj", "up_proj"])
 _MERGE_IT = "Merge it into its base, and give the merged model as --recipe.model."
 
 
@@ -169,11 +173,9 @@ def _from_export(shown: str, saved: dict[str, Any], config: Any) -> StartingAdap
     if not isinstance(indices, dict):  # A plain list is for the input table.
         indices = {names[0]: indices}
     rows = {f"{name}.{ROWS_KEY}": ids for name in names for end, ids in indices.items() if name.endswith(end)}
-    layers = _layers(adapted)
-    usual_layers = _layers(_with_adapters(config, saved_config.r))
-    targets = None if layers.keys() == usual_layers.keys() else _short_targets(set(layers), set(usual_layers))
+    targets = _targets_for(_ranks(adapted), config, saved_config.r)
     alpha = saved_config.lora_alpha * (math.sqrt(saved_config.r) if saved_config.use_rslora else 1)
-    return StartingAdapter(shown, saved_config.r, alpha, targets, layers, rows, is_run=False)
+    return StartingAdapter(shown, saved_config.r, alpha, targets, _layers(adapted), rows, is_run=False)
 
 
 def _with_adapters(config: Any, rank: int, **options: Any) -> Any:
@@ -190,9 +192,29 @@ def _layers(adapted: Any) -> dict[str, tuple[str, float]]:
     return {name: (paths[layer], layer.scaling[lora.ADAPTER]) for name, layer in lora.adapters_of(adapted).items()}
 
 
+def _ranks(adapted: Any) -> dict[str, int]:
+    return {name: layer.r[lora.ADAPTER] for name, layer in lora.adapters_of(adapted).items()}
+
+
 def _table_names(adapted: Any) -> list[str]:
     paths = _module_paths(adapted)
     return [paths[table] for table in tables_of(adapted.get_base_model())]
+
+
+def _targets_for(ranks: dict[str, int], config: Any, rank: int) -> list[str] | None:
+    """Return LoRA targets under which the weights get these `ranks`, or None if the usual targets do that."""
+    usual = _ranks(_with_adapters(config, rank))
+    if ranks == usual:
+        return None
+    targets = _short_targets(set(ranks), set(usual))
+    if any(name.endswith(f".{_FUSED}") and own == 2 * rank for name, own in ranks.items()):
+        others = [target for target in targets if not target.endswith(_FUSED)]
+        for halves in _HALVES:
+            by_halves = sorted({*others, *halves})
+            with suppress(UsageError):
+                if ranks.items() <= _ranks(_with_adapters(config, rank, targets=by_halves)).items():
+                    return by_halves
+    return targets
 
 
 def _short_targets(weights: set[str], usual: set[str]) -> list[str]:
