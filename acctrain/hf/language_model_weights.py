@@ -83,7 +83,7 @@ def with_adapters(
     if fields.frozen_dtype == "nf4" and text.config.model_type == "rwkv":
         raise UsageError("RWKV rescales its weights in place, so they cannot be nf4. Leave --recipe.frozen_dtype out.")
     adapted = adapters.add_lora(
-        model, fields.lora_rank, alpha=fields.lora_alpha, dropout=fields.lora_dropout, targets=fields.lora_targets
+        model, fields.lora_rank, alpha=fields.lora_alpha, dropout=fields.lora_dropout or 0, targets=fields.lora_targets
     )
     if ids := _rows_to_train(model, text, fields, train, new_ids, inherited):
         add_token_rows(model, ids, torch.bfloat16 if fields.frozen_dtype == "bf16" else None)

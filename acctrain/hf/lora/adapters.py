@@ -24,12 +24,7 @@ _WITH_TUPLE_ROUTER = {"llama4", "llama4_text", "phimoe"}
 
 
 def add_lora(
-    model: Any,
-    rank: int,
-    *,
-    alpha: float | None = None,
-    dropout: float | None = None,
-    targets: Sequence[str] | None = None,
+    model: Any, rank: int, *, alpha: float | None = None, dropout: float = 0.0, targets: Sequence[str] | None = None
 ) -> Any:
     """Freeze the model, put LoRA adapters into it, and return it in peft's wrapper.
 
