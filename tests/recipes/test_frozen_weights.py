@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from acctrain import Callback, UsageError
 from acctrain.checkpoint.format import Checkpoint
-from acctrain.hf.lora import nf4
+from acctrain.hf.lora import frozen, nf4
 from acctrain.recipes import CausalLM
 
 ROWS = [{"question": f"{a}+{b}", "answer": f"is {a + b}"} for a in range(4) for b in range(3)]
@@ -239,3 +239,21 @@ def test_packing_in_pieces_gives_bitsandbytes_own_values(monkeypatch):
 def test_a_type_that_cannot_be_honoured_is_refused(recipe, fields, message):
     with pytest.raises(UsageError, match=message):
         recipe(**fields)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_inference_upcasts_a_head_in_slices_and_gives_the_same_logits(recipe, tmp_path, monkeypatch, kind):
+    model = built(recipe(model=save_narrow(tmp_path / "base", kind))).eval()
+    expected = model(input_ids=IDS, use_cache=False).logits.detach()
+    head, take, shapes = model.get_output_embeddings().weight, frozen._ScratchBuffer.take, set()
+
+    def noting(scratch, shape, *others):
+        shapes.add(tuple(shape))
+        return take(scratch, shape, *others)
+
+    monkeypatch.setattr(frozen._ScratchBuffer, "take", noting)
+    monkeypatch.setattr(frozen, "_SLICED_FROM", head.numel())
+    monkeypatch.setattr(frozen, "_WEIGHTS_IN_A_SLICE", 11 * head.shape[1])
+    with torch.no_grad():
+        torch.testing.assert_close(model(input_ids=IDS, use_cache=False).logits, expected)
+    assert (11, head.shape[1]) in shapes and tuple(head.shape) not in shapes

@@ -25,6 +25,8 @@ from acctrain.weights import with_parameters
 
 Slot = tuple[nn.Module, str]
 _LINEAR_FORWARDS = (nn.Linear.forward, Linear.forward, Conv1D.forward)
+_SLICED_FROM = 2**24  # A layer with this many weights, such as a head, is upcast in slices for inference on a CPU.
+_WEIGHTS_IN_A_SLICE = 2**22
 _SHAPES = "_acctrain_shapes"  # This attribute of a module holds the unpacked shape of each low-precision weight.
 
 
@@ -150,7 +152,21 @@ def _linear_forward(layer: Any, scratch: _ScratchBuffer, inputs: Tensor) -> Tens
 
     if weight.dtype == dtype or weight.requires_grad:
         return linear(inputs.to(dtype), (weight.T if is_transposed else weight).to(dtype), layer.bias)
+    has_plain_rows = weight.is_floating_point() and not is_transposed
+    if has_plain_rows and weight.is_cpu and weight.numel() >= _SLICED_FROM and not torch.is_grad_enabled():
+        return _linear_in_slices(inputs.to(dtype), weight, layer.bias, scratch)
     return _UpcastLinear.apply(inputs.to(dtype), weight, layer.bias, matrix)
+
+
+def _linear_in_slices(inputs: Tensor, weight: Tensor, bias: Tensor | None, scratch: _ScratchBuffer) -> Tensor:
+    """Return what `F.linear` does, without growing the scratch buffer to the whole weight for the rest of the job."""
+    outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
+    height = max(_WEIGHTS_IN_A_SLICE // weight.shape[1], 1)
+    for start in range(0, len(weight), height):
+        rows = slice(start, start + height)
+        upcast = scratch.take(weight[rows].shape, inputs.dtype, weight.device).copy_(weight[rows])
+        outputs[..., rows] = linear(inputs, upcast, None if bias is None else bias[rows])
+    return outputs
 
 
 class _UpcastLinear(torch.autograd.Function):
