@@ -93,6 +93,16 @@ LONG = [
     "test_the_survivors_save_the_last_whole_update[torchrun-6:1:raise]",
     "test_unreadable_examples_are_skipped_alike_on_any_processes[fsdp-0]",
     "test_the_example_notebook_runs_and_shows_a_table",
+    "test_a_notebook_trains_with_a_callback_that_prints_a_sample",
+    "test_the_gan_comes_near_the_real_digits",
+    "test_a_hang_names_the_rank_that_is_stuck_and_prints_its_stack[collective-1",
+    "test_a_sweep_that_is_paused_again_and_again_ends_as_an_unbroken_one[stop_file]",
+    "test_the_error_of_the_rank_that_raised_is_the_one_shown[data-0]",
+    "test_the_survivors_save_within_seconds[raises when sharded]",
+    "test_an_unsent_checkpoint_counts_unless_another_machine_has_trained[elsewhere0",
+    "test_any_processes_get_the_same_samples_and_weights_and_one_carries_them_on[3-",
+    "test_several_ranks_report_a_mistake_once[a missing file]",
+    "test_a_program_written_against_the_release_works[script-torchrun]",
 ]
 
 
