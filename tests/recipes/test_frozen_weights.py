@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from acctrain import Callback, UsageError
 from acctrain.checkpoint.format import Checkpoint
 from acctrain.hf.lora import frozen, nf4
+from acctrain.hf.losses import chunked_loss
 from acctrain.recipes import CausalLM
 
 ROWS = [{"question": f"{a}+{b}", "answer": f"is {a + b}"} for a in range(4) for b in range(3)]
@@ -253,7 +254,7 @@ def test_inference_upcasts_a_head_in_slices_and_gives_the_same_logits(recipe, tm
 
     monkeypatch.setattr(frozen._ScratchBuffer, "take", noting)
     monkeypatch.setattr(frozen, "_SLICED_FROM", head.numel())
-    monkeypatch.setattr(frozen, "_WEIGHTS_IN_A_SLICE", 11 * head.shape[1])
+    monkeypatch.setattr(chunked_loss, "_WEIGHTS_AT_ONCE", 11 * head.shape[1])
     with torch.no_grad():
         torch.testing.assert_close(model(input_ids=IDS, use_cache=False).logits, expected)
     assert (11, head.shape[1]) in shapes and tuple(head.shape) not in shapes

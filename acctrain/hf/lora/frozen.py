@@ -17,6 +17,7 @@ from acctrain.hf.language_model_fields import FrozenType
 from acctrain.hf.loading import training_device
 from acctrain.hf.lora import nf4
 from acctrain.hf.lora.token_rows import rows_of
+from acctrain.hf.losses.chunked_loss import weight_slices
 from acctrain.hf.packing.experts import is_experts, product_type
 from acctrain.hf.packing.linear import Linear, linear
 from acctrain.hf.stored import Source, source_of, store
@@ -26,7 +27,6 @@ from acctrain.weights import with_parameters
 Slot = tuple[nn.Module, str]
 _LINEAR_FORWARDS = (nn.Linear.forward, Linear.forward, Conv1D.forward)
 _SLICED_FROM = 2**24  # A layer with this many weights, such as a head, is upcast in slices for inference on a CPU.
-_WEIGHTS_IN_A_SLICE = 2**22
 _SHAPES = "_acctrain_shapes"  # This attribute of a module holds the unpacked shape of each low-precision weight.
 
 
@@ -161,9 +161,7 @@ def _linear_forward(layer: Any, scratch: _ScratchBuffer, inputs: Tensor) -> Tens
 def _linear_in_slices(inputs: Tensor, weight: Tensor, bias: Tensor | None, scratch: _ScratchBuffer) -> Tensor:
     """Return what `F.linear` does, without growing the scratch buffer to the whole weight for the rest of the job."""
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
-    height = max(_WEIGHTS_IN_A_SLICE // weight.shape[1], 1)
-    for start in range(0, len(weight), height):
-        rows = slice(start, start + height)
+    for rows in weight_slices(weight):
         upcast = scratch.take(weight[rows].shape, inputs.dtype, weight.device).copy_(weight[rows])
         outputs[..., rows] = linear(inputs, upcast, None if bias is None else bias[rows])
     return outputs

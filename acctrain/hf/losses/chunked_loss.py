@@ -11,7 +11,7 @@ from torch import Tensor, nn
 _LOGITS_AT_ONCE = 2**25
 # The softmax makes several passes over its rows. On a CPU they are taken few enough to stay in the cache.
 _CACHED_LOGITS = 2**19
-_WEIGHTS_AT_ONCE = 2**22  # A head that is cast in slices has this many weights in each.
+_WEIGHTS_AT_ONCE = 2**22
 _GPU_FACTOR = 4  # A GPU needs larger matrix products to stay busy.
 
 
@@ -177,6 +177,12 @@ def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 
+def weight_slices(weight: Tensor) -> list[slice]:
+    """Return the ranges of a large matrix's rows that are cast at a time, so that it is never copied whole."""
+    rows = max(1, _WEIGHTS_AT_ONCE * (1 if weight.is_cpu else _GPU_FACTOR) // weight.shape[1])
+    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
+
+
 def _add_weight_gradient(total: Tensor | None, weight: Tensor, gradient: Tensor, chunk: Tensor) -> Tensor:
     if total is not None and total.dtype == chunk.dtype:
         return total.addmm_(gradient.T, chunk)
@@ -204,8 +210,7 @@ class _Head:
         self._buffer: Tensor | None = None
         self.dtype = dtype
         if weight.dtype != dtype:
-            rows = max(1, _WEIGHTS_AT_ONCE * (1 if weight.is_cpu else _GPU_FACTOR) // weight.shape[1])
-            self._buffer = _empty(weight[:rows].shape, dtype, weight.device)
+            self._buffer = _empty(weight[weight_slices(weight)[0]].shape, dtype, weight.device)
 
     def logits(self, chunk: Tensor, rows: slice) -> Tensor:
         """Return the logits of `chunk`, which holds those `rows` of the states."""
@@ -225,8 +230,7 @@ class _Head:
         if self._buffer is None:
             yield slice(None), self._weight
             return
-        for start in range(0, len(self._weight), len(self._buffer)):
-            columns = slice(start, start + len(self._buffer))
+        for columns in weight_slices(self._weight):
             rows = self._weight[columns]
             yield columns, self._buffer[: len(rows)].copy_(rows)
 
