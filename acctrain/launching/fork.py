@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import psutil
 import torch
+from accelerate.utils import patch_environment
 
 from acctrain.deadline.interrupts import NUDGE, deaf_children
 from acctrain.errors import first_line
@@ -25,7 +26,7 @@ from acctrain.launching.cpu import die_with_parent
 T = TypeVar("T")
 
 _FD_FOLDER = "/proc/self/fd"
-_TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
+_ONE_TOKENIZER_THREAD = {"TOKENIZERS_PARALLELISM": "false"}
 
 # A fork may be idle this long. If it waits for a lock, a thread that did not survive the fork probably holds it.
 _STUCK_SECONDS = 3.0
@@ -70,26 +71,17 @@ def in_the_background(work: Callable[[], object]) -> Iterator[None]:
 
     Meanwhile tokenizers keep to one thread here too, since the forks use the other cores.
     """
-    before = os.environ.get(_TOKENIZER_THREADS)
-    os.environ[_TOKENIZER_THREADS] = "false"
-    ours, theirs = Pipe(duplex=False)
 
     def work_in_isolation() -> None:
         _isolate()
         work()
 
-    try:
-        with ExitStack() as cleanup:
-            with ours:
-                with theirs, suppress(OSError):
-                    _fork(work_in_isolation, cleanup)
-                ours.poll(_STUCK_SECONDS)  # The pipe closes once the fork has its own position in each file.
-            yield
-    finally:
-        if before is None:
-            del os.environ[_TOKENIZER_THREADS]
-        else:
-            os.environ[_TOKENIZER_THREADS] = before
+    ours, theirs = Pipe(duplex=False)
+    with ours, patch_environment(**_ONE_TOKENIZER_THREAD), ExitStack() as cleanup:
+        with theirs, suppress(OSError):
+            _fork(work_in_isolation, cleanup)
+        ours.poll(_STUCK_SECONDS)  # The pipe closes once the fork has its own position in each file.
+        yield
 
 
 def own_read_positions() -> None:
@@ -159,7 +151,7 @@ def _serve(work: Callable[[], Any], connection: Connection) -> None:
 def _isolate(keeping: int | None = None) -> None:
     """Cut a new fork off from its parent's files, sockets and terminal, but for one descriptor."""
     die_with_parent()
-    os.environ[_TOKENIZER_THREADS] = "false"
+    os.environ.update(_ONE_TOKENIZER_THREAD)
     nowhere = os.open(os.devnull, os.O_RDWR)
     unusable = os.open(os.devnull, os.O_PATH)
     descriptors = list(_descriptors())
