@@ -7,7 +7,7 @@ import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,6 +39,7 @@ class Interrupts:
         self.too_late = -1  # the attempt that rank 0's clock has ended
         self._grace = math.inf
         self._interruptible = False
+        self._was_interrupted = False
         self._unwinding: weakref.WeakSet[Abandoned] = weakref.WeakSet()  # empty again if the work has swallowed it
         self._error: Exception | None = None
         self._received: set[int] = set()  # the pause signals that came to this process
@@ -101,11 +102,15 @@ class Interrupts:
     def allow(self, work: Callable[[], T]) -> T:
         """Run a part of an attempt, and raise `Abandoned` in it once the attempt is overdue."""
         self._unwinding.clear()
+        self._was_interrupted = False
         try:
             self._interruptible = True
-            return work()
+            result = work()
         finally:
             self._interruptible = False
+        if self._was_interrupted:  # The work has swallowed it, and may have passed over an example.
+            raise Abandoned
+        return result
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
@@ -164,6 +169,7 @@ class Interrupts:
         """Return a new exception, which no frame of its traceback may hold: it has to go when it is swallowed."""
         abandoned = Abandoned()
         self._unwinding.add(abandoned)
+        self._was_interrupted = True
         return abandoned
 
 
@@ -227,11 +233,17 @@ def _unset_wakeup_fd() -> None:
 os.register_at_fork(after_in_child=_unset_wakeup_fd)  # A fork's signals are not this job's.
 
 
-@contextmanager
-def deaf_children(*others: int) -> Iterator[None]:
+def deaf_children(*others: int) -> AbstractContextManager[None]:
     """Block pause signals in the processes forked in the block. Launchers signal them, but we still need them."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [*PAUSE_SIGNALS, *others])
+    return blocking(*PAUSE_SIGNALS, *others)
+
+
+@contextmanager
+def blocking(*numbers: int) -> Iterator[None]:
+    """Hold these signals back from this thread until the block ends, and from what it forks for good."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # It may raise what a handler that was due raises.
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)

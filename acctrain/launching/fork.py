@@ -19,7 +19,7 @@ import psutil
 import torch
 from accelerate.utils import patch_environment
 
-from acctrain.deadline.interrupts import NUDGE, deaf_children
+from acctrain.deadline.interrupts import NUDGE, blocking
 from acctrain.errors import first_line
 from acctrain.launching.cpu import die_with_parent
 
@@ -102,7 +102,7 @@ def can_isolate_forks() -> bool:
 
 def _fork(work: Callable[[], None], cleanup: ExitStack) -> int:
     """Start `work` in a fork that `cleanup` kills, and return its process id."""
-    with deaf_children(NUDGE):  # A fork's hooks cannot be abandoned: Python would print the exception, and go on.
+    with blocking(NUDGE):  # A fork's hooks cannot be abandoned: Python would print the exception, and go on.
         pid = os.fork()
         if pid == 0:
             try:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -58,6 +59,15 @@ def test_work_that_swallows_the_interruption_is_interrupted_again(interrupts, mo
     assert interrupts.attempt(work, seconds=0.1, grace=0) is None
 
 
+def test_the_result_of_work_that_has_swallowed_an_interruption_is_not_used(interrupts):
+    def read_what_can_be_read():
+        catch_everything()
+        return "one example short"
+
+    assert interrupts.attempt(read_what_can_be_read, seconds=0.1, grace=0) is None
+    assert interrupts.attempt(lambda: "whole", seconds=30, grace=0) == "whole"
+
+
 def test_a_clean_up_is_not_interrupted(interrupts):
     cleaned = []
 
@@ -107,3 +117,12 @@ def test_work_that_is_abandoned_as_it_forks_leaves_no_process(interrupts, monkey
     monkeypatch.setattr(os, "fork", fork_and_be_late)
     assert interrupts.attempt(lambda: fork.in_a_fork(stall), seconds=30, grace=0) is None
     assert [psutil.pid_exists(pid) for pid in pids] == [False]
+
+
+def test_a_program_that_a_fork_starts_can_be_terminated():
+    def start_and_end():
+        with subprocess.Popen(["sleep", "2"]) as program:
+            program.terminate()
+        return program.returncode
+
+    assert fork.in_a_fork(start_and_end) == -signal.SIGTERM
