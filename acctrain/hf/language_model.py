@@ -102,6 +102,7 @@ class LanguageModel:
             )
         if began_with is not None:
             fields.refuse_changed_adapters(began_with)
+        fields.lora_dropout = fields.lora_dropout or 0.0
         if origin and fields.frozen_dtype == "auto" and origin.fields.get("frozen_dtype") == "fp32":
             fields.frozen_dtype = "fp32"
         if fields.frozen_dtype == "nf4":  # No sooner: importing it starts CUDA, and notebook_launcher then refuses.

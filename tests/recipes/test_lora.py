@@ -302,6 +302,11 @@ def test_a_resumed_run_keeps_its_dropout_unless_another_is_given(recipe, tmp_pat
     assert json.loads((tmp_path / "run/model/adapter_config.json").read_text())["lora_dropout"] == rate
 
 
+def test_a_dropout_of_zero_is_the_same_run_as_none(recipe, tmp_path):
+    fit(recipe(), tmp_path / "run", **SETTINGS)
+    assert fit(recipe(lora_dropout=0), tmp_path / "run", **SETTINGS).result.reused
+
+
 @pytest.mark.parametrize(
     ("options", "fields", "message"),
     [
