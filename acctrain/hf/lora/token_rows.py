@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acctrain.hf.losses.chunked_loss import weight_slices
 from acctrain.hf.stored import values_of
 
 # Rows count as duplicates within this share of the median row's norm. In SmolLM2, the nearest row is at 0.02 from an
 # untrained marker's, at 0.12 or more once the marker has been tuned, and at 0.9 from an ordinary token's.
 _DUPLICATE_DISTANCE = 0.07
-_WEIGHTS_AT_ONCE = 2**22
 
 
 class TokenRows(nn.Module):
@@ -82,12 +82,11 @@ def untrained(model: Any, ids: Sequence[int]) -> list[int]:
 
 def _has_near_duplicate(table: Tensor, ids: Tensor) -> Tensor:
     rows = table[ids].float().cpu()
-    size = max(1, _WEIGHTS_AT_ONCE // table.shape[1])
     nearest = rows.norm(dim=1)  # The zero vector counts as a neighbour too.
     norms = []
-    for start in range(0, len(table), size):
-        part = table[start : start + size].float().cpu()
-        is_itself = ids[:, None] == torch.arange(start, start + len(part))
+    for span in weight_slices(table):
+        part = table[span].float().cpu()
+        is_itself = ids[:, None] == span.start + torch.arange(len(part))
         nearest = nearest.minimum(torch.cdist(rows, part).masked_fill(is_itself, torch.inf).amin(1))
         norms.append(part.norm(dim=1))
     return nearest < _DUPLICATE_DISTANCE * torch.cat(norms).median()
