@@ -38,11 +38,11 @@ def noise(folder, count, size):
 
 def test_an_upload_does_not_starve_the_lease(store, tmp_path, monkeypatch):
     """Sixteen parts are under way, and the first of them takes longer than the lease lasts."""
-    monkeypatch.setattr(lease, "SECONDS", 5.0)
+    monkeypatch.setattr(lease, "SECONDS", 3.0)
     held = lease.Lease(bucket := Bucket(Url(store.url)))
     held.acquire("", lambda: None)
     held.keep(lambda names: None, lambda error: None)
-    store.link.bytes_per_second, start = 9 * MB, time.monotonic()
+    store.link.bytes_per_second, start = 15 * MB, time.monotonic()
 
     def watch():
         held.check_fresh()

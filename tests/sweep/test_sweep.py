@@ -58,7 +58,7 @@ def test_the_winner_is_the_model_of_a_plain_loop_and_the_data_is_read_once(tmp_p
 
 def test_rates_get_equal_steps_models_equal_time_and_the_winner_is_annealed(tmp_path):
     tried = ["--try", "lr=1e-2,1e-4", "--try", "recipe.step-seconds=0.01,0.04"]
-    assert sweep(tmp_path, *tried, "--time-budget=12", "--log-every=1") == 0
+    assert sweep(tmp_path, *tried, "--time-budget=6", "--log-every=1") == 0
     record = record_of(tmp_path)
     quick, slow, quick_too, slow_too = (trial["scores"][0] for trial in record["trials"])
     assert quick["step"] == quick_too["step"] > slow["step"] == slow_too["step"]
