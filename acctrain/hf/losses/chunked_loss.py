@@ -173,14 +173,18 @@ def _compute_dtype(states: Tensor) -> torch.dtype:
 
 
 def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(1, _LOGITS_AT_ONCE * (1 if states.is_cpu else _GPU_FACTOR) // len(weight))
-    return [slice(start, start + rows) for start in range(0, len(states), rows)]
+    return _row_ranges(states, width=len(weight), at_once=_LOGITS_AT_ONCE)
 
 
 def weight_slices(weight: Tensor) -> list[slice]:
     """Return the ranges of a large matrix's rows that are cast at a time, so that it is never copied whole."""
-    rows = max(1, _WEIGHTS_AT_ONCE * (1 if weight.is_cpu else _GPU_FACTOR) // weight.shape[1])
-    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
+    return _row_ranges(weight, width=weight.shape[1], at_once=_WEIGHTS_AT_ONCE)
+
+
+def _row_ranges(matrix: Tensor, *, width: int, at_once: int) -> list[slice]:
+    """Return ranges of rows that each come to `at_once` values on a CPU, when a row stands for `width` of them."""
+    rows = max(1, at_once * (1 if matrix.is_cpu else _GPU_FACTOR) // width)
+    return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
 def _add_weight_gradient(total: Tensor | None, weight: Tensor, gradient: Tensor, chunk: Tensor) -> Tensor:
