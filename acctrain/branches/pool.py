@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import torch
 
 from acctrain.branches.transport import Channel
+from acctrain.deadline.interrupts import blocking
 
 Handler = Callable[[Any], Any]
 
@@ -68,14 +69,11 @@ class Pool:
         _flush()
         # The worker keeps this mask for life. Launchers and Ctrl-C signal the whole tree, and the parent may want to
         # finish its step first.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
+        with blocking(*signal.valid_signals()):
             pid = os.fork()
             if pid == 0:
                 _worker_main(self._owner, lambda: _serve(Channel(theirs, memory), handler, threads))
             self._pids.append(pid)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
         self._channels.append(Channel(ours, memory))
 
