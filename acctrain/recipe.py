@@ -135,7 +135,8 @@ class Recipe:
     def sample_answers(self, model: Any) -> list[dict[str, Any]]:
         """Return a few rows that show what the model does, with its output under "answer", in each evaluation.
 
-        They must be of the same examples each time, since they are shown beside those of the starting weights.
+        They must be of the same examples each time, since they are shown beside those of the starting weights. Only
+        the main process calls it, and a sharded run does not.
         """
         return []
 

@@ -52,7 +52,9 @@ class Evaluator:
     """Scores the evaluation sets, and estimates how long that takes."""
 
     def __init__(self, state: TrainState, *, samples_answers: bool = True) -> None:
-        self._samples_answers = samples_answers and type(state.recipe).sample_answers is not Recipe.sample_answers
+        has_samples = type(state.recipe).sample_answers is not Recipe.sample_answers
+        # A sharded model would be gathered again for each token, and no deadline could cut that short.
+        self._samples_answers = samples_answers and has_samples and state.group.is_main and not state.strategy.lockstep
         self._state = state
         self._group = state.group
         self._batch_size = evaluation_batch_size(state)
@@ -170,10 +172,9 @@ class Evaluator:
         return evaluation
 
     def _sample_answers(self) -> list[dict[str, Any]]:
-        """Return the recipe's samples on rank 0. Where passes have collectives, every rank must call it."""
+        """Return the recipe's samples, if this rank is to make them."""
         state = self._state
-        is_needed = self._group.is_main or state.strategy.lockstep
-        if not (self._samples_answers and is_needed):
+        if not self._samples_answers:
             return []
         seed_generators(derive(state.config.seed, "samples"), self._group.device)
         return list(state.call(state.recipe.sample_answers, as_evaluated=True))

@@ -90,7 +90,8 @@ def test_exact_match_and_the_samples_are_what_transformers_generates(run_of):
         assert sample["prompt"] not in (trained.run / "model/README.md").read_text()
 
 
-def test_an_answer_counts_when_it_is_right_in_other_tokens(run_of, tmp_path):
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_an_answer_counts_when_it_is_right_in_other_tokens(run_of, tmp_path, is_sharded):
     """The model has learnt a space before each answer, which the held-out answers do not have."""
     trained = run_of("causal-lm")
     files = {}
@@ -100,12 +101,22 @@ def test_an_answer_counts_when_it_is_right_in_other_tokens(run_of, tmp_path):
             "".join(f"{json.dumps({'prompt': f'{name} {n}', 'response': answer})}\n" for n in range(8))
         )
     settings = {"steps": 40, "lr": 0.01, "best_metric": "none", "precision": "fp32"}
-    metrics = fit(CausalLM(model=trained.base, **files), tmp_path / "run", **settings).result.metrics
+
+    def train():
+        fit(CausalLM(model=trained.base, **files), tmp_path / "run", **settings)
+
+    if is_sharded:
+        on_ranks(2, train, how="fsdp")
+    else:
+        train()
+    metrics = result_of(tmp_path / "run")["metrics"]
     assert set(greedy(tmp_path / "run/model", [f"eval {n}" for n in range(8)])) == {("yes", True)}
     assert metrics["eval/exact_match"] == 1 > metrics["eval/token_accuracy"]
 
 
-def test_sharding_and_a_pause_change_neither_the_scores_nor_the_samples(run_of, tmp_path, capsys):
+@pytest.mark.parametrize("how", ["torchrun", "fsdp"])
+def test_two_processes_and_a_pause_give_the_same_scores_and_samples_unless_sharded(run_of, tmp_path, capsys, how):
+    """A sharded run makes no samples: each token would gather the whole model, past any deadline."""
     trained = run_of("causal-lm")
 
     def train(folder, *stops):
@@ -117,11 +128,14 @@ def test_sharding_and_a_pause_change_neither_the_scores_nor_the_samples(run_of, 
     *_, scores, _, loss, _, _, _, last = capsys.readouterr().err.splitlines()
     assert scores == "Scores on 12 evaluation examples, with 95% intervals:" and last.startswith("Finished")
     assert loss.split()[0] == "eval/loss" and loss.count(" to ") == 2
-    on_ranks(2, train, tmp_path / "two", StopAt(4), how="fsdp")
+    on_ranks(2, train, tmp_path / "two", StopAt(4), how=how)
     one, two = (result_of(tmp_path / name) for name in ("one", "two"))
     for key in ("intervals", "baseline_intervals"):
         assert two[key] == {name: pytest.approx(bounds, rel=1e-3) for name, bounds in one[key].items()}
-    assert (tmp_path / "two/tables.json").read_text() == (tmp_path / "one/tables.json").read_text()
+    if how == "fsdp":
+        assert not (tmp_path / "two/tables.json").exists()
+    else:
+        assert (tmp_path / "two/tables.json").read_text() == (tmp_path / "one/tables.json").read_text()
 
 
 def evaluated(capsys, *words):
