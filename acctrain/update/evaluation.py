@@ -18,6 +18,7 @@ from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.datasets import size_of
 from acctrain.data.order import derive, seed_generators
 from acctrain.data.prefetch import prefetched
+from acctrain.deadline.lockstep import stopping_when_overdue
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
 from acctrain.metrics import SAMPLES, Evaluation, Mean, Scores, Totals, WholeBatch
@@ -53,7 +54,7 @@ class Evaluator:
 
     def __init__(self, state: TrainState, *, samples_answers: bool = True) -> None:
         has_samples = type(state.recipe).sample_answers is not Recipe.sample_answers
-        # A sharded model would be gathered again for each token, and no deadline could cut that short.
+        # A sharded model would be gathered again for each token, which can take longer than the scores do.
         self._samples_answers = samples_answers and has_samples and state.group.is_main and not state.strategy.lockstep
         self._state = state
         self._group = state.group
@@ -152,7 +153,8 @@ class Evaluator:
 
     def _score_all(self, sample: bool) -> list[_Part]:
         try:
-            with torch.no_grad():  # A fork's thread does not inherit it.
+            # A fork's thread does not inherit `no_grad`.
+            with torch.no_grad(), stopping_when_overdue(self._group.interrupts):
                 parts = [self._score(name, dataset, sample) for name, dataset in self._state.eval_sets.items()]
                 parts[0].samples = self._sample_answers()
                 return parts

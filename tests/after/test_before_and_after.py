@@ -116,7 +116,7 @@ def test_an_answer_counts_when_it_is_right_in_other_tokens(run_of, tmp_path, is_
 
 @pytest.mark.parametrize("how", ["torchrun", "fsdp"])
 def test_two_processes_and_a_pause_give_the_same_scores_and_samples_unless_sharded(run_of, tmp_path, capsys, how):
-    """A sharded run makes no samples: each token would gather the whole model, past any deadline."""
+    """A sharded run makes no samples: each token would gather the whole model."""
     trained = run_of("causal-lm")
 
     def train(folder, *stops):

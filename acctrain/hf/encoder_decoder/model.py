@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers import StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
+from acctrain.deadline.lockstep import should_stop
 from acctrain.hf.exporting.exported import save_model
 from acctrain.hf.exporting.portable import save_tokenizer
 from acctrain.hf.generation.decoding import USUAL_NEW_TOKENS, is_sharded
@@ -152,7 +154,16 @@ class EncoderDecoder:
 
 def generate_from(model: Any, states: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     """Call a model's `generate` on its encoder's states, for its likeliest texts."""
-    return model.generate(**_given(states, mask), **options, do_sample=False, synced_gpus=is_sharded(model))
+    if sharded := is_sharded(model):
+        options["stopping_criteria"] = StoppingCriteriaList([_Overdue()])
+    return model.generate(**_given(states, mask), **options, do_sample=False, synced_gpus=sharded)
+
+
+class _Overdue(StoppingCriteria):
+    """Ends this rank's texts when time is up. `synced_gpus` keeps the rank in the passes until all have ended."""
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        return torch.full((len(input_ids),), should_stop(), device=input_ids.device)
 
 
 def _token_losses(model: Any, states: Tensor, batch: dict[str, Any]) -> Tensor:

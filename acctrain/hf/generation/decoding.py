@@ -13,6 +13,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from acctrain.deadline.lockstep import should_stop
 from acctrain.files.prepared.splits import Example
 from acctrain.hf.generation.cache import Attention, KeyValueCache
 from acctrain.hf.generation.sampling import Sampling
@@ -223,6 +224,9 @@ class _Decoder:
         drawn = torch.stack([tokens.float(), log_probs], 1).tolist()  # The host waits for a device once.
         for sequence, (token, log_prob) in zip(sequences, drawn, strict=True):
             sequence.append(int(token), log_prob, self._ends)
+        if self._is_sharded and _any_rank(should_stop(), logits.device):
+            for sequence in sequences:
+                sequence.is_done = True
         heartbeat()
 
     def _fitting_rows(self, capacity: int) -> int:
@@ -238,6 +242,13 @@ class _Decoder:
             return max(min(int(room // row_bytes), _MOST_ROWS["cpu"]), 1)
         room = _GPU_CACHE_SHARE * torch.accelerator.get_memory_info(device)[1]
         return max(min(int(room // row_bytes), _MOST_ROWS["gpu"]), 1)
+
+
+def _any_rank(own: bool, device: torch.device) -> bool:
+    """Return whether any rank says so. Every rank must call it."""
+    votes = torch.tensor(int(own), device=device)
+    dist.all_reduce(votes)
+    return bool(votes)
 
 
 def _example(sequence: _Sequence) -> Example:
