@@ -268,12 +268,15 @@ class StreamLoader(Loader):
             self._stream.read_ahead()
 
     def advance(self, seconds: float = math.inf) -> bool:
-        def read() -> None:
+        def read() -> bool:
             if self._group.is_main:
                 self._stream.advance()
+            return True
 
         self._stream.mark_trained()
-        self._group.interrupts.attempt(read, seconds=seconds, grace=SIGNAL_GRACE)
+        before = self._stream.place
+        if not self._group.interrupts.attempt(read, seconds=seconds, grace=SIGNAL_GRACE):
+            self._stream.place = before  # A stream that has swallowed the interruption may have lost an example.
         return not (self._group.is_main and self._stream.place.trained)
 
     def blame(self, step: int, micro: MicroBatch | None, *, reads: bool) -> str:

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from unittest import mock
 
@@ -112,6 +113,43 @@ def test_a_stalled_stream_pauses_in_time_and_resumes_bit_for_bit(tmp_path, after
     assert fit(Streamed(), tmp_path / "broken", **settings).step == 6 * epochs
     fit(Streamed(), tmp_path / "whole", **settings)
     assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "whole"))
+
+
+class Skipping(Stalling):
+    """It passes over an example that it cannot read, whatever the error."""
+
+    def __iter__(self):
+        for number, row in enumerate(points(48, 1)):
+            with suppress(BaseException):
+                if number == self.after:
+                    self.stall()
+                read = number
+            if read == number:
+                yield row
+
+
+def test_a_stream_that_swallows_its_interruption_loses_no_example(tmp_path):
+    class Careless(Streamed):
+        def build_data(self):
+            return Data(Skipping(self.after, sleep_for_ever))
+
+    settings = {"epochs": 1, "batch_size": 8, "schedule": "constant"}
+    assert fit(Careless(after=20), tmp_path / "broken", time_limit=2, **settings).step == 2
+    fit(Careless(), tmp_path / "broken", **settings)
+    fit(Careless(), tmp_path / "whole", **settings)
+    assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "whole"))
+
+
+def test_an_export_that_swallows_its_interruption_is_not_kept(tmp_path):
+    class Careless(Toy):
+        def export(self, model, path):
+            with suppress(BaseException):
+                sleep_for_ever()
+                super().export(model, path)
+            (path / "labels.txt").touch()
+
+    assert fit(Careless(), tmp_path, steps=2, time_limit=2).result.model_step is None
+    assert not (tmp_path / "model").exists()
 
 
 def expecting_a_slow_disk():
