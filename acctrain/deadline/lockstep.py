@@ -6,29 +6,28 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from acctrain.deadline.interrupts import Interrupts
-from acctrain.errors import Abandoned
 
 
 @dataclass
-class _Watch:
+class Watch:
+    """A watch notes whether work has been told to stop, and so is incomplete."""
+
     interrupts: Interrupts
     has_stopped: bool = False
 
 
-_watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def stopping_when_overdue(interrupts: Interrupts) -> Iterator[None]:
-    """Let `should_stop` cut the block's work short. Its results are then incomplete, so it ends in `Abandoned`."""
-    watch = _Watch(interrupts)
+def watching(interrupts: Interrupts) -> Iterator[Watch]:
+    """Let `should_stop` cut the block's work short once the current attempt is overdue."""
+    watch = Watch(interrupts)
     token = _watch.set(watch)
     try:
-        yield
+        yield watch
     finally:
         _watch.reset(token)
-    if watch.has_stopped:
-        raise Abandoned
 
 
 def should_stop() -> bool:

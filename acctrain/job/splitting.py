@@ -57,16 +57,15 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
     if dataset is None or not splits or has_trusted_loss(state.recipe) or config.check_splitting is False:
         return
     error = 0.0
+    seconds = min(seconds_left / 20, _MOST_SECONDS)
     if group.device.type != "cpu" or state.strategy.lockstep or not can_isolate_forks():
         with undoing_side_effects(state), state.strategy.reading_weights():
-            error = _worst(_value_error, state, dataset)
+            error = _value_error_within(max(_LARGE_SECONDS, seconds), state, dataset)
     elif group.is_main:
         is_small = state.weights.count() <= _QUICK_PARAMETERS
         measure, least = (_split_error, _SECONDS) if is_small else (_last_layers_error, _LARGE_SECONDS)
         with suppress(ForkFailed):
-            error = in_a_fork(
-                lambda: _worst(measure, state, dataset), max(least, min(seconds_left / 20, _MOST_SECONDS))
-            )
+            error = in_a_fork(lambda: _worst(measure, state, dataset), max(least, seconds))
     error = group.broadcast(error)
     if error >= _MATERIAL:
         raise UsageError(f"{_explain(error)} To train with this loss as it is, pass {ACCEPT_SPLITTING}.")
@@ -77,6 +76,15 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
 def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState, dataset: Any) -> float:
     """Return the largest error that `measure` finds among the recipe's losses."""
     return max(measure(state, dataset, objective.loss) for objective in state.optimizers.objectives)
+
+
+def _value_error_within(seconds: float, state: TrainState, dataset: Any) -> float:
+    """Return the largest `_value_error`, or 0 if a sharded model is still generating after `seconds`."""
+
+    def compare() -> float:
+        return state.group.all_or_cut_short(lambda: _worst(_value_error, state, dataset))
+
+    return state.group.interrupts.attempt(compare, seconds=seconds, grace=0.0, interruptible=False) or 0.0
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from acctrain.deadline.interrupts import Interrupts
+from acctrain.deadline.lockstep import watching
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.heartbeat import Heartbeat
 from acctrain.parallel.collectives import Collectives, blocks_on_failure, tensor_group
@@ -116,6 +117,17 @@ class ProcessGroup:
         if not all(self.all_gather(bool(outcome))):
             raise Abandoned
         return outcome[0]
+
+    def all_or_cut_short(self, passes: Callable[[], T]) -> T:
+        """Run passes that hold collectives. Their generation stops once overdue, and all ranks raise `Abandoned`.
+
+        Every rank must call it, within an attempt that is uninterruptible.
+        """
+        with watching(self.interrupts) as watch:
+            result = passes()
+        if any(self.all_gather(watch.has_stopped)):
+            raise Abandoned
+        return result
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with rank 0's. Every rank must call it."""

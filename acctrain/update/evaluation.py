@@ -18,7 +18,6 @@ from acctrain.data.batches import Batch, MicroBatch
 from acctrain.data.datasets import size_of
 from acctrain.data.order import derive, seed_generators
 from acctrain.data.prefetch import prefetched
-from acctrain.deadline.lockstep import stopping_when_overdue
 from acctrain.errors import Abandoned, UsageError
 from acctrain.launching.fork import ForkFailed, in_a_fork, without_a_mark
 from acctrain.metrics import SAMPLES, Evaluation, Mean, Scores, Totals, WholeBatch
@@ -153,8 +152,7 @@ class Evaluator:
 
     def _score_all(self, sample: bool) -> list[_Part]:
         try:
-            # A fork's thread does not inherit `no_grad`.
-            with torch.no_grad(), stopping_when_overdue(self._group.interrupts):
+            with torch.no_grad():  # A fork's thread does not inherit it.
                 parts = [self._score(name, dataset, sample) for name, dataset in self._state.eval_sets.items()]
                 parts[0].samples = self._sample_answers()
                 return parts
@@ -192,7 +190,11 @@ class Evaluator:
         with closing(self._batches(name, dataset)) as stream:
             for number, batch in enumerate(self._in_lockstep(stream) if lockstep else stream):
                 # A stream's batch is a dataset of its own, whose places count from 0.
-                self._add(name, part, batch, 0 if size else number * self._batch_size)
+                add = partial(self._add, name, part, batch, 0 if size else number * self._batch_size)
+                if lockstep:
+                    self._group.all_or_cut_short(add)
+                else:
+                    add()
                 self._group.heartbeat.beat()
                 left = max(batches - number - 1, 0)
                 if number == 0:

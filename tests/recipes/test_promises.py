@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -37,10 +38,13 @@ def test_two_processes_get_one_s_result(tmp_path, how):
 TOKENS = 20  # The tiny Whisper has room for no more.
 
 
-class SignalWhileGenerating(Callback):
-    """Makes each token of an evaluation slow and never the last, and signals one rank at the third."""
+@dataclass
+class SlowTokens(Callback):
+    """Makes each token of an evaluation slow and never the last. It may signal one rank at the third."""
 
-    tokens = 0
+    seconds: float
+    signals: bool
+    tokens: int = 0
 
     def on_step(self, trainer, metrics):
         head = next(module for name, module in trainer.model.named_modules() if name.endswith(("lm_head", "proj_out")))
@@ -48,37 +52,58 @@ class SignalWhileGenerating(Callback):
 
     def slowly(self, head, inputs, logits):
         self.tokens += 1
-        if self.tokens == 3 and dist.get_rank() == 1:
+        if self.signals and self.tokens == 3 and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGUSR1)
-        time.sleep(0.2)
+        time.sleep(self.seconds)
         return logits.index_fill(-1, torch.tensor([20]), 1e4)
 
 
 class Talking(CausalLM):
+    """Its prompts are too long for one pass, and more than are continued at once."""
+
     def loss(self, model, batch):
         if not model.training:
-            hf.sample_completions(model, [hf.Prompt([20, 21], TOKENS)], [2])
+            prompts = [hf.Prompt([20 + number % 30, 20 + number // 30, *[21] * 18], TOKENS) for number in range(300)]
+            hf.sample_completions(model, prompts, [2])
         return super().loss(model, batch)
 
 
-def signalled_while_generating(makers, folder):
-    outcomes = {}
-    for name, make in makers.items():
-        settings = SETTINGS | {"batch_size": 6, "eval_every": 1, "eval_at_start": False}
-        result = fit(make(), folder / name, slow := SignalWhileGenerating(), **settings).result
-        outcomes[name] = result.stop_reason, result.step, slow.tokens
-    return outcomes
+def cut_short(make, folder, slow, **settings):
+    settings |= SETTINGS | {"batch_size": 6, "eval_every": 1, "eval_at_start": False}
+    result = fit(make(), folder, slow, **settings).result
+    assert result.step == 1 and 3 <= slow.tokens < TOKENS - 5, (folder.name, slow.tokens)
+    assert not any("eval/loss" in row for row in rows_of(folder))
+    return result.stop_reason
 
 
-def test_a_sharded_model_stops_generating_for_a_signal_and_reports_no_score_of_the_cut_texts(tmp_path):
+def test_a_sharded_model_stops_generating_when_time_is_up_and_reports_no_score_of_the_cut_texts(tmp_path):
     makers = {name: built_in.prepare(name, tmp_path / name) for name in ("seq2seq", "speech", "causal-lm")}
     makers["seq2seq"] = partial(makers["seq2seq"], max_new_tokens=TOKENS)
     makers["beams"] = partial(makers["seq2seq"], beams=2)
     makers["causal-lm"] = partial(Talking, **makers["causal-lm"].keywords)
-    outcomes = on_ranks(2, signalled_while_generating, makers, tmp_path / "runs", how="fsdp")[0]
-    for name, (reason, step, tokens) in outcomes.items():
-        assert (reason, step) == ("signal", 1) and 3 <= tokens < TOKENS - 5, (name, tokens)
-        assert not any("eval/loss" in row for row in rows_of(tmp_path / "runs" / name))
+
+    def each():
+        reasons = [cut_short(make, tmp_path / f"{name}-run", SlowTokens(0.2, True)) for name, make in makers.items()]
+        return [*reasons, cut_short(makers["seq2seq"], tmp_path / "limit", SlowTokens(0.6, False), time_limit=7)]
+
+    assert on_ranks(2, each, how="fsdp") == [["signal"] * 4 + ["time_limit"]] * 2
+
+
+class SlowFromTheStart(CausalLM):
+    def loss(self, model, batch):
+        if not model.training:
+            hf.sample_completions(model, [hf.Prompt([20], TOKENS, watch=lambda _: not time.sleep(0.5))], [])
+        return super().loss(model, batch)
+
+
+@pytest.mark.long
+def test_generation_in_the_check_of_a_sharded_loss_leaves_time_to_train(tmp_path):
+    fields = built_in.prepare("causal-lm", tmp_path / "files").keywords
+
+    def train():
+        return fit(SlowFromTheStart(**fields), tmp_path / "run", **SETTINGS, time_limit=25).result.step
+
+    assert on_ranks(2, train, how="fsdp") == [SETTINGS["steps"]] * 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -140,6 +140,7 @@ class _Decoder:
         self.sampling = sampling
         self._ends = ends
         self._is_sharded = is_sharded(model)
+        self._has_stopped = False  # The ranks have agreed that time is up.
 
     def run_packed(self, sequences: list[_Sequence], rows: int) -> None:
         """Finish the sequences, with a cache of our own."""
@@ -149,13 +150,15 @@ class _Decoder:
         # Neighbouring rows then stay of like lengths, and equal prompts go through one pass.
         waiting = deque(sorted(sequences, key=lambda one: (-one.length, list(one.prompt.ids))))
         active: list[_Sequence] = []  # Each is at its row of the cache.
-        while waiting or active:
+        while (waiting or active) and not self._has_stopped:
             if waiting and len(active) <= _REFILL_BELOW * rows:
                 admitted = [waiting.popleft() for _ in range(min(rows - len(active), len(waiting)))]
                 for chunk in _in_passes(admitted):
                     logits = self._prefill(chunk, cache, len(active))
                     self._advance([*chain(*chunk)], logits)
                     active += chain(*chunk)
+                    if self._has_stopped:
+                        return
             else:
                 self._advance(active, self._decode(active, cache))
             for row in reversed(range(len(active))):
@@ -167,6 +170,8 @@ class _Decoder:
 
     def run_padded(self, sequences: list[_Sequence]) -> None:
         """Finish the sequences through transformers, which knows the state that any other family keeps."""
+        if self._has_stopped:
+            return
         end = next(iter(self._ends))
         batch = Collator(packed=False, pad_id=end, pad_left=True)([_example(one) for one in sequences])
 
@@ -174,6 +179,8 @@ class _Decoder:
             rows = [row for row, one in enumerate(sequences) if not one.is_done]
             self._advance([sequences[row] for row in rows], logits[rows].float())
             chosen = torch.tensor([[end if one.is_done else one.tokens[-1]] for one in sequences], device=logits.device)
+            if self._has_stopped:
+                chosen.fill_(end)
             return torch.full_like(logits, -torch.inf).scatter(1, chosen, 0.0)
 
         # transformers takes whatever a call leaves unset from the model's own settings, such as a repetition penalty.
@@ -224,9 +231,7 @@ class _Decoder:
         drawn = torch.stack([tokens.float(), log_probs], 1).tolist()  # The host waits for a device once.
         for sequence, (token, log_prob) in zip(sequences, drawn, strict=True):
             sequence.append(int(token), log_prob, self._ends)
-        if self._is_sharded and _any_rank(should_stop(), logits.device):
-            for sequence in sequences:
-                sequence.is_done = True
+        self._has_stopped = self._is_sharded and _any_rank(should_stop(), logits.device)
         heartbeat()
 
     def _fitting_rows(self, capacity: int) -> int:
