@@ -68,7 +68,7 @@ def gcs(gcs_port, tmp_path, monkeypatch):
     made.link.close()
 
 
-# Slow tests, mostly further ways to run one that CI does run. With them, it would outlast its 30 minutes on 2 cores.
+# Slow tests: further ways to run one that CI does run, and rarer cases. CI would outlast its 30 minutes with them.
 LONG = [
     "test_methods.py::*('fsdp', ",
     "test_updates_equal_plain_pytorch_on_the_whole_batch[2-",
@@ -103,6 +103,23 @@ LONG = [
     "test_any_processes_get_the_same_samples_and_weights_and_one_carries_them_on[3-",
     "test_several_ranks_report_a_mistake_once[a missing file]",
     "test_a_program_written_against_the_release_works[script-torchrun]",
+    "test_a_sweep_in_a_bucket_goes_on_from_another_machine",
+    "test_a_rank_that_calls_evaluate_alone_is_named",
+    "test_a_reward_model_trains_evaluates_and_predicts_what_transformers_gives",
+    "test_a_recipe_from_a_cell_in_a_real_kernel",
+    "test_restarts_share_the_time_limit_and_a_signal_ends_them",
+    "test_a_job_that_was_told_to_stop_is_not_restarted_when_its_pause_fails",
+    "test_a_folder_that_the_machines_do_not_share_is_named_on_both",
+    "test_the_error_of_the_rank_that_raised_is_the_one_shown[data-1",
+    "test_several_ranks_report_a_mistake_once[a loss of the wrong shape]",
+    "test_a_job_whose_last_upload_failed_says_where_its_checkpoint_is[silent",
+    "test_the_order_is_the_library_s_and_any_place_is_found_without_a_replay[twice",
+    "test_each_trial_is_the_run_that_train_gives[regression]",
+    "test_each_trial_is_the_run_that_train_gives[multi-label]",
+    "test_no_layer_is_whole_at_the_end_of_a_forward_pass",
+    "test_callbacks_get_their_own_state_back_on_every_rank",
+    "test_a_checkpoint_may_hold_objects_whose_classes_come_with_the_recipe",
+    "test_promises.py::test_two_processes_get_one_s_result[torchrun]",
 ]
 
 

@@ -143,12 +143,13 @@ def test_a_budget_that_is_too_short_decides_nothing(tmp_path, capsys):
     assert statuses(tmp_path) == ["dropped", "dropped", "won", "dropped", "dropped"]
 
 
-@pytest.mark.parametrize("damage", [{"winner": 99}, {"metric": "max:eval/other"}, {"trials": 3}, {"sweep_format": 2}])
-def test_a_damaged_record_is_named(tmp_path, capsys, damage):
+def test_a_damaged_record_is_named(tmp_path, capsys):
     assert sweep(tmp_path, *RATES) == 0
-    (tmp_path / "sweep.json").write_text(json.dumps(record_of(tmp_path) | damage))
-    assert main(["status", str(tmp_path)]) == sweep(tmp_path, *RATES) == 2
-    assert "sweep.json" in capsys.readouterr().err.splitlines()[-1]
+    whole = record_of(tmp_path)
+    for damage in ({"winner": 99}, {"metric": "max:eval/other"}, {"trials": 3}, {"sweep_format": 2}):
+        (tmp_path / "sweep.json").write_text(json.dumps(whole | damage))
+        assert main(["status", str(tmp_path)]) == sweep(tmp_path, *RATES) == 2, damage
+        assert "sweep.json" in capsys.readouterr().err.splitlines()[-1], damage
 
 
 def test_a_failed_leg_is_charged_once_and_its_error_keeps_no_secret(tmp_path, monkeypatch):
