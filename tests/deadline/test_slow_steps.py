@@ -120,11 +120,10 @@ class Skipping(Stalling):
 
     def __iter__(self):
         for number, row in enumerate(points(48, 1)):
-            with suppress(BaseException):
-                if number == self.after:
+            if number == self.after:
+                with suppress(BaseException):
                     self.stall()
-                read = number
-            if read == number:
+            else:
                 yield row
 
 

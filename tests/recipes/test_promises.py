@@ -9,10 +9,9 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from device import built_in
 from harness import assert_identical, exported, flags, on_ranks, result_of, rows_of
-from toys import fit
+from toys import fit, rank
 
 from acctrain import Callback, hf
 from acctrain.cli import main
@@ -52,7 +51,7 @@ class SlowTokens(Callback):
 
     def slowly(self, head, inputs, logits):
         self.tokens += 1
-        if self.signals and self.tokens == 3 and dist.get_rank() == 1:
+        if self.signals and self.tokens == 3 and rank() == 1:
             os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(self.seconds)
         return logits.index_fill(-1, torch.tensor([20]), 1e4)
