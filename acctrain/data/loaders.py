@@ -249,7 +249,13 @@ class StreamLoader(Loader):
 
     def __init__(self, batcher: Batcher, config: TrainConfig, group: ProcessGroup) -> None:
         super().__init__(batcher, config, group)
-        self._stream = Stream(self._dataset, config.batch_size, config.seed, drop_last=batcher.data.drop_last)
+        self._stream = Stream(
+            self._dataset,
+            config.batch_size,
+            config.seed,
+            drop_last=batcher.data.drop_last,
+            confirm_whole=group.interrupts.confirm_whole,
+        )
         self._examples: list[Any] = []
         if isinstance(self._dataset, Sized) and len(self._dataset):
             self.steps_per_epoch = self._count_batches(len(self._dataset))
@@ -268,15 +274,12 @@ class StreamLoader(Loader):
             self._stream.read_ahead()
 
     def advance(self, seconds: float = math.inf) -> bool:
-        def read() -> bool:
+        def read() -> None:
             if self._group.is_main:
                 self._stream.advance()
-            return True
 
         self._stream.mark_trained()
-        before = self._stream.place
-        if not self._group.interrupts.attempt(read, seconds=seconds, grace=SIGNAL_GRACE):
-            self._stream.place = before  # A stream that has swallowed the interruption may have lost an example.
+        self._group.interrupts.attempt(read, seconds=seconds, grace=SIGNAL_GRACE)
         return not (self._group.is_main and self._stream.place.trained)
 
     def blame(self, step: int, micro: MicroBatch | None, *, reads: bool) -> str:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -40,10 +40,20 @@ class Place(NamedTuple):
 class Stream:
     """A stream holds its next batch ready, so that an epoch's end is known once its last batch has been trained.
 
-    A read may be cut short at any point, so `place` changes only once one has ended.
+    A read may be cut short at any point, so `place` changes only once one has ended. `confirm_whole` is called
+    then, and raises if the dataset has swallowed what was to cut it short.
     """
 
-    def __init__(self, dataset: Any, batch_size: int, seed: int, *, drop_last: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        seed: int,
+        *,
+        drop_last: bool = False,
+        confirm_whole: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._confirm_whole = confirm_whole
         self._min_batch_size = batch_size if drop_last else 1
         self._dataset = _rewindable(dataset)
         self._batch_size = batch_size
@@ -197,6 +207,7 @@ class Stream:
         bookmark = copy.deepcopy(self._dataset.state_dict()) if self._seekable and position else None
         seed_generators(derive(self._seed, "stream", epoch, position))
         batch = list(islice(self._examples, self._batch_size))
+        self._confirm_whole()
         return Place(epoch, position, bookmark, batch if len(batch) >= self._min_batch_size else [])
 
 

@@ -102,15 +102,18 @@ class Interrupts:
     def allow(self, work: Callable[[], T]) -> T:
         """Run a part of an attempt, and raise `Abandoned` in it once the attempt is overdue."""
         self._unwinding.clear()
-        self._was_interrupted = False
         try:
             self._interruptible = True
             result = work()
+            self.confirm_whole()
+            return result
         finally:
-            self._interruptible = False
-        if self._was_interrupted:  # The work has swallowed it, and may have passed over an example.
+            self._interruptible = self._was_interrupted = False
+
+    def confirm_whole(self) -> None:
+        """Raise `Abandoned` if the work under way has swallowed one, since it may then lack an example or a file."""
+        if self._was_interrupted:
             raise Abandoned
-        return result
 
     @contextmanager
     def shielded(self) -> Iterator[None]:

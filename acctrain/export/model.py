@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import nn
 
 from acctrain.data.order import seed_generators
-from acctrain.errors import Abandoned, RunFailed, UsageError, silenced
+from acctrain.errors import RunFailed, UsageError, silenced
 from acctrain.folder.atomic import follow_umask
 from acctrain.update.building import build_model
 from acctrain.update.state import TrainState
@@ -46,8 +46,7 @@ def export_model(
                 with whole_model as model, staging(path) as folder, group.heartbeat.writing(folder), evaluating(model):
                     (export or state.recipe.export)(model, folder)
                     follow_umask(folder)
-                    if group.interrupts.overdue:  # The export may have swallowed its interruption, and lack a file.
-                        raise Abandoned
+                    group.interrupts.confirm_whole()
         except UsageError as refusal:  # every rank has to raise it, or the others would wait
             return refusal
         return True

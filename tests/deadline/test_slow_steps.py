@@ -4,6 +4,8 @@ import os
 import random
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from unittest import mock
@@ -18,6 +20,7 @@ from acctrain.config.units import Interval
 from acctrain.deadline.costs import Costs
 from acctrain.deadline.decision import Plan, decide
 from acctrain.deadline.progress import Progress
+from acctrain.update.step import TrainStep
 
 
 def simulate(durations, unstoppable, **limits):
@@ -127,7 +130,10 @@ class Skipping(Stalling):
                 yield row
 
 
-def test_a_stream_that_swallows_its_interruption_loses_no_example(tmp_path):
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_stream_that_swallows_its_interruption_loses_no_example(tmp_path, monkeypatch, prefetches):
+    monkeypatch.setattr(TrainStep, "_prefetches", property(lambda _: prefetches, lambda *_: None), raising=False)
+
     class Careless(Streamed):
         def build_data(self):
             return Data(Skipping(self.after, sleep_for_ever))
@@ -149,6 +155,17 @@ def test_an_export_that_swallows_its_interruption_is_not_kept(tmp_path):
 
     assert fit(Careless(), tmp_path, steps=2, time_limit=2).result.model_step is None
     assert not (tmp_path / "model").exists()
+
+
+def test_a_late_export_is_kept_in_a_thread_where_nothing_can_interrupt_it(tmp_path):
+    class Slow(Toy):
+        def export(self, model, path):
+            time.sleep(2.5)
+            super().export(model, path)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(fit, Slow(), tmp_path, steps=2, time_limit=2).result().result.model_step == 2
+    assert exported(tmp_path)
 
 
 def expecting_a_slow_disk():
