@@ -6,6 +6,7 @@ import signal
 import time
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from toys import fit, rank
 
 from acctrain import Callback, hf
 from acctrain.cli import main
+from acctrain.hf.generation import decoding
 from acctrain.recipes import CausalLM
 
 NAMES = ["seq2seq", "speech", "reranker"]
@@ -58,12 +60,13 @@ class SlowTokens(Callback):
 
 
 class Talking(CausalLM):
-    """Its prompts are too long for one pass, and more than are continued at once."""
+    """Its prompts are too long for one pass, and more than are continued at once. The ranks differ in their room."""
 
     def loss(self, model, batch):
         if not model.training:
             prompts = [hf.Prompt([20 + number % 30, 20 + number // 30, *[21] * 18], TOKENS) for number in range(300)]
-            hf.sample_completions(model, prompts, [2])
+            with mock.patch.dict(decoding._MOST_ROWS, cpu=256 - 16 * rank()):
+                assert all(completion.tokens for completion in hf.sample_completions(model, prompts, [2]))
         return super().loss(model, batch)
 
 

@@ -124,6 +124,9 @@ def _generate(
                 alike = list(group)
                 for start in range(0, len(alike), _PADDED_ROWS):
                     decoder.run_padded(alike[start : start + _PADDED_ROWS])
+    for sequence in waiting:
+        if not sequence.tokens:  # Time was up. The caller's work will be dropped, but it may count on a token.
+            sequence.tokens.append(min(ends, default=0))
     return [Completion(sequence.tokens, sequence.log_prob) for sequence in sequences]
 
 
@@ -146,6 +149,8 @@ class _Decoder:
         """Finish the sequences, with a cache of our own."""
         capacity = max(sequence.longest for sequence in sequences)
         rows = min(rows or self._fitting_rows(capacity), len(sequences))
+        if self._is_sharded:  # Each rank sees its own free memory.
+            rows = _least_of_ranks(rows, self.model.device)
         cache = KeyValueCache(rows, capacity, self.model.device)
         # Neighbouring rows then stay of like lengths, and equal prompts go through one pass.
         waiting = deque(sorted(sequences, key=lambda one: (-one.length, list(one.prompt.ids))))
@@ -231,7 +236,7 @@ class _Decoder:
         drawn = torch.stack([tokens.float(), log_probs], 1).tolist()  # The host waits for a device once.
         for sequence, (token, log_prob) in zip(sequences, drawn, strict=True):
             sequence.append(int(token), log_prob, self._ends)
-        self._has_stopped = self._is_sharded and _any_rank(should_stop(), logits.device)
+        self._has_stopped = self._is_sharded and not _least_of_ranks(not should_stop(), logits.device)
         heartbeat()
 
     def _fitting_rows(self, capacity: int) -> int:
@@ -249,11 +254,11 @@ class _Decoder:
         return max(min(int(room // row_bytes), _MOST_ROWS["gpu"]), 1)
 
 
-def _any_rank(own: bool, device: torch.device) -> bool:
-    """Return whether any rank says so. Every rank must call it."""
-    votes = torch.tensor(int(own), device=device)
-    dist.all_reduce(votes)
-    return bool(votes)
+def _least_of_ranks(own: int, device: torch.device) -> int:
+    """Return the least of the ranks' values. Every rank must call it."""
+    least = torch.tensor(int(own), device=device)
+    dist.all_reduce(least, dist.ReduceOp.MIN)
+    return int(least)
 
 
 def _example(sequence: _Sequence) -> Example:
