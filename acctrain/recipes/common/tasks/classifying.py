@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -78,10 +78,10 @@ class Hits(NamedTuple):
     hits: Any
 
     @staticmethod
-    def of(classes: int, *listed: Sequence[Sequence[int]]) -> "Hits":
+    def of(classes: int, *listed: Sequence[Collection[int]]) -> "Hits":
         """Count three lists, each with the numbers of some classes for each example."""
 
-        def matrix(rows: Sequence[Sequence[int]]) -> Any:
+        def matrix(rows: Sequence[Collection[int]]) -> Any:
             columns = np.fromiter(chain.from_iterable(rows), np.int64)
             bounds = np.cumsum([0, *map(len, rows)])
             return csr_array((np.ones(len(columns), np.int64), columns, bounds), shape=(len(rows), classes)).T

@@ -91,11 +91,10 @@ class MultiLabel(Classifying):
         names = self._classes.names
         confidence = metrics["confidence"].numpy()
         packed = metrics["chosen"].numpy()
-        chosen = [np.flatnonzero(np.unpackbits(bits, count=len(names), bitorder="little")).tolist() for bits in packed]
+        chosen = [np.flatnonzero(np.unpackbits(bits, count=len(names), bitorder="little")) for bits in packed]
         true = [self._sets[code] for code in codes]
-        hits = Hits.of(
-            len(names), true, chosen, [[*{*one} & {*other}] for one, other in zip(true, chosen, strict=True)]
-        )
+        both = [np.intersect1d(one, other) for one, other in zip(true, chosen, strict=True)]
+        hits = Hits.of(len(names), true, chosen, both)
         return {
             **hits.scores("macro_f1", "micro_f1"),
             "accuracy": Estimate.mean(confidence == 0),
