@@ -6,6 +6,7 @@ from typing import Any
 from acctrain.config.units import format_duration
 from acctrain.data.datasets import size_of
 from acctrain.deadline.scheduler import Scheduler
+from acctrain.parallel.strategy import counted
 from acctrain.update.state import TrainState
 
 _EXAMPLE_CHARACTERS = 1500
@@ -25,8 +26,8 @@ def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
     sets = {"training": train} | {name or "evaluation": data for name, data in state.eval_sets.items()}
     sizes = [_describe_size(name, data) for name, data in sets.items() if data is not None]
     lengths = [
-        f"{plan.steps:,} steps" if plan.steps < math.inf else "",
-        f"{plan.epochs:g} epochs" if plan.epochs < math.inf else "",
+        counted(plan.steps, "step") if plan.steps < math.inf else "",
+        counted(plan.epochs, "epoch") if plan.epochs < math.inf else "",
         f"a budget of {format_duration(budget)}" if budget else "",
     ]
     left = clock.limit - clock.now()

@@ -218,5 +218,5 @@ def threads_each() -> str:
     return f"{counted(torch.get_num_threads(), 'thread')} each"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.12g} {noun}{'' if number == 1 else 's'}"
