@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -12,10 +13,16 @@ from torch.nn import functional as F
 
 from acctrain import Callback, Data, Gather, Mean, Recipe, RunFailed, TrainConfig, Trainer, UsageError
 from acctrain.errors import collecting_warnings
+from acctrain.update.step import TrainStep
 
 
 def rank():
     return int(os.environ.get("RANK", 0))
+
+
+def prefetching(is_on):
+    """Return a context in which a CPU's steps read the next batch ahead, as a GPU's do, if `is_on`."""
+    return patch.object(TrainStep, "_prefetches", property(lambda _: is_on, lambda *_: None), create=True)
 
 
 def points(count, seed):

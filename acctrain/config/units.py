@@ -1,4 +1,4 @@
-"""Durations and intervals, as people type them."""
+"""Durations, intervals and counts, as people type and read them."""
 
 import math
 import re
@@ -53,6 +53,11 @@ def format_duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def counted(number: float, noun: str) -> str:
+    """Spell a number with its noun: 1 step, or 1,200 steps."""
+    return f"{number:,.12g} {noun}{'' if number == 1 else 's'}"
 
 
 @dataclass(frozen=True)

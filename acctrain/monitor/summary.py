@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from acctrain.config.units import format_duration
+from acctrain.config.units import counted, format_duration
 from acctrain.data.datasets import size_of
 from acctrain.deadline.scheduler import Scheduler
-from acctrain.parallel.strategy import counted
 from acctrain.update.state import TrainState
 
 _EXAMPLE_CHARACTERS = 1500
@@ -30,13 +29,14 @@ def summarize_job(state: TrainState, scheduler: Scheduler) -> dict[str, str]:
         counted(plan.epochs, "epoch") if plan.epochs < math.inf else "",
         f"a budget of {format_duration(budget)}" if budget else "",
     ]
+    batch = counted(state.config.batch_size, "example")
     left = clock.limit - clock.now()
     return {
         "processes": state.strategy.describe(),
         "device": f"{state.group.device.type}, precision {state.precision}",
         "model": f"{state.weights.count_trained():,} trained parameters",
         "examples": ", ".join(sizes),
-        "batch": "one rollout from each process" if train is None else f"{state.config.batch_size} examples an update",
+        "batch": "one rollout from each process" if train is None else f"{batch} an update",
         "length": " or ".join(filter(None, lengths)),
         "resuming": f"from step {plan.first_step:,}" if plan.first_step else "",
         "deadline": f"in {format_duration(left)}, from {clock.source}" if left < math.inf else "none",

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, optim
 
 from acctrain.config.settings import TrainConfig
-from acctrain.config.units import format_duration, parse_duration
+from acctrain.config.units import counted, format_duration, parse_duration
 from acctrain.deadline.costs import SIGNAL_GRACE
 from acctrain.deadline.decision import Decision
 from acctrain.deadline.interrupts import NUDGE, deaf_children
@@ -33,7 +33,7 @@ from acctrain.parallel.attributes import Changes
 from acctrain.parallel.group import ProcessGroup
 from acctrain.parallel.shared_weights import GuardedWeights, SharedTensors, share_memory, unshare
 from acctrain.parallel.single import Single
-from acctrain.parallel.strategy import Step, Workload, counted
+from acctrain.parallel.strategy import Step, Workload
 
 _OPTIMIZERS = (optim.SGD, optim.RMSprop, optim.Adam, optim.AdamW)
 _ROUND_SECONDS = 0.2

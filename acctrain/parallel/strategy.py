@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor, nn
 
 from acctrain.config.settings import TrainConfig
+from acctrain.config.units import counted
 from acctrain.deadline.decision import Decision
 from acctrain.errors import UsageError
 from acctrain.metrics import Scores, Totals, Update
@@ -216,7 +217,3 @@ class Strategy(ABC):
 
 def threads_each() -> str:
     return f"{counted(torch.get_num_threads(), 'thread')} each"
-
-
-def counted(number: float, noun: str) -> str:
-    return f"{number:,.12g} {noun}{'' if number == 1 else 's'}"

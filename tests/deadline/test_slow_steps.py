@@ -13,14 +13,13 @@ from unittest import mock
 import pytest
 import torch
 from harness import assert_identical, exported, on_ranks
-from toys import Recorder, Toy, fit, points, rank, sleep_for_ever
+from toys import Recorder, Toy, fit, points, prefetching, rank, sleep_for_ever
 
 from acctrain import Data
 from acctrain.config.units import Interval
 from acctrain.deadline.costs import Costs
 from acctrain.deadline.decision import Plan, decide
 from acctrain.deadline.progress import Progress
-from acctrain.update.step import TrainStep
 
 
 def simulate(durations, unstoppable, **limits):
@@ -131,17 +130,16 @@ class Skipping(Stalling):
 
 
 @pytest.mark.parametrize("prefetches", [False, True])
-def test_a_stream_that_swallows_its_interruption_loses_no_example(tmp_path, monkeypatch, prefetches):
-    monkeypatch.setattr(TrainStep, "_prefetches", property(lambda _: prefetches, lambda *_: None), raising=False)
-
+def test_a_stream_that_swallows_its_interruption_loses_no_example(tmp_path, prefetches):
     class Careless(Streamed):
         def build_data(self):
             return Data(Skipping(self.after, sleep_for_ever))
 
     settings = {"epochs": 1, "batch_size": 8, "schedule": "constant"}
-    assert fit(Careless(after=20), tmp_path / "broken", time_limit=2, **settings).step == 2
-    fit(Careless(), tmp_path / "broken", **settings)
-    fit(Careless(), tmp_path / "whole", **settings)
+    with prefetching(prefetches):
+        assert fit(Careless(after=20), tmp_path / "broken", time_limit=2, **settings).step == 2
+        fit(Careless(), tmp_path / "broken", **settings)
+        fit(Careless(), tmp_path / "whole", **settings)
     assert_identical(exported(tmp_path / "broken"), exported(tmp_path / "whole"))
 
 

@@ -1,13 +1,9 @@
 """Prefetching on several ranks, as CPU processes that are made to prefetch."""
 
-from unittest.mock import patch
-
 import pytest
 from harness import assert_identical, exported, on_ranks
 from test_stand_in import SETTINGS, Augmented
-from toys import fit
-
-from acctrain.update.step import TrainStep
+from toys import fit, prefetching
 
 WAYS = {"indexed": {}, "stream": {}, "workers": {"loader_workers": 1}, "skipping": {"max_skipped_examples": 1}}
 
@@ -15,9 +11,7 @@ WAYS = {"indexed": {}, "stream": {}, "workers": {"loader_workers": 1}, "skipping
 def train_each(folder):
     orders = {}
     for prefetches in (False, True):
-        with patch.object(
-            TrainStep, "_prefetches", property(lambda _, on=prefetches: on, lambda *_: None), create=True
-        ):
+        with prefetching(prefetches):
             for way, settings in WAYS.items():
                 recipe = Augmented(streams=way == "stream", trouble="raise" * (way == "skipping"), dropout=0.2)
                 fit(recipe, folder / f"{way}-{prefetches}", **SETTINGS | settings)

@@ -93,7 +93,7 @@ class MultiLabel(Classifying):
         packed = metrics["chosen"].numpy()
         chosen = [np.flatnonzero(np.unpackbits(bits, count=len(names), bitorder="little")) for bits in packed]
         true = [self._sets[code] for code in codes]
-        both = [np.intersect1d(one, other) for one, other in zip(true, chosen, strict=True)]
+        both = [np.intersect1d(one, other, assume_unique=True) for one, other in zip(true, chosen, strict=True)]
         hits = Hits.of(len(names), true, chosen, both)
         return {
             **hits.scores("macro_f1", "micro_f1"),
