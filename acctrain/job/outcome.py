@@ -56,10 +56,15 @@ def find_setback(state: TrainState, last: Mapping[str, float]) -> str | None:
 
 
 def _worse_scores(best: Best, before: Mapping[str, float], last: Mapping[str, float], *, has_learnt: bool) -> list[str]:
-    """Return the scores that have fallen. A model that `has_learnt` may grow overconfident while its metric gains."""
+    """Return the scores that have fallen.
+
+    While the metric gains, the loss may rise within its noise, or further as a model that `has_learnt` gets too sure.
+    """
     signs = {best.metric: best.sign, "eval/loss": best.sign if best.metric == "eval/loss" else -1}
     known = [name for name in signs if name in before and name in last]
-    if has_learnt and best.metric in known and best.sign * last[best.metric] > best.sign * before[best.metric]:
+    has_gained = best.metric in known and best.sign * last[best.metric] > best.sign * before[best.metric]
+    _, noise_bound = best.baseline_intervals.get("eval/loss", (math.nan, math.nan))
+    if has_gained and (has_learnt or last.get("eval/loss", math.nan) <= noise_bound):
         return []
     return [name for name in known if _fell(signs[name], before[name], last[name])]
 

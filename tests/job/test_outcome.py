@@ -11,7 +11,7 @@ from harness import assert_close, assert_identical, exported, on_ranks, result_o
 from tiny_models import save_decoder, save_encoder, write_csv, write_jsonl
 from toys import Recorder, StopAt, Toy, fit, points, weights_of
 
-from acctrain import Data, TrainConfig, Trainer, progress
+from acctrain import Data, Estimate, TrainConfig, Trainer, progress
 from acctrain.cli import main
 from acctrain.recipes import CausalLM, Digits, TextClassification
 from acctrain.update import best
@@ -89,6 +89,22 @@ def test_a_loss_that_rises_while_the_metric_gains_is_no_setback(tmp_path):
 
     assert (
         fit(Overconfident(), tmp_path, **FROM_THE_START | {"best_metric": "max:eval/accuracy"}).result.message is None
+    )
+
+
+@pytest.mark.parametrize(("last", "is_named"), [(2.01, False), (2.3, True)])
+def test_a_flat_run_whose_metric_gains_is_a_setback_only_if_its_loss_leaves_the_noise(tmp_path, last, is_named):
+    class Flat(Learnable):
+        def loss(self, model, batch):
+            return 0 * super().loss(model, batch)["loss"] + 1
+
+        def summarize(self, metrics):
+            is_trained = progress().step > 0
+            return {"accuracy": 0.6 if is_trained else 0.5, "loss": Estimate(last if is_trained else 2.0, 1.8, 2.2)}
+
+    result = fit(Flat(), tmp_path, **FROM_THE_START | {"best_metric": "max:eval/accuracy"}).result
+    assert result.message == (
+        f"The run ended worse than it began: eval/loss went from 2 to {last}." if is_named else None
     )
 
 
