@@ -16,7 +16,7 @@ from acctrain.config.settings import ACCEPT_SPLITTING
 from acctrain.data.batches import MicroBatch, read
 from acctrain.data.digest import digest
 from acctrain.data.order import seed_generators, shuffled
-from acctrain.errors import UsageError
+from acctrain.errors import CutShort, UsageError
 from acctrain.launching.fork import ForkFailed, can_isolate_forks, in_a_fork
 from acctrain.metrics import Totals, WholeBatch
 from acctrain.parallel.attributes import remember_attributes
@@ -60,7 +60,10 @@ def refuse_split_dependence(state: TrainState, dataset: Any, seconds_left: float
     seconds = min(seconds_left / 20, _MOST_SECONDS)
     if group.device.type != "cpu" or state.strategy.lockstep or not can_isolate_forks():
         with undoing_side_effects(state), state.strategy.reading_weights():
-            error = _value_error_within(max(_LARGE_SECONDS, seconds), state, dataset)
+            found = _value_error_within(max(_LARGE_SECONDS, seconds), state, dataset)
+        if found is None and any(group.all_gather(group.interrupts.signalled)):
+            raise CutShort  # No job is recorded, so the next one compares again.
+        error = found or 0.0
     elif group.is_main:
         is_small = state.weights.count() <= _QUICK_PARAMETERS
         measure, least = (_split_error, _SECONDS) if is_small else (_last_layers_error, _LARGE_SECONDS)
@@ -78,13 +81,13 @@ def _worst(measure: Callable[[TrainState, Any, Loss], float], state: TrainState,
     return max(measure(state, dataset, objective.loss) for objective in state.optimizers.objectives)
 
 
-def _value_error_within(seconds: float, state: TrainState, dataset: Any) -> float:
-    """Return the largest `_value_error`, or 0 if a sharded model is still generating after `seconds`."""
+def _value_error_within(seconds: float, state: TrainState, dataset: Any) -> float | None:
+    """Return the largest `_value_error`, or None if `seconds` or a signal stop a sharded model's generation."""
 
     def compare() -> float:
         return state.group.all_or_cut_short(lambda: _worst(_value_error, state, dataset))
 
-    return state.group.interrupts.attempt(compare, seconds=seconds, grace=0.0, interruptible=False) or 0.0
+    return state.group.interrupts.attempt(compare, seconds=seconds, grace=0.0, interruptible=False)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from device import built_in
 from harness import assert_identical, exported, flags, on_ranks, result_of, rows_of
 from toys import fit, rank
 
-from acctrain import Callback, hf
+from acctrain import Callback, UsageError, hf
 from acctrain.cli import main
 from acctrain.hf.generation import decoding
 from acctrain.recipes import CausalLM
@@ -94,7 +94,7 @@ def test_a_sharded_model_stops_generating_when_time_is_up_and_reports_no_score_o
 class SlowFromTheStart(CausalLM):
     def loss(self, model, batch):
         if not model.training:
-            hf.sample_completions(model, [hf.Prompt([20], TOKENS, watch=lambda _: not time.sleep(0.5))], [])
+            hf.sample_completions(model, [hf.Prompt([20], TOKENS, watch=lambda _: not time.sleep(1))], [])
         return super().loss(model, batch)
 
 
@@ -103,9 +103,54 @@ def test_generation_in_the_check_of_a_sharded_loss_leaves_time_to_train(tmp_path
     fields = built_in.prepare("causal-lm", tmp_path / "files").keywords
 
     def train():
-        return fit(SlowFromTheStart(**fields), tmp_path / "run", **SETTINGS, time_limit=25).result.step
+        return fit(SlowFromTheStart(**fields), tmp_path / "run", **SETTINGS, time_limit=40).result.step
 
     assert on_ranks(2, train, how="fsdp") == [SETTINGS["steps"]] * 2
+
+
+class Summing(CausalLM):
+    """Its loss is a sum. It generates in the check of that loss, at whose first token one rank may get a signal."""
+
+    signals = False
+
+    def loss(self, model, batch):
+        if not model.training:
+            hf.sample_completions(model, [hf.Prompt([20], 3, watch=self.watch)], [])
+        return -hf.token_log_probs(model, batch).sum()
+
+    def watch(self, tokens):
+        if self.signals and rank() == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return True
+
+
+@pytest.mark.long
+def test_a_signal_in_the_check_of_a_sharded_loss_leaves_the_check_to_the_next_job(tmp_path):
+    fields = built_in.prepare("causal-lm", tmp_path / "files").keywords
+
+    def train():
+        with mock.patch.object(Summing, "signals", True):
+            assert fit(Summing(**fields), tmp_path / "run", **SETTINGS).result.stop_reason == "signal"
+        with pytest.raises(UsageError, match="depends on how a batch is split"):
+            fit(Summing(**fields), tmp_path / "run", **SETTINGS)
+
+    on_ranks(2, train, how="fsdp")
+
+
+@pytest.mark.long
+def test_a_sharded_model_refuses_prompts_that_differ_between_its_ranks(tmp_path):
+    fields = built_in.prepare("causal-lm", tmp_path / "files").keywords
+
+    class OwnPrompts(CausalLM):
+        def loss(self, model, batch):
+            hf.sample_completions(model, [hf.Prompt([20 + rank()], 3)], [])
+            return super().loss(model, batch)
+
+    def train():
+        with pytest.raises(UsageError, match="were given different prompts"):
+            fit(OwnPrompts(**fields), tmp_path / "run", **SETTINGS)
+
+    on_ranks(2, train, how="fsdp")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

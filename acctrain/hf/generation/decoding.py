@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from acctrain.deadline.lockstep import should_stop
+from acctrain.errors import UsageError
 from acctrain.files.prepared.splits import Example
 from acctrain.hf.generation.cache import Attention, KeyValueCache
 from acctrain.hf.generation.sampling import Sampling
@@ -101,7 +102,8 @@ def sample_completions(
 ) -> list[Completion]:
     """Draw a completion for each prompt, from its `number` alone. At a temperature of 0 it is the greedy one.
 
-    None of the model's own generation settings applies.
+    None of the model's own generation settings applies. With a sharded model, every rank must call it with the same
+    prompts.
     """
     return _generate(model, prompts, ends, Sampling(temperature), 0)
 
@@ -111,6 +113,8 @@ def _generate(
 ) -> list[Completion]:
     decoder = _Decoder(base_of(unwrap(model)), ends, sampling)
     sequences = [_Sequence(prompt, decoder.sampling.seed) for prompt in prompts]
+    if is_sharded(decoder.model):
+        _refuse_unequal([sequence.prompt for sequence in sequences], decoder.model.device)
     waiting = sorted((one for one in sequences if not one.is_done), key=lambda one: one.longest)
     uncompiled = torch.compiler.set_stance("force_eager")  # Each step has other shapes, and a cache to write to.
     with evaluating(decoder.model), uncompiled:
@@ -150,7 +154,7 @@ class _Decoder:
         capacity = max(sequence.longest for sequence in sequences)
         rows = min(rows or self._fitting_rows(capacity), len(sequences))
         if self._is_sharded:  # Each rank sees its own free memory.
-            rows = _least_of_ranks(rows, self.model.device)
+            rows = _reduced(rows, dist.ReduceOp.MIN, self.model.device)
         cache = KeyValueCache(rows, capacity, self.model.device)
         # Neighbouring rows then stay of like lengths, and equal prompts go through one pass.
         waiting = deque(sorted(sequences, key=lambda one: (-one.length, list(one.prompt.ids))))
@@ -233,10 +237,10 @@ class _Decoder:
         tokens, log_probs = self.sampling.choose(logits, [sequence.random for sequence in sequences])
         if self._is_sharded:  # Ranks whose devices round a near-tie differently would make different passes.
             dist.broadcast(tokens, 0)
+            self._has_stopped = bool(_reduced(should_stop(), dist.ReduceOp.MAX, logits.device))
         drawn = torch.stack([tokens.float(), log_probs], 1).tolist()  # The host waits for a device once.
         for sequence, (token, log_prob) in zip(sequences, drawn, strict=True):
             sequence.append(int(token), log_prob, self._ends)
-        self._has_stopped = self._is_sharded and not _least_of_ranks(not should_stop(), logits.device)
         heartbeat()
 
     def _fitting_rows(self, capacity: int) -> int:
@@ -254,11 +258,21 @@ class _Decoder:
         return max(min(int(room // row_bytes), _MOST_ROWS["gpu"]), 1)
 
 
-def _least_of_ranks(own: int, device: torch.device) -> int:
-    """Return the least of the ranks' values. Every rank must call it."""
-    least = torch.tensor(int(own), device=device)
-    dist.all_reduce(least, dist.ReduceOp.MIN)
-    return int(least)
+def _refuse_unequal(prompts: list[Prompt], device: torch.device) -> None:
+    """Refuse prompts that differ between the ranks, which would all get rank 0's tokens. Every rank must call it."""
+    own = hash(tuple((*map(int, prompt.ids), prompt.room, prompt.number) for prompt in prompts))
+    if _reduced(own, dist.ReduceOp.MIN, device) != _reduced(own, dist.ReduceOp.MAX, device):
+        raise UsageError(
+            "The processes of a sharded model generate together, but were given different prompts. Gather the prompts "
+            "with torch.distributed.all_gather_object and pass all of them on every process, or do not shard."
+        )
+
+
+def _reduced(own: int, operation: dist.ReduceOp.RedOpType, device: torch.device) -> int:
+    """Return the ranks' values, reduced by the operation. Every rank must call it."""
+    value = torch.tensor(int(own), device=device)
+    dist.all_reduce(value, operation)
+    return int(value)
 
 
 def _example(sequence: _Sequence) -> Example:
