@@ -28,6 +28,14 @@ def plain_machine(tmp_path_factory):
         launch.close()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Keep what a module leaves behind out of later collections, whose pauses would spend those tests' time limits."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def s3_port():
     server = stores.start_moto()

@@ -3,9 +3,12 @@
 import tempfile
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
-from harness import on_ranks
+from harness import TIMEOUT, on_ranks
+
+SECONDS_A_JOB = 5
 
 
 class Jobs:
@@ -41,7 +44,8 @@ class Jobs:
             for name in item.fixturenames
         }
         keys, env = [key for key in self._jobs if key in wanted], {"HF_HOME": str(folder)} | (env or {})
-        return on_ranks(1, run, folder, keys, how="python", env=env, gpu=gpu)[0]
+        with patch("harness.TIMEOUT", TIMEOUT + SECONDS_A_JOB * len(keys)):
+            return on_ranks(1, run, folder, keys, how="python", env=env, gpu=gpu)[0]
 
     def run(self, folder, keys):
         outcomes = {}

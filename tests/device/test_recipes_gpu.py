@@ -8,7 +8,10 @@ import torch
 from harness import assert_identical
 from jobs import Jobs
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.timeout(func_only=True),  # The process of the jobs has a timeout of its own.
+]
 
 on_gpu = Jobs()
 WAIT = "called a synchronizing CUDA operation"

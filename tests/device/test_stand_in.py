@@ -32,6 +32,7 @@ from acctrain.data.transfer import to_device
 from acctrain.hf.lora import nf4
 from acctrain.parallel.norm import sum_of_squares
 
+pytestmark = pytest.mark.timeout(func_only=True)  # The process of the jobs has a timeout of its own.
 on_device = Jobs()
 
 

@@ -565,7 +565,7 @@ def test_scoring_pauses_for_the_time_limit_and_leaves_a_budget_room_to_train(mak
     assert scored == len(PAIRS + NEW)
     assert_identical(exported(tmp_path / "run"), exported(tmp_path / "whole"))
 
-    result = fit(recipe := make(Counting, delay=0.5), tmp_path / "budget", time_budget=8, **settings).result
+    result = fit(recipe := make(Counting, delay=1.0), tmp_path / "budget", time_budget=16, **settings).result
     assert result.stop_reason == "time_budget"
     assert len(PAIRS) > result.step >= recipe.scored - len(NEW) - 1 > 2
 
