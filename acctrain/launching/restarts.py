@@ -13,6 +13,7 @@ import threading
 import time
 from contextlib import suppress
 from importlib import import_module
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 from acctrain.errors import PeerLost, RunFailed, with_notes
@@ -27,27 +28,24 @@ _READ_ON_IMPORT = ("HF_", "TRANSFORMERS_")
 
 
 def supervise(folder: Path, processes: int, start: float, max_restarts: int) -> None:
-    """Launch the workers, and restart them up to `max_restarts` times. Leave a result or an error in `folder`."""
-    signalled = threading.Event()
-    for number in unignored_signals():
-        signal.signal(number, lambda *_: signalled.set())
+    """Launch the workers, and restart them up to `max_restarts` times. Leave a result or an error in `folder`.
+
+    While there are workers, torch's launcher passes signals on to them. At any other time a signal ends this process.
+    """
+    _die_of_signals()
     os.environ[RESTARTS] = str(max_restarts)
     forks = _can_fork()
     failed_at: set[int | None] = set()
     for restarts in range(max_restarts + 1):
         (folder / "error").unlink(missing_ok=True)
-        if signalled.is_set():
-            failure: BaseException = KeyboardInterrupt()
-            break
         with _Preloading(folder / "modules", enabled=forks):
             failure = launch_once(folder, processes, start, _run_forked_worker if forks else None)
-        if isinstance(failure, KeyboardInterrupt):  # the launcher's handlers had taken the place of ours
-            signalled.set()
+        was_signalled = isinstance(failure, KeyboardInterrupt)
         if (folder / "error").exists():
             failure = pickle.loads((folder / "error").read_bytes())
         elif (folder / "result").exists():
             return
-        if signalled.is_set() or not _is_worth_a_restart(failure, failed_at):
+        if was_signalled or not _is_worth_a_restart(failure, failed_at):
             break
         if restarts == max_restarts:
             failure.add_note(
@@ -61,6 +59,11 @@ def supervise(folder: Path, processes: int, start: float, max_restarts: int) -> 
                     flush=True,
                 )
     write_outcome(folder, "error", failure)
+
+
+def _die_of_signals() -> None:
+    for number in unignored_signals():
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _is_worth_a_restart(failure: BaseException, failed_at: set[int | None]) -> bool:
@@ -134,18 +137,16 @@ def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
             with suppress(FileNotFoundError):
                 write_text(folder / "modules", json.dumps([names, variables]), durable=False)
 
-    for number in unignored_signals():  # the fork has inherited the launcher's handlers
-        signal.signal(number, signal.SIG_DFL)
+    _die_of_signals()  # The fork has inherited the launcher's handlers.
     if os.environ["RANK"] == "0":
         threading.Thread(target=list_modules, daemon=True).start()
     if code := run_worker(folder, start, parent):
         sys.exit(code)
-    # On return, torch waits for a word from the launcher, which never comes if that has had a signal.
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    timer = threading.Timer(0.3, os._exit, [0])
-    timer.daemon = True
-    timer.start()
+    # On return, torch reports to the launcher, and then waits for an event. A launcher that has had a signal never sets
+    # it, and one that sets it after a waiting worker has gone blocks for ever. So the worker goes instead of waiting.
+    Event.wait = lambda *_: os._exit(0)  # type: ignore[method-assign]
 
 
 if __name__ == "__main__":

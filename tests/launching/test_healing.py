@@ -259,6 +259,36 @@ def test_restarts_share_the_time_limit_and_a_signal_ends_them(tmp_path):
     assert result_of(tmp_path / "run")["stop_reason"] == "signal"
 
 
+def test_a_job_with_restarts_ends_although_one_worker_is_done_long_before_the_other():
+    program = """
+import os, time
+from acctrain.launching.elastic import run_on_processes
+
+def work():
+    time.sleep(2 if os.environ["RANK"] == "0" else 0)
+    return "the result"
+
+print(run_on_processes(work, (), 2, time.monotonic(), max_restarts=1))
+"""
+    assert "the result" in run(sys.executable, "-c", program).stdout
+
+
+def test_a_signal_that_comes_before_the_workers_have_started_ends_a_job_with_restarts(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import signal, sys
+
+if "acctrain.launching.restarts" in sys.orig_argv:
+    from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler as Handler
+
+    meet = Handler.next_rendezvous
+    Handler.next_rendezvous = lambda handler: signal.raise_signal(signal.SIGTERM) or meet(handler)
+""")
+    words = flags(output_dir=tmp_path / "run", max_restarts=1, **SETTINGS)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with Job(sys.executable, "-m", "acctrain", "train", FAULTY, *words, env={"PYTHONPATH": path}) as job:
+        assert job.wait().code == 130 and "Training" not in job.output and not job.survivors(), job.output
+
+
 def test_a_job_that_was_told_to_stop_is_not_restarted_when_its_pause_fails(store):
     words = flags(output_dir=store.url, steps=10**6, max_restarts=3, hang_timeout=2)
     with Job(sys.executable, "-m", "acctrain", "train", FAULTY, *words) as job:
