@@ -153,6 +153,21 @@ def test_a_sharded_model_refuses_prompts_that_differ_between_its_ranks(tmp_path)
     on_ranks(2, train, how="fsdp")
 
 
+@pytest.mark.long
+def test_a_sharded_model_refuses_to_generate_in_a_callback(tmp_path):
+    recipe = built_in.prepare("causal-lm", tmp_path / "files")()
+
+    class Sample(Callback):
+        def on_step(self, trainer, metrics):
+            hf.generate(trainer.model, recipe.tokenizer, "1+1?")
+
+    def train():
+        with pytest.raises(UsageError, match="can generate only within the recipe's loss"):
+            fit(recipe, tmp_path / "run", Sample(), **SETTINGS)
+
+    on_ranks(2, train, how="fsdp")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_resume_is_exact_with_dropout(tmp_path, name, precision):

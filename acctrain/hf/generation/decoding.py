@@ -27,6 +27,7 @@ from acctrain.hf.packing.stream import stream_of
 from acctrain.launching.heartbeat import heartbeat
 from acctrain.memory import free_bytes
 from acctrain.patching import replaced
+from acctrain.shards import is_distributed
 from acctrain.weights import evaluating, unwrap
 
 USUAL_NEW_TOKENS = 256
@@ -113,6 +114,11 @@ def _generate(
 ) -> list[Completion]:
     decoder = _Decoder(base_of(unwrap(model)), ends, sampling)
     sequences = [_Sequence(prompt, decoder.sampling.seed) for prompt in prompts]
+    if not _can_make_a_pass(decoder.model):
+        raise UsageError(
+            "A sharded model can generate only within the recipe's loss, where its weights are gathered. Generate "
+            "there or from the export, or train without sharding."
+        )
     if is_sharded(decoder.model):
         _refuse_unequal([sequence.prompt for sequence in sequences], decoder.model.device)
     waiting = sorted((one for one in sequences if not one.is_done), key=lambda one: one.longest)
@@ -137,6 +143,14 @@ def _generate(
 def is_sharded(model: Any) -> bool:
     """Return whether the model's passes have collectives, which every rank has to join."""
     return dist.is_initialized() and any(hasattr(module, "unshard") for module in model.modules())
+
+
+def _can_make_a_pass(module: Any) -> bool:
+    """Return whether each weight is whole, or belongs to a layer that gathers it."""
+    if hasattr(module, "unshard"):
+        return True
+    is_whole = not any(map(is_distributed, module.parameters(recurse=False)))
+    return is_whole and all(map(_can_make_a_pass, module.children()))
 
 
 class _Decoder:
