@@ -140,13 +140,17 @@ def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
     _die_of_signals()  # The fork has inherited the launcher's handlers.
     if os.environ["RANK"] == "0":
         threading.Thread(target=list_modules, daemon=True).start()
-    if code := run_worker(folder, start, parent):
-        sys.exit(code)
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    # On return, torch reports to the launcher, and then waits for an event. A launcher that has had a signal never sets
-    # it, and one that sets it after a waiting worker has gone blocks for ever. So the worker goes instead of waiting.
-    Event.wait = lambda *_: os._exit(0)  # type: ignore[method-assign]
+    # Only a worker that returns reports to the launcher, which waits for ever for one that exits with 0 in another way.
+    try:
+        sys.exit(run_worker(folder, start, parent))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except SystemExit as request:
+        if request.code:
+            raise
+    # After its report, torch waits for an event. A launcher that has had a signal never sets it, and one that sets it
+    # after a waiting worker has gone blocks for ever. So the worker does not wait.
+    Event.wait = lambda *_: True  # type: ignore[method-assign]
 
 
 if __name__ == "__main__":

@@ -259,18 +259,30 @@ def test_restarts_share_the_time_limit_and_a_signal_ends_them(tmp_path):
     assert result_of(tmp_path / "run")["stop_reason"] == "signal"
 
 
-def test_a_job_with_restarts_ends_although_one_worker_is_done_long_before_the_other():
-    program = """
-import os, time
+@pytest.mark.parametrize(
+    ("statement", "outcome"),
+    [
+        ("time.sleep(2 if os.environ['RANK'] == '0' else 0)", "the result"),
+        ("multiprocessing.Process(target=time.sleep, args=(600,), daemon=True).start(); time.sleep(1)", "the result"),
+        ("sys.exit()", "The processes exited without a result."),
+        ("raise KeyboardInterrupt", "exit code 130"),
+    ],
+    ids=["apart", "with a child", "by exit", "by an interrupt"],
+)
+def test_a_job_with_restarts_is_gone_however_its_workers_end(statement, outcome):
+    program = f"""
+import multiprocessing, os, sys, time
 from acctrain.launching.elastic import run_on_processes
 
 def work():
-    time.sleep(2 if os.environ["RANK"] == "0" else 0)
+    {statement}
     return "the result"
 
 print(run_on_processes(work, (), 2, time.monotonic(), max_restarts=1))
 """
-    assert "the result" in run(sys.executable, "-c", program).stdout
+    with Job(sys.executable, "-c", program) as job:
+        job.wait()
+        assert outcome in job.output and not job.survivors(), job.output
 
 
 def test_a_signal_that_comes_before_the_workers_have_started_ends_a_job_with_restarts(tmp_path):
