@@ -5,6 +5,7 @@ python benchmarks/quality.py pictures --data FOLDER      # Omniglot
 python benchmarks/quality.py embeddings --data FOLDER    # Banking77
 python benchmarks/quality.py labels --data FOLDER        # Banking77
 python benchmarks/quality.py best_labels --data FOLDER   # Banking77, with the best weights by part of its training file
+python benchmarks/quality.py answers --data FOLDER       # GSM8K, with LoRA
 
 The data behind each score is scored once, at the end, and chooses nothing.
 """
@@ -19,10 +20,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import gsm8k
 import numpy as np
 import omniglot
+import torch
 import wnut17
-from transformers import pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 PICTURE_MODEL = "microsoft/resnet-50"
 
@@ -65,8 +68,8 @@ def pictures(data: Path, run: Path, seed: int) -> float:
         [recipe.reading.examples.eval.records.text(row) for row in recipe.reading.examples.eval.rows],
         omniglot.drawings(data),
     )
-    answers = pipeline("image-classification", str(run / "model"))([drawings[name] for name in held_out])
-    return np.mean([f"/{best['label']}/" in name for name, (best, *_) in zip(held_out, answers, strict=True)])
+    predictions = pipeline("image-classification", str(run / "model"))([drawings[name] for name in held_out])
+    return np.mean([f"/{best['label']}/" in name for name, (best, *_) in zip(held_out, predictions, strict=True)])
 
 
 def messages(file: Path) -> tuple[list[str], np.ndarray]:
@@ -97,12 +100,45 @@ def best_labels(data: Path, run: Path, seed: int) -> float:
 
 def accuracy_on_test_file(data: Path, run: Path) -> float:
     texts, true = messages(data / "test.csv")
-    answers = pipeline("text-classification", str(run / "model"), batch_size=16)(texts)
-    return np.mean(true == [answer["label"] for answer in answers])
+    predictions = pipeline("text-classification", str(run / "model"), batch_size=16)(texts)
+    return np.mean(true == [prediction["label"] for prediction in predictions])
+
+
+def answers(data: Path, run: Path, seed: int) -> float:
+    test = run.with_name("first-100.jsonl")
+    test.write_bytes(b"".join((data / "test.jsonl").read_bytes().splitlines(keepends=True)[:100]))
+    train(
+        run,
+        seed,
+        "causal-lm",
+        "10m",
+        "eval/loss",
+        train=data / "train.jsonl",
+        eval=test,
+        model=gsm8k.MODEL,
+        lora_rank=16,
+    )
+    print(f"The base model scores {loss_on_answers(gsm8k.MODEL, test):.4f}")
+    return loss_on_answers(str(run / "model"), test)
+
+
+@torch.inference_mode()
+def loss_on_answers(name: str, file: Path) -> float:
+    """Return the mean loss over every answer's tokens and its end token, one unpadded example at a time."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    total = count = 0
+    for row in gsm8k.conversations(file):
+        prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
+        whole = tokenizer.apply_chat_template(row["prompt"] + row["completion"], return_dict=False)
+        answer = whole[len(prompt) : whole.index(tokenizer.eos_token_id, len(prompt)) + 1]
+        loss = model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
+        total, count = total + loss.item() * len(answer), count + len(answer)
+    return total / count
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (entities, pictures, embeddings, labels, best_labels)}
+    jobs = {job.__name__: job for job in (entities, pictures, embeddings, labels, best_labels, answers)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the publisher's files")
