@@ -26,6 +26,7 @@ FSDP = "torch.distributed.fsdp._fully_shard"
 # Each owner is a dotted name, or a function that makes one.
 PRIVATE = {
     "sys": "_current_frames",
+    "threading": "_shutdown",
     "torch": "_C _foreach_add_ _foreach_div_ _foreach_lerp_ _foreach_norm _fused_adamw_",
     "torch._C": "_are_functorch_transforms_active _autograd",
     "torch._C._autograd": "_get_current_graph_task_keep_graph",
@@ -74,6 +75,7 @@ PRIVATE = {
 # They exist only for a time, so it is the library's source that has to name them.
 SET_LATER = {
     f"{FSDP}._fsdp_param": "_unsharded_param",
+    "torch.distributed.elastic.multiprocessing.api": "_pc",
     "torch.nn.modules.module": "_extra_state",
     "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
 }

@@ -15,6 +15,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.synchronize import Event
 from pathlib import Path
+from typing import Any
 
 from acctrain.errors import PeerLost, RunFailed, with_notes
 from acctrain.folder.atomic import write_text
@@ -34,7 +35,8 @@ def supervise(folder: Path, processes: int, start: float, max_restarts: int) -> 
     """
     _die_of_signals()
     os.environ[RESTARTS] = str(max_restarts)
-    forks = _can_fork()
+    if forks := _can_fork():
+        _end_launches_when_forks_exit()
     failed_at: set[int | None] = set()
     for restarts in range(max_restarts + 1):
         (folder / "error").unlink(missing_ok=True)
@@ -140,17 +142,26 @@ def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
     _die_of_signals()  # The fork has inherited the launcher's handlers.
     if os.environ["RANK"] == "0":
         threading.Thread(target=list_modules, daemon=True).start()
-    # Only a worker that returns reports to the launcher, which waits for ever for one that exits with 0 in another way.
     try:
         sys.exit(run_worker(folder, start, parent))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except SystemExit as request:
-        if request.code:
-            raise
-    # After its report, torch waits for an event. A launcher that has had a signal never sets it, and one that sets it
-    # after a waiting worker has gone blocks for ever. So the worker does not wait.
-    Event.wait = lambda *_: True  # type: ignore[method-assign]
+    finally:
+        # An interpreter stops its process pools before it waits for its children. A fork would wait first, for ever.
+        threading._shutdown()  # type: ignore[attr-defined]
+        # After a success, torch has the worker wait for an event. A launcher that has had a signal never sets it, and
+        # one that sets it after a waiting worker has gone blocks for ever. So the worker does not wait.
+        Event.wait = lambda *_: True  # type: ignore[method-assign]
+
+
+def _end_launches_when_forks_exit() -> None:
+    """Make torch's launcher see that its forks have all exited with 0. By itself, it waits for each to return."""
+    from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, PContext, RunProcsResult
+
+    def wait(context: Any, *arguments: Any, **options: Any) -> RunProcsResult | None:
+        if all(process.exitcode == 0 for process in context._pc.processes):
+            return RunProcsResult(return_values=dict.fromkeys(context.pids()))
+        return PContext.wait(context, *arguments, **options)
+
+    MultiprocessContext.wait = wait  # type: ignore[assignment]
 
 
 if __name__ == "__main__":

@@ -264,14 +264,17 @@ def test_restarts_share_the_time_limit_and_a_signal_ends_them(tmp_path):
     [
         ("time.sleep(2 if os.environ['RANK'] == '0' else 0)", "the result"),
         ("multiprocessing.Process(target=time.sleep, args=(600,), daemon=True).start(); time.sleep(1)", "the result"),
-        ("sys.exit()", "The processes exited without a result."),
-        ("raise KeyboardInterrupt", "exit code 130"),
+        ("sys.pool = ProcessPoolExecutor(1); sys.pool.submit(time.sleep, 1).result()", "the result"),
+        ("sys.exit(0) if os.environ['RANK'] == '0' else sys.exit()", "exited without a result"),
+        ("os._exit(0)", "exited without a result"),
+        ("raise KeyboardInterrupt", "exited without a result"),
     ],
-    ids=["apart", "with a child", "by exit", "by an interrupt"],
+    ids=["apart", "with a child", "with a pool", "by exit", "at once", "by an interrupt"],
 )
 def test_a_job_with_restarts_is_gone_however_its_workers_end(statement, outcome):
     program = f"""
 import multiprocessing, os, sys, time
+from concurrent.futures import ProcessPoolExecutor
 from acctrain.launching.elastic import run_on_processes
 
 def work():
@@ -282,7 +285,7 @@ print(run_on_processes(work, (), 2, time.monotonic(), max_restarts=1))
 """
     with Job(sys.executable, "-c", program) as job:
         job.wait()
-        assert outcome in job.output and not job.survivors(), job.output
+        assert outcome in job.output and "restarts.py" not in job.output and not job.survivors(), job.output
 
 
 def test_a_signal_that_comes_before_the_workers_have_started_ends_a_job_with_restarts(tmp_path):
