@@ -106,6 +106,7 @@ def accuracy_on_test_file(data: Path, run: Path) -> float:
 
 def answers(data: Path, run: Path, seed: int) -> float:
     test = run.with_name("first-100.jsonl")
+    test.parent.mkdir(parents=True, exist_ok=True)
     test.write_bytes(b"".join((data / "test.jsonl").read_bytes().splitlines(keepends=True)[:100]))
     train(
         run,

@@ -1,7 +1,7 @@
 """What grpo learns in 20 minutes with its defaults: the real command, then its export in plain transformers.
 
-python benchmarks/rewards.py numbers --data DATA/gsm8k --seeds 0 1 2    # the task of json_numbers.py
-python benchmarks/rewards.py svamp --data DATA/svamp                    # holds SVAMP.json
+python benchmarks/rewards.py numbers --data DATA/gsm8k    # the task of json_numbers.py
+python benchmarks/rewards.py svamp --data DATA/svamp      # holds SVAMP.json
 
 The run holds out a tenth of its own prompts, which choose the best weights. The test prompts choose nothing.
 """
