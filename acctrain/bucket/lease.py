@@ -141,7 +141,8 @@ class Lease:
             newest, contents = read_lease(bucket, bucket.names(watch), watch)
             if newest == number and not contents.get("seconds"):
                 return
-            if (newest, contents) != (number, lease):
+            # After an outage, a store may apply a dead job's earlier renewal last. Only a higher count shows life.
+            if contents.get("token") != lease["token"] or contents["renewals"] > lease["renewals"]:
                 raise self._refusal(contents)
             if monotonic() > end:
                 return

@@ -230,6 +230,21 @@ def test_a_second_job_is_refused_and_a_dead_jobs_lease_runs_out(store, new_machi
     assert fit(Toy(), store.url, steps=2).result.status == "finished"
 
 
+def test_a_dead_jobs_renewal_that_arrives_out_of_order_is_no_sign_of_life(store, short_lease):
+    def write(renewals):
+        contents = {"token": "dead", "holder": "a dead job", "seconds": 3, "renewals": renewals}
+        store.fs.pipe(f"{store.url}/.lease-1", json.dumps(contents).encode())
+
+    class Delaying(Bucket):
+        def delete(self, names, *arguments):
+            if names == [".clock"]:  # The new job has read the lease, and begins to wait.
+                write(renewals=4)
+            super().delete(names, *arguments)
+
+    write(renewals=5)
+    assert lease.Lease(Delaying(Url(store.url))).acquire("", lambda: None) == "dead"
+
+
 def test_of_jobs_that_start_together_one_gets_the_lease(store):
     holders, together = [], threading.Barrier(4)
 
