@@ -28,6 +28,7 @@ import wnut17
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 PICTURE_MODEL = "microsoft/resnet-50"
+LOSS_TOLERANCE = 1e-4
 
 
 def train(run: Path, seed: int, recipe: str, budget: str, metric: str, *, best: bool = False, **fields: Any) -> None:
@@ -120,7 +121,11 @@ def answers(data: Path, run: Path, seed: int) -> float:
         lora_rank=16,
     )
     print(f"The base model scores {loss_on_answers(gsm8k.MODEL, test):.4f}")
-    return loss_on_answers(str(run / "model"), test)
+    loss = loss_on_answers(str(run / "model"), test)
+    reported = json.loads((run / "result.json").read_text())["metrics"]["eval/loss"]
+    if abs(loss - reported) > LOSS_TOLERANCE:
+        sys.exit(f"The export's loss is {loss:.6f}, but the run reported {reported:.6f}.")
+    return loss
 
 
 @torch.inference_mode()

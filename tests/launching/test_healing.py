@@ -286,6 +286,7 @@ print(run_on_processes(work, (), 2, time.monotonic(), max_restarts=1))
     with Job(sys.executable, "-c", program) as job:
         job.wait()
         assert outcome in job.output and "restarts.py" not in job.output and not job.survivors(), job.output
+        assert job.code == (0 if outcome == "the result" else 1), job.output
 
 
 def test_a_signal_that_comes_before_the_workers_have_started_ends_a_job_with_restarts(tmp_path):
