@@ -45,7 +45,7 @@ def is_left_out(recorded: Any, annotation: Any = None) -> bool:
     """Return whether a recorded value, or any part of it, is a marker. Older runs have markers such as `<set>`."""
     if isinstance(recorded, str) and _BARE_TYPE_NAME.fullmatch(recorded):
         return annotation not in (str, str | None)
-    return any(SECRET in text or text.startswith(_NOT_RECORDED) for text in _texts(recorded))
+    return any(SECRET in text or text.startswith(_NOT_RECORDED) for text in texts_in(recorded))
 
 
 def is_required(field: dataclasses.Field[Any]) -> bool:
@@ -150,9 +150,10 @@ def _equal(first: Any, second: Any) -> bool:
     return first is second or (not is_array and bool(first == second))
 
 
-def _texts(plain: Any) -> Iterator[str]:
+def texts_in(plain: Any) -> Iterator[str]:
+    """Yield each text within nested lists and dicts, without the keys."""
     if isinstance(plain, str):
         yield plain
     elif isinstance(plain, list | dict):
         for item in plain.values() if isinstance(plain, dict) else plain:
-            yield from _texts(item)
+            yield from texts_in(item)

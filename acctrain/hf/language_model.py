@@ -50,11 +50,11 @@ from acctrain.hf.packing.token_cap import longest_example, token_cap
 from acctrain.hf.stored import source_of
 from acctrain.hf.text_model import TextModel
 from acctrain.recipe import Origin
+from acctrain.update.precision import DTYPES
 from acctrain.weights import unwrap
 
 logger = logging.getLogger(__name__)
 
-_EXPORT_TYPES = {"auto": None, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LONG_EXAMPLE = 1024  # tokens, up to which activations are never recomputed unasked
 _RESPONDERS: WeakKeyDictionary[nn.Module, Responder] = WeakKeyDictionary()  # Probing a template takes a while.
 
@@ -234,7 +234,7 @@ class LanguageModel:
         if fields.exports_adapter:
             plan_export(model, export.onto(sources, model))
         else:
-            plan_export(model, replace(export, dtype=_EXPORT_TYPES[fields.export_dtype]))
+            plan_export(model, replace(export, dtype=DTYPES.get(fields.export_dtype)))
         return trained
 
     def fit_initial_weights(self, model: Any, tensors: dict[str, Any], origin: Origin) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Find which columns of a table hold a recipe's inputs."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -12,8 +11,6 @@ from acctrain.files.literals import parse_literal
 from acctrain.files.roles.cells import parse_bool
 from acctrain.files.rows import Row, as_text, normalize_name
 from acctrain.files.table import Table
-
-log = logging.getLogger(__name__)
 
 Columns = dict[str, Field]
 """This maps a role, such as "text" or "label", to where it is."""

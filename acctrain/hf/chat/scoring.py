@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from acctrain.config.recording import texts_in
 from acctrain.files.roles.conversation import Conversation, Message
 from acctrain.hf.chat.template import STAND_IN, Chat, TemplateRefuses, stand_in, stand_in_call, stand_in_tools
 
@@ -128,7 +129,7 @@ class Scorer:
         (thought, answer) = turn.thought_and_answer
         if "</think>" in answer and answer not in completion:  # the template took a mention of it for a thought's end
             raise Unverified
-        called = [text for call in turn.calls for text in (call.name, *_texts(call.arguments))]
+        called = [text for call in turn.calls for text in (call.name, *texts_in(call.arguments))]
         for text in (answer, *called):
             if not any(_squeezed(spelling) in rest for spelling in _spellings(text)):
                 raise Unverified
@@ -210,14 +211,6 @@ def _after_header(finished: str, header: str, answer: str) -> int:
         if _squeezed(answer) in _squeezed(finished[at + len(header) :]):
             return at + len(header)
     raise Unverified
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-    elif isinstance(value, str):
-        yield value
 
 
 def _spellings(text: str) -> list[str]:

@@ -33,10 +33,7 @@ def save_adapter(adapted: Any, base: str, path: Path) -> None:
     trained = {names[table]: rows for table in tables_of(model) if (rows := rows_of(table))}
     tensors |= {f"{PREFIX}{name}.{ROWS_KEY}": rows.values().detach() for name, rows in trained.items()}
     config.trainable_token_indices = {name: rows.ids.tolist() for name, rows in trained.items()} or None
-    config.base_model_name_or_path, config.revision = _public_name(base)
-    config.inference_mode = True
-    config.save_pretrained(path)
-    save_file(for_safetensors(tensors), path / "adapter_model.safetensors", metadata={"format": "pt"})
+    _write(config, tensors, base, path)
     model.generation_config.save_pretrained(path)
 
 
@@ -48,13 +45,17 @@ def save_classifier_adapter(model: Any, base: str, path: Path, replacing: Mappin
     config = deepcopy(model.peft_config[ADAPTER])
     trained = {plain_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
     config.modules_to_save = sorted({name.rpartition(".")[0] for name in trained if ".lora_" not in name})
-    config.base_model_name_or_path, config.revision = _public_name(base)
-    config.inference_mode = True
-    config.save_pretrained(path)
     tensors = {
         PREFIX + name.replace(f".{ADAPTER}.", "."): replacing.get(weight, weight).detach()
         for name, weight in trained.items()
     }
+    _write(config, tensors, base, path)
+
+
+def _write(config: Any, tensors: dict[str, Tensor], base: str, path: Path) -> None:
+    config.base_model_name_or_path, config.revision = _public_name(base)
+    config.inference_mode = True
+    config.save_pretrained(path)
     save_file(for_safetensors(tensors), path / "adapter_model.safetensors", metadata={"format": "pt"})
 
 

@@ -11,9 +11,9 @@ from acctrain import Estimate, Mean, UsageError
 from acctrain.files import Records, Split
 from acctrain.recipes.common.tasks.task import ROWS_SHOWN
 from acctrain.recipes.embedding.examples import Texts
+from acctrain.recipes.embedding.losses import NEVER
 from acctrain.recipes.embedding.search import Search
 
-_NEVER = -1e9
 _COMPARED = 32  # The evaluation's loss is that of batches of so many pairs.
 
 
@@ -93,5 +93,5 @@ class GradeCorrelation(Search):
 
 
 def _cosent(scores: Tensor, grades: Tensor) -> Tensor:
-    excess = (scores[:, None] - scores).masked_fill(grades[:, None] >= grades, _NEVER)
+    excess = (scores[:, None] - scores).masked_fill(grades[:, None] >= grades, NEVER)
     return torch.cat([scores.new_zeros(1), excess.flatten()]).logsumexp(0)

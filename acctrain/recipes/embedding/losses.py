@@ -7,12 +7,12 @@ from torch import Tensor
 
 from acctrain import Mean
 
-_NEVER = -1e9  # finite, so that a text without negatives has a gradient of 0 and not of NaN
+NEVER = -1e9  # finite, so that a text without negatives has a gradient of 0 and not of NaN
 
 
 def row_losses(scores: Tensor, right: Tensor, wrong: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's mean cross-entropy of a right candidate among the wrong ones, and whether it has one."""
-    rivals = scores.masked_fill(~wrong, _NEVER).logsumexp(1, keepdim=True)
+    rivals = scores.masked_fill(~wrong, NEVER).logsumexp(1, keepdim=True)
     counts = right.sum(1)
     return (F.softplus(rivals - scores) * right).sum(1) / counts.clamp(min=1), counts > 0
 
