@@ -25,11 +25,14 @@ FSDP = "torch.distributed.fsdp._fully_shard"
 
 # Each owner is a dotted name, or a function that makes one.
 PRIVATE = {
+    "atexit": "_clear _run_exitfuncs",
+    "multiprocessing.util": "_exit_function",
     "sys": "_current_frames",
     "threading": "_shutdown",
     "torch": "_C _foreach_add_ _foreach_div_ _foreach_lerp_ _foreach_norm _fused_adamw_",
     "torch._C": "_are_functorch_transforms_active _autograd",
     "torch._C._autograd": "_get_current_graph_task_keep_graph",
+    "torch.distributed.elastic.multiprocessing.api.MultiprocessContext": "_poll",
     "torch.Tensor": "_version",
     "torch.UntypedStorage": "_cdata",
     "torch.nn.modules.batchnorm": "_BatchNorm",

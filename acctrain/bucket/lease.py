@@ -137,6 +137,7 @@ class Lease:
         bucket.delete([_CLOCK], watch)
         end = monotonic() + lease["seconds"] - max(age, 0.0)
         log_at = monotonic() + lease["seconds"] / 4
+        seen = lease
         while True:
             newest, contents = read_lease(bucket, bucket.names(watch), watch)
             if newest == number and not contents.get("seconds"):
@@ -144,6 +145,9 @@ class Lease:
             # After an outage, a store may apply a dead job's earlier renewal last. Only a higher count shows life.
             if contents.get("token") != lease["token"] or contents["renewals"] > lease["renewals"]:
                 raise self._refusal(contents)
+            if contents != seen:  # Such a late write may have hidden a live job's renewal, so wait for its next ones.
+                seen = contents
+                end = max(end, monotonic() + lease["seconds"] / 2)
             if monotonic() > end:
                 return
             if monotonic() > log_at:

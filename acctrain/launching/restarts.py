@@ -4,16 +4,18 @@ The launcher's own count is not used, since it would also repeat errors that are
 workers are forks of this process, which has the libraries imported and has run nothing, so they start at once.
 """
 
+import atexit
 import json
+import multiprocessing.util
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
-from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +38,11 @@ def supervise(folder: Path, processes: int, start: float, max_restarts: int) -> 
     _die_of_signals()
     os.environ[RESTARTS] = str(max_restarts)
     if forks := _can_fork():
-        _end_launches_when_forks_exit()
+        _watch_forks_by_exit_code()
     failed_at: set[int | None] = set()
     for restarts in range(max_restarts + 1):
-        (folder / "error").unlink(missing_ok=True)
+        for outcome in ("result", "error"):
+            (folder / outcome).unlink(missing_ok=True)
         with _Preloading(folder / "modules", enabled=forks):
             failure = launch_once(folder, processes, start, _run_forked_worker if forks else None)
         was_signalled = isinstance(failure, KeyboardInterrupt)
@@ -143,25 +146,47 @@ def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
     if os.environ["RANK"] == "0":
         threading.Thread(target=list_modules, daemon=True).start()
     try:
-        sys.exit(run_worker(folder, start, parent))
+        with _ending_as_an_interpreter():
+            code: str | int | None = run_worker(folder, start, parent)
+    except SystemExit as error:
+        code = error.code
+    # Torch takes a code of 0 for a return, after which a worker waits for an event that may never be set.
+    sys.exit(code or None)
+
+
+@contextmanager
+def _ending_as_an_interpreter() -> Iterator[None]:
+    """Stop process pools and run exit handlers, which a fork does not do before it waits for its children."""
+    atexit._clear()  # These belong to the parent.
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+    try:
+        yield
     finally:
-        # An interpreter stops its process pools before it waits for its children. A fork would wait first, for ever.
         threading._shutdown()  # type: ignore[attr-defined]
-        # After a success, torch has the worker wait for an event. A launcher that has had a signal never sets it, and
-        # one that sets it after a waiting worker has gone blocks for ever. So the worker does not wait.
-        Event.wait = lambda *_: True  # type: ignore[method-assign]
+        atexit._run_exitfuncs()
 
 
-def _end_launches_when_forks_exit() -> None:
-    """Make torch's launcher see that its forks have all exited with 0. By itself, it waits for each to return."""
-    from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, PContext, RunProcsResult
+def _watch_forks_by_exit_code() -> None:
+    """Make torch's launcher judge its forks by their exit codes alone.
 
-    def wait(context: Any, *arguments: Any, **options: Any) -> RunProcsResult | None:
-        if all(process.exitcode == 0 for process in context._pc.processes):
-            return RunProcsResult(return_values=dict.fromkeys(context.pids()))
-        return PContext.wait(context, *arguments, **options)
+    By itself, it waits for each to return a value, and overlooks the death of one whose child is still alive.
+    """
+    from torch.distributed.elastic.multiprocessing.api import MultiprocessContext, RunProcsResult
+    from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
-    MultiprocessContext.wait = wait  # type: ignore[assignment]
+    def poll(context: Any) -> RunProcsResult | None:
+        codes = [process.exitcode for process in context._pc.processes]
+        failures = {
+            rank: ProcessFailure(rank, context.pids()[rank], code, context.error_files[rank])
+            for rank, code in enumerate(codes)
+            if code
+        }
+        if not failures and None in codes:
+            return None
+        context.close()
+        return RunProcsResult(return_values=dict.fromkeys(context.pids()), failures=failures)
+
+    MultiprocessContext._poll = poll  # type: ignore[assignment]
 
 
 if __name__ == "__main__":

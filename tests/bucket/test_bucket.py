@@ -245,6 +245,31 @@ def test_a_dead_jobs_renewal_that_arrives_out_of_order_is_no_sign_of_life(store,
     assert lease.Lease(Delaying(Url(store.url))).acquire("", lambda: None) == "dead"
 
 
+def test_a_live_job_has_time_to_renew_a_lease_that_a_late_write_has_set_back(store):
+    def write(renewals):
+        contents = {"token": "alive", "holder": "a live job", "seconds": 20, "renewals": renewals}
+        store.fs.pipe(f"{store.url}/.lease-1", json.dumps(contents).encode())
+
+    class AfterAnOutage(Bucket):
+        def modified(self, name, *arguments):
+            return super().modified(name, *arguments) + (60 if name == ".clock" else 0)
+
+        def delete(self, names, *arguments):
+            if names == [".clock"]:
+                write(renewals=4)
+            super().delete(names, *arguments)
+
+        def read(self, name, *arguments):
+            contents = super().read(name, *arguments)
+            if json.loads(contents)["renewals"] == 4:
+                write(renewals=8)
+            return contents
+
+    write(renewals=5)
+    with pytest.raises(UsageError, match="a live job"):
+        lease.Lease(AfterAnOutage(Url(store.url))).acquire("", lambda: None)
+
+
 def test_of_jobs_that_start_together_one_gets_the_lease(store):
     holders, together = [], threading.Barrier(4)
 

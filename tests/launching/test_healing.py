@@ -265,15 +265,19 @@ def test_restarts_share_the_time_limit_and_a_signal_ends_them(tmp_path):
         ("time.sleep(2 if os.environ['RANK'] == '0' else 0)", "the result"),
         ("multiprocessing.Process(target=time.sleep, args=(600,), daemon=True).start(); time.sleep(1)", "the result"),
         ("sys.pool = ProcessPoolExecutor(1); sys.pool.submit(time.sleep, 1).result()", "the result"),
+        (
+            "(child := multiprocessing.Process(target=time.sleep, args=(600,))).start(); atexit.register(child.kill)",
+            "the result",
+        ),
         ("sys.exit(0) if os.environ['RANK'] == '0' else sys.exit()", "exited without a result"),
         ("os._exit(0)", "exited without a result"),
         ("raise KeyboardInterrupt", "exited without a result"),
     ],
-    ids=["apart", "with a child", "with a pool", "by exit", "at once", "by an interrupt"],
+    ids=["apart", "with a child", "with a pool", "with an exit handler", "by exit", "at once", "by an interrupt"],
 )
 def test_a_job_with_restarts_is_gone_however_its_workers_end(statement, outcome):
     program = f"""
-import multiprocessing, os, sys, time
+import atexit, multiprocessing, os, sys, time
 from concurrent.futures import ProcessPoolExecutor
 from acctrain.launching.elastic import run_on_processes
 
@@ -287,6 +291,50 @@ print(run_on_processes(work, (), 2, time.monotonic(), max_restarts=1))
         job.wait()
         assert outcome in job.output and "restarts.py" not in job.output and not job.survivors(), job.output
         assert job.code == (0 if outcome == "the result" else 1), job.output
+
+
+def test_a_killed_worker_is_restarted_although_its_child_lives_on(tmp_path):
+    program = """
+import os, pathlib, signal, time
+from acctrain.launching.elastic import run_on_processes
+
+def work():
+    first, second = pathlib.Path("first"), pathlib.Path("second")
+    if first.exists():
+        second.touch()
+        return "the result"
+    first.touch()
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    while not second.exists():
+        time.sleep(0.1)
+    os._exit(0)
+
+print(run_on_processes(work, (), 1, time.monotonic(), max_restarts=1))
+"""
+    assert "the result" in run(sys.executable, "-c", program, cwd=tmp_path).stdout
+
+
+def test_the_result_of_a_failed_attempt_is_not_the_jobs(tmp_path):
+    program = """
+import os, pathlib, signal, time
+from acctrain.launching.elastic import run_on_processes
+
+def work():
+    failed = pathlib.Path("failed")
+    if failed.exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+    if os.environ["RANK"] == "1":
+        time.sleep(2)
+        failed.touch()
+        raise OSError("a late error")
+    return "the result"
+
+print(run_on_processes(work, (), 2, time.monotonic(), max_restarts=1))
+"""
+    with Job(sys.executable, "-c", program, cwd=tmp_path) as job:
+        job.wait()
+        assert job.code == 1 and "SIGKILL" in job.output, job.output
 
 
 def test_a_signal_that_comes_before_the_workers_have_started_ends_a_job_with_restarts(tmp_path):
