@@ -6,7 +6,7 @@ Every other submodule is private.
 
 import lazy_loader
 
-__version__ = "1.2.0.dev0"
+__version__ = "1.2.0"
 
 # Names load on first use, so that `acctrain status` and `--help` never pay for importing torch.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
