@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import multiprocessing.context
 import os
 from datetime import timedelta
 
@@ -58,7 +59,9 @@ def _new_accelerator() -> Accelerator:
             refuse_several_on_apple_gpu(int(os.environ.get("WORLD_SIZE", 1)))
         _reconnect_after_restart(cpu)
         _rendezvous_tasks(cpu)
-        atexit.register(_disconnect)
+        # A fork ends without tearing anything down, and disconnecting would wait for a failed step's collectives.
+        if not isinstance(multiprocessing.current_process(), multiprocessing.context.ForkProcess):
+            atexit.register(_disconnect)
     # The trainer shards the model itself, the same way on every device.
     ours = {"ACCELERATE_USE_FSDP": "false", "ACCELERATE_USE_PARALLELISM_CONFIG": "false"}
     with patch_environment(**ours, OMP_NUM_THREADS=os.environ.get("OMP_NUM_THREADS", "1")):

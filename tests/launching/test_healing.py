@@ -315,6 +315,25 @@ print(run_on_processes(work, (), 1, time.monotonic(), max_restarts=1))
     assert "the result" in run(sys.executable, "-c", program, cwd=tmp_path).stdout
 
 
+def test_a_failed_worker_does_not_wait_for_its_unfinished_collective():
+    program = """
+import os, time, torch
+from acctrain import UsageError
+from acctrain.launching.elastic import run_on_processes
+from acctrain.parallel.connect import connect
+
+def work():
+    connect(None)
+    if os.environ["RANK"] == "0":
+        torch.distributed.all_reduce(torch.ones(4), async_op=True)
+        raise UsageError("a mistake")
+    time.sleep(600)
+
+run_on_processes(work, (), 2, time.monotonic(), max_restarts=1)
+"""
+    assert "a mistake" in run(sys.executable, "-c", program, ok=False).stdout
+
+
 def test_the_result_of_a_failed_attempt_is_not_the_jobs(tmp_path):
     program = """
 import os, pathlib, signal, time
