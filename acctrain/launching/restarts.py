@@ -150,6 +150,8 @@ def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
             code: str | int | None = run_worker(folder, start, parent)
     except SystemExit as error:
         code = error.code
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT  # Older versions of torch would report a success.
     # Torch takes a code of 0 for a return, after which a worker waits for an event that may never be set.
     sys.exit(code or None)
 

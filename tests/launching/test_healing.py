@@ -271,7 +271,7 @@ def test_restarts_share_the_time_limit_and_a_signal_ends_them(tmp_path):
         ),
         ("sys.exit(0) if os.environ['RANK'] == '0' else sys.exit()", "exited without a result"),
         ("os._exit(0)", "exited without a result"),
-        ("raise KeyboardInterrupt", "exited without a result"),
+        ("raise KeyboardInterrupt", "exit code 130"),
     ],
     ids=["apart", "with a child", "with a pool", "with an exit handler", "by exit", "at once", "by an interrupt"],
 )
