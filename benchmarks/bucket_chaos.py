@@ -192,8 +192,9 @@ def main() -> None:
     same = ours == (trial.home / "unbroken/model/model.safetensors").read_bytes()
     print(*(f"{count:3} {fault}" for fault, count in sorted(dealt.items())), sep="\n")
     print(f"{trial.starts() - 1} starts, in {trial.home}. Identical weights: {same}.")
-    print(f"Each step logged once: {[json.loads(row)['step'] for row in rows.splitlines()] == [*range(1, steps + 1)]}.")
-    sys.exit(not same)
+    logged_once = [json.loads(row)["step"] for row in rows.splitlines()] == [*range(1, steps + 1)]
+    print(f"Each step logged once: {logged_once}.")
+    sys.exit(not (same and logged_once))
 
 
 if __name__ == "__main__":
