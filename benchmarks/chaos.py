@@ -127,8 +127,9 @@ def main() -> None:
     logged = [json.loads(line)["step"] for line in (broken / "metrics.jsonl").read_text().splitlines()]
     print(*(f"{count:3} {fault}" for fault, count in sorted(dealt.items())), sep="\n")
     print(f"{jobs(broken)} jobs, in {home}. Identical weights: {ours == theirs}.")
-    print(f"Each step logged once: {logged == list(range(1, steps + 1))}.")
-    sys.exit(ours != theirs)
+    logged_once = logged == list(range(1, steps + 1))
+    print(f"Each step logged once: {logged_once}.")
+    sys.exit(ours != theirs or not logged_once)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -230,10 +231,12 @@ def test_a_second_job_is_refused_and_a_dead_jobs_lease_runs_out(store, new_machi
     assert fit(Toy(), store.url, steps=2).result.status == "finished"
 
 
+def write_lease(store, **contents):
+    store.fs.pipe(f"{store.url}/.lease-1", json.dumps(contents).encode())
+
+
 def test_a_dead_jobs_renewal_that_arrives_out_of_order_is_no_sign_of_life(store, short_lease):
-    def write(renewals):
-        contents = {"token": "dead", "holder": "a dead job", "seconds": 3, "renewals": renewals}
-        store.fs.pipe(f"{store.url}/.lease-1", json.dumps(contents).encode())
+    write = partial(write_lease, store, token="dead", holder="a dead job", seconds=3)
 
     class Delaying(Bucket):
         def delete(self, names, *arguments):
@@ -246,9 +249,7 @@ def test_a_dead_jobs_renewal_that_arrives_out_of_order_is_no_sign_of_life(store,
 
 
 def test_a_live_job_has_time_to_renew_a_lease_that_a_late_write_has_set_back(store):
-    def write(renewals):
-        contents = {"token": "alive", "holder": "a live job", "seconds": 20, "renewals": renewals}
-        store.fs.pipe(f"{store.url}/.lease-1", json.dumps(contents).encode())
+    write = partial(write_lease, store, token="alive", holder="a live job", seconds=20)
 
     class AfterAnOutage(Bucket):
         def modified(self, name, *arguments):
