@@ -154,7 +154,9 @@ class Trainer:
         """Add the main process's numbers to this step's line in `metrics.jsonl`, and to the trackers."""
         if self._job is None:
             raise UsageError("log() adds to the metrics of a run that is training. Call it from a callback.")
-        self._job.monitor.log({name: float(value) for name, value in values.items() if name not in ("step", "elapsed")})
+        numbers = {name: float(value) for name, value in values.items() if name not in ("step", "elapsed")}
+        if self._group.is_main:
+            self._job.monitor.log(numbers)
 
     @contextmanager
     def _supervised(self) -> Iterator[ExitStack]:

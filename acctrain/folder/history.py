@@ -1,7 +1,7 @@
 """This module handles `metrics.jsonl`, which has a line for each logged step. A job touches only the file's end."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -95,6 +95,16 @@ class History:
         written = self._file.write(to_json(row).encode() + b"\n")
         self._last = Line(start, start + written, row)
         self._file.flush()
+
+    def restore(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Write what the file lacks of `rows`, which were the last to be logged. What it holds stays as it is."""
+        held = self._last.row
+        last_step = held.get("step", -1)
+        for row in rows:
+            if row["step"] > last_step:
+                self.write(row)
+            elif row["step"] == last_step and row.keys() - held.keys():
+                self.write(row | held)
 
     def close(self) -> None:
         with suppress(OSError):  # a full disk has been reported by `write`

@@ -272,7 +272,7 @@ class Opening:
         if group.is_main:
             monitor: Monitor = MainMonitor(state, scheduler, self.folder, run.settings, run.saved, findings)
         else:
-            monitor = Monitor(scheduler)
+            monitor = Monitor(state, scheduler, findings)
         self.resources.callback(monitor.close)
         run.owners.monitor = monitor
         run.owners.restore(Stage.FOLDER, run.saved)

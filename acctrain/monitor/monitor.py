@@ -1,6 +1,8 @@
 """This module passes a run's progress on to `metrics.jsonl`, the trackers, `run.json` and the console."""
 
+import json
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from acctrain.config.recipes import recipe_name
 from acctrain.deadline.progress import Mark
 from acctrain.deadline.scheduler import Scheduler
+from acctrain.folder.atomic import to_json
 from acctrain.folder.history import History
 from acctrain.folder.layout import RunFolder
 from acctrain.metrics import Totals, Update
@@ -19,20 +22,29 @@ from acctrain.update.state import TrainState
 
 _DISPLAY_SECONDS = 0.2
 _JOURNAL_SECONDS = 2.0
+_SAVED_LINES = 500
 
 
 class Monitor:
-    """This is the monitor of every rank but 0. It writes nothing, but keeps count in case it has to save for rank 0."""
+    """This is the monitor of every rank but 0. It writes nothing, but keeps count in case it has to save for rank 0.
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    A checkpoint holds the log's last lines, since a kill or a power cut may keep them from reaching the file.
+    """
+
+    def __init__(self, state: TrainState, scheduler: Scheduler, findings: Callable[[], dict[str, list[int]]]) -> None:
+        """Start counting. `findings` gives the slow ranks and skipped examples."""
         self._scheduler = scheduler
         self._progress = scheduler.progress
+        self._skips = state.skips
+        self._findings = findings
         self.trained_seconds = 0.0  # the seconds that the run's updates have taken
         self.evaluating = Stopwatch()
         self.saving = Stopwatch()
         self.train_metrics: dict[str, float] = {}
+        self._lr: float | None = None
         self._logged = Mark()  # when the last regular line was logged
         self._window = Totals()  # the training metrics since then
+        self._last_lines: deque[str] = deque(maxlen=_SAVED_LINES)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -40,6 +52,7 @@ class Monitor:
             "run/window": self._window,
             "run/train_metrics": self.train_metrics,
             "run/trained_seconds": self.trained_seconds,
+            "last lines": list(self._last_lines),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -47,11 +60,13 @@ class Monitor:
         self._window = Totals(saved["run/window"])
         self.train_metrics = saved["run/train_metrics"]
         self.trained_seconds = saved["run/trained_seconds"] or self.trained_seconds
+        self._last_lines.extend(saved["last lines"])
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None: ...
 
     def updated(self, update: Update, seconds: float, reading: float) -> None:
         """Count an update, and log if that is due. `reading` is the time that a stream's next batch took."""
+        self._lr = update.lr
         self.trained_seconds += seconds + reading
         if not math.isnan(update.grad_norm):
             self._window.add(update.totals)
@@ -63,19 +78,36 @@ class Monitor:
             self._logged = self._progress.mark
             self._window = Totals()
 
-    def evaluated(self, metrics: Mapping[str, float]) -> None: ...
+    def evaluated(self, metrics: Mapping[str, float]) -> None:
+        self.log(metrics)
 
     def saved(self, checkpoint: str) -> None: ...
 
-    def log(self, values: Mapping[str, Any]) -> None: ...
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add `values` to the current step's line."""
+        self._scheduler.tick()
+        lr_entry = {} if self._lr is None else {"lr": self._lr}
+        row = {"step": self._progress.step, "elapsed": round(self._progress.elapsed, 3), **lr_entry, **values}
+        self._last_lines.append(to_json(row))
+        self._publish(row)
 
     def log_training(self) -> None:
-        self.train_metrics = self._window.means("train/") or self.train_metrics
-        self.train_metrics.pop("train/examples_per_second", None)
+        """Log the means since the last regular line, if this job has made an update since."""
+        if self._lr is not None and self._progress.step != self._logged.steps:
+            means = self._window.means("train/")
+            speed = {"examples_per_second": means.pop("train/examples_per_second")} if means else {}
+            counts = {
+                "train/skipped": self._skips.total,
+                "train/skipped_examples": len(self._findings()["skipped_examples"]),
+            }
+            self.train_metrics = means | {name: count for name, count in counts.items() if count}
+            self.log(self.train_metrics | speed)
 
     def stopped(self, stop_reason: str) -> None: ...
 
     def close(self) -> None: ...
+
+    def _publish(self, row: dict[str, Any]) -> None: ...
 
 
 class MainMonitor(Monitor):
@@ -90,12 +122,10 @@ class MainMonitor(Monitor):
         saved: Mapping[str, Any] | None,
         findings: Callable[[], dict[str, list[int]]],
     ) -> None:
-        """Open the run's logs. `findings` gives the slow ranks and skipped examples."""
-        super().__init__(scheduler)
+        """Open the run's logs."""
+        super().__init__(state, scheduler, findings)
         group = state.group
         progress = scheduler.progress
-        self._skips = state.skips
-        self._findings = findings
         job = {
             "start_step": progress.step,
             "start_elapsed": progress.elapsed - scheduler.clock.now(),
@@ -110,7 +140,6 @@ class MainMonitor(Monitor):
         self.trained_seconds = sum(earlier.get("seconds", {}).get(name, 0.0) for name in ("data", "compute", "waiting"))
         name = recipe_name(state.recipe)
         run_id = self._journal.values["id"]
-        self._lr: float | None = None
         self._training = 0.0
         self._loading = 0.0
         self._waiting = 0.0
@@ -124,6 +153,10 @@ class MainMonitor(Monitor):
         self._trackers = [*self._own_trackers, *group.accelerator.trackers]
         self._display = ProgressDisplay(scheduler.plan.steps)
 
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        super().load_state_dict(saved)
+        self._history.restore(map(json.loads, self._last_lines))
+
     def trained(self, seconds: float, loading: float, waiting: float) -> None:
         """Add up the `seconds` of training, of which `loading` went to data, and `waiting` to other ranks."""
         self._training += seconds
@@ -132,7 +165,6 @@ class MainMonitor(Monitor):
 
     def updated(self, update: Update, seconds: float, reading: float) -> None:
         progress = self._progress
-        self._lr = update.lr
         super().updated(update, seconds, reading)
         now = monotonic()
         if now - self._displayed > _DISPLAY_SECONDS:
@@ -143,32 +175,11 @@ class MainMonitor(Monitor):
                 self._write_journal()
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
-        self.log(metrics)
+        super().evaluated(metrics)
         say(f"step {self._progress.step}  {format_metrics(metrics)}")
 
     def saved(self, checkpoint: str) -> None:
         self._write_journal(checkpoint=checkpoint)
-
-    def log(self, values: Mapping[str, Any]) -> None:
-        self._scheduler.tick()
-        lr_entry = {} if self._lr is None else {"lr": self._lr}
-        self._history.write(
-            {"step": self._progress.step, "elapsed": round(self._progress.elapsed, 3), **lr_entry, **values}
-        )
-        for tracker in self._trackers:
-            tracker.log(lr_entry | dict(values), step=self._progress.step)
-
-    def log_training(self) -> None:
-        """Log the means since the last regular line, if this job has made an update since."""
-        if self._lr is not None and self._progress.step != self._logged.steps:
-            means = self._window.means("train/")
-            speed = {"examples_per_second": means.pop("train/examples_per_second")} if means else {}
-            counts = {
-                "train/skipped": self._skips.total,
-                "train/skipped_examples": len(self._findings()["skipped_examples"]),
-            }
-            self.train_metrics = means | {name: count for name, count in counts.items() if count}
-            self.log(self.train_metrics | speed)
 
     def stopped(self, stop_reason: str) -> None:
         self._display.close()
@@ -179,6 +190,11 @@ class MainMonitor(Monitor):
         self._history.close()
         for tracker in self._own_trackers:
             tracker.finish()
+
+    def _publish(self, row: dict[str, Any]) -> None:
+        self._history.write(row)
+        for tracker in self._trackers:
+            tracker.log({name: row[name] for name in row if name not in ("step", "elapsed")}, step=row["step"])
 
     def _write_journal(self, stop_reason: str | None = None, **values: Any) -> None:
         progress = self._progress

@@ -2,7 +2,9 @@
 
 import json
 import os
+import random
 import re
+import shutil
 import signal
 import sys
 import time
@@ -160,6 +162,55 @@ def test_the_survivors_save_the_last_whole_update(tmp_path, how, fault):
         fit(Toy(dropout=0.2), tmp_path / name, **SETTINGS)
     assert_close(exported(tmp_path / "run"), exported(tmp_path / "unbroken"))
     assert losses(tmp_path / "run") == {row["step"]: row["train/loss"] for row in rows_of(tmp_path / "unbroken")}
+
+
+class DyingUnheard(Toy):
+    """Rank 0 is killed when the others have the update of step 8, and it has not logged that."""
+
+    def build_optimizer(self, model, config):
+        def die(*_):
+            if (acctrain.progress().step + 1, rank()) == (8, 0):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        optimizer = super().build_optimizer(model, config)
+        optimizer.register_step_post_hook(die)
+        return optimizer
+
+
+def logged(folder):
+    """Return the log's lines without the values that depend on the clock."""
+    return [{key: row[key] for key in row.keys() - {"elapsed", "examples_per_second"}} for row in rows_of(folder)]
+
+
+def test_a_survivor_saves_the_lines_that_rank_0_took_with_it(tmp_path):
+    settings = SETTINGS | {"eval_every": 3}
+    words = flags(output_dir=tmp_path / "run", **settings)
+    output = run(*launcher("torchrun"), TRAIN, f"{__file__}:DyingUnheard", *words, ok=False).stdout
+    assert saved_steps(tmp_path / "run") == [8], output
+    assert rows_of(tmp_path / "run")[-1]["step"] == 6
+    shutil.copytree(tmp_path / "run", tmp_path / "vanished")
+    (tmp_path / "vanished" / "metrics.jsonl").unlink()  # A machine that vanishes takes all that it had not uploaded.
+    for name in ("run", "vanished", "unbroken"):
+        fit(Toy(), tmp_path / name, **settings)
+    expected = [pytest.approx(row, rel=1e-4) for row in logged(tmp_path / "unbroken")]
+    assert logged(tmp_path / "run") == logged(tmp_path / "vanished") == expected
+
+
+def test_a_resume_restores_the_lines_wherever_a_power_cut_ended_the_log(tmp_path):
+    class Logging(Callback):
+        def on_step(self, trainer, metrics):
+            trainer.log({"own": trainer.step})
+
+    settings = SETTINGS | {"eval_every": 3}
+    fit(Toy(), tmp_path / "paused", Logging(), StopAt(7), **settings)
+    whole = (tmp_path / "paused" / "metrics.jsonl").read_bytes()
+    expected = rows_of(tmp_path / "paused")[:6]
+    for size in (0, *random.Random(0).sample(range(len(whole)), 4), len(whole)):
+        folder = shutil.copytree(tmp_path / "paused", tmp_path / str(size))
+        (folder / "metrics.jsonl").write_bytes(whole[:size])
+        fit(Toy(), folder, Logging(), **settings)
+        assert rows_of(folder)[:6] == expected
+        assert [(row["step"], row["own"]) for row in rows_of(folder)] == [(step, step) for step in range(1, 13)]
 
 
 class Lagging(Faulty):
