@@ -19,7 +19,7 @@ from acctrain.launching.fork import without_a_mark
 _ENTRIES_ADDED: dict[str, Any] = {
     "attributes": [],
     "callbacks": {},
-    "last lines": [],
+    "last lines": "[]",
     "modes": {},
     "more optimizers": {},
     "reference weights": {},

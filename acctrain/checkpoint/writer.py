@@ -175,6 +175,7 @@ class CheckpointWriter:
                     for other in range(1, self._writers):
                         files |= self._await_part(other, folder)
                     format.write_summary(folder, summary, files)
+                    self._catalog.folder.sync_metrics()
             if rank:
                 self._parts.set(f"{self._saves}/{rank}", json.dumps(files))
                 if rank in self._relay.far:

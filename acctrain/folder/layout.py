@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,6 +90,11 @@ class RunFolder:
         """Return the last line of `metrics.jsonl` that a job keeps if it goes on from `step`."""
         merge_recent(self.metrics, self.recent_metrics)
         return last_line(self.metrics, step)
+
+    def sync_metrics(self) -> None:
+        """Flush `metrics.jsonl` to the disk, so that no checkpoint or result outlasts its lines in a power cut."""
+        with suppress(FileNotFoundError):
+            atomic.sync(self.metrics)
 
     def is_running(self) -> bool:
         return lock.is_locked(self.lock)

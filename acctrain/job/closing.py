@@ -214,6 +214,7 @@ def _record(job: Job, stop_reason: str, evaluation: Evaluation | None, dropped: 
         if model_step is not None:
             write_card(folder.model, job.settings, size_of(job.state.data.train), model_step, result)
         job.monitor.stopped(stop_reason)
+        folder.sync_metrics()
         write_result(folder.result, result)
     job.flush()
     return result

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -151,6 +152,7 @@ def _run_forked_worker(folder: Path, start: float, parent: int) -> None:
     except SystemExit as error:
         code = error.code
     except KeyboardInterrupt:
+        traceback.print_exc(limit=-1)
         code = 128 + signal.SIGINT  # Older versions of torch would report a success.
     # Torch takes a code of 0 for a return, after which a worker waits for an event that may never be set.
     sys.exit(code or None)

@@ -22,14 +22,12 @@ from acctrain.update.state import TrainState
 
 _DISPLAY_SECONDS = 0.2
 _JOURNAL_SECONDS = 2.0
-_SAVED_LINES = 500
 
 
 class Monitor:
-    """This is the monitor of every rank but 0. It writes nothing, but keeps count in case it has to save for rank 0.
+    """This is the monitor of every rank but 0. It writes nothing, but keeps count in case it has to save for rank 0."""
 
-    A checkpoint holds the log's last lines, since a kill or a power cut may keep them from reaching the file.
-    """
+    _SAVED_LINES = 500  # A checkpoint holds the log's last lines, since rank 0 may have died before it wrote them.
 
     def __init__(self, state: TrainState, scheduler: Scheduler, findings: Callable[[], dict[str, list[int]]]) -> None:
         """Start counting. `findings` gives the slow ranks and skipped examples."""
@@ -44,7 +42,7 @@ class Monitor:
         self._lr: float | None = None
         self._logged = Mark()  # when the last regular line was logged
         self._window = Totals()  # the training metrics since then
-        self._last_lines: deque[str] = deque(maxlen=_SAVED_LINES)
+        self._last_lines: deque[dict[str, Any]] = deque(maxlen=self._SAVED_LINES)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -52,7 +50,7 @@ class Monitor:
             "run/window": self._window,
             "run/train_metrics": self.train_metrics,
             "run/trained_seconds": self.trained_seconds,
-            "last lines": list(self._last_lines),
+            "last lines": to_json(list(self._last_lines)),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -60,7 +58,7 @@ class Monitor:
         self._window = Totals(saved["run/window"])
         self.train_metrics = saved["run/train_metrics"]
         self.trained_seconds = saved["run/trained_seconds"] or self.trained_seconds
-        self._last_lines.extend(saved["last lines"])
+        self._last_lines.extend(json.loads(saved["last lines"]))
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None: ...
 
@@ -88,7 +86,10 @@ class Monitor:
         self._scheduler.tick()
         lr_entry = {} if self._lr is None else {"lr": self._lr}
         row = {"step": self._progress.step, "elapsed": round(self._progress.elapsed, 3), **lr_entry, **values}
-        self._last_lines.append(to_json(row))
+        if self._last_lines and self._last_lines[-1]["step"] == row["step"]:
+            self._last_lines[-1] = self._last_lines[-1] | row
+        else:
+            self._last_lines.append(row)
         self._publish(row)
 
     def log_training(self) -> None:
@@ -112,6 +113,8 @@ class Monitor:
 
 class MainMonitor(Monitor):
     """This is rank 0's monitor, which writes the metrics and the journal, and shows the progress."""
+
+    _SAVED_LINES = 1  # The file is flushed with each checkpoint, but a kill may cut its last line as that is rewritten.
 
     def __init__(
         self,
@@ -155,7 +158,7 @@ class MainMonitor(Monitor):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         super().load_state_dict(saved)
-        self._history.restore(map(json.loads, self._last_lines))
+        self._history.restore(json.loads(saved["last lines"]))
 
     def trained(self, seconds: float, loading: float, waiting: float) -> None:
         """Add up the `seconds` of training, of which `loading` went to data, and `waiting` to other ranks."""

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import shutil
 import signal
@@ -36,6 +35,7 @@ from acctrain.checkpoint import tensor_files
 from acctrain.checkpoint.format import Checkpoint
 from acctrain.cli import main
 from acctrain.errors import collecting_warnings
+from acctrain.folder import atomic
 
 SETTINGS = {"steps": 12, "batch_size": 8, "micro_batch_size": 4, "log_every": 4}
 BATCHES = batches_of(50, 8, 12)
@@ -196,21 +196,33 @@ def test_a_survivor_saves_the_lines_that_rank_0_took_with_it(tmp_path):
     assert logged(tmp_path / "run") == logged(tmp_path / "vanished") == expected
 
 
-def test_a_resume_restores_the_lines_wherever_a_power_cut_ended_the_log(tmp_path):
+def test_the_log_is_on_the_disk_before_a_checkpoint_or_the_result_is(tmp_path, monkeypatch):
+    flushed = []
+
+    def sync(path):
+        if path.name == "metrics.jsonl":
+            flushed.append((rows_of(tmp_path), saved_steps(tmp_path), (tmp_path / "result.json").exists()))
+
+    monkeypatch.setattr(atomic, "sync", sync)
+    fit(Toy(), tmp_path, save_every=8, background_saves=False, **SETTINGS)
+    found = [(rows[-1]["step"], saved, has_result) for rows, saved, has_result in flushed]
+    assert found == [(8, [], False), (12, [8], False), (12, [8, 12], False)]
+    assert flushed[-1][0] == rows_of(tmp_path)
+
+
+def test_a_resume_restores_a_last_line_that_was_cut_as_it_was_rewritten(tmp_path):
     class Logging(Callback):
         def on_step(self, trainer, metrics):
             trainer.log({"own": trainer.step})
 
-    settings = SETTINGS | {"eval_every": 3}
-    fit(Toy(), tmp_path / "paused", Logging(), StopAt(7), **settings)
-    whole = (tmp_path / "paused" / "metrics.jsonl").read_bytes()
-    expected = rows_of(tmp_path / "paused")[:6]
-    for size in (0, *random.Random(0).sample(range(len(whole)), 4), len(whole)):
-        folder = shutil.copytree(tmp_path / "paused", tmp_path / str(size))
-        (folder / "metrics.jsonl").write_bytes(whole[:size])
-        fit(Toy(), folder, Logging(), **settings)
-        assert rows_of(folder)[:6] == expected
-        assert [(row["step"], row["own"]) for row in rows_of(folder)] == [(step, step) for step in range(1, 13)]
+    fit(Toy(), tmp_path, Logging(), StopAt(7), **SETTINGS)
+    *earlier, last = rows_of(tmp_path)
+    log = tmp_path / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-20])
+    fit(Toy(), tmp_path, Logging(), **SETTINGS)
+    rows = rows_of(tmp_path)
+    assert rows[: len(earlier)] == earlier and rows[len(earlier)]["train/loss"] == last["train/loss"]
+    assert [(row["step"], row["own"]) for row in rows] == [(step, step) for step in range(1, 13)]
 
 
 class Lagging(Faulty):
